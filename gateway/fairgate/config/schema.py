@@ -1,0 +1,144 @@
+"""Every setting, with its type, bounds and default. The HCL decoder is driven by these structs.
+
+A field that holds a struct is a block, a tuple of structs is a labelled block (the label goes
+to `name`), and anything else is an attribute.
+"""
+
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Literal, NewType
+
+from msgspec import Meta, Struct
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# Written as a Go duration ("1m30s"); always positive.
+Seconds = NewType("Seconds", float)
+# http or https, with no credentials, query or fragment. A trailing "/" or "/v1" is removed.
+BaseUrl = NewType("BaseUrl", str)
+
+
+class SecretRef(Struct, frozen=True):
+    """Where a secret is: an absolute path or the name of an environment variable."""
+
+    kind: Literal["file", "env"]
+    target: str
+
+
+class Address(Struct, frozen=True):
+    """Written "host:port". Port 0 asks the system for a free one."""
+
+    host: str
+    port: int
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Team(Block, frozen=True, kw_only=True):
+    name: str
+
+
+class Org(Block, frozen=True, kw_only=True):
+    name: str
+    share: Decimal = Decimal(0)
+    team: tuple[Team, ...] = ()
+
+
+class Pool(Block, frozen=True, kw_only=True):
+    name: str
+    capacity: Annotated[int, Meta(ge=1, le=1_048_576)]
+
+
+class Cost(Block, frozen=True, kw_only=True):
+    """Prices per million tokens. Cache reads and writes cost what input costs unless priced."""
+
+    unit: Literal["gpu_hours", "usd"] = "gpu_hours"
+    input_per_mtok: Decimal = Decimal(0)
+    output_per_mtok: Decimal = Decimal(0)
+    cached_per_mtok: Decimal | None = None
+    cache_write_per_mtok: Decimal | None = None
+
+
+class Upstream(Block, frozen=True, kw_only=True):
+    name: str
+    base_url: BaseUrl
+    # "openai" is any other server with that API: it gets no priority, salt or vLLM extras.
+    kind: Literal["vllm", "openai"] = "vllm"
+    key_file: SecretRef | None = None
+    ca_file: Path | None = None
+
+
+class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
+    name: str
+    upstream_model: str | None = None
+    pool: str | None = None
+    class_: Literal["interactive", "batch"] = "interactive"
+    key_file: SecretRef | None = None
+    extra_fields: tuple[str, ...] = ()
+    media_hosts: tuple[str, ...] = ()
+    cost: Cost | None = None
+    upstream: tuple[Upstream, ...] = ()
+
+
+class Store(Block, frozen=True, kw_only=True):
+    kind: Literal["sqlite", "memory", "postgres"] = "sqlite"
+    dsn_file: SecretRef | None = None
+    # Both apply when the journal cannot be written: how many records may wait in memory, and
+    # whether requests are refused once that many do.
+    queue_size: Annotated[int, Meta(ge=1, le=10_000_000)] = 100_000
+    fail_closed: bool = True
+    batch_size: Annotated[int, Meta(ge=1, le=100_000)] = 2000
+
+
+class FairShare(Block, frozen=True, kw_only=True):
+    half_life: Seconds = Seconds(168 * 3600)
+
+
+class Limits(Block, frozen=True, kw_only=True):
+    max_body_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 32 * MIB
+    max_header_bytes: Annotated[int, Meta(ge=KIB, le=16 * KIB)] = 16 * KIB
+    max_response_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 64 * MIB
+    read_header_timeout: Seconds = Seconds(10)
+    read_timeout: Seconds = Seconds(60)
+    write_timeout: Seconds = Seconds(60)
+    idle_timeout: Seconds = Seconds(120)
+    connect_timeout: Seconds = Seconds(5)
+    stream_keep_alive: Seconds = Seconds(15)
+    max_request_duration: Seconds = Seconds(3600)
+    drain_timeout: Seconds = Seconds(25)
+
+
+class Health(Block, frozen=True, kw_only=True):
+    interval: Seconds = Seconds(5)
+    timeout: Seconds = Seconds(2)
+    cooldown: Seconds = Seconds(10)
+    # Absent: "/health" for vLLM, "/v1/models" for other servers.
+    path: str | None = None
+
+
+class Tls(Block, frozen=True, kw_only=True):
+    cert_file: Path
+    key_file: Path
+
+
+class Config(Block, frozen=True, kw_only=True):
+    listen: Address = Address("127.0.0.1", 8080)
+    state_dir: Path = Path(".fairgate")
+    master_key_file: SecretRef
+    metrics_token_file: SecretRef | None = None
+    cache_isolation: Literal["org", "team", "key", "none"] = "org"
+    cache_salt_key_file: SecretRef | None = None
+    retries: Annotated[int, Meta(ge=0, le=10)] = 2
+    key_cache_ttl: Seconds = Seconds(30)
+    auth_failures_per_minute: Annotated[int, Meta(ge=0, le=10_000)] = 60
+    tls: Tls | None = None
+    store: Store = Store()
+    fairshare: FairShare = FairShare()
+    limits: Limits = Limits()
+    health: Health = Health()
+    org: tuple[Org, ...] = ()
+    pool: tuple[Pool, ...] = ()
+    model: tuple[Model, ...] = ()

@@ -1,0 +1,1 @@
+"""What the APIs look like on the wire: requests, answers, events and errors. No I/O."""

@@ -1,0 +1,56 @@
+"""The one error that reaches clients, in a body that both vendors' SDKs understand."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+# OpenAI and Anthropic agree on these names where both have one.
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+class ApiError(Exception):
+    """A refusal or a failure. `code` is a stable word for programs and for metrics."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = headers or {}
+
+    def detail(self) -> dict[str, str | None]:
+        default = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = _TYPES.get(self.status, default)
+        return {"type": kind, "message": self.message, "param": self.param, "code": self.code}
+
+    def body(self, request_id: str) -> bytes:
+        return msgspec.json.encode(
+            {"type": "error", "error": self.detail(), "request_id": request_id}
+        )
+
+
+def invalid(param: str, message: str) -> ApiError:
+    return ApiError(400, "invalid_request", message, param=param)
+
+
+def quoted(text: str, limit: int = 80) -> str:
+    """A client's text, short and printable enough to stand in a message."""
+    return repr(text if len(text) <= limit else text[:limit] + "…")
