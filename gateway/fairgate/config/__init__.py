@@ -1,0 +1,1 @@
+"""The configuration: its schema, the HCL loader and secret references."""
