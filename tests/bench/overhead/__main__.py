@@ -43,7 +43,8 @@ def main(only, quick, json_file):
     """
     # Unwind as for Ctrl-C, so that the children are stopped.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     try:
         results = run(only, quick)
     except BenchFailure as failure:

@@ -12,7 +12,8 @@ belongs in the gateway's p99), and is followed by a wait until that target is qu
 Added latency is a percentile of a target's samples minus the same percentile of the direct
 call's, with one request in flight. CPU is user plus system time of the target's process tree,
 from the start of a turn until it is quiet again, so deferred accounting is paid for. CPU per
-event includes a share of opening and closing the stream. No process is pinned to a core.
+event includes a share of opening and closing the stream; a target too slow for the engine's pace
+reads several events at once, which can only flatter it. No process is pinned to a core.
 """
 
 import asyncio

@@ -69,6 +69,7 @@ class VllmRouter(Peer):
             "--policy": "round_robin",
             "--log-level": "error",
         }
+        # One worker thread, like the others' one event loop. It also costs less CPU than several.
         return self.command(options), OFFLINE | {"TOKIO_WORKER_THREADS": "1"}
 
 
