@@ -1,0 +1,124 @@
+"""The routes, the key check and the record of requests."""
+
+import hmac
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from sanic import HTTPResponse, Request, Sanic
+from sanic.exceptions import SanicException
+
+from fairgate.sim.engine.api import status
+from fairgate.sim.engine.api.chat import chat
+from fairgate.sim.engine.api.completions import completions
+from fairgate.sim.engine.api.embeddings import embeddings
+from fairgate.sim.engine.api.errors import InvalidBody, Refusal
+from fairgate.sim.engine.api.exchange import Exchange, Json, json_response
+from fairgate.sim.engine.api.messages import count_tokens, messages
+from fairgate.sim.engine.api.responses import responses
+from fairgate.sim.engine.runner import Runner
+from fairgate.sim.engine.settings import VERSION, Settings
+
+_INFERENCE: dict[str, Callable[[Exchange], Awaitable[HTTPResponse | None]]] = {
+    "/v1/chat/completions": chat,
+    "/v1/completions": completions,
+    "/v1/embeddings": embeddings,
+    "/v1/messages": messages,
+    "/v1/messages/count_tokens": count_tokens,
+    "/v1/responses": responses,
+}
+_RECORDED = 256
+_NEVER = 7 * 24 * 3600
+_DETAIL = {404: "Not Found", 405: "Method Not Allowed"}
+
+
+def build_app(settings: Settings, runner: Runner) -> Sanic[Any, Any]:
+    app = Sanic("fairgate-simulated-engine", env_prefix=None, configure_logging=False)
+    app.config.update(
+        AUTO_EXTEND=False,
+        MOTD=False,
+        RESPONSE_TIMEOUT=_NEVER,  # a queued request may be silent for any length of time
+        KEEP_ALIVE_TIMEOUT=_NEVER,  # the server closes idle connections itself
+    )
+    routes = _Routes(settings, runner)
+    for path, handler in _INFERENCE.items():
+        app.add_route(routes.infer, path, ["POST"], name=handler.__name__, strict_slashes=True)
+    app.add_route(routes.models, "/v1/models")
+    app.add_route(routes.health, "/health")
+    app.add_route(routes.version, "/version")
+    app.add_route(routes.metrics, "/metrics")
+    app.add_route(routes.state, "/sim/state")
+    if settings.record:
+        app.add_route(routes.requests, "/sim/requests")
+    app.error_handler.add(SanicException, _framework_error)
+    return app
+
+
+def _framework_error(request: Request, error: SanicException) -> HTTPResponse:
+    return json_response({"detail": _DETAIL.get(error.status_code, str(error))}, error.status_code)
+
+
+class _Routes:
+    def __init__(self, settings: Settings, runner: Runner) -> None:
+        self._settings = settings
+        self._runner = runner
+        self._started = int(time.time())
+        self._recorded: deque[Json] = deque(maxlen=_RECORDED)
+
+    async def infer(self, request: Request) -> HTTPResponse | None:
+        if self._settings.record:
+            self._recorded.append(_record(request))
+        if refusal := self._check_key(request):
+            return refusal
+        try:
+            return await _INFERENCE[request.path](Exchange(request, self._settings, self._runner))
+        except RecursionError:
+            return _refuse(request, InvalidBody("The JSON is nested too deeply."))
+        except Refusal as problem:
+            return _refuse(request, problem)
+
+    async def models(self, request: Request) -> HTTPResponse:
+        listing = status.model_list(self._settings, self._started)
+        return self._check_key(request) or json_response(listing)
+
+    async def health(self, request: Request) -> HTTPResponse:
+        return HTTPResponse(content_type="text/plain")
+
+    async def version(self, request: Request) -> HTTPResponse:
+        return json_response({"version": VERSION})
+
+    async def metrics(self, request: Request) -> HTTPResponse:
+        page = status.metrics(self._settings, self._runner)
+        return HTTPResponse(page, content_type="text/plain; version=1.0.0; charset=utf-8")
+
+    async def state(self, request: Request) -> HTTPResponse:
+        return json_response(status.state(self._runner))
+
+    async def requests(self, request: Request) -> HTTPResponse:
+        return json_response(list(self._recorded))
+
+    def _check_key(self, request: Request) -> HTTPResponse | None:
+        key = self._settings.api_key
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = token.encode(errors="replace")
+        if key is None or (scheme.lower() == "bearer" and hmac.compare_digest(given, key.encode())):
+            return None
+        return json_response({"error": "Unauthorized"}, 401)
+
+
+def _refuse(request: Request, problem: Refusal) -> HTTPResponse:
+    on_messages = request.path.startswith("/v1/messages")
+    shape = problem.messages_shape() if on_messages else problem.openai_shape()
+    return json_response(shape, problem.status)
+
+
+def _record(request: Request) -> Json:
+    try:
+        body = msgspec.json.decode(request.body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        body = request.body.decode(errors="replace")
+    # Repeated headers are joined, so that a test can see one that slipped through.
+    headers = {name.lower(): ", ".join(request.headers.getall(name)) for name in request.headers}
+    return {"path": request.path, "headers": headers, "body": body}

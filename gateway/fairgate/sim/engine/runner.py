@@ -1,0 +1,106 @@
+"""Runs the scheduler against the clock: take a step, wait out its duration, hand over tokens."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from fairgate.sim.engine.job import Choice, Job
+from fairgate.sim.engine.scheduler import Scheduler
+from fairgate.sim.engine.sequence import Sequence
+from fairgate.sim.engine.settings import Settings
+from fairgate.sim.engine.timing import Step
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counts since the start. All but `rejected` are of sequences or tokens, not requests."""
+
+    preemptions: int = 0
+    aborted: int = 0
+    rejected: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    finished: Counter[str] = field(default_factory=Counter)  # by reason
+    running_steps_by_salt: Counter[str] = field(default_factory=Counter)
+
+
+class Runner:
+    def __init__(self, settings: Settings) -> None:
+        self.scheduler = Scheduler(settings.scheduler)
+        self.totals = Totals()
+        self._timing = settings.timing
+        self._live: dict[Sequence, tuple[Job, Choice]] = {}
+        self._finishing: list[Sequence] = []  # gone from the scheduler, yet in their last step
+        self._arrived = asyncio.Event()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._live)
+
+    def running(self) -> list[tuple[Job, Choice]]:
+        sequences = self.scheduler.running + self._finishing
+        return [self._live[each] for each in sequences if each in self._live]
+
+    def waiting(self) -> list[tuple[Job, Choice]]:
+        return [self._live[each] for each in self.scheduler.waiting]
+
+    @contextmanager
+    def submit(self, job: Job) -> Iterator[None]:
+        """Queue a job. Whatever is unfinished when the block ends is aborted."""
+        try:
+            for choice in job.choices:
+                self.scheduler.add(choice.sequence)
+                self._live[choice.sequence] = (job, choice)
+            self._arrived.set()
+            yield
+        finally:
+            for choice in job.choices:
+                if self._live.pop(choice.sequence, None):
+                    self.scheduler.abort(choice.sequence)
+                    self.totals.aborted += 1
+
+    async def run(self) -> None:
+        while True:
+            await self._arrived.wait()
+            await self._work()
+            self._arrived.clear()
+
+    async def _work(self) -> None:
+        due = time.monotonic()
+        while not self.scheduler.idle:
+            step = self._start_step()
+            # Aiming at a deadline keeps timer error from adding up. A stall is not made up for.
+            due = max(due + self._timing.seconds(step), time.monotonic())
+            await asyncio.sleep(due - time.monotonic())
+            self._end_step(step)
+
+    def _start_step(self) -> Step:
+        step = self.scheduler.step()
+        self._finishing = step.finished
+        self.totals.preemptions += len(step.preempted)
+        self.totals.running_steps_by_salt.update(job.salt or "" for job, _ in self.running())
+        return step
+
+    def _end_step(self, step: Step) -> None:
+        for sequence in filter(self._live.__contains__, step.produced):
+            job, choice = self._live[sequence]
+            if not choice.generated:
+                self._count_prompt(choice)
+            job.add_token(choice)
+            self.totals.completion_tokens += 1
+        for sequence in filter(self._live.__contains__, step.finished):
+            job, choice = self._live.pop(sequence)
+            if not choice.generated:
+                self._count_prompt(choice)  # an embedding
+            job.finish_choice()
+            self.totals.finished[choice.script.finish_reason] += 1
+        self._finishing = []
+
+    def _count_prompt(self, choice: Choice) -> None:
+        if choice.pays_for_prompt:
+            self.totals.prompt_tokens += choice.sequence.prompt_tokens
+            self.totals.cached_tokens += choice.sequence.cached_tokens

@@ -1,0 +1,80 @@
+"""What the engine will say. It is settled before the first token, from the request alone."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from fairgate.sim.engine.examples import example
+
+TEXT = (
+    "This answer comes from Fairgate's simulated engine. No model has read your prompt, "
+    "but the request was queued, scheduled and counted like any other."
+)
+_WORDS = [f" {word}" for word in TEXT.split()]
+_LENGTH_MARK = re.compile(r"\[tokens=([0-9]{1,9})\]")
+_JSON_TOKEN_CHARS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """What a request says about its answer."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    schema: object = None  # asks for JSON instead of prose
+    tool: str | None = None  # makes that JSON the arguments of a call
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    length: int
+    finish_reason: Literal["stop", "length"] = "stop"
+    json_text: str | None = None
+    tool: str | None = None
+
+    def token(self, position: int) -> str:
+        if self.json_text is None:
+            word = _WORDS[position % len(_WORDS)]
+            return word if position else word.lstrip()
+        start = position * _JSON_TOKEN_CHARS
+        return self.json_text[start : start + _JSON_TOKEN_CHARS] or " "  # padding keeps it valid
+
+    @property
+    def output(self) -> str:
+        return "".join(map(self.token, range(self.length)))
+
+    @property
+    def completes_call(self) -> bool:
+        return self.tool is not None and self.finish_reason == "stop"
+
+    @property
+    def content(self) -> str:
+        """The text of an unstreamed answer. vLLM hands back a call that was cut short as text."""
+        if self.tool is None:
+            return self.output
+        if self.completes_call:
+            return ""
+        return f'<tool_call>\n{{"name": {json.dumps(self.tool)}, "arguments": {self.output}'
+
+
+def write_script(wish: Wish, prompt: list[str], room: int) -> Script:
+    """`room` is what the prompt has left of the context."""
+    marks = _LENGTH_MARK.findall("".join(prompt))
+    asked = max(1, int(marks[-1])) if marks else 0
+    if wish.schema is None:
+        json_text, length = None, asked or len(_WORDS)
+    else:
+        json_text = json.dumps(_json_answer(wish))
+        length = max(asked, -(-len(json_text) // _JSON_TOKEN_CHARS))
+    length = max(length, wish.min_tokens)
+    limit = min(room, wish.max_tokens or room)
+    if wish.ignore_eos or length >= limit:
+        return Script(limit, "length", json_text, wish.tool)
+    return Script(length, "stop", json_text, wish.tool)
+
+
+def _json_answer(wish: Wish) -> object:
+    value = example(wish.schema)
+    return {} if wish.tool is not None and not isinstance(value, dict) else value
