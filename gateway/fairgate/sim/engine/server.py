@@ -82,5 +82,6 @@ async def _close_idle_connections(server: AsyncioServer, seconds: float) -> None
     while True:
         await asyncio.sleep(_IDLE_CHECK_SECONDS)
         for connection in list(server.connections):
-            if time.monotonic() - getattr(connection, "_time", time.monotonic()) > seconds:
+            last_active = connection._time  # zero for a moment after it is accepted
+            if last_active and time.monotonic() - last_active > seconds:
                 connection.close_if_idle()
