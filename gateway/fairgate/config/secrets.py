@@ -1,13 +1,14 @@
 """Reading and making secrets. No message from here contains a secret's value."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from secrets import token_urlsafe
 
 from fairgate.config.schema import KIB, SecretRef
-from fairgate.config.text import Unreadable, decode_text, read_bounded, reason
+from fairgate.config.text import Unreadable, decode_text, read_regular, reason
 
 MAX_SECRET_BYTES = 64 * KIB
 
@@ -52,15 +53,22 @@ def ensure_secret_file(path: Path, make: Callable[[], str] = random_secret) -> b
 
 
 def _describe(ref: SecretRef) -> str:
-    return f"environment variable {ref.target}" if ref.kind == "env" else ref.target
+    """People paste the secret itself where its reference belongs, so an odd one is not shown."""
+    if ref.kind == "env":
+        is_name = ref.target.isupper() or ref.target in os.environ
+        return f"environment variable {ref.target}" if is_name else "the environment variable"
+    if os.path.lexists(ref.target) or re.search(r"\.[a-z]{2,8}$", ref.target):
+        return ref.target
+    folder = next(filter(os.path.isdir, Path(ref.target).parents), "/")
+    return f"the file named under {folder} (give a path, not the secret itself)"
 
 
 def _read(ref: SecretRef) -> bytes:
     if ref.kind == "file":
         try:
-            return read_bounded(Path(ref.target), MAX_SECRET_BYTES)
+            return read_regular(Path(ref.target), MAX_SECRET_BYTES)
         except Unreadable as error:
-            raise SecretError(f"cannot read {ref.target}: {error}") from None
+            raise SecretError(f"cannot read {_describe(ref)}: {error}") from None
     if ref.target not in os.environ:
         raise SecretError(f"{_describe(ref)} is not set")
     data = os.fsencode(os.environ[ref.target])

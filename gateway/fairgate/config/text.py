@@ -1,6 +1,7 @@
 """Bounded reading of small files, and their text as the common editors save it."""
 
 import codecs
+import os
 from pathlib import Path
 
 # UTF-32 comes first: its little-endian mark starts with that of UTF-16.
@@ -27,6 +28,14 @@ def read_bounded(path: Path, max_bytes: int) -> bytes:
     if len(data) > max_bytes:
         raise Unreadable(f"larger than {max_bytes // 1024} KiB")
     return data
+
+
+def read_regular(path: Path, max_bytes: int) -> bytes:
+    """Refuses a pipe or a device, which could block for ever and cannot be read twice."""
+    # os.path answers False where pathlib would raise, and opening the file then names the cause.
+    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
+        raise Unreadable("not a regular file")
+    return read_bounded(path, max_bytes)
 
 
 def reason(error: OSError) -> str:

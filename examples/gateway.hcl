@@ -1,0 +1,64 @@
+# Two institutions share one pool of GPUs. docs/configuration.md explains every setting.
+#
+# To check this file, make its secrets first, in this folder:
+#   mkdir -m 700 .fairgate
+#   for name in master cache-salt vllm; do openssl rand -hex 32 > .fairgate/$name.key; done
+#   fairgate check-config
+
+listen = "127.0.0.1:8080"
+
+master_key_file     = ".fairgate/master.key"
+cache_salt_key_file = ".fairgate/cache-salt.key"
+
+# The university paid for 13 of the 16 GPUs, so 208 of the pool's 256 slots are its own.
+org "university" {
+  share = 13 / 16
+  team "linguistics" {}
+  team "robotics" {}
+}
+
+org "observatory" {
+  share = 3 / 16
+  team "sky-survey" {}
+}
+
+# Two servers, each started with --max-num-seqs 128 --scheduling-policy priority.
+pool "gpus" {
+  capacity = 2 * 128
+}
+
+model "qwen3-32b" {
+  upstream_model = "Qwen/Qwen3-32B"
+  pool           = "gpus"
+  key_file       = ".fairgate/vllm.key" # the servers' --api-key
+
+  # GPU-hours per million tokens.
+  cost {
+    input_per_mtok  = 0.015
+    output_per_mtok = 0.12
+    cached_per_mtok = 0.0015
+  }
+
+  upstream "node-1" { base_url = "http://node-1.cluster.example:8000" }
+  upstream "node-2" { base_url = "http://node-2.cluster.example:8000" }
+}
+
+# A model outside every pool is authenticated and accounted like the others, with no fair share.
+model "embeddings" {
+  upstream_model = "nomic-embed-text"
+
+  upstream "ollama" {
+    kind     = "openai"
+    base_url = "http://cpu-1.cluster.example:11434/v1"
+  }
+}
+
+# Past usage weighs half as much after three days, when borrowers are ranked.
+fairshare {
+  half_life = "72h"
+}
+
+limits {
+  max_body_bytes       = 8 * 1024 * 1024
+  max_request_duration = "30m"
+}

@@ -1,0 +1,128 @@
+"""`fairgate check-config` and `fairgate init`. Imports wait until a command runs."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from fairgate.config.schema import Config
+
+DEFAULT_CONFIG = Path("gateway.hcl")
+_EXAMPLE_UPSTREAM = "http://127.0.0.1:8000"
+_EXAMPLE_MODEL = "my-model"
+
+_config_option = click.option(
+    "-c",
+    "--config",
+    "path",
+    # The loader reports an unreadable file itself, in the form of every other diagnostic.
+    type=click.Path(path_type=Path, readable=False),
+    default=DEFAULT_CONFIG,
+    show_default=True,
+    help="The configuration file.",
+)
+
+
+def load_or_exit(path: Path, *, check_secrets: bool = True) -> Config:
+    """Print warnings to stderr; on errors, print those and exit with status 1."""
+    from fairgate.config.diagnostics import ConfigError
+    from fairgate.config.load import load_config
+
+    try:
+        loaded = load_config(path, check_secrets=check_secrets)
+    except ConfigError as error:
+        advice = "" if os.path.lexists(path) else f"; `{_command('init', path)}` writes one"
+        click.echo(f"{error}{advice}", err=True)
+        raise SystemExit(1) from None
+    for warning in loaded.warnings:
+        click.echo(str(warning), err=True)
+    return loaded.config
+
+
+@click.command("check-config")
+@_config_option
+def check_config(path: Path) -> None:
+    """Check a configuration and the secrets it names."""
+    config = load_or_exit(path)
+    counts = {
+        "organisation": len(config.org),
+        "team": sum(len(org.team) for org in config.org),
+        "pool": len(config.pool),
+        "model": len(config.model),
+        "upstream": sum(len(model.upstream) for model in config.model),
+    }
+    summary = ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
+    click.echo(f"{path}: OK ({summary})")
+
+
+@click.command("init")
+@_config_option
+@click.option("--upstream", metavar="URL", help=f"Where vLLM runs.  [default: {_EXAMPLE_UPSTREAM}]")
+@click.option("--model", metavar="NAME", help="The name of the model that it serves.")
+def init(path: Path, upstream: str | None, model: str | None) -> None:
+    """Write a commented configuration, and make its secrets."""
+    text = _starter_text(upstream, model)
+    if os.path.lexists(path):
+        raise click.ClickException(f"{path} already exists; edit it, or name another file with -c")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Secrets first: if they fail, no configuration is left to block the next attempt.
+        made = _make_secrets(path.parent)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+    click.echo(f"Wrote {path}")
+    for key_file, is_new in made.items():
+        click.echo(f"Made {key_file} (mode 0600)" if is_new else f"Kept {key_file}")
+    click.echo(_next_steps(path, names_engine=upstream is not None and model is not None))
+
+
+def _starter_text(upstream: str | None, model: str | None) -> str:
+    from fairgate.config.names import MODEL_NAME_RULE, is_model_name
+    from fairgate.config.starter import starter_config
+    from fairgate.config.values import parse_base_url
+
+    try:
+        base_url = parse_base_url(_EXAMPLE_UPSTREAM if upstream is None else upstream)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--upstream") from None
+    if model is not None and not is_model_name(model):
+        raise click.BadParameter(f"use {MODEL_NAME_RULE}", param_hint="--model")
+    return starter_config(base_url, model or _EXAMPLE_MODEL)
+
+
+def _make_secrets(folder: Path) -> dict[Path, bool]:
+    from fairgate.config.secrets import SecretError, ensure_secret_file
+    from fairgate.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE
+
+    paths = folder / MASTER_KEY_FILE, folder / CACHE_SALT_KEY_FILE
+    try:
+        return {path: ensure_secret_file(path) for path in paths}
+    except SecretError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _next_steps(path: Path, *, names_engine: bool) -> str:
+    from fairgate.config.starter import EXAMPLE_TEAM, MASTER_KEY_FILE
+
+    engine = "" if names_engine else "the model's name, its upstream, "
+    master_key = shlex.quote(str(path.parent / MASTER_KEY_FILE))
+    return f"""
+Next:
+  1. In {path}, set {engine}the institutions and the pool's capacity.
+  2. {_command("check-config", path)}
+  3. {_command("serve", path)}
+  4. Make an API key for a team:
+     curl http://127.0.0.1:8080/admin/keys \\
+       -H "Authorization: Bearer $(cat {master_key})" \\
+       -H 'Content-Type: application/json' -d '{{"team": "{EXAMPLE_TEAM}", "name": "first"}}'"""
+
+
+def _command(verb: str, path: Path) -> str:
+    return f"fairgate {verb}" + ("" if path == DEFAULT_CONFIG else f" -c {shlex.quote(str(path))}")

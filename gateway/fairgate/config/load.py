@@ -1,0 +1,66 @@
+"""From a file to a checked `Config`: read, parse, decode, check."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from fairgate.config.checks import check
+from fairgate.config.decode import decode
+from fairgate.config.diagnostics import ConfigError, Diagnostic, Report
+from fairgate.config.file_checks import check_files
+from fairgate.config.findings import Findings
+from fairgate.config.hcl.parse import parse
+from fairgate.config.schema import MIB, Config
+from fairgate.config.text import Unreadable, decode_text, encoding_of, read_bounded
+
+MAX_FILE_BYTES = MIB
+
+
+class Loaded(Struct, frozen=True):
+    config: Config
+    warnings: list[Diagnostic]
+
+
+def load_config(path: Path, *, check_secrets: bool = True) -> Loaded:
+    """Raises ConfigError with every error. Without `check_secrets`, no other file is opened."""
+    text = _read(path)
+    report = Report(str(path), text)
+    file = parse(text, report)
+    if file is None:
+        raise ConfigError(report.errors)
+    findings = Findings(report)
+    # Links are not resolved: the folder is the one the user named, not that of a link's target.
+    config = decode(Config, file, path.absolute().parent, findings)
+    check(config, findings)
+    if check_secrets:
+        check_files(config, findings)
+    if report.errors:
+        raise ConfigError(report.errors)
+    return Loaded(config, sorted(report.warnings))
+
+
+def _read(path: Path) -> str:
+    try:
+        data = read_bounded(path, MAX_FILE_BYTES)
+    except Unreadable as error:
+        raise _refusal(path, "", f"cannot read the configuration: {error}") from None
+    try:
+        text = decode_text(data)
+    except UnicodeDecodeError as error:
+        message = f"these bytes are not {encoding_of(data).upper()} text; save the file as UTF-8"
+        raise _refusal(path, decode_text(data[: error.start]), message) from None
+    if "\0" in text:
+        message = "NUL byte: the file is binary, or UTF-16 without a BOM; save it as UTF-8"
+        raise _refusal(path, text[: text.index("\0")], message)
+    return _unix_lines(text)
+
+
+def _refusal(path: Path, text_before: str, message: str) -> ConfigError:
+    text_before = _unix_lines(text_before)
+    report = Report(str(path), text_before)
+    report.error(len(text_before), message)
+    return ConfigError(report.errors)
+
+
+def _unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
