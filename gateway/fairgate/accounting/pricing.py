@@ -1,0 +1,49 @@
+"""Tokens to cost, in integers."""
+
+import math
+from fractions import Fraction
+
+from fairgate.config import schema
+from fairgate.wire.usage import Usage
+
+# A cost is a whole number of these parts of its unit.
+PARTS_PER_UNIT = 10**12
+_MTOK = 10**6
+
+
+class Prices:
+    def __init__(self, cost: schema.Cost | None) -> None:
+        cost = cost or schema.Cost()
+        self.unit: str = cost.unit
+        prices = (
+            cost.input_per_mtok,
+            cost.output_per_mtok,
+            cost.input_per_mtok if cost.cached_per_mtok is None else cost.cached_per_mtok,
+            cost.input_per_mtok if cost.cache_write_per_mtok is None else cost.cache_write_per_mtok,
+        )
+        # Over one denominator, so that a request is rounded once however fine the prices are.
+        rates = [Fraction(price) * PARTS_PER_UNIT / _MTOK for price in prices]
+        self._denominator = math.lcm(*(rate.denominator for rate in rates))
+        self._input, self._output, self._cached, self._cache_write = (
+            int(rate * self._denominator) for rate in rates
+        )
+        self._priced = any(rates)
+
+    def cost(self, usage: Usage) -> int:
+        """In 10^-12 of the unit, with a half rounded up."""
+        # An upstream's counts may not add up; no more than the prompt is ever charged as input.
+        cached = min(usage.cached, usage.prompt)
+        written = min(usage.cache_write, usage.prompt - cached)
+        total = (
+            (usage.prompt - cached - written) * self._input
+            + cached * self._cached
+            + written * self._cache_write
+            + usage.completion * self._output
+        )
+        return (total + self._denominator // 2) // self._denominator
+
+    def share_usage(self, usage: Usage, cost: int) -> float:
+        """What fair share charges: the cost, or millions of tokens if every price is zero."""
+        if self._priced:
+            return cost / PARTS_PER_UNIT
+        return (usage.prompt + usage.completion) / _MTOK

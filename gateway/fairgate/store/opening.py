@@ -1,0 +1,50 @@
+"""From the `store` block to a database that is ready for use."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fairgate.config import schema
+from fairgate.config.secrets import read_secret
+from fairgate.store.database import Database, Driver
+from fairgate.store.errors import StoreError
+from fairgate.store.migrate import migrate
+from fairgate.store.sqlite import SqliteDriver
+
+
+def sqlite_path(state_dir: Path) -> Path:
+    return state_dir / "fairgate.db"
+
+
+async def open_database(settings: schema.Store, state_dir: Path) -> Database:
+    """Connect, and bring the schema up to date."""
+    db = Database(await _driver(settings, state_dir))
+    try:
+        await migrate(db)
+    except BaseException:
+        await db.close()
+        raise
+    return db
+
+
+async def _driver(settings: schema.Store, state_dir: Path) -> Driver:
+    if settings.kind == "memory":
+        return SqliteDriver(None)
+    if settings.kind == "sqlite":
+        return SqliteDriver(_private_file(sqlite_path(state_dir)))
+    if settings.dsn_file is None:
+        raise StoreError('a store of kind "postgres" needs dsn_file')
+
+    from fairgate.store.postgres import PostgresDriver
+
+    return await PostgresDriver.create(read_secret(settings.dsn_file))
+
+
+def _private_file(path: Path) -> Path:
+    """SQLite would make the file readable by all. Its side files copy the mode set here."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            path.touch(mode=0o600, exist_ok=False)
+    except OSError as error:
+        raise StoreError(f"cannot create {path}: {error.strerror}") from error
+    return path.absolute()

@@ -1,0 +1,1 @@
+"""Who is calling: organisations, their teams, and the teams' virtual keys."""

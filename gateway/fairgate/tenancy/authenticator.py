@@ -1,0 +1,102 @@
+"""Turns a presented secret into a caller, or into the right refusal."""
+
+import math
+from hmac import compare_digest
+from time import monotonic
+
+from fairgate.store import StoreError
+from fairgate.tenancy.failures import FailureLimit
+from fairgate.tenancy.key_cache import Caller, KeyCache
+from fairgate.tenancy.keys import Keys, digest_of
+from fairgate.wire.errors import ApiError
+
+__all__ = ["Authenticator", "Caller"]
+
+_NO_KEY = "No API key was sent. Put it in the header 'Authorization: Bearer KEY'."
+_WRONG_KEY = "This API key is unknown or has been revoked."
+_MASTER_KEY = (
+    "The master key is for the admin API only."
+    " Create a virtual key with POST /admin/keys and send that one."
+)
+
+
+class Authenticator:
+    def __init__(
+        self, keys: Keys, *, master_key: str, cache_ttl: float, failures_per_minute: int
+    ) -> None:
+        self._cache = KeyCache(keys, cache_ttl)
+        self._failures = FailureLimit(failures_per_minute)
+        self._master = digest_of(master_key)
+
+    async def authenticate(self, secret: str, address: str) -> Caller:
+        """Does not suspend for a key that is cached and within its time to live."""
+        digest = digest_of(secret)
+        entry = self._cache.valid.get(digest)
+        if entry is not None and monotonic() < entry.fresh_until:
+            return entry.caller
+        if entry is None:
+            self._screen(secret, digest, address)
+        try:
+            caller = await self._cache.resolve(digest)
+        except StoreError:
+            message = "The key cannot be checked at the moment. Try again shortly."
+            raise ApiError(
+                503, "store_unavailable", message, headers={"Retry-After": "1"}
+            ) from None
+        if caller is None:
+            raise self._failure(digest, address, _WRONG_KEY)
+        return caller
+
+    def authenticate_admin(self, secret: str, address: str) -> str:
+        """Returns the actor to name in changes."""
+        self._compare(secret, self._master, address, "This is not the master key.")
+        return "master"
+
+    def check_token(self, secret: str, expected: str, address: str) -> None:
+        self._compare(secret, digest_of(expected), address, "This is not the right token.")
+
+    def forget(self, key_id: str) -> None:
+        """Call once a revocation has committed: the key's next request goes to the store."""
+        self._cache.forget(key_id)
+
+    async def close(self) -> None:
+        """Ends the look-ups still in flight."""
+        await self._cache.close()
+
+    def _screen(self, secret: str, digest: bytes, address: str) -> None:
+        """The refusals that need no look-up."""
+        if not secret:
+            raise _unauthorized(_NO_KEY)
+        if wait := self._failures.wait(address, monotonic()):
+            if digest in self._cache.misses:
+                raise self._failure(digest, address, _WRONG_KEY)
+            raise _too_many(wait)
+        # After the limit, or this hint would let anyone guess the master key without bound.
+        if compare_digest(digest, self._master):
+            raise _unauthorized(_MASTER_KEY)
+
+    def _compare(self, secret: str, expected: bytes, address: str, message: str) -> None:
+        if not secret:
+            raise _unauthorized(_NO_KEY)
+        digest = digest_of(secret)
+        if not compare_digest(digest, expected):
+            raise self._failure(digest, address, message)
+        # The right secret is refused too: a limit that let it through would not slow guessing.
+        if wait := self._failures.wait(address, monotonic()):
+            raise _too_many(wait)
+
+    def _failure(self, digest: bytes, address: str, message: str) -> ApiError:
+        now = monotonic()
+        if self._failures.count(address, digest, now):
+            return _unauthorized(message)
+        return _too_many(self._failures.wait(address, now))
+
+
+def _unauthorized(message: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+
+
+def _too_many(wait: float) -> ApiError:
+    seconds = max(1, math.ceil(wait))
+    message = f"Too many wrong keys have come from this address. Try again in {seconds} s."
+    return ApiError(429, "too_many_auth_failures", message, headers={"Retry-After": str(seconds)})
