@@ -68,7 +68,8 @@ def test_paths_start_at_the_folder_of_the_file(folder, monkeypatch):
         ),
         (
             "halflife = 1",
-            '1:1: unknown setting "halflife" at the top level; did you mean "half_life" in the fairshare block?',
+            '1:1: unknown setting "halflife" at the top level; '
+            'did you mean "half_life" in the fairshare block?',
         ),
         ('org "o" { name = "x" }', '1:11: unknown setting "name" in the org block'),
         ("retries = 1\nretries = 1", '2:1: duplicate setting "retries"; the first is on line 1'),
