@@ -1,0 +1,31 @@
+"""Real servers, and a store of each kind."""
+
+import pytest
+
+from fairgate.config import schema
+from fairgate.store import open_database
+from tests.support.postgres import Postgres, find_postgres
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A test that stops this server starts it again before it ends."""
+    with Postgres(find_postgres()) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_settings(request, tmp_path):
+    """The `store` block of an empty database. Its `state_dir` is `tmp_path / "state"`."""
+    if request.param != "postgres":
+        return schema.Store(kind=request.param)
+    dsn_file = tmp_path / "dsn"
+    dsn_file.write_text(request.getfixturevalue("postgres").new_database())
+    return schema.Store(kind="postgres", dsn_file=schema.SecretRef("file", str(dsn_file)))
+
+
+@pytest.fixture
+async def db(store_settings, tmp_path):
+    database = await open_database(store_settings, tmp_path / "state")
+    yield database
+    await database.close()

@@ -1,0 +1,98 @@
+"""A real PostgreSQL server on loopback, for the length of a test session."""
+
+import itertools
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from tests.support import servers
+
+PROGRAMS = ["postgres", "initdb", "createdb", "pg_isready"]
+
+
+def find_postgres():
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    return servers.find_programs(PROGRAMS, package="postgresql", also_in=debian)
+
+
+class Postgres:
+    def __init__(self, programs):
+        self.port = servers.free_port()
+        self.password = secrets.token_hex(12)
+        self._folder = servers.scratch_folder("postgres")
+        self._programs = programs
+        self._numbers = itertools.count()
+        self._process = None
+
+    def __enter__(self):
+        try:
+            self._initialise()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def new_database(self):
+        """The DSN of an empty database."""
+        name = f"test_{next(self._numbers)}"
+        self._run("createdb", name)
+        return f"postgresql://postgres:{self.password}@127.0.0.1:{self.port}/{name}"
+
+    def start(self):
+        """Returns once it accepts connections. Does nothing if it is running."""
+        if self._process:
+            return
+        log = self._folder / "log"
+        options = ["-D", "data", "-h", "127.0.0.1", "-k", "", "-c", "fsync=off"]
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [self._programs / "postgres", *options], stderr=output, **self._context()
+            )
+        deadline = time.monotonic() + 60
+        while self._run("pg_isready", check=False).returncode:
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(f"PostgreSQL did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.02)
+
+    def stop(self):
+        """Cuts off every client. The data and the port are kept for `start`."""
+        process, self._process = self._process, None
+        if process:
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
+
+    def _initialise(self):
+        password_file = self._folder / "password"
+        password_file.write_text(self.password)
+        password_file.chmod(0o644)
+        access = ["-U", "postgres", "-A", "password", f"--pwfile={password_file}"]
+        self._run("initdb", "-D", "data", *access, "-E", "UTF8", "--no-locale", "--no-sync")
+
+    def _run(self, program, *args, check=True):
+        command = [self._programs / program, *args]
+        done = subprocess.run(command, capture_output=True, text=True, **self._context())
+        if check and done.returncode:
+            raise RuntimeError(f"{program} failed:\n{done.stderr}")
+        return done
+
+    def _context(self):
+        # Built from nothing, so that a developer's own PG* variables cannot point elsewhere.
+        environment = {
+            "PATH": os.defpath,
+            "LC_ALL": "C",
+            "PGHOST": "127.0.0.1",
+            "PGPORT": str(self.port),
+            "PGUSER": "postgres",
+            "PGPASSWORD": self.password,
+        }
+        return {"cwd": self._folder, "env": environment, **servers.unprivileged()}

@@ -1,0 +1,221 @@
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+
+from fairgate.store import StoreError
+from fairgate.tenancy import authenticator, key_cache
+from fairgate.tenancy.authenticator import Authenticator, Caller
+from fairgate.tenancy.keys import Key, digest_of
+from fairgate.wire.errors import ApiError
+
+HERE, ELSEWHERE = "192.0.2.1", "192.0.2.2"
+CALLER = Caller("key_1", "north", "optics")
+TTL = 30
+
+
+class World:
+    """The clock, and a store that holds the key "good" and can be held up or broken."""
+
+    def __init__(self):
+        self.now = 1000.0
+        self.queries = 0
+        self.down = False
+        self.gate = asyncio.Event()
+        self.gate.set()
+        self.keys = {
+            digest_of("good"): Key("key_1", "north", "optics", "", "", datetime.now(UTC), None)
+        }
+
+    async def find(self, digest):
+        self.queries += 1
+        answer = self.keys.get(digest)
+        await self.gate.wait()
+        if self.down:
+            raise StoreError("down")
+        return answer
+
+
+@pytest.fixture
+def world(monkeypatch):
+    made = World()
+    for module in (authenticator, key_cache):
+        monkeypatch.setattr(module, "monotonic", lambda: made.now)
+    return made
+
+
+@pytest.fixture
+async def auth(world):
+    made = Authenticator(world, master_key="master-key", cache_ttl=TTL, failures_per_minute=3)
+    yield made
+    await made.close()
+
+
+async def refusal(auth, secret, address=HERE):
+    with pytest.raises(ApiError) as caught:
+        await auth.authenticate(secret, address)
+    return caught.value
+
+
+def status_of(check, *args):
+    with pytest.raises(ApiError) as caught:
+        check(*args)
+    return caught.value.status
+
+
+def without_waiting(call):
+    with pytest.raises(StopIteration) as finished:
+        call.send(None)
+    return finished.value.value
+
+
+async def settle():
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+async def test_a_cached_key_is_served_without_suspending(auth, world):
+    assert await auth.authenticate("good", HERE) == CALLER
+    assert without_waiting(auth.authenticate("good", HERE)) == CALLER
+    assert world.queries == 1
+
+
+@pytest.mark.parametrize("secret", ["", "bad", "\udcff\ud800", "a\0b"])
+async def test_a_wrong_key_keeps_getting_401_and_counts_once(auth, world, secret):
+    for _ in range(10):
+        error = await refusal(auth, secret)
+        assert (error.status, error.code) == (401, "invalid_api_key")
+    assert world.queries == (1 if secret else 0)
+    assert await auth.authenticate("good", HERE) == CALLER
+
+
+async def test_the_master_key_is_told_to_make_a_virtual_key(auth):
+    error = await refusal(auth, "master-key")
+    assert error.status == 401
+    assert "virtual key" in error.message
+    assert auth.authenticate_admin("master-key", HERE) == "master"
+
+
+async def test_over_the_limit_only_a_cached_key_reaches_the_store(auth, world):
+    await auth.authenticate("good", HERE)
+    assert [(await refusal(auth, secret)).status for secret in "abc"] == [401] * 3
+    world.now += TTL + 1
+    queries = world.queries
+
+    error = await refusal(auth, "d")
+    assert (error.status, error.headers) == (429, {"Retry-After": "29"})
+    assert (await refusal(auth, "a")).status == 401
+    assert (await refusal(auth, "master-key")).status == 429
+    assert world.queries == queries
+
+    assert await auth.authenticate("good", HERE) == CALLER
+    assert (await refusal(auth, "d", ELSEWHERE)).status == 401
+    world.now += 29
+    assert (await refusal(auth, "e")).status == 401
+
+
+async def test_guesses_at_the_master_key_and_the_token_share_the_limit(auth):
+    auth.check_token("token", "token", HERE)
+    assert status_of(auth.check_token, "", "", HERE) == 401
+    assert status_of(auth.check_token, "a", "token", HERE) == 401
+    assert [status_of(auth.authenticate_admin, s, HERE) for s in "bcbd"] == [401, 401, 401, 429]
+    assert status_of(auth.authenticate_admin, "master-key", HERE) == 429
+    assert (await refusal(auth, "good")).status == 429
+    assert auth.authenticate_admin("master-key", ELSEWHERE) == "master"
+
+
+async def test_a_spray_of_wrong_keys_evicts_no_valid_one(world):
+    auth = Authenticator(world, master_key="master-key", cache_ttl=TTL, failures_per_minute=0)
+    await auth.authenticate("good", HERE)
+
+    async def spray(worker):
+        for number in range(2000):
+            try:
+                await auth.authenticate(f"fg-{worker}-{number}", HERE)
+            except ApiError:
+                continue
+
+    await asyncio.gather(*map(spray, range(100)))
+    assert world.queries == 200_001
+    assert len(auth._cache.misses) == key_cache.MAX_MISSES
+    assert without_waiting(auth.authenticate("good", HERE)) == CALLER
+
+
+async def test_concurrent_misses_share_a_query_that_outlives_its_first_caller(auth, world):
+    world.gate.clear()
+    first, *others = [asyncio.create_task(auth.authenticate("good", HERE)) for _ in range(20)]
+    await settle()
+    first.cancel()
+    await settle()
+    world.gate.set()
+    assert await asyncio.gather(*others) == [CALLER] * 19
+    assert world.queries == 1
+
+
+async def test_look_ups_in_flight_are_bounded(auth, world, monkeypatch):
+    monkeypatch.setattr(key_cache, "MAX_LOOKUPS", 2)
+    world.gate.clear()
+    waiting = [asyncio.create_task(refusal(auth, secret)) for secret in "ab"]
+    await settle()
+    assert (await refusal(auth, "good")).status == 503
+    world.gate.set()
+    assert [error.status for error in await asyncio.gather(*waiting)] == [401, 401]
+
+
+async def test_a_revocation_elsewhere_applies_after_the_ttl(auth, world):
+    await auth.authenticate("good", HERE)
+    world.keys.clear()
+    assert await auth.authenticate("good", HERE) == CALLER
+    world.now += TTL
+    assert (await refusal(auth, "good")).status == 401
+
+
+async def test_forget_overrules_an_answer_on_its_way(auth, world):
+    world.gate.clear()
+    early = asyncio.create_task(refusal(auth, "good"))
+    await settle()
+    world.keys.clear()
+    auth.forget("key_1")
+    world.gate.set()
+    assert (await early).status == 401
+    assert (await refusal(auth, "good")).status == 401
+
+
+async def test_a_failing_or_silent_store_gives_503_and_nothing_is_cached(auth, world, monkeypatch):
+    world.down = True
+    assert (await refusal(auth, "good")).status == 503
+    world.down = False
+    world.gate.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(key_cache, "LOOKUP_TIMEOUT", 0.01)
+        assert (await refusal(auth, "good")).status == 503
+    world.gate.set()
+    assert await auth.authenticate("good", HERE) == CALLER
+
+
+async def test_a_known_key_rides_out_an_outage_for_a_bounded_time(auth, world):
+    await auth.authenticate("good", HERE)
+    world.down = True
+    world.now += TTL
+    assert await auth.authenticate("good", HERE) == CALLER
+    world.now += 2
+    assert without_waiting(auth.authenticate("good", HERE)) == CALLER
+    await settle()
+    world.now += key_cache.STALE_SECONDS - 2
+    assert (await refusal(auth, "good")).status == 503
+
+
+async def test_only_the_first_request_waits_for_a_silent_store(auth, world, monkeypatch):
+    monkeypatch.setattr(key_cache, "STALE_PATIENCE", 0.01)
+    await auth.authenticate("good", HERE)
+    world.gate.clear()
+    world.now += TTL
+    assert await auth.authenticate("good", HERE) == CALLER
+    assert without_waiting(auth.authenticate("good", HERE)) == CALLER
+
+
+async def test_a_forgotten_key_is_not_served_during_an_outage(auth, world):
+    await auth.authenticate("good", HERE)
+    auth.forget("key_1")
+    world.down = True
+    assert (await refusal(auth, "good")).status == 503
