@@ -1,0 +1,170 @@
+"""One HTTP/1.1 connection, carrying one request at a time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol, cast
+
+import httptools
+
+MAX_HEADER_BYTES = 64 * 1024
+WRITE_SLICE_BYTES = 256 * 1024
+
+Piece = bytes | memoryview
+
+
+class TransportError(Exception):
+    """The server could not be reached, left, or did not speak HTTP. Holds none of its bytes."""
+
+
+class Receiver(Protocol):
+    """Gets the head, then data, then exactly one of `on_end` and `on_error`."""
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
+    def on_data(self, data: bytes) -> None: ...
+    def on_end(self) -> None: ...
+    def on_error(self, error: TransportError) -> None: ...
+
+
+class Owner(Protocol):
+    def keep(self, connection: "Connection") -> None: ...
+    def forget(self, connection: "Connection") -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._receiver: Receiver | None = None
+        self._body: list[bytes] = []
+        self._unsent: deque[memoryview] = deque()
+        self._writable = True
+        self._parser = httptools.HttpResponseParser(self)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.answered = False
+        self._status = 0
+        self._headers: dict[bytes, bytes] = {}
+        self._header_bytes = 0
+        self._bytes_without_body = 0
+        self._head_delivered = False
+        self._complete = False
+        self._reusable = False
+
+    def send(self, pieces: Sequence[Piece], size: int, receiver: Receiver) -> None:
+        self._reset()
+        self._receiver = receiver
+        if size <= WRITE_SLICE_BYTES:
+            self.transport.writelines(pieces)
+        else:
+            self._unsent.extend(map(memoryview, pieces))
+            self._write_slices()
+
+    def serves(self, receiver: Receiver) -> bool:
+        return self._receiver is receiver
+
+    def abort(self) -> None:
+        """Closes at once, which is how an engine learns to stop generating."""
+        self._receiver = None
+        self._unsent.clear()
+        self.transport.abort()
+
+    def _write_slices(self) -> None:
+        while self._unsent and self._writable and not self.transport.is_closing():
+            piece = self._unsent.popleft()
+            if len(piece) > WRITE_SLICE_BYTES:
+                self._unsent.appendleft(piece[WRITE_SLICE_BYTES:])
+            self.transport.write(piece[:WRITE_SLICE_BYTES])
+
+    def _fail(self, reason: str) -> None:
+        receiver = self._receiver
+        self.abort()
+        if receiver is not None:
+            receiver.on_error(TransportError(reason))
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._write_slices()
+
+    def data_received(self, data: bytes) -> None:
+        receiver = self._receiver
+        if receiver is None:
+            # Nothing was asked, so the next answer could not be trusted either.
+            return self.abort()
+        self.answered = True
+        valid = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            valid = self._reusable = False
+        # Counting raw bytes also bounds a header line, a trailer or a 1xx series with no end.
+        self._bytes_without_body = 0 if self._body else self._bytes_without_body + len(data)
+        if max(self._header_bytes, self._bytes_without_body) > MAX_HEADER_BYTES:
+            return self._fail(f"its headers exceed {MAX_HEADER_BYTES} bytes")
+        self._deliver(receiver)
+        if not valid:
+            self._fail("its answer is not valid HTTP")
+
+    def _deliver(self, receiver: Receiver) -> None:
+        if self._status and not self._head_delivered:
+            self._head_delivered = True
+            receiver.on_head(self._status, self._headers)
+        if self._body and self._receiver is receiver:
+            # One call per read, however many chunks it held: the client then gets one write.
+            data = b"".join(self._body)
+            self._body.clear()
+            receiver.on_data(data)
+        if self._complete and self._receiver is receiver:
+            self._receiver = None
+            if self._reusable and self._writable and not self._unsent:
+                self.transport.resume_reading()
+                self._owner.keep(self)
+            else:
+                self.abort()
+            receiver.on_end()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._owner.forget(self)
+        receiver, self._receiver = self._receiver, None
+        self._unsent.clear()
+        del self._parser  # it refers back to this object
+        if receiver is None:
+            return
+        framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+        if self._head_delivered and not framed and exc is None:
+            receiver.on_end()
+        else:
+            when = "in the middle of its answer" if self.answered else "without answering"
+            receiver.on_error(TransportError(f"it closed the connection {when}"))
+
+    # httptools' callbacks
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise TransportError("a second answer to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._header_bytes += len(name) + len(value) + 4
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status >= 200:
+            self._status = status
+            self._reusable = self._parser.should_keep_alive()
+        else:
+            self._headers = {}
+
+    def on_body(self, body: bytes) -> None:
+        self._body.append(body)
+
+    def on_message_complete(self) -> None:
+        self._complete = self._status != 0
