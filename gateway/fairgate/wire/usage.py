@@ -1,6 +1,14 @@
 """Token counts, and how each API reports them."""
 
-from msgspec import Struct
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+BYTES_PER_TOKEN = 4
+
+# A count outside this range is an upstream's mistake, and must not reach a bill.
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -11,3 +19,85 @@ class Usage(Struct, frozen=True, gc=False):
     cached: int = 0
     cache_write: int = 0
     estimated: bool = False
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: Count | None = None
+    cache_write_tokens: Count | None = None
+    created_cache_tokens: Count | None = None  # vLLM's name for cache writes on chat
+
+
+class _Chat(Struct, gc=False):
+    prompt_tokens: Count
+    completion_tokens: Count | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Responses(Struct, gc=False):
+    input_tokens: Count
+    output_tokens: Count
+    input_tokens_details: _Details | None = None
+
+
+class MessagesUsage(Struct, gc=False):
+    """Anthropic's counts. In a stream they are running totals, restated field by field."""
+
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+
+    def restate(self, raw: Raw | None) -> bool:
+        later = _read(_MESSAGES, raw)
+        if later is None:
+            return False
+        for name in self.__struct_fields__:
+            if (count := getattr(later, name)) is not None:
+                setattr(self, name, count)
+        return later.output_tokens is not None
+
+    def total(self) -> Usage | None:
+        if self.input_tokens is None:
+            return None
+        cached = self.cache_read_input_tokens or 0
+        written = self.cache_creation_input_tokens or 0
+        return Usage(self.input_tokens + cached + written, self.output_tokens or 0, cached, written)
+
+
+_CHAT = msgspec.json.Decoder(_Chat)
+_RESPONSES = msgspec.json.Decoder(_Responses)
+_MESSAGES = msgspec.json.Decoder(MessagesUsage)
+T = TypeVar("T")
+
+
+def chat_usage(raw: Raw | None) -> Usage | None:
+    """For chat, completions and embeddings. None when it is missing or makes no sense."""
+    if (counts := _read(_CHAT, raw)) is None:
+        return None
+    return _usage(counts.prompt_tokens, counts.completion_tokens or 0, counts.prompt_tokens_details)
+
+
+def responses_usage(raw: Raw | None) -> Usage | None:
+    if (counts := _read(_RESPONSES, raw)) is None:
+        return None
+    return _usage(counts.input_tokens, counts.output_tokens, counts.input_tokens_details)
+
+
+def messages_usage(raw: Raw | None) -> Usage | None:
+    counts = _read(_MESSAGES, raw)
+    return counts.total() if counts else None
+
+
+def _read(decoder: "msgspec.json.Decoder[T]", raw: Raw | None) -> T | None:
+    try:
+        return None if raw is None else decoder.decode(raw)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _usage(prompt: int, completion: int, details: _Details | None) -> Usage:
+    if details is None:
+        return Usage(prompt, completion)
+    cached = min(details.cached_tokens or 0, prompt)
+    written = details.cache_write_tokens or details.created_cache_tokens or 0
+    return Usage(prompt, completion, cached, min(written, prompt - cached))

@@ -1,0 +1,23 @@
+"""A client's request, checked and ready to be sent to any upstream of its model."""
+
+from msgspec import Struct
+
+from fairgate.wire.json import Object, encode
+
+
+class Call(Struct, gc=False):
+    model: str  # the client's name for it, which answers carry
+    public: bytes  # the fields of the public API, encoded once as a JSON object
+    extras: Object  # fields that only vLLM takes
+    opted_in: Object  # fields that the operator lets through for this model
+    dropped: list[str]
+    stream: bool
+    wants_usage: bool
+    wants_running_usage: bool
+    choices: int  # sequences per prompt
+    sequences: int
+    prompt_estimate: int
+
+    def body(self, own: Object) -> list[bytes | memoryview]:
+        """The upstream's body in two pieces, so that a retry never copies the large one."""
+        return [encode(own)[:-1] + b",", memoryview(self.public)[1:]]

@@ -1,0 +1,136 @@
+"""One small spec per route: which fields pass, where the prompt is, how answers are read."""
+
+from collections.abc import Callable
+
+from msgspec import Raw, Struct
+
+from fairgate.wire.readers import (
+    ChatReader,
+    CompletionsReader,
+    MessagesReader,
+    Reader,
+    ResponsesReader,
+)
+from fairgate.wire.usage import Usage, chat_usage, messages_usage, responses_usage
+from fairgate.wire.writers import MessagesWriter, ResponsesWriter, Writer
+
+
+class Endpoint(Struct, frozen=True, kw_only=True, eq=False):
+    name: str
+    path: str
+    public: frozenset[str]  # fields of the vendor's API
+    extras: frozenset[str]  # vLLM's own fields that cannot hurt another tenant
+    prompt_fields: tuple[str, ...]  # one is required; content parts may be in any
+    answer_field: str  # an answer without it is rubbish
+    usage: Callable[[Raw | None], Usage | None] | None  # None: no model runs, nothing is charged
+    reader: type[Reader] | None = None  # None: it does not stream
+    writer: type[Writer] = Writer
+    usage_on_request: bool = False  # its stream reports usage only through `stream_options`
+    batched: bool = False  # a list prompt is one sequence per item
+
+
+def _names(*groups: str) -> frozenset[str]:
+    return frozenset(" ".join(groups).split())
+
+
+_OPENAI = "frequency_penalty logit_bias logprobs max_tokens n presence_penalty seed stop"
+_LABELS = "metadata prompt_cache_key prompt_cache_retention safety_identifier service_tier user"
+_SAMPLING = (
+    "top_k min_p repetition_penalty stop_token_ids include_stop_str_in_output "
+    "skip_special_tokens structured_outputs"
+)
+_DECODING = (
+    "allowed_token_ids bad_words spaces_between_special_tokens truncate_prompt_tokens "
+    "truncation_side add_special_tokens thinking_token_budget"
+)
+_TOOLS = "tools tool_choice parallel_tool_calls"
+_ANTHROPIC = "messages system tools tool_choice thinking output_config"
+
+CHAT = Endpoint(
+    name="chat",
+    path="/v1/chat/completions",
+    public=_names(
+        "messages temperature top_p top_logprobs max_completion_tokens response_format",
+        "reasoning_effort verbosity functions function_call modalities audio prediction",
+        _OPENAI,
+        _LABELS,
+        _TOOLS,
+    ),
+    extras=_names(
+        "include_reasoning add_generation_prompt continue_final_message chat_template_kwargs",
+        _SAMPLING,
+        _DECODING,
+    ),
+    prompt_fields=("messages",),
+    answer_field="choices",
+    usage=chat_usage,
+    reader=ChatReader,
+    usage_on_request=True,
+)
+COMPLETIONS = Endpoint(
+    name="completions",
+    path="/v1/completions",
+    public=_names("prompt suffix echo temperature top_p user", _OPENAI),
+    extras=_names("response_format", _SAMPLING, _DECODING),
+    prompt_fields=("prompt",),
+    answer_field="choices",
+    usage=chat_usage,
+    reader=CompletionsReader,
+    usage_on_request=True,
+    batched=True,
+)
+EMBEDDINGS = Endpoint(
+    name="embeddings",
+    path="/v1/embeddings",
+    public=_names("input messages dimensions encoding_format user"),
+    extras=_names(
+        "truncate_prompt_tokens truncation_side add_special_tokens add_generation_prompt",
+        "continue_final_message use_activation embed_dtype endianness",
+    ),
+    prompt_fields=("input", "messages"),
+    answer_field="data",
+    usage=chat_usage,
+    batched=True,
+)
+MESSAGES = Endpoint(
+    name="messages",
+    path="/v1/messages",
+    public=_names("max_tokens metadata stop_sequences temperature top_k top_p", _ANTHROPIC),
+    extras=_names("chat_template_kwargs"),
+    prompt_fields=("messages",),
+    answer_field="content",
+    usage=messages_usage,
+    reader=MessagesReader,
+    writer=MessagesWriter,
+)
+COUNT_TOKENS = Endpoint(
+    name="count_tokens",
+    path="/v1/messages/count_tokens",
+    public=_names(_ANTHROPIC),
+    extras=_names("chat_template_kwargs"),
+    prompt_fields=("messages",),
+    answer_field="input_tokens",
+    usage=None,
+)
+RESPONSES = Endpoint(
+    name="responses",
+    path="/v1/responses",
+    public=_names(
+        "input instructions include max_output_tokens max_tool_calls reasoning text store",
+        "temperature top_p top_logprobs truncation",
+        _LABELS,
+        _TOOLS,
+    ),
+    extras=_names(
+        "frequency_penalty presence_penalty logit_bias seed stop include_reasoning",
+        "chat_template_kwargs",
+        _SAMPLING,
+    ),
+    prompt_fields=("input",),
+    answer_field="output",
+    usage=responses_usage,
+    reader=ResponsesReader,
+    writer=ResponsesWriter,
+)
+
+ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, COUNT_TOKENS, RESPONSES)

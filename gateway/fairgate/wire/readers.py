@@ -1,0 +1,182 @@
+"""Reading an upstream's stream: one reader per attempt meters events and patches them.
+
+An event's members stay raw bytes. Only the model name and the usage are touched.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from fairgate.wire import faults
+from fairgate.wire.call import Call
+from fairgate.wire.json import Object, decode_members
+from fairgate.wire.usage import MessagesUsage, Usage, chat_usage, responses_usage
+
+Event = tuple[bytes, Object]
+
+_NULL = Raw(b"null")
+_EMPTY_LIST = Raw(b"[]")
+
+
+class Reader(ABC):
+    """`read` raises `Fault` for an error event and `ValueError` for rubbish."""
+
+    def __init__(self, call: Call) -> None:
+        self.started = False  # content has come; what precedes it can still be thrown away
+        self.finished = False
+        self._call = call
+        self._deltas = 0
+        self._final: Usage | None = None
+
+    @abstractmethod
+    def read(self, name: bytes, data: bytes) -> Event | None: ...
+
+    def usage(self) -> Usage:
+        return self._final or self._so_far()
+
+    def _so_far(self) -> Usage:
+        return Usage(self._call.prompt_estimate, self._deltas, estimated=True)
+
+    def _renamed(self, members: Object, name: str) -> Object:
+        """Opens the object that a lifecycle event wraps, and gives it the client's model name."""
+        inner = members[name] = decode_members(bytes(members.get(name, _NULL)))
+        inner["model"] = self._call.model
+        return inner
+
+
+class _Choice(Struct, gc=False):
+    index: int = 0
+    delta: dict[str, Any] | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+    def has_content(self) -> bool:
+        in_delta = any(value for name, value in (self.delta or {}).items() if name != "role")
+        return bool(in_delta or self.text or self.finish_reason)
+
+
+_decode_choices = msgspec.json.Decoder(list[_Choice]).decode
+
+
+class CompletionsReader(Reader):
+    """vLLM is asked for running totals on every chunk, so an aborted stream has its counts."""
+
+    # A prompt of a list that has not started has no totals yet.
+    running_totals_are_exact = False
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self._running: dict[int, Raw] = {}
+        self._last_choices = _EMPTY_LIST
+
+    def read(self, name: bytes, data: bytes) -> Event | None:
+        if data.startswith(b"[DONE]"):
+            self._finish()
+            return None
+        members = decode_members(data)
+        if members.get("error", _NULL) != _NULL:
+            raise faults.from_event(data)
+        choices = members.get("choices")
+        if choices is None:
+            raise ValueError("a chunk has no choices")
+        call = self._call
+        members["model"] = call.model
+        usage = members.get("usage", _NULL)
+        if len(choices) < 8 and not _decode_choices(choices):
+            self._final = chat_usage(usage) or self._final
+            return (b"", members) if call.wants_usage else None
+        if not self.started:
+            self.started = any(choice.has_content() for choice in _decode_choices(choices))
+        self._deltas += self.started
+        self._last_choices = choices
+        if usage != _NULL:
+            # Kept raw: only an aborted stream ever decodes it.
+            index = _decode_choices(choices)[0].index if call.sequences > 1 else 0
+            self._running[index % call.sequences] = usage
+            if not call.wants_running_usage:
+                del members["usage"]
+        return b"", members
+
+    def _finish(self) -> None:
+        reasons = {choice.finish_reason for choice in _decode_choices(self._last_choices)}
+        # vLLM closes a stream with [DONE] even when it is shutting down under it.
+        if reasons & {"abort", "error"} or not (self._final or reasons - {None}):
+            raise faults.broken("it ended the stream before the answer was complete")
+        self.started = self.finished = True
+
+    def _so_far(self) -> Usage:
+        prompts, completion = {}, 0
+        for index, raw in self._running.items():
+            if totals := chat_usage(raw):
+                prompts[index // self._call.choices] = totals.prompt
+                completion += totals.completion
+        if not prompts:
+            return super()._so_far()
+        return Usage(sum(prompts.values()), completion, estimated=not self.running_totals_are_exact)
+
+
+class ChatReader(CompletionsReader):
+    running_totals_are_exact = True
+
+
+def _event_type(name: bytes, members: Object) -> bytes:
+    # Clients dispatch on the event line, so it is restored where a server leaves it out.
+    name = name or bytes(members.get("type", _NULL))[1:-1]
+    if not name or "type" not in members:
+        raise ValueError("an event has no type")
+    return name
+
+
+class MessagesReader(Reader):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self._counts = MessagesUsage()
+
+    def read(self, name: bytes, data: bytes) -> Event | None:
+        members = decode_members(data)
+        name = _event_type(name, members)
+        if name == b"content_block_delta":
+            self._deltas += 1
+            self.started = True
+        elif name == b"message_start":
+            self._counts.restate(self._renamed(members, "message").get("usage"))
+        elif name == b"message_delta":
+            if self._counts.restate(members.get("usage")):
+                self._final = self._counts.total()
+            self.started = True
+        elif name == b"message_stop":
+            if not self.started:
+                raise faults.broken("it ended the stream before the answer was complete")
+            self.finished = True
+        elif name == b"error":
+            raise faults.from_event(data)
+        elif name == b"ping" and not self.started:
+            return None
+        return name, members
+
+    def _so_far(self) -> Usage:
+        if (known := self._counts.total()) is None:
+            return super()._so_far()
+        completion = max(known.completion, self._deltas)
+        return msgspec.structs.replace(known, completion=completion, estimated=True)
+
+
+class ResponsesReader(Reader):
+    def read(self, name: bytes, data: bytes) -> Event | None:
+        members = decode_members(data)
+        name = _event_type(name, members)
+        if name.endswith(b".delta"):
+            self._deltas += 1
+            self.started = True
+        elif name == b"error":
+            raise faults.from_event(data)
+        elif "response" in members:
+            response = self._renamed(members, "response")
+            if name in (b"response.completed", b"response.incomplete", b"response.failed"):
+                self._final = responses_usage(response.get("usage"))
+                if name == b"response.failed":
+                    raise faults.from_event(bytes(response.get("error", _NULL)))
+                self.started = self.finished = True
+        return name, members

@@ -1,0 +1,207 @@
+"""From a client's fields to a `Call`: what is refused, what is dropped and what passes.
+
+vLLM coerces types ("yes" streams), so every field that the gateway reads is checked strictly.
+"""
+
+from collections.abc import Collection
+
+from fairgate.wire.call import Call
+from fairgate.wire.endpoints import EMBEDDINGS, RESPONSES, Endpoint
+from fairgate.wire.errors import ApiError, invalid, quoted
+from fairgate.wire.json import Object, encode
+from fairgate.wire.media import MediaRules
+from fairgate.wire.usage import BYTES_PER_TOKEN
+
+MAX_SEQUENCES = 16_384
+
+# Template variables can replace the template or its tokenizer's arguments; these are switches.
+_TEMPLATE_SWITCHES = frozenset(
+    (
+        "enable_thinking",
+        "thinking",
+        "thinking_budget",
+        "thinking_mode",
+        "reasoning_effort",
+        "clear_thinking",
+        "preserve_thinking",
+    )
+)
+_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+# Any other kind of tool would be run by the engine, from inside the cluster.
+_CLIENT_TOOLS = (
+    "function",
+    "custom",
+    "namespace",
+    "apply_patch",
+    "local_shell",
+    "shell",
+    "tool_search",
+)
+
+
+def model_name(fields: Object) -> str:
+    name = fields.get("model")
+    if not isinstance(name, str) or not name:
+        raise invalid("model", "'model' is required and must be a string. See /v1/models.")
+    return name
+
+
+def rewrite(
+    endpoint: Endpoint, fields: Object, extra_fields: Collection[str], media: MediaRules
+) -> Call:
+    """Consumes `fields`. Raises `ApiError` for a request that cannot be served safely."""
+    model = fields.pop("model")
+    dropped: list[str] = []
+    stream = endpoint.reader is not None and _flag(fields.pop("stream", None), "stream")
+    options = _stream_options(fields) if stream and endpoint.usage_on_request else {}
+    if fields.get("use_beam_search") not in (None, False):
+        # Some vLLM releases run a beam search at priority 0, whatever was asked.
+        raise _unsupported("use_beam_search", "Beam search is not available.")
+    if endpoint is RESPONSES:
+        _make_stateless(fields)
+        _keep_client_tools(fields, dropped)
+    elif endpoint is EMBEDDINGS and fields.get("encoding_format") not in (None, "float", "base64"):
+        raise _unsupported("encoding_format", "'encoding_format' must be 'float' or 'base64'.")
+
+    extras, opted_in = {}, {}
+    for name in [name for name in fields if name not in endpoint.public]:
+        value = fields.pop(name)
+        if name in extra_fields:
+            opted_in[name] = value
+        elif name not in endpoint.extras:
+            dropped.append(name)
+        elif name == "chat_template_kwargs":
+            extras[name] = _template_switches(value, extra_fields, dropped)
+        else:
+            extras[name] = value
+
+    choices = _choices(fields.get("n", opted_in.get("n")))
+    sequences = choices * _prompts(endpoint, fields, media)
+    if sequences > MAX_SEQUENCES:
+        message = f"The request makes {sequences} sequences; the limit is {MAX_SEQUENCES}."
+        raise ApiError(400, "too_many_sequences", message)
+    if stream:
+        fields["stream"] = True
+    public = encode(fields)
+    running = _flag(options.get("continuous_usage_stats"), "stream_options.continuous_usage_stats")
+    wants_usage = _flag(options.get("include_usage"), "stream_options.include_usage")
+    return Call(
+        model=model,
+        public=public,
+        extras=extras,
+        opted_in=opted_in,
+        dropped=dropped,
+        stream=stream,
+        wants_usage=wants_usage,
+        wants_running_usage=wants_usage and running,
+        choices=choices,
+        sequences=sequences,
+        prompt_estimate=max(1, (len(public) - media.inline_bytes) // BYTES_PER_TOKEN),
+    )
+
+
+def _flag(value: object, name: str) -> bool:
+    if value is not None and not isinstance(value, bool):
+        raise invalid(name, f"'{name}' must be true or false.")
+    return bool(value)
+
+
+def _stream_options(fields: Object) -> Object:
+    options = fields.pop("stream_options", None)
+    if options is not None and not isinstance(options, dict):
+        raise invalid("stream_options", "'stream_options' must be an object.")
+    return options or {}
+
+
+def _choices(n: object) -> int:
+    if n is None:
+        return 1
+    if type(n) is not int or not 1 <= n <= MAX_SEQUENCES:
+        raise invalid("n", f"'n' must be an integer from 1 to {MAX_SEQUENCES}.")
+    return n
+
+
+def _prompts(endpoint: Endpoint, fields: Object, media: MediaRules) -> int:
+    """Checks the prompt, and counts the sequences that the engine will make of it."""
+    count = 0
+    for name in endpoint.prompt_fields:
+        prompt = fields.get(name)
+        if prompt is None:
+            continue
+        if isinstance(prompt, list) and prompt:
+            media.apply(prompt, name)
+            count = max(count, _items(prompt, name, batched=endpoint.batched))
+        elif isinstance(prompt, str) and name != "messages":
+            count = max(count, 1)
+        else:
+            kinds = "a" if name == "messages" else "a string or a"
+            raise invalid(name, f"'{name}' must be {kinds} list that is not empty.")
+    if not count:
+        name = endpoint.prompt_fields[0]
+        raise invalid(name, f"'{name}' is required.")
+    if "system" in fields:
+        media.apply(fields["system"], "system")
+    return count
+
+
+def _items(prompt: list[object], name: str, *, batched: bool) -> int:
+    kinds = set(map(type, prompt))
+    if kinds == {dict} and name != "prompt":
+        return 1  # one conversation
+    if not batched:
+        raise invalid(name, f"Every item of '{name}' must be an object.")
+    if kinds == {int}:
+        return 1  # one prompt, as token ids
+    if kinds not in ({str}, {list}):
+        raise invalid(name, f"'{name}' must hold only strings, only token ids or only lists.")
+    return len(prompt)
+
+
+def _template_switches(value: object, extra_fields: Collection[str], dropped: list[str]) -> Object:
+    if value is not None and not isinstance(value, dict):
+        raise invalid("chat_template_kwargs", "'chat_template_kwargs' must be an object.")
+    kept = {}
+    for name, setting in (value or {}).items():
+        path = f"chat_template_kwargs.{name}"
+        is_switch = isinstance(setting, int) or (
+            isinstance(setting, str) and len(setting) <= 32 and setting.isidentifier()
+        )
+        if (is_switch and name in _TEMPLATE_SWITCHES) or path in extra_fields:
+            kept[name] = setting
+        else:
+            dropped.append(path)
+    return kept
+
+
+def _make_stateless(fields: Object) -> None:
+    # An engine's response store would be shared by every tenant, and live on one upstream.
+    for name in _STATEFUL:
+        value = fields.pop(name, None)
+        if value is not None and value is not False:
+            advice = "Responses are not stored: send the whole conversation in 'input'."
+            raise _unsupported(name, f"'{name}' is not available. {advice}")
+    fields["store"] = False
+
+
+def _keep_client_tools(holder: Object, dropped: list[str]) -> None:
+    tools = holder.get("tools")
+    if tools is None:
+        return
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise invalid("tools", "'tools' must be a list of objects.")
+    holder["tools"] = []
+    for tool in tools:
+        kind = str(tool.get("type"))
+        if kind in _CLIENT_TOOLS:
+            _keep_client_tools(tool, dropped)
+            holder["tools"].append(tool)
+        elif kind.startswith("web_search"):
+            # Agents offer it unasked on every turn, and work without it.
+            dropped.append(f"tools.{kind}")
+        else:
+            message = f"Tools of type {quoted(kind)} would run on the server and are not available."
+            raise _unsupported("tools", message)
+
+
+def _unsupported(param: str, message: str) -> ApiError:
+    return ApiError(400, "unsupported_parameter", message, param=param)
