@@ -1,0 +1,1 @@
+"""The client API. `pipeline.py` tells the life of a request."""

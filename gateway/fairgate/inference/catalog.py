@@ -1,0 +1,55 @@
+"""The models that clients can name."""
+
+from datetime import UTC, datetime
+
+from fairgate.accounting.pricing import Prices
+from fairgate.config import schema
+from fairgate.upstreams.routing import Route
+from fairgate.wire.errors import ApiError, quoted
+from fairgate.wire.json import Object
+
+
+class Model:
+    def __init__(self, settings: schema.Model, route: Route) -> None:
+        self.name = settings.name
+        self.upstream_name = settings.upstream_model or settings.name
+        self.pool = settings.pool
+        self.batch = settings.class_ == "batch"
+        self.extra_fields = frozenset(settings.extra_fields)
+        self.media_hosts = settings.media_hosts
+        self.prices = Prices(settings.cost)
+        self.route = route
+
+
+class Catalog:
+    def __init__(self, models: tuple[schema.Model, ...], routes: dict[str, Route]) -> None:
+        self._models = {model.name: Model(model, routes[model.name]) for model in models}
+        self._since = datetime.now(UTC).replace(microsecond=0)
+
+    def find(self, name: str) -> Model:
+        if (model := self._models.get(name)) is None:
+            message = f"The model {quoted(name)} does not exist. GET /v1/models lists the models."
+            raise ApiError(404, "model_not_found", message, param="model")
+        return model
+
+    def describe(self, name: str) -> Object:
+        """One shape with the fields of both vendors, so that either SDK reads it."""
+        return {
+            "id": self.find(name).name,
+            "object": "model",
+            "created": int(self._since.timestamp()),
+            "owned_by": "fairgate",
+            "type": "model",
+            "display_name": name,
+            "created_at": self._since,
+        }
+
+    def listing(self) -> Object:
+        names = list(self._models)
+        return {
+            "object": "list",
+            "data": [self.describe(name) for name in names],
+            "has_more": False,
+            "first_id": names[0] if names else None,
+            "last_id": names[-1] if names else None,
+        }

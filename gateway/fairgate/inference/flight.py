@@ -1,0 +1,25 @@
+"""Everything that is known about one request, from its checks to its record."""
+
+from dataclasses import dataclass
+
+from fairgate.admission.leases import Lease
+from fairgate.inference.attempt import Attempt
+from fairgate.inference.catalog import Model
+from fairgate.inference.isolation import Scope
+from fairgate.inference.reply import Reply
+from fairgate.tenancy.authenticator import Caller
+from fairgate.wire.call import Call
+from fairgate.wire.endpoints import Endpoint
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    endpoint: Endpoint
+    caller: Caller
+    scope: Scope
+    model: Model
+    call: Call
+    reply: Reply
+    received_at: float  # when the last byte of the body came
+    lease: Lease | None = None
+    attempt: Attempt | None = None  # the latest

@@ -1,0 +1,34 @@
+"""The metrics that requests update as they pass."""
+
+from fairgate.telemetry.metrics import Metrics
+
+_OVERHEAD = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1)
+_DURATION = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+
+
+class Instruments:
+    def __init__(self, metrics: Metrics) -> None:
+        tenant = "org team model"
+        self.requests = metrics.counter("requests_total", "Recorded requests.", f"{tenant} status")
+        self.tokens = metrics.counter(
+            "tokens_total", "Tokens charged. Prompt tokens include cached ones.", f"{tenant} kind"
+        )
+        self.cost = {
+            "gpu_hours": metrics.counter("gpu_hours_total", "GPU-hours charged.", tenant),
+            "usd": metrics.counter("usd_total", "US dollars charged.", tenant),
+        }
+        self.estimated = metrics.counter(
+            "usage_estimated_total", "Requests charged from an estimate.", tenant
+        )
+        self.denied = metrics.counter(
+            "denied_total", "Requests refused before they reached an upstream.", "reason"
+        )
+        self.retries = metrics.counter(
+            "upstream_retries_total", "Failed attempts that were tried again.", "model upstream"
+        )
+        self.overhead = metrics.histogram(
+            "overhead_seconds", "From a request's last byte to its upstream call.", "", _OVERHEAD
+        )
+        self.upstream = metrics.histogram(
+            "upstream_seconds", "From the last upstream call to the end.", "model", _DURATION
+        )

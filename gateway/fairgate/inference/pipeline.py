@@ -1,0 +1,124 @@
+"""The life of a request. One pipeline serves every route; an `Endpoint` holds what differs."""
+
+import asyncio
+from time import monotonic, time
+
+from sanic import Request
+
+from fairgate.accounting.ledger import Ledger
+from fairgate.admission.leases import Admission
+from fairgate.config.schema import Config
+from fairgate.fairshare.messages import Ask
+from fairgate.inference.catalog import Catalog
+from fairgate.inference.dispatch import Dispatcher
+from fairgate.inference.flight import Flight
+from fairgate.inference.instruments import Instruments
+from fairgate.inference.isolation import Isolation
+from fairgate.inference.reply import Reply
+from fairgate.inference.settlement import Settlement
+from fairgate.telemetry.metrics import Metrics
+from fairgate.tenancy.authenticator import Authenticator
+from fairgate.web.app import as_api_error
+from fairgate.web.downstream import Downstream
+from fairgate.web.incoming import (
+    client_address,
+    credential,
+    leave_body_unsent,
+    new_request_id,
+    read_body,
+)
+from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import decode_request
+from fairgate.wire.media import MediaRules
+from fairgate.wire.rewrite import model_name, rewrite
+
+
+class Pipeline:
+    def __init__(
+        self,
+        config: Config,
+        authenticator: Authenticator,
+        catalog: Catalog,
+        admission: Admission,
+        ledger: Ledger,
+        metrics: Metrics,
+    ) -> None:
+        self._limits = config.limits
+        self._authenticator = authenticator
+        self._catalog = catalog
+        self._admission = admission
+        self._ledger = ledger
+        self._isolation = Isolation(config)
+        self._instruments = Instruments(metrics)
+        self._dispatcher = Dispatcher(config, self._instruments)
+        self._settlement = Settlement(ledger, self._instruments)
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._stopping = False
+
+    async def serve(self, request: Request, endpoint: Endpoint) -> None:
+        reply = Reply(Downstream(request), new_request_id())
+        flight = None
+        try:
+            flight = await self._check(request, endpoint, reply)
+            await self._run(flight)
+        except Exception as failure:
+            error = as_api_error(failure)
+            if flight is None or flight.attempt is None:
+                self._instruments.denied[(error.code,)] += 1
+                leave_body_unsent(request)
+            reply.fail(error)
+        finally:
+            # No await here: a client that leaves cancels this task, even after its last byte.
+            reply.close()
+            if flight is not None:
+                self._settlement.settle(flight)
+
+    async def _check(self, request: Request, endpoint: Endpoint, reply: Reply) -> Flight:
+        """Every refusal that costs nothing. The body is read only for a known caller."""
+        address = client_address(request)
+        caller = await self._authenticator.authenticate(credential(request), address)
+        body = await read_body(request, self._limits.max_body_bytes)
+        received_at = monotonic()
+        fields = decode_request(body)
+        model = self._catalog.find(model_name(fields))
+        scope = self._isolation.scope(caller)
+        media = MediaRules(model.media_hosts, scope.media_uuid)
+        call = rewrite(endpoint, fields, model.extra_fields, media)
+        if not self._ledger.accepting:
+            message = "Usage cannot be recorded at the moment, so requests are refused."
+            raise ApiError(503, "accounting_unavailable", message, headers={"retry-after": "5"})
+        return Flight(endpoint, caller, scope, model, call, reply, received_at)
+
+    async def _run(self, flight: Flight) -> None:
+        """Takes a grant and relays the answer, within the request's deadline."""
+        caller, model, call, reply = flight.caller, flight.model, flight.call, flight.reply
+        if call.stream:
+            writer = flight.endpoint.writer(call, reply.request_id, int(time()))
+            reply.expect_events(writer, self._limits.stream_keep_alive)
+        deadline = asyncio.timeout(self._limits.max_request_duration)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                if flight.endpoint.usage is not None:
+                    ask = Ask(reply.request_id, caller.org, caller.team, caller.key_id, model.batch)
+                    flight.lease = await self._admission.acquire(model.pool, ask)
+                await self._dispatcher.run(flight)
+        except TimeoutError:
+            raise self._out_of_time() from None
+        finally:
+            self._deadlines.discard(deadline)
+
+    def cut_short(self) -> None:
+        """At shutdown: ends what still runs with an error that its client can retry."""
+        self._stopping = True
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    def _out_of_time(self) -> ApiError:
+        if self._stopping:
+            message = "The gateway is shutting down. Send the request again."
+            return ApiError(503, "shutting_down", message, headers={"retry-after": "1"})
+        message = f"The request took more than {self._limits.max_request_duration:g} s."
+        return ApiError(504, "request_timeout", message)

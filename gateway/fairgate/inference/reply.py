@@ -1,0 +1,90 @@
+"""The client's side of a request, which lasts across upstream attempts.
+
+Headers wait. A stream sends its 200 with the first content or the first keep-alive, so an early
+failure is still a plain HTTP error. After that, errors travel in the stream.
+"""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from urllib.parse import quote
+
+from fairgate.web.downstream import Downstream
+from fairgate.web.responses import request_id_headers
+from fairgate.wire.errors import ApiError
+from fairgate.wire.readers import Event
+from fairgate.wire.writers import Writer
+
+MAX_DROPPED_NAMES = 16
+
+
+class Reply:
+    def __init__(self, downstream: Downstream, request_id: str) -> None:
+        self.downstream = downstream
+        self.request_id = request_id
+        self.headers = request_id_headers(request_id)
+        self.has_content = False  # from here on, an attempt cannot be replaced
+        self.status: int | None = None  # set when it is complete
+        self._writer: Writer | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def name_dropped(self, names: Sequence[str]) -> None:
+        if names:
+            shown = list(dict.fromkeys(names))[:MAX_DROPPED_NAMES]
+            listed = ", ".join(quote(name[:48], safe="")[:64] for name in shown)
+            self.headers["x-fairgate-dropped-fields"] = listed
+
+    def expect_events(self, writer: Writer, keep_alive: float) -> None:
+        self._writer = writer
+        self._loop = asyncio.get_running_loop()
+        self._last_write = self._loop.time()
+        self._timer = self._loop.call_later(keep_alive, self._keep_alive, writer, keep_alive)
+
+    def send_answer(self, body: bytes) -> None:
+        self.downstream.respond(200, self.headers, body)
+        self._complete(200)
+
+    def send_events(self, events: Iterable[Event], *, last: bool) -> None:
+        assert self._writer is not None
+        self.has_content = True
+        data = b"".join(map(self._writer.event, events))
+        if not last:
+            return self._write(data)
+        if not self.downstream.started:
+            self.downstream.start_events(self.headers, b"")
+        self.downstream.end(data + self._writer.end())
+        self._complete(200)
+
+    def fail(self, error: ApiError) -> None:
+        if self.status is not None:
+            return
+        if self._writer is not None and self.downstream.started:
+            self.downstream.end(self._writer.error(error))
+        else:
+            headers = {**self.headers, **error.headers}
+            self.downstream.respond(error.status, headers, error.body(self.request_id))
+        self._complete(error.status)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _complete(self, status: int) -> None:
+        self.status = status
+        self.close()
+
+    def _write(self, data: bytes) -> None:
+        self._last_write = self._loop.time()
+        if self.downstream.started:
+            self.downstream.write(data)
+        else:
+            self.downstream.start_events(self.headers, data)
+
+    def _keep_alive(self, writer: Writer, interval: float) -> None:
+        # One timer that re-arms itself is cheaper than one that every event resets.
+        wait = self._last_write + interval - self._loop.time()
+        if wait <= 0.002:
+            wait = interval
+            if not self.downstream.congested:
+                self._write(writer.keep_alive())
+        self._timer = self._loop.call_later(wait, self._keep_alive, writer, interval)

@@ -1,0 +1,1 @@
+"""Putting the parts together, and the life of the process."""

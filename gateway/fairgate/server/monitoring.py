@@ -1,0 +1,103 @@
+"""`/healthz` and `/metrics`, and the metrics that are read from live state at each scrape."""
+
+from collections.abc import Callable
+from ipaddress import ip_address
+from math import inf
+
+from sanic import HTTPResponse, Request
+
+from fairgate.accounting.ledger import Ledger
+from fairgate.admission.leases import Admission
+from fairgate.fairshare.messages import OrgState
+from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics
+from fairgate.tenancy.authenticator import Authenticator
+from fairgate.upstreams.routing import Route
+from fairgate.upstreams.upstream import Server
+from fairgate.web.app import App
+from fairgate.web.incoming import client_address, credential
+from fairgate.web.responses import document, json_response
+from fairgate.wire.errors import ApiError
+
+
+def add_monitoring_routes(
+    app: App, metrics: Metrics, ledger: Ledger, authenticator: Authenticator, token: str | None
+) -> None:
+    @app.route("/healthz", methods=["GET", "HEAD"], ignore_body=True)
+    async def healthz(request: Request) -> HTTPResponse:
+        _require_loopback(request)
+        if not ledger.accepting:
+            return json_response({"status": "usage cannot be recorded"}, 503)
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def scrape(request: Request) -> HTTPResponse:
+        if token is None:
+            _require_loopback(request)
+        elif credential(request) or not _from_loopback(request):
+            authenticator.check_token(credential(request), token, client_address(request))
+        return document(metrics.render(), CONTENT_TYPE)
+
+
+def _from_loopback(request: Request) -> bool:
+    # A reverse proxy on this host would make the whole world look local.
+    if "x-forwarded-for" in request.headers or "forwarded" in request.headers:
+        return False
+    address = ip_address(client_address(request) or "0.0.0.0")
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _require_loopback(request: Request) -> None:
+    if not _from_loopback(request):
+        raise ApiError(403, "forbidden_network", "This route answers only the gateway's own host.")
+
+
+def sample_pools(metrics: Metrics, admission: Admission) -> None:
+    def gauge(name: str, text: str, read: Callable[[OrgState], float]) -> None:
+        metrics.sampled(
+            name,
+            text,
+            "pool org",
+            lambda: (((p.pool, org.org), read(org)) for p in admission.pools() for org in p.orgs),
+        )
+
+    gauge("reserved", "Slots guaranteed.", lambda org: org.reserved)
+    gauge("inflight", "Slots held.", lambda org: org.inflight)
+    gauge("inflight_borrowing", "Slots held beyond the reservation.", lambda org: org.borrowing)
+    gauge(
+        "borrowed_fraction",
+        "The part of the slots held that is borrowed.",
+        lambda org: org.borrowing / (org.inflight or 1),
+    )
+    gauge("fairshare_usage", "Decayed usage.", lambda org: org.usage)
+    gauge(
+        "fairshare_level",
+        "Share over usage; above 1 is under-served.",
+        lambda org: inf if org.level_fairshare is None else org.level_fairshare,
+    )
+
+
+def sample_upstreams(metrics: Metrics, routes: dict[str, Route]) -> None:
+    def gauge(name: str, text: str, read: Callable[[Server], float]) -> None:
+        metrics.sampled(
+            name,
+            text,
+            "model upstream",
+            lambda: (
+                ((model, upstream.name), read(upstream.server))
+                for model, route in routes.items()
+                for upstream in route.upstreams
+            ),
+        )
+
+    gauge("upstream_healthy", "1 while it passes its health check.", lambda server: server.healthy)
+    gauge("upstream_inflight", "Sequences sent to it.", lambda server: server.in_flight)
+
+
+def sample_ledger(metrics: Metrics, ledger: Ledger) -> None:
+    def sample(name: str, text: str, read: Callable[[], float]) -> None:
+        metrics.sampled(f"accounting_{name}", text, "", lambda: [((), read())])
+
+    sample("queue_length", "Records not yet in the store.", lambda: ledger.stats().queued)
+    sample("written_total", "Records stored.", lambda: ledger.stats().written)
+    sample("failed_total", "Records that could not be stored.", lambda: ledger.stats().failed)
+    sample("dropped_total", "Records lost for lack of room.", lambda: ledger.stats().dropped)

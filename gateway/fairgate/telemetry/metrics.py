@@ -1,0 +1,82 @@
+"""Prometheus metrics that cost a dictionary update.
+
+prometheus-client's own metrics take a lock and look labels up on every use, which shows in a
+request that takes 100 µs in all. So values are plain numbers, and the library only renders them.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Labels = tuple[object, ...]
+Samples = Callable[[], Iterable[tuple[Labels, float]]]
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts: dict[Labels, list[int]] = defaultdict(lambda: [0] * (len(bounds) + 1))
+        self.sums: dict[Labels, float] = defaultdict(float)
+
+    def observe(self, labels: Labels, value: float) -> None:
+        self.counts[labels][bisect_left(self.bounds, value)] += 1
+        self.sums[labels] += value
+
+
+class Metrics(Collector):
+    """Label values must come from the configuration or the store, never from a request."""
+
+    def __init__(self) -> None:
+        self._families: list[Callable[[], Metric]] = []
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def counter(self, name: str, text: str, labels: str) -> dict[Labels, float]:
+        values: dict[Labels, float] = defaultdict(float)
+        self.sampled(name, text, labels, values.items)
+        return values
+
+    def sampled(self, name: str, text: str, labels: str, samples: Samples) -> None:
+        """A value that is read at each scrape: a counter if its name says so, else a gauge."""
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+
+        def family() -> Metric:
+            metric = kind(f"fairgate_{name}", text, labels=labels.split())
+            for values, value in samples():
+                metric.add_metric([str(label) for label in values], value)
+            return metric
+
+        self._families.append(family)
+
+    def histogram(self, name: str, text: str, labels: str, bounds: Sequence[float]) -> Histogram:
+        histogram = Histogram(bounds)
+        edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
+
+        def family() -> Metric:
+            metric = HistogramMetricFamily(f"fairgate_{name}", text, labels=labels.split())
+            for values, counts in histogram.counts.items():
+                buckets = list(zip(edges, accumulate(counts), strict=True))
+                metric.add_metric([str(label) for label in values], buckets, histogram.sums[values])
+            return metric
+
+        self._families.append(family)
+        return histogram
+
+    def collect(self) -> Iterator[Metric]:
+        return (family() for family in self._families)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

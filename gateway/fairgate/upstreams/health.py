@@ -1,0 +1,49 @@
+"""Periodic health checks, one per server."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+import httpx
+
+from fairgate.config.schema import Health
+from fairgate.upstreams.upstream import Upstream
+
+log = logging.getLogger("fairgate")
+
+
+async def watch_health(upstreams: Iterable[Upstream], settings: Health) -> None:
+    """Runs until it is cancelled."""
+    one_per_server = {upstream.server: upstream for upstream in upstreams}
+    async with asyncio.TaskGroup() as group:
+        for upstream in one_per_server.values():
+            group.create_task(_watch(upstream, settings))
+
+
+async def _watch(upstream: Upstream, settings: Health) -> None:
+    path = settings.path or ("/health" if upstream.is_vllm else "/v1/models")
+    was_slow = False
+    while True:
+        try:
+            async with asyncio.timeout(settings.timeout):
+                status, _ = await upstream.get(path)
+        except TimeoutError:
+            # An engine under load misses a check now and then; two in a row is an outage.
+            if was_slow:
+                _mark(upstream, f"{path} did not answer within {settings.timeout:g} s")
+            was_slow = True
+        except httpx.HTTPError as error:
+            _mark(upstream, str(error))
+        else:
+            was_slow = False
+            _mark(upstream, None if 200 <= status < 300 else f"{path} answered {status}")
+        await asyncio.sleep(settings.interval)
+
+
+def _mark(upstream: Upstream, problem: str | None) -> None:
+    server = upstream.server
+    if server.healthy and problem:
+        log.warning("upstream %s (%s) is down: %s", upstream.name, server.url, problem)
+    elif not server.healthy and not problem:
+        log.info("upstream %s (%s) is back", upstream.name, server.url)
+    server.healthy = problem is None

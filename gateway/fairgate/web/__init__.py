@@ -1,0 +1,1 @@
+"""Serving HTTP with Sanic. Everything that relies on Sanic's internals is in this package."""

@@ -1,0 +1,67 @@
+"""A Sanic application that has our limits and answers every error in the APIs' shape."""
+
+import logging
+from asyncio import CancelledError
+from types import SimpleNamespace
+
+from sanic import HTTPResponse, Request, Sanic
+from sanic.config import Config
+from sanic.exceptions import SanicException
+from sanic.handlers import ErrorHandler
+
+from fairgate.config.schema import MIB, Limits
+from fairgate.web.incoming import leave_body_unsent, new_request_id
+from fairgate.web.responses import document
+from fairgate.wire.errors import ApiError, quoted
+
+App = Sanic[Config, SimpleNamespace]
+
+# A refused body is read and thrown away up to here: a client that is still sending would
+# otherwise see a reset connection instead of the refusal.
+DISCARD_BYTES = 64 * MIB
+
+log = logging.getLogger("fairgate")
+
+
+def create_app(name: str, limits: Limits) -> App:
+    app: App = Sanic(name, env_prefix=None, configure_logging=False, error_handler=_Errors())
+    app.config.update(
+        AUTO_EXTEND=False,
+        MOTD=False,
+        ACCESS_LOG=False,
+        REQUEST_MAX_SIZE=limits.max_body_bytes + DISCARD_BYTES,
+        REQUEST_MAX_HEADER_SIZE=limits.max_header_bytes,
+        REQUEST_BUFFER_SIZE=max(256 * 1024, limits.max_header_bytes),
+        KEEP_ALIVE_TIMEOUT=limits.idle_timeout,
+        # Backstops only: our own deadlines come first, and answer in the right shape.
+        REQUEST_TIMEOUT=limits.read_header_timeout + limits.idle_timeout,
+        RESPONSE_TIMEOUT=limits.read_timeout + limits.max_request_duration + 60,
+    )
+    app.ctx.limits = limits
+    app.ctx.draining = False
+    return app
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    log.error("unexpected failure", exc_info=error)
+    return ApiError(500, "internal_error", "The gateway failed. Its log has the details.")
+
+
+class _Errors(ErrorHandler):
+    def default(self, request: Request, exception: BaseException) -> HTTPResponse:
+        if isinstance(exception, CancelledError):
+            error = ApiError(503, "cancelled", "The request was cancelled.")
+        elif not isinstance(exception, SanicException):
+            error = as_api_error(exception)
+        elif exception.status_code in (404, 405):
+            message = f"There is no route {quoted(f'{request.method} {request.path}')}."
+            error = ApiError(exception.status_code, "no_route", message, headers=exception.headers)
+        else:
+            error = ApiError(exception.status_code, "bad_http", f"{str(exception).rstrip('.')}.")
+        leave_body_unsent(request)
+        request_id = new_request_id()
+        response = document(error.body(request_id), "application/json", error.status, request_id)
+        response.headers.update(error.headers)
+        return response

@@ -1,0 +1,61 @@
+"""What handlers read from a request. Routes are declared with `stream=True`, so that the caller
+is authenticated before any of the body is read."""
+
+from random import getrandbits
+from time import time_ns
+from typing import Any
+
+from sanic import Request
+from sanic.exceptions import BadRequest, PayloadTooLarge
+
+from fairgate.wire.errors import ApiError
+
+
+def new_request_id() -> str:
+    """Unique, not secret. The time comes first so that the store's index only ever appends."""
+    return f"req_{time_ns() // 1_000_000:012x}{getrandbits(64):016x}"
+
+
+def credential(request: Request) -> str:
+    """The bearer token if there is one, else `x-api-key`. Coding agents may send both."""
+    scheme, _, token = request.headers.getone("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not token.strip():
+        token = request.headers.getone("x-api-key", "")
+    return str(token.strip())
+
+
+def client_address(request: Request) -> str:
+    return request.conn_info.client_ip if request.conn_info else ""
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    http: Any = request.stream
+    encoding = request.headers.getone("content-encoding", "").strip().lower()
+    if encoding not in ("", "identity"):
+        message = "Compressed request bodies are not accepted. Send it without Content-Encoding."
+        raise ApiError(415, "unsupported_encoding", message)
+    size = http.request_bytes  # as declared; 0 for a chunked body
+    chunks, received = [], 0
+    try:
+        while http.request_body and size <= limit:
+            if chunk := await http.read():
+                chunks.append(chunk)
+                received += len(chunk)
+                size = max(size, received)
+    except (BadRequest, PayloadTooLarge) as error:
+        http.request_body = None
+        raise ApiError(error.status_code, "unreadable_body", f"{error}.") from None
+    if size > limit:
+        raise ApiError(413, "body_too_large", f"The request body exceeds {limit} bytes.")
+    # A large body leaves the socket paused, and a paused socket never reports that it was closed.
+    if size > 32 * 1024:
+        http.protocol.transport.resume_reading()
+    return b"".join(chunks)
+
+
+def leave_body_unsent(request: Request) -> None:
+    """Before a refusal: a client that is waiting for `100 Continue` is not invited to send."""
+    http: Any = request.stream
+    if http is not None and http.expecting_continue:
+        http.expecting_continue = http.keep_alive = False
+        http.request_body = None

@@ -1,0 +1,98 @@
+"""Sanic's connection, with the limits that it lacks.
+
+Sanic's time-outs measure silence, so a trickle of bytes resets them. These bound total time.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from sanic import Request
+from sanic.exceptions import BadRequest
+from sanic.http import Stage
+from sanic.server.protocols.http_protocol import HttpProtocol
+
+from fairgate.config.schema import Limits
+
+# `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
+_WELL_FORMED_HEAD = re.compile(rb"[^\r\n]*+(?:\r\n[-!#$%&'*+.^_`|~0-9A-Za-z]++:[^\r\n]*+)*+")
+
+
+class TooSlow(BadRequest):
+    status_code = 408
+
+
+class ClientProtocol(HttpProtocol):
+    __slots__ = ("_read_deadline", "_reading", "_stall", "limits", "on_pressure")
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.limits: Limits = self.app.ctx.limits
+        self.request_handler = self._handle
+        # Told True when the client stops taking bytes, and False when it goes on.
+        self.on_pressure: Callable[[bool], None] | None = None
+        self._reading: tuple[int, Stage] | None = None
+        self._read_deadline = 0.0
+        self._stall: asyncio.TimerHandle | None = None
+
+    @property
+    def congested(self) -> bool:
+        return self._stall is not None
+
+    async def _handle(self, request: Request) -> None:
+        http = self._http
+        http.upgrade_websocket = False  # it would switch Sanic's time-outs off
+        if not _WELL_FORMED_HEAD.fullmatch(request.head):
+            http.keep_alive = False
+            raise BadRequest("A header is malformed")
+        if self._stall is not None:
+            await self._can_write.wait()  # pipelined answers must not pile up unread
+        await self.app.handle_request(request)
+        if self.app.ctx.draining:
+            http.keep_alive = False
+
+    async def receive_more(self) -> None:
+        http = self._http
+        if http.stage is Stage.IDLE and not http.request_body:
+            return await super().receive_more()  # type: ignore[no-any-return,no-untyped-call]
+        in_head = http.stage is Stage.REQUEST
+        reading = (self.state["requests_count"], Stage.REQUEST if in_head else Stage.HANDLER)
+        limit = self.limits.read_header_timeout if in_head else self.limits.read_timeout
+        if reading != self._reading:
+            self._reading, self._read_deadline = reading, self.loop.time() + limit
+        try:
+            async with asyncio.timeout_at(self._read_deadline):
+                await super().receive_more()  # type: ignore[no-untyped-call]
+        except TimeoutError:
+            http.keep_alive = False
+            http.request_body = None
+            part = "headers" if in_head else "body"
+            raise TooSlow(f"The request's {part} did not arrive within {limit:g} s") from None
+
+    def mark_activity(self) -> None:
+        self._time = monotonic()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()  # type: ignore[no-untyped-call]
+        self._watch_stall(None)
+        if self.on_pressure is not None:
+            self.on_pressure(True)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()  # type: ignore[no-untyped-call]
+        if self._stall is not None:
+            self._stall.cancel()
+            self._stall = None
+        if self.on_pressure is not None:
+            self.on_pressure(False)
+
+    def _watch_stall(self, unsent_before: int | None) -> None:
+        if self.transport is None:
+            return
+        unsent = self.transport.get_write_buffer_size()
+        if unsent_before is not None and unsent >= unsent_before:
+            self.transport.abort()
+        else:
+            self._stall = self.loop.call_later(self.limits.write_timeout, self._watch_stall, unsent)
