@@ -1,0 +1,32 @@
+# Run these as `uv run just RECIPE`, which puts the project's tools on PATH.
+
+# List the recipes
+default:
+    @just --list
+
+# Run the tests; arguments go to pytest
+test *args:
+    pytest {{ args }}
+
+# Check format, lint, types and the direction of imports
+lint:
+    ruff format --check .
+    ruff check .
+    mypy
+    lint-imports
+
+# Everything that CI runs
+check: lint test
+
+# Format the code and apply safe fixes
+fmt:
+    ruff check --fix-only .
+    ruff format .
+
+# Run the end-to-end tests on a real vLLM on the CPU (installs about 3 GB into .tools/)
+test-vllm *args:
+    FAIRGATE_TEST_VLLM=1 pytest -m vllm --timeout 1800 {{ args }}
+
+# Measure the overhead beside a direct call, vllm-router and LiteLLM
+bench *args:
+    python -m tests.bench.overhead {{ args }}

@@ -1,0 +1,21 @@
+"""The `fairgate` command. Commands import what they need when they run, so that help is quick."""
+
+import click
+
+from fairgate.cli.configuration import check_config, init
+from fairgate.cli.demo import demo
+from fairgate.cli.export import export
+from fairgate.cli.serve import serve
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="fairgate", prog_name="fairgate")
+def main() -> None:
+    """An LLM gateway that gives each owner of a shared GPU cluster its share.
+
+    Start with `fairgate demo`, or with `fairgate serve --upstream URL` for a real vLLM.
+    """
+
+
+for command in (demo, serve, init, check_config, export):
+    main.add_command(command)

@@ -1,0 +1,111 @@
+"""Setting the demo up: its engine, configuration, gateway and keys."""
+
+import asyncio
+import logging
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from fairgate.cli import snippets
+from fairgate.cli.demo.story import CAPACITY, MODEL, Institution, tell
+from fairgate.cli.quickstart import made_secret
+from fairgate.config import schema
+from fairgate.config.secrets import read_secret
+from fairgate.inference.isolation import Isolation
+from fairgate.server.gateway import Gateway, run_gateway
+from fairgate.server.process import run_until_signalled
+from fairgate.telemetry.logs import configure_logging
+from fairgate.tenancy.authenticator import Caller
+from fairgate.tenancy.keys import NewKey
+
+ORGS = (
+    schema.Org(name="university", share=Decimal("0.8125"), team=(schema.Team(name="nlp-lab"),)),
+    schema.Org(name="institute", share=Decimal("0.1875"), team=(schema.Team(name="chem-lab"),)),
+)
+
+
+def play(listen: schema.Address | None, seconds: float | None, traffic: bool) -> None:
+    async def main(stop: asyncio.Event) -> None:
+        async with run_gateway(config) as gateway:
+            institutions = await _introduce(config, gateway)
+            async with asyncio.TaskGroup() as group:
+                story = tell(gateway.url, engine_url, institutions) if traffic else stop.wait()
+                task = group.create_task(story)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), seconds)
+                task.cancel()
+
+    configure_logging(logging.WARNING)
+    with TemporaryDirectory(prefix="fairgate-demo-") as folder, _engine() as engine_url:
+        config = _configure(Path(folder), engine_url, listen or _usual_address())
+        run_until_signalled(main)
+
+
+@contextmanager
+def _engine() -> Iterator[str]:
+    command = [sys.executable, "-m", "fairgate.sim.engine", "--port=0", "--exit-with-stdin"]
+    command += [f"--model={MODEL}", f"--slots={CAPACITY}"]
+    # A session of its own keeps Ctrl-C from it, so that it outlives the gateway's drain.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        line = process.stdout.readline() if process.stdout else ""
+        if not line:
+            raise click.ClickException("The simulated engine did not start.")
+        try:
+            yield line.split()[-1]
+        finally:
+            process.terminate()
+
+
+def _usual_address() -> schema.Address:
+    try:
+        socket.create_server(("127.0.0.1", 8080)).close()
+    except OSError:
+        return schema.Address("127.0.0.1", 0)
+    return schema.Address("127.0.0.1", 8080)
+
+
+def _configure(folder: Path, engine_url: str, listen: schema.Address) -> schema.Config:
+    model = schema.Model(
+        name=MODEL,
+        pool="gpus",
+        cost=schema.Cost(input_per_mtok=Decimal("0.02"), output_per_mtok=Decimal("0.2")),
+        upstream=(schema.Upstream(name="simulated-engine", base_url=schema.BaseUrl(engine_url)),),
+    )
+    return schema.Config(
+        listen=listen,
+        state_dir=folder,
+        master_key_file=made_secret(folder / "master.key"),
+        cache_salt_key_file=made_secret(folder / "cache-salt.key"),
+        limits=schema.Limits(drain_timeout=schema.Seconds(2)),
+        org=ORGS,
+        pool=(schema.Pool(name="gpus", capacity=CAPACITY),),
+        model=(model,),
+    )
+
+
+async def _introduce(config: schema.Config, gateway: Gateway) -> list[Institution]:
+    click.secho(f"Fairgate is listening on {gateway.url}", bold=True)
+    click.echo("The gateway is real. Its engine is SIMULATED: it schedules as vLLM does,")
+    click.echo(f"with {CAPACITY} slots, but runs no model. Ctrl-C stops both and keeps nothing.\n")
+    institutions = []
+    for org in config.org:
+        key, secret = await gateway.keys.create("demo", NewKey(org.team[0].name, "demo"))
+        salt = Isolation(config).scope(Caller(key.id, key.org, key.team)).salt
+        institutions.append(Institution(org.name, org.share, secret, salt))
+        click.echo(f"{org.name:<11}{org.share:.2%}  {secret}")
+    master = read_secret(config.master_key_file)
+    click.echo(f"{'master key':<19}{master}\n")
+    click.echo(snippets.all_clients(gateway.url, institutions[0].key, MODEL))
+    click.echo("\n# Who used what")
+    spend = f"{gateway.url}/admin/spend?format=csv"
+    click.echo(f"curl '{spend}' -H 'Authorization: Bearer {master}'\n")
+    return institutions

@@ -1,0 +1,74 @@
+"""`fairgate serve`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from fairgate.cli.configuration import load_or_exit
+from fairgate.cli.options import ADDRESS, BASE_URL, SECRET_REF
+
+if TYPE_CHECKING:
+    from fairgate.config.schema import Address, BaseUrl, SecretRef
+
+DEFAULT_CONFIG = Path("gateway.hcl")
+
+
+@click.command()
+@click.option("-c", "--config", "path", type=Path, metavar="FILE", help="A configuration file.")
+@click.option(
+    "--upstream",
+    "urls",
+    type=BASE_URL,
+    multiple=True,
+    help="Serve this engine's models with no configuration file. Can be repeated.",
+)
+@click.option(
+    "--upstream-key-file",
+    "key",
+    type=SECRET_REF,
+    help="Where the engine's API key is: a file, or env:NAME.",
+)
+@click.option(
+    "--capacity",
+    type=click.IntRange(1, 65_536),
+    help="Sequences that each --upstream sustains at once.  [default: 256]",
+)
+@click.option("--listen", type=ADDRESS, help="Where to listen.  [default: 127.0.0.1:8080]")
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the database, the journal and made secrets are kept.  [default: .fairgate]",
+)
+def serve(
+    path: Path | None,
+    urls: "tuple[BaseUrl, ...]",
+    key: "SecretRef | None",
+    capacity: int | None,
+    listen: "Address | None",
+    state_dir: Path | None,
+) -> None:
+    """Run the gateway.
+
+    With neither -c nor --upstream it uses ./gateway.hcl, or else a vLLM (port 8000) or an Ollama
+    (port 11434) on this machine.
+    """
+    from msgspec.structs import replace
+
+    from fairgate.cli import quickstart
+    from fairgate.cli.running import announce, explain_failures, run
+
+    if path is None and not urls and DEFAULT_CONFIG.exists():
+        path = DEFAULT_CONFIG
+    if path is not None and (urls or key or capacity):
+        flags = "--upstream, --upstream-key-file and --capacity"
+        raise click.UsageError(f"{flags} are for running without a file; set them in {path}.")
+    with explain_failures():
+        if path is None:
+            folder = (state_dir or Path(".fairgate")).absolute()
+            config = quickstart.configure(urls, key, capacity, folder)
+        else:
+            config = load_or_exit(path)
+            config = replace(config, state_dir=(state_dir or config.state_dir).absolute())
+        config = replace(config, listen=listen or config.listen)
+        run(config, announce if path else quickstart.welcome)
