@@ -1,5 +1,7 @@
 """What was spent, and who holds what now."""
 
+import asyncio
+
 from sanic import HTTPResponse
 
 from fairgate.accounting import reports
@@ -13,7 +15,8 @@ from fairgate.web.responses import document, json_response
 def add_report_routes(desk: Desk, db: Database, ledger: Ledger, admission: Admission) -> None:
     async def report(query: reports.Query) -> HTTPResponse:
         await ledger.flush()  # a report includes every request that has already ended
-        body = reports.render(await reports.spend(db, query), query.format)
+        rows = await reports.spend(db, query)
+        body = await asyncio.to_thread(reports.render, rows, query.format)  # it can be long
         return document(body, reports.CONTENT_TYPES[query.format])
 
     @desk.route("GET", "/admin/spend", Permission.READ_SPEND)

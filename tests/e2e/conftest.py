@@ -1,0 +1,86 @@
+"""Gateways and upstreams, as real processes and sockets."""
+
+import contextlib
+import itertools
+
+import pytest
+
+from tests.support.processes import Gateway, SimulatedEngine, model_block, write_config
+from tests.support.scripted import ScriptedUpstream
+
+
+class Lab:
+    """Starts things, and stops them all at the end."""
+
+    def __init__(self, folder, stack):
+        self.folder = folder
+        self._stack = stack
+        self._numbers = itertools.count()
+
+    def path(self, name):
+        return self.folder / f"{next(self._numbers)}-{name}"
+
+    def own(self, process):
+        self._stack.callback(process.stop)
+        return process
+
+    def engine(self, *flags):
+        return self.own(SimulatedEngine(self.path("engine.log"), *flags))
+
+    def scripted(self, **options):
+        return self._stack.enter_context(contextlib.closing(ScriptedUpstream(**options)))
+
+    def gateway(self, settings, http=None, **options):
+        config = write_config(self.path("gateway"), settings, **options)
+        return self.own(Gateway(config, **(http or {})))
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Lab(tmp_path, stack)
+
+
+@pytest.fixture(scope="module")
+def module_lab(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield Lab(tmp_path_factory.mktemp("module"), stack)
+
+
+@pytest.fixture(scope="session")
+def _shared(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        lab = Lab(tmp_path_factory.mktemp("shared"), stack)
+        engine, upstream = lab.engine(), lab.scripted()
+        opened = 'extra_fields = ["ignore_eos", "chat_template_kwargs.style"]\n'
+        opened += 'media_hosts = ["media.example.org", "*.cdn.example.org"]'
+        gateway = lab.gateway(
+            model_block("m", engine.url)
+            + model_block("scripted", upstream.url)
+            + model_block("org/open é", upstream.url, settings=opened)
+            + model_block("plain", upstream.url, upstream='kind = "openai"', pool=None)
+            + 'health { path = "/health" }\n'
+            + "limits {\n max_body_bytes = 4000000\n max_response_bytes = 1000000\n}"
+        )
+        yield gateway, engine, upstream
+
+
+@pytest.fixture
+def gateway(_shared):
+    """Its model "m" is the simulated engine; "scripted", "org/open é" and "plain" are `upstream`.
+
+    Whatever a test does to it, it must end with no slot held and no traceback.
+    """
+    yield _shared[0]
+    _shared[0].assert_nothing_held()
+
+
+@pytest.fixture
+def engine(_shared):
+    return _shared[1]
+
+
+@pytest.fixture
+def upstream(_shared):
+    _shared[2].reset()
+    return _shared[2]
