@@ -27,6 +27,14 @@ fmt:
 test-vllm *args:
     FAIRGATE_TEST_VLLM=1 pytest -m vllm --timeout 1800 {{ args }}
 
+# Measure fair share and routing in virtual time; add `--data DIR` for the public traces
+bench-fairness *args:
+    python -m tests.bench.fairness {{ args }}
+
+# Run a 2,000-prompt batch on the OpenAI SDK's defaults through an owner's return (7 minutes)
+bench-batch *args:
+    python -m tests.bench.batch {{ args }}
+
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}

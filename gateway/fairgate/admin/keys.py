@@ -1,6 +1,6 @@
 """Creating, listing and revoking virtual keys."""
 
-from msgspec.structs import asdict
+from msgspec import to_builtins
 from sanic import HTTPResponse
 
 from fairgate.admin.desk import AdminCall, Desk, Permission
@@ -16,7 +16,7 @@ def add_key_routes(desk: Desk, keys: Keys, authenticator: Authenticator) -> None
     @desk.route("POST", "/admin/keys", Permission.WRITE_KEYS)
     async def create_key(call: AdminCall) -> HTTPResponse:
         key, secret = await keys.create(call.actor, await call.body(NewKey))
-        return json_response({"id": key.id, "key": secret, **asdict(key)}, 201)
+        return json_response({"id": key.id, "key": secret, **to_builtins(key)}, 201)
 
     @desk.route("GET", "/admin/keys", Permission.READ_KEYS)
     async def list_keys(call: AdminCall) -> HTTPResponse:

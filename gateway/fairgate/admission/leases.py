@@ -1,27 +1,34 @@
 """The interface between a request and whoever keeps the pools' state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from fairgate.fairshare.messages import Ask, Grant, PoolState
 
 
-class Lease:
-    __slots__ = ("_give_back", "grant", "on_revoke")
+class Lease(Protocol):
+    """A request's right to run. All but `move` is synchronous, so cancellation cannot skip it."""
 
-    def __init__(self, grant: Grant, give_back: Callable[[str, float], None] | None) -> None:
-        self.grant = grant
-        self.on_revoke: Callable[[], None] | None = None
-        self._give_back = give_back
+    grant: Grant
+    revoked: bool  # the slot is gone, and the upstream call must be closed
+    on_revoke: Callable[[], None] | None
+
+    def answering(self) -> None:
+        """The client has received content."""
+
+    async def move(self, tried: Collection[str]) -> None:
+        """After a failed attempt: `grant` then names another engine, if there is one."""
 
     def release(self, used: float) -> None:
-        """Synchronous, so that cancellation cannot skip it, and harmless when repeated."""
-        give_back, self._give_back, self.on_revoke = self._give_back, None, None
-        if give_back is not None:
-            give_back(self.grant.id, used)
+        """`used` counts toward the caller's fair-share usage."""
 
 
 class Admission(Protocol):
-    async def acquire(self, pool: str | None, ask: Ask) -> Lease: ...
+    async def acquire(self, pool: str | None, ask: Ask) -> Lease:
+        """Suspends only if the request must queue. Raises `ApiError` if it is refused."""
+
+    def cool(self, engine: str, seconds: float) -> None: ...
+
+    def set_health(self, engine: str, healthy: bool) -> None: ...
 
     def pools(self) -> list[PoolState]: ...

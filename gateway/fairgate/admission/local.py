@@ -1,35 +1,121 @@
 """Admission for a single process: it drives the schedulers directly."""
 
-from collections.abc import Iterable
-from functools import partial
+import asyncio
+from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 
 from fairgate.accounting.shares import ShareUsage
 from fairgate.admission.leases import Lease
+from fairgate.admission.policies import pool_policy
+from fairgate.admission.refusals import refusal_error
 from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Ask, Grant, PoolState
+from fairgate.fairshare.messages import Ask, Decision, Grant, PoolState, Reclaim, Refusal
 from fairgate.fairshare.scheduler import Scheduler
+from fairgate.fairshare.unshared import Unshared
 
 
 class LocalAdmission:
     def __init__(self, config: Config, past: Iterable[ShareUsage]) -> None:
-        shares = {org.name: org.share for org in config.org}
-        self._pools = {
-            pool.name: Scheduler(pool.name, pool.capacity, shares, config.fairshare.half_life)
-            for pool in config.pool
-        }
+        self._schedulers = {pool.name: Scheduler(pool_policy(config, pool)) for pool in config.pool}
+        now = monotonic()
         for row in past:
-            if scheduler := self._pools.get(row.pool):
-                scheduler.restore(row.org, row.team, row.key_id, row.amount, monotonic())
+            if scheduler := self._schedulers.get(row.pool):
+                scheduler.charge(row.org, row.team, row.key_id, row.amount, now)
+        engines = (upstream.engine for model in config.model for upstream in model.upstream)
+        self._drivers: dict[str | None, _Driver] = {None: _Driver(Unshared(engines))}
+        self._drivers.update({name: _Driver(each) for name, each in self._schedulers.items()})
 
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
-        if pool is None:
-            return Lease(Grant(ask.id, int(ask.batch), borrowed=False), None)
-        scheduler = self._pools[pool]
-        return Lease(scheduler.arrive(ask, monotonic()), partial(self._leave, scheduler))
+        lease = _LocalLease(self._drivers[pool], ask)
+        if lease.answer is None:
+            await lease.wait()
+        if isinstance(lease.answer, Refusal):
+            raise refusal_error(lease.answer, ask, self._schedulers[pool or ""].policy)
+        return lease
 
-    def _leave(self, scheduler: Scheduler, request_id: str, used: float) -> None:
-        scheduler.leave(request_id, used, monotonic())
+    def cool(self, engine: str, seconds: float) -> None:
+        for driver in self._drivers.values():
+            driver.scheduler.cool(engine, monotonic() + seconds)
+
+    def set_health(self, engine: str, healthy: bool) -> None:
+        for driver in self._drivers.values():
+            driver.carry_out(driver.scheduler.set_health(engine, healthy, monotonic()))
 
     def pools(self) -> list[PoolState]:
-        return [scheduler.state(monotonic()) for scheduler in self._pools.values()]
+        return [scheduler.state(monotonic()) for scheduler in self._schedulers.values()]
+
+
+class _Driver:
+    """Gives a scheduler its clock, and its decisions to the requests that they concern."""
+
+    def __init__(self, scheduler: Scheduler | Unshared) -> None:
+        self.scheduler = scheduler
+        self.leases: dict[str, _LocalLease] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
+
+    def carry_out(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            self.leases[decision.id].hear(decision)
+        due = self.scheduler.next_deadline()
+        # A timer that is early only ticks for nothing, so it is moved only when it would be late.
+        if due is not None and (self._timer is None or due < self._due):
+            if self._timer is not None:
+                self._timer.cancel()
+            delay = max(due - monotonic(), 0.001)
+            self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._tick), due
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.carry_out(self.scheduler.tick(monotonic()))
+
+
+class _LocalLease:
+    __slots__ = ("_ask", "_driver", "_woken", "answer", "grant", "on_revoke", "revoked")
+
+    grant: Grant
+
+    def __init__(self, driver: _Driver, ask: Ask) -> None:
+        self.answer: Grant | Refusal | None = None
+        self.revoked = False
+        self.on_revoke: Callable[[], None] | None = None
+        self._driver = driver
+        self._ask = ask
+        self._woken: asyncio.Future[None] | None = None
+        driver.leases[ask.id] = self
+        driver.carry_out(driver.scheduler.arrive(ask, monotonic()))
+
+    async def wait(self) -> None:
+        self._woken = asyncio.get_running_loop().create_future()
+        try:
+            await self._woken
+        except BaseException:
+            self.release(0)  # also gives back a grant that came in the same instant
+            raise
+
+    def hear(self, decision: Decision) -> None:
+        if isinstance(decision, Reclaim):
+            self.revoked = True
+            if self.on_revoke is not None:
+                self.on_revoke()
+            return
+        self.answer = decision
+        if isinstance(decision, Grant):
+            self.grant = decision
+        else:
+            del self._driver.leases[decision.id]
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    def answering(self) -> None:
+        self._driver.scheduler.answering(self._ask)
+
+    async def move(self, tried: Collection[str]) -> None:
+        if not self.revoked:
+            self._driver.carry_out([self._driver.scheduler.move(self._ask, tried, monotonic())])
+
+    def release(self, used: float) -> None:
+        driver, self.on_revoke = self._driver, None
+        if driver.leases.get(self._ask.id) is self:
+            del driver.leases[self._ask.id]
+            driver.carry_out(driver.scheduler.leave(self._ask, used, monotonic()))

@@ -5,13 +5,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fairgate.cli.configuration import load_or_exit
+from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
 from fairgate.cli.options import ADDRESS, BASE_URL, SECRET_REF
 
 if TYPE_CHECKING:
     from fairgate.config.schema import Address, BaseUrl, SecretRef
-
-DEFAULT_CONFIG = Path("gateway.hcl")
 
 
 @click.command()

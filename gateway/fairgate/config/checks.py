@@ -1,11 +1,13 @@
 """Rules that a field's type cannot state. They read nothing but the configuration."""
 
+from collections.abc import Iterable
 from fractions import Fraction
 
 from fairgate.config.diagnostics import did_you_mean, quote
 from fairgate.config.findings import Findings
 from fairgate.config.hcl.arithmetic import as_decimal
 from fairgate.config.names import MODEL_NAME_RULE, NAME_PATTERN, NAME_RULE, is_model_name
+from fairgate.config.pool_checks import check_pools
 from fairgate.config.schema import Config, Model, Org, Pool, Team, Upstream
 from fairgate.config.values import (
     is_host,
@@ -38,11 +40,14 @@ GATEWAY_FIELDS = frozenset(
 
 def check(config: Config, findings: Findings) -> None:
     _names(config, findings)
-    _shares(config, findings)
+    _shares(config.org, findings)
+    for org in config.org:
+        _shares(org.team, findings)
     _teams(config, findings)
     for model in config.model:
         _model(model, findings)
     _pool_references(config, findings)
+    check_pools(config, findings)
     _cost_units(config, findings)
     _cache_salt(config, findings)
     _store(config, findings)
@@ -60,19 +65,20 @@ def _names(config: Config, findings: Findings) -> None:
             findings.error(block, "name", f"invalid {kind} name: use {NAME_RULE}")
 
 
-def _shares(config: Config, findings: Findings) -> None:
+def _shares(siblings: Iterable[Org | Team], findings: Findings) -> None:
     valid = []
-    for org in config.org:
-        if org.share > 1:
-            findings.error(org, "share", "share: must be between 0 and 1 (25% is written 0.25)")
-        elif findings.sure(org, "share"):
-            valid.append(org)
-    total = as_decimal(sum((Fraction(org.share) for org in valid), Fraction()))
+    for block in siblings:
+        share = Fraction(block.share or 0)
+        if share > 1:
+            findings.error(block, "share", "share: must be between 0 and 1 (25% is written 0.25)")
+        elif findings.sure(block, "share"):
+            valid.append((block, share))
+    total = as_decimal(sum((share for _, share in valid), Fraction()))
     so_far = Fraction()
-    for org in valid:
-        so_far += Fraction(org.share)
+    for block, share in valid:
+        so_far += share
         if so_far > 1:
-            findings.error(org, "share", f"the shares add up to {total:f}, which is more than 1")
+            findings.error(block, "share", f"the shares add up to {total:f}, which is more than 1")
             return
 
 
@@ -170,7 +176,7 @@ def _health(config: Config, findings: Findings) -> None:
 def _omissions(config: Config, findings: Findings) -> None:
     if not config.model:
         findings.warn(config, "model", "no model is declared, so there is nothing to call")
-    if not any(org.team for org in config.org):
+    if not config.org:
         findings.warn(config, "org", "no team is declared, and every key belongs to a team")
     used = {model.pool for model in config.model}
     for pool in config.pool:

@@ -39,6 +39,7 @@ class Block(Struct, frozen=True, kw_only=True):
 
 class Team(Block, frozen=True, kw_only=True):
     name: str
+    share: Decimal | None = None
 
 
 class Org(Block, frozen=True, kw_only=True):
@@ -50,6 +51,12 @@ class Org(Block, frozen=True, kw_only=True):
 class Pool(Block, frozen=True, kw_only=True):
     name: str
     capacity: Annotated[int, Meta(ge=1, le=1_048_576)]
+    overcommit: Annotated[float, Meta(ge=1, le=1000)] = 1.0
+    reclaim: Literal["engine", "cancel"] = "engine"
+    reclaim_grace: Seconds = Seconds(5)
+    max_wait: Seconds = Seconds(240)
+    max_waiting: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
+    max_waiting_bytes: Annotated[int, Meta(ge=1)] = 512 * MIB
 
 
 class Cost(Block, frozen=True, kw_only=True):
@@ -69,6 +76,12 @@ class Upstream(Block, frozen=True, kw_only=True):
     kind: Literal["vllm", "openai"] = "vllm"
     key_file: SecretRef | None = None
     ca_file: Path | None = None
+    capacity: Annotated[int, Meta(ge=1, le=1_048_576)] | None = None
+
+    @property
+    def engine(self) -> str:
+        """The same for all upstream blocks that reach one server in the same way."""
+        return self.base_url if self.ca_file is None else f"{self.base_url} {self.ca_file}"
 
 
 class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):

@@ -1,6 +1,25 @@
 """What goes into a pool's scheduler and what comes out. All of it can be serialised."""
 
+from decimal import Decimal
+from typing import Literal
+
 from msgspec import Struct
+
+FIRST_BORROWER_PRIORITY = 10
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    name: str
+    capacity: int
+    shares: dict[str, Decimal]  # by organisation
+    engines: dict[str, int | None]  # each one's capacity, where it is stated
+    team_shares: dict[str, dict[str, Decimal | None]] = {}  # by organisation, then team
+    half_life: float = 168 * 3600.0
+    overcommit: float = 1.0
+    cancel_after: float | None = None  # None: the engines reclaim by themselves
+    max_wait: float = 240.0
+    max_waiting: int = 10_000
+    max_waiting_bytes: int = 2**29
 
 
 class Ask(Struct, frozen=True, gc=False):
@@ -8,13 +27,39 @@ class Ask(Struct, frozen=True, gc=False):
     org: str
     team: str
     key: str
+    engines: tuple[str, ...]  # those that can serve it
+    weight: int = 1  # sequences
     batch: bool = False
+    stream: bool = False
+    size: int = 0  # bytes that it occupies while it waits
+    prefix: tuple[int, ...] = ()  # chained hashes of its prompt's blocks, under its tenant's salt
+    resumed: bool = False  # it was reclaimed, and goes ahead of its key's other waiters
 
 
-class Grant(Struct, frozen=True, gc=False):
+class Grant(Struct, frozen=True, gc=False, tag=True):
     id: str
+    engine: str
     priority: int  # for vLLM: lower runs first
-    borrowed: bool
+    waited: float
+
+    @property
+    def borrowed(self) -> bool:
+        return self.priority >= FIRST_BORROWER_PRIORITY
+
+
+class Refusal(Struct, frozen=True, gc=False, tag=True):
+    id: str
+    reason: Literal["too_large", "queue_full", "queue_timeout"]
+    retry_after: int
+
+
+class Reclaim(Struct, frozen=True, gc=False, tag=True):
+    """The grant is void, and its upstream call must be closed."""
+
+    id: str
+
+
+Decision = Grant | Refusal | Reclaim
 
 
 class OrgState(Struct):
@@ -23,6 +68,7 @@ class OrgState(Struct):
     reserved: int
     inflight: int
     borrowing: int
+    queued: int
     usage: float
     level_fairshare: float | None  # None stands for infinity: nothing used yet
     rank: int
@@ -30,6 +76,8 @@ class OrgState(Struct):
 
 class PoolState(Struct):
     pool: str
-    capacity: int
+    capacity: int  # of the healthy engines
     inflight: int
+    queued: int
+    queued_bytes: int
     orgs: list[OrgState]

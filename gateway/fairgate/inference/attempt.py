@@ -55,6 +55,11 @@ class Attempt:
             self._exchange.abort()
             self._end(fault)
 
+    def fail(self, fault: Fault) -> None:
+        if self._open and not self._reply.has_content:
+            self._usage = Usage()  # nobody pays for a failure that gave them nothing
+        self.abort(fault)
+
     def usage(self) -> Usage:
         """What the upstream has done for this request so far, as well as it is known."""
         if self._usage is not None:
@@ -72,11 +77,6 @@ class Attempt:
         if not self.outcome.done():
             self.outcome.set_result(fault)
 
-    def _fail(self, fault: Fault) -> None:
-        if not self._reply.has_content:
-            self._usage = Usage()  # nobody pays for a failure that gave them nothing
-        self.abort(fault)
-
     def _on_pressure(self, congested: bool) -> None:
         if congested:
             self._exchange.pause()
@@ -89,7 +89,7 @@ class Attempt:
             self._max_bytes = MAX_ERROR_BYTES
         elif self._call.stream and self._endpoint.reader is not None:
             if not headers.get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-                return self._fail(faults.broken("it did not answer with an event stream"))
+                return self.fail(faults.broken("it did not answer with an event stream"))
             self._reader = self._endpoint.reader(self._call)
             self._splitter = EventSplitter(self._max_bytes)
             self._reply.downstream.watch_pressure(self._on_pressure)
@@ -102,27 +102,27 @@ class Attempt:
         self._size += len(data)
         if self._size > self._max_bytes:
             too_large = faults.broken(f"its answer exceeds {self._max_bytes} bytes")
-            self._fail(too_large if self.status == 200 else faults.from_status(self.status, b""))
+            self.fail(too_large if self.status == 200 else faults.from_status(self.status, b""))
 
     def on_end(self) -> None:
         body = b"".join(self._body)
         self._body.clear()
         if self._reader is not None:
-            self._fail(faults.broken("it ended the stream before the answer was complete"))
+            self.fail(faults.broken("it ended the stream before the answer was complete"))
         elif self.status != 200:
-            self._fail(faults.from_status(self.status, body))
+            self.fail(faults.from_status(self.status, body))
         else:
             self._answer(body)
 
     def on_error(self, error: TransportError) -> None:
-        self._fail(faults.broken(str(error)))
+        self.fail(faults.broken(str(error)))
 
     def _answer(self, body: bytes) -> None:
         try:
             members = decode_members(body)
             content = members[self._endpoint.answer_field]
         except (ValueError, KeyError):
-            return self._fail(faults.broken("its answer is not what this API returns"))
+            return self.fail(faults.broken("its answer is not what this API returns"))
         if self._endpoint.usage is not None:
             members["model"] = self._call.model
             written = len(content) // BYTES_PER_TOKEN if self._endpoint.reader else 0
@@ -153,7 +153,7 @@ class Attempt:
             self._reply.send_events(events, last=reader.finished)
             events.clear()
         if fault is not None:
-            self._fail(fault)
+            self.fail(fault)
         elif reader.finished:
             self._exchange.finish()
             self._end(None)

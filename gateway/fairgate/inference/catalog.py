@@ -10,7 +10,7 @@ from fairgate.wire.json import Object
 
 
 class Model:
-    def __init__(self, settings: schema.Model, route: Route) -> None:
+    def __init__(self, settings: schema.Model, route: Route, capacity: int | None) -> None:
         self.name = settings.name
         self.upstream_name = settings.upstream_model or settings.name
         self.pool = settings.pool
@@ -18,12 +18,18 @@ class Model:
         self.extra_fields = frozenset(settings.extra_fields)
         self.media_hosts = settings.media_hosts
         self.prices = Prices(settings.cost)
+        self.capacity = capacity  # of its pool
         self.route = route
+        self.engines = tuple(route)
 
 
 class Catalog:
-    def __init__(self, models: tuple[schema.Model, ...], routes: dict[str, Route]) -> None:
-        self._models = {model.name: Model(model, routes[model.name]) for model in models}
+    def __init__(self, config: schema.Config, routes: dict[str, Route]) -> None:
+        capacities = {pool.name: pool.capacity for pool in config.pool}
+        self._models = {
+            model.name: Model(model, routes[model.name], capacities.get(model.pool or ""))
+            for model in config.model
+        }
         self._since = datetime.now(UTC).replace(microsecond=0)
 
     def find(self, name: str) -> Model:

@@ -1,17 +1,24 @@
-"""Sending a request upstream: choose, call, and try again until the client has content."""
+"""Getting a request served: take a grant, call, and try again until the client has content."""
 
 import asyncio
 import logging
+from functools import partial
 from time import monotonic
 
+from msgspec.structs import replace
+
+from fairgate.admission.leases import Admission, Lease
 from fairgate.config.schema import Config
+from fairgate.fairshare.messages import Grant
 from fairgate.inference.attempt import Attempt
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
 from fairgate.upstreams.upstream import Upstream
-from fairgate.wire.faults import Blame, Fault
+from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.faults import Blame, Fault, reclaimed
 from fairgate.wire.json import Object
 
+MAX_REQUEUES = 3
 SAME_UPSTREAM_PAUSE = 0.05
 _USAGE = {"include_usage": True}
 _RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
@@ -20,52 +27,89 @@ log = logging.getLogger("fairgate")
 
 
 class Dispatcher:
-    def __init__(self, config: Config, instruments: Instruments) -> None:
+    def __init__(self, config: Config, admission: Admission, instruments: Instruments) -> None:
         self._retries = config.retries
         self._cooldown = config.health.cooldown
         self._max_bytes = config.limits.max_response_bytes
+        self._admission = admission
         self._instruments = instruments
 
     async def run(self, flight: Flight) -> None:
         """Returns when the client has its whole answer; raises `ApiError` if it will not."""
-        tried: list[Upstream] = []
-        while True:
-            upstream = flight.model.route.choose(tried)
-            if upstream in tried:
-                await asyncio.sleep(SAME_UPSTREAM_PAUSE * len(tried))
-            fault = await self._start(flight, upstream).outcome
+        for requeues in range(MAX_REQUEUES + 1):
+            lease = await self._admit(flight)
+            fault = await self._try_upstreams(flight, lease)
             if fault is None:
                 return
-            if fault.blame is Blame.REQUEST:
-                raise fault.error
-            self._hold_against(upstream, fault, flight)
-            tried.append(upstream)
-            if flight.reply.has_content or len(tried) > self._retries:
-                raise fault.error
-            self._instruments.retries[flight.model.name, upstream.name] += 1
+            if fault.blame is not Blame.RECLAIMED:
+                break
+            unnoticed = not flight.reply.has_content and requeues < MAX_REQUEUES
+            outcome = "requeued" if unnoticed else "failed"
+            self._instruments.reclaims[flight.model.pool, flight.caller.org, outcome] += 1
+            if not unnoticed:
+                break
+            lease.release(0)
+            flight.ask = replace(flight.ask, resumed=True)
+        assert fault is not None
+        raise fault.error
 
-    def _start(self, flight: Flight, upstream: Upstream) -> Attempt:
-        call, reply = flight.call, flight.reply
-        priority = flight.lease.grant.priority if flight.lease and upstream.is_vllm else None
+    async def _admit(self, flight: Flight) -> Lease:
+        # Counting tokens runs no model, so it takes no slot.
+        pool = flight.model.pool if flight.endpoint.usage else None
+        lease = flight.lease = await self._admission.acquire(pool, flight.ask)
+        flight.waited += lease.grant.waited
+        flight.reply.on_content = lease.answering
+        if pool is not None:
+            self._instruments.queue_wait.observe((pool, flight.caller.org), lease.grant.waited)
+        return lease
+
+    async def _try_upstreams(self, flight: Flight, lease: Lease) -> Fault | None:
+        tried: list[str] = []
+        while not lease.revoked:
+            attempt = self._start(flight, lease.grant)
+            lease.on_revoke = partial(_reclaim, attempt, flight.endpoint)
+            fault = await attempt.outcome
+            if fault is None or fault.blame in (Blame.REQUEST, Blame.RECLAIMED):
+                return fault
+            if fault.blame is Blame.UPSTREAM:
+                self._cool(attempt.upstream, fault, flight)
+            tried.append(lease.grant.engine)
+            if flight.reply.has_content or len(tried) > self._retries:
+                return fault
+            self._instruments.retries[flight.model.name, attempt.upstream.name] += 1
+            await lease.move(tried)
+            if lease.grant.engine in tried:
+                await asyncio.sleep(SAME_UPSTREAM_PAUSE * len(tried))
+        return reclaimed(flight.endpoint.overload_status)
+
+    def _start(self, flight: Flight, grant: Grant) -> Attempt:
+        call, reply, upstream = flight.call, flight.reply, flight.model.route[grant.engine]
+        priority = grant.priority if flight.endpoint.usage and upstream.is_vllm else None
         body = call.body(_own_fields(flight, upstream, priority))
         size = len(body[0]) + len(body[1])
         head = upstream.head(flight.endpoint.path, size, reply.request_id, priority)
         attempt = Attempt(flight.endpoint, call, upstream, reply, self._max_bytes)
         attempt.start([head, *body])
-        reply.name_dropped(call.dropped if upstream.is_vllm else [*call.dropped, *call.extras])
+        # The rest happens while the upstream works.
         if flight.attempt is None:
-            self._instruments.overhead.observe((), monotonic() - flight.received_at)
+            overhead = attempt.started_at - flight.received_at - flight.waited
+            self._instruments.overhead.observe((), overhead)
         flight.attempt = attempt
+        reply.name_grant(grant, flight.waited)
+        if not upstream.is_vllm:
+            reply.name_dropped([*call.dropped, *call.extras])
         return attempt
 
-    def _hold_against(self, upstream: Upstream, fault: Fault, flight: Flight) -> None:
-        if fault.blame is not Blame.UPSTREAM:
-            return
-        now = monotonic()
-        # One line per cool-down, not one per request.
-        if upstream.server.cooling_until <= now:
+    def _cool(self, upstream: Upstream, fault: Fault, flight: Flight) -> None:
+        server, now = upstream.server, monotonic()
+        self._admission.cool(server.engine, self._cooldown)
+        if server.quiet_until <= now:
             log.warning("%s on %s: %s", flight.reply.request_id, upstream.name, fault)
-            upstream.server.cooling_until = now + self._cooldown
+            server.quiet_until = now + self._cooldown
+
+
+def _reclaim(attempt: Attempt, endpoint: Endpoint) -> None:
+    attempt.fail(reclaimed(endpoint.overload_status))
 
 
 def _own_fields(flight: Flight, upstream: Upstream, priority: int | None) -> Object:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fairgate.admission.leases import Lease
+from fairgate.fairshare.messages import Ask
 from fairgate.inference.attempt import Attempt
 from fairgate.inference.catalog import Model
 from fairgate.inference.isolation import Scope
@@ -21,5 +22,7 @@ class Flight:
     call: Call
     reply: Reply
     received_at: float  # when the last byte of the body came
+    ask: Ask
+    waited: float = 0.0  # in the queue, over all its stays
     lease: Lease | None = None
     attempt: Attempt | None = None  # the latest

@@ -26,8 +26,17 @@ class Instruments:
         self.retries = metrics.counter(
             "upstream_retries_total", "Failed attempts that were tried again.", "model upstream"
         )
+        self.reclaims = metrics.counter(
+            "reclaims_total", "Borrowers' calls closed for an owner.", "pool org outcome"
+        )
+        self.queue_wait = metrics.histogram(
+            "queue_wait_seconds", "Time waited for a grant.", "pool org", (0, *_DURATION)
+        )
         self.overhead = metrics.histogram(
-            "overhead_seconds", "From a request's last byte to its upstream call.", "", _OVERHEAD
+            "overhead_seconds",
+            "Time before the upstream call, less queueing.",
+            "",
+            _OVERHEAD,
         )
         self.upstream = metrics.histogram(
             "upstream_seconds", "From the last upstream call to the end.", "model", _DURATION

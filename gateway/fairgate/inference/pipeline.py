@@ -8,7 +8,7 @@ from sanic import Request
 from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission
 from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Ask
+from fairgate.inference.asks import make_ask
 from fairgate.inference.catalog import Catalog
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
@@ -28,7 +28,7 @@ from fairgate.web.incoming import (
     read_body,
 )
 from fairgate.wire.endpoints import Endpoint
-from fairgate.wire.errors import ApiError
+from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import decode_request
 from fairgate.wire.media import MediaRules
 from fairgate.wire.rewrite import model_name, rewrite
@@ -47,11 +47,10 @@ class Pipeline:
         self._limits = config.limits
         self._authenticator = authenticator
         self._catalog = catalog
-        self._admission = admission
         self._ledger = ledger
         self._isolation = Isolation(config)
         self._instruments = Instruments(metrics)
-        self._dispatcher = Dispatcher(config, self._instruments)
+        self._dispatcher = Dispatcher(config, admission, self._instruments)
         self._settlement = Settlement(ledger, self._instruments)
         self._deadlines: set[asyncio.Timeout] = set()
         self._stopping = False
@@ -88,11 +87,14 @@ class Pipeline:
         if not self._ledger.accepting:
             message = "Usage cannot be recorded at the moment, so requests are refused."
             raise ApiError(503, "accounting_unavailable", message, headers={"retry-after": "5"})
-        return Flight(endpoint, caller, scope, model, call, reply, received_at)
+        reply.name_dropped(call.dropped)
+        lowered = _asks_for_batch(request)
+        ask = make_ask(reply.request_id, endpoint, caller, scope, model, call, lowered=lowered)
+        return Flight(endpoint, caller, scope, model, call, reply, received_at, ask)
 
     async def _run(self, flight: Flight) -> None:
         """Takes a grant and relays the answer, within the request's deadline."""
-        caller, model, call, reply = flight.caller, flight.model, flight.call, flight.reply
+        call, reply = flight.call, flight.reply
         if call.stream:
             writer = flight.endpoint.writer(call, reply.request_id, int(time()))
             reply.expect_events(writer, self._limits.stream_keep_alive)
@@ -100,9 +102,6 @@ class Pipeline:
         try:
             async with deadline:
                 self._deadlines.add(deadline)
-                if flight.endpoint.usage is not None:
-                    ask = Ask(reply.request_id, caller.org, caller.team, caller.key_id, model.batch)
-                    flight.lease = await self._admission.acquire(model.pool, ask)
                 await self._dispatcher.run(flight)
         except TimeoutError:
             raise self._out_of_time() from None
@@ -122,3 +121,10 @@ class Pipeline:
             return ApiError(503, "shutting_down", message, headers={"retry-after": "1"})
         message = f"The request took more than {self._limits.max_request_duration:g} s."
         return ApiError(504, "request_timeout", message)
+
+
+def _asks_for_batch(request: Request) -> bool:
+    wish = request.headers.getone("x-fairgate-class", "interactive").strip().lower()
+    if wish not in ("interactive", "batch"):
+        raise invalid("X-Fairgate-Class", "X-Fairgate-Class must be 'interactive' or 'batch'.")
+    return bool(wish == "batch")

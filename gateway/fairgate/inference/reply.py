@@ -5,9 +5,10 @@ failure is still a plain HTTP error. After that, errors travel in the stream.
 """
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import quote
 
+from fairgate.fairshare.messages import Grant
 from fairgate.web.downstream import Downstream
 from fairgate.web.responses import request_id_headers
 from fairgate.wire.errors import ApiError
@@ -24,6 +25,7 @@ class Reply:
         self.headers = request_id_headers(request_id)
         self.has_content = False  # from here on, an attempt cannot be replaced
         self.status: int | None = None  # set when it is complete
+        self.on_content: Callable[[], None] | None = None
         self._writer: Writer | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -32,6 +34,11 @@ class Reply:
             shown = list(dict.fromkeys(names))[:MAX_DROPPED_NAMES]
             listed = ", ".join(quote(name[:48], safe="")[:64] for name in shown)
             self.headers["x-fairgate-dropped-fields"] = listed
+
+    def name_grant(self, grant: Grant, waited: float) -> None:
+        self.headers["x-fairgate-priority"] = str(grant.priority)
+        self.headers["x-fairgate-borrowed"] = "true" if grant.borrowed else "false"
+        self.headers["x-fairgate-queue-ms"] = str(round(waited * 1000))
 
     def expect_events(self, writer: Writer, keep_alive: float) -> None:
         self._writer = writer
@@ -45,7 +52,10 @@ class Reply:
 
     def send_events(self, events: Iterable[Event], *, last: bool) -> None:
         assert self._writer is not None
-        self.has_content = True
+        if not self.has_content:
+            self.has_content = True
+            if self.on_content is not None:
+                self.on_content()
         data = b"".join(map(self._writer.event, events))
         if not last:
             return self._write(data)

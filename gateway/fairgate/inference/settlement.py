@@ -21,7 +21,9 @@ class Settlement:
         if attempt is not None:
             attempt.abort()
         if lease is None:
-            return
+            return None
+        if flight.endpoint.usage is None:
+            return lease.release(0)
         now = monotonic()
         usage = attempt.usage() if attempt else Usage()
         cost = model.prices.cost(usage)

@@ -13,6 +13,7 @@ from fairgate.accounting.shares import load_share_usage
 from fairgate.admin.desk import Desk
 from fairgate.admin.keys import add_key_routes
 from fairgate.admin.reports import add_report_routes
+from fairgate.admission.leases import Admission
 from fairgate.admission.local import LocalAdmission
 from fairgate.config.schema import Config
 from fairgate.config.secrets import read_secret
@@ -52,9 +53,9 @@ async def run_gateway(config: Config) -> AsyncIterator[Gateway]:
         stack.push_async_callback(db.close)
         await ensure_tenants(db, config.org)
         ledger = await stack.enter_async_context(_ledger(config, db))
-        routes = await stack.enter_async_context(_upstreams(config))
         past = await load_share_usage(db, half_life=config.fairshare.half_life, now=time())
         admission = LocalAdmission(config, past)
+        routes = await stack.enter_async_context(_upstreams(config, admission))
 
         keys = Keys(db)
         authenticator = Authenticator(
@@ -68,7 +69,7 @@ async def run_gateway(config: Config) -> AsyncIterator[Gateway]:
         monitoring.sample_pools(metrics, admission)
         monitoring.sample_upstreams(metrics, routes)
         monitoring.sample_ledger(metrics, ledger)
-        catalog = Catalog(config.model, routes)
+        catalog = Catalog(config, routes)
         pipeline = Pipeline(config, authenticator, catalog, admission, ledger, metrics)
 
         app = create_app("fairgate", config.limits)
@@ -113,10 +114,10 @@ async def _ledger(config: Config, db: Database) -> AsyncIterator[Ledger]:
 
 
 @asynccontextmanager
-async def _upstreams(config: Config) -> AsyncIterator[dict[str, Route]]:
+async def _upstreams(config: Config, admission: Admission) -> AsyncIterator[dict[str, Route]]:
     routes = build_routes(config)
-    upstreams = [upstream for route in routes.values() for upstream in route.upstreams]
-    checks = asyncio.create_task(watch_health(upstreams, config.health))
+    upstreams = [upstream for route in routes.values() for upstream in route.values()]
+    checks = asyncio.create_task(watch_health(upstreams, config.health, admission.set_health))
     try:
         yield routes
     finally:

@@ -68,11 +68,24 @@ def sample_pools(metrics: Metrics, admission: Admission) -> None:
         "The part of the slots held that is borrowed.",
         lambda org: org.borrowing / (org.inflight or 1),
     )
+    gauge("queue_length", "Requests waiting in the gateway.", lambda org: org.queued)
     gauge("fairshare_usage", "Decayed usage.", lambda org: org.usage)
     gauge(
         "fairshare_level",
         "Share over usage; above 1 is under-served.",
         lambda org: inf if org.level_fairshare is None else org.level_fairshare,
+    )
+    metrics.sampled(
+        "capacity",
+        "Slots on healthy upstreams.",
+        "pool",
+        lambda: (((pool.pool,), pool.capacity) for pool in admission.pools()),
+    )
+    metrics.sampled(
+        "queue_bytes",
+        "Size of the waiting requests.",
+        "pool",
+        lambda: (((pool.pool,), pool.queued_bytes) for pool in admission.pools()),
     )
 
 
@@ -85,7 +98,7 @@ def sample_upstreams(metrics: Metrics, routes: dict[str, Route]) -> None:
             lambda: (
                 ((model, upstream.name), read(upstream.server))
                 for model, route in routes.items()
-                for upstream in route.upstreams
+                for upstream in route.values()
             ),
         )
 

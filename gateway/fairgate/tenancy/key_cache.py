@@ -31,6 +31,7 @@ class Caller(Struct, frozen=True, gc=False):
     key_id: str
     org: str
     team: str
+    batch: bool = False
 
 
 class Entry(Struct, gc=False):
@@ -125,7 +126,7 @@ class KeyCache:
             if len(self.misses) > MAX_MISSES:
                 self.misses.popitem(last=False)
         else:
-            caller = Caller(key.id, key.org, key.team)
+            caller = Caller(key.id, key.org, key.team, key.class_ == "batch")
             self.valid[digest] = Entry(caller, expires, expires + STALE_SECONDS)
             if len(self.valid) > MAX_VALID:
                 self.valid.popitem(last=False)

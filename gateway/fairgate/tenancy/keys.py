@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from datetime import UTC, datetime, timedelta
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -18,18 +19,19 @@ MAX_PAGE = 10_000
 _ID = re.compile(r"key_[0-9a-f]{24}")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SELECT = (
-    "SELECT k.id, t.org, k.team, k.name, k.prefix, k.created_ms, k.revoked_ms"
+    "SELECT k.id, t.org, k.team, k.name, k.prefix, k.class, k.created_ms, k.revoked_ms"
     " FROM api_keys k JOIN teams t ON t.name = k.team"
 )
 _BY_DIGEST = f"{_SELECT} WHERE k.secret_sha256 = $1"
 
 
-class NewKey(Struct, frozen=True, forbid_unknown_fields=True):
+class NewKey(Struct, frozen=True, forbid_unknown_fields=True, rename={"class_": "class"}):
     team: str
     name: str = ""
+    class_: Literal["interactive", "batch"] = "interactive"
 
 
-class Key(Struct, frozen=True):
+class Key(Struct, frozen=True, rename={"class_": "class"}):
     """`prefix` is the start of the secret: enough for its holder to recognise it."""
 
     id: str
@@ -37,6 +39,7 @@ class Key(Struct, frozen=True):
     team: str
     name: str
     prefix: str
+    class_: str
     created_at: datetime
     revoked_at: datetime | None
 
@@ -68,10 +71,10 @@ class Keys:
             if known := await made.session.fetch(_BY_DIGEST, digest):
                 return _key(known[0]), secret
             org = await _org_of(made.session, new.team)
-            values = (new.team, new.name, _prefix(secret), _now_ms())
+            values = (new.team, new.name, _prefix(secret), new.class_, _now_ms())
             await made.session.execute(
-                "INSERT INTO api_keys (id, secret_sha256, team, name, prefix, created_ms)"
-                " VALUES ($1, $2, $3, $4, $5, $6)",
+                "INSERT INTO api_keys (id, secret_sha256, team, name, prefix, class, created_ms)"
+                " VALUES ($1, $2, $3, $4, $5, $6, $7)",
                 key_id,
                 digest,
                 *values,
@@ -143,6 +146,6 @@ def _moment(ms: int) -> datetime:
 
 
 def _key(row: Row) -> Key:
-    key_id, org, team, name, prefix, created, revoked = row
+    key_id, org, team, name, prefix, class_, created, revoked = row
     revoked_at = None if revoked is None else _moment(revoked)
-    return Key(key_id, org, team, name, prefix, _moment(created), revoked_at)
+    return Key(key_id, org, team, name, prefix, class_, _moment(created), revoked_at)

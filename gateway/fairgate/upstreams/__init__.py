@@ -1,1 +1,1 @@
-"""The servers behind the gateway: which one gets a request, and whether each is well."""
+"""The servers behind the gateway: how to call each, and whether it is well."""

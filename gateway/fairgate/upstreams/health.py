@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import httpx
 
 from fairgate.config.schema import Health
 from fairgate.upstreams.upstream import Upstream
 
+OnChange = Callable[[str, bool], None]  # the engine, and whether it is now healthy
+
 log = logging.getLogger("fairgate")
 
 
-async def watch_health(upstreams: Iterable[Upstream], settings: Health) -> None:
+async def watch_health(upstreams: Iterable[Upstream], settings: Health, tell: OnChange) -> None:
     """Runs until it is cancelled."""
     one_per_server = {upstream.server: upstream for upstream in upstreams}
     async with asyncio.TaskGroup() as group:
         for upstream in one_per_server.values():
-            group.create_task(_watch(upstream, settings))
+            group.create_task(_watch(upstream, settings, tell))
 
 
-async def _watch(upstream: Upstream, settings: Health) -> None:
+async def _watch(upstream: Upstream, settings: Health, tell: OnChange) -> None:
     path = settings.path or ("/health" if upstream.is_vllm else "/v1/models")
     was_slow = False
     while True:
@@ -30,20 +32,23 @@ async def _watch(upstream: Upstream, settings: Health) -> None:
         except TimeoutError:
             # An engine under load misses a check now and then; two in a row is an outage.
             if was_slow:
-                _mark(upstream, f"{path} did not answer within {settings.timeout:g} s")
+                _mark(upstream, f"{path} did not answer within {settings.timeout:g} s", tell)
             was_slow = True
         except httpx.HTTPError as error:
-            _mark(upstream, str(error))
+            _mark(upstream, str(error), tell)
         else:
             was_slow = False
-            _mark(upstream, None if 200 <= status < 300 else f"{path} answered {status}")
+            _mark(upstream, None if 200 <= status < 300 else f"{path} answered {status}", tell)
         await asyncio.sleep(settings.interval)
 
 
-def _mark(upstream: Upstream, problem: str | None) -> None:
+def _mark(upstream: Upstream, problem: str | None, tell: OnChange) -> None:
     server = upstream.server
-    if server.healthy and problem:
-        log.warning("upstream %s (%s) is down: %s", upstream.name, server.url, problem)
-    elif not server.healthy and not problem:
-        log.info("upstream %s (%s) is back", upstream.name, server.url)
+    if server.healthy == (problem is None):
+        return
     server.healthy = problem is None
+    if server.healthy:
+        log.info("upstream %s (%s) is back", upstream.name, server.url)
+    else:
+        log.warning("upstream %s (%s) is down: %s", upstream.name, server.url, problem)
+    tell(server.engine, server.healthy)

@@ -18,8 +18,9 @@ class Server:
     def __init__(self, settings: schema.Upstream, connect_timeout: float) -> None:
         self.url = settings.base_url
         self.origin = Origin(self.url, connect_timeout=connect_timeout, ca_file=settings.ca_file)
+        self.engine = settings.engine
         self.healthy = True  # until a check says otherwise, so that a start waits for none
-        self.cooling_until = 0.0
+        self.quiet_until = 0.0  # its failures are not logged again before then
         self.in_flight = 0
 
 

@@ -27,6 +27,7 @@ class Endpoint(Struct, frozen=True, kw_only=True, eq=False):
     writer: type[Writer] = Writer
     usage_on_request: bool = False  # its stream reports usage only through `stream_options`
     batched: bool = False  # a list prompt is one sequence per item
+    overload_status: int = 503
 
 
 def _names(*groups: str) -> frozenset[str]:
@@ -102,6 +103,7 @@ MESSAGES = Endpoint(
     usage=messages_usage,
     reader=MessagesReader,
     writer=MessagesWriter,
+    overload_status=529,
 )
 COUNT_TOKENS = Endpoint(
     name="count_tokens",

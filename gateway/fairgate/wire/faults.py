@@ -13,6 +13,7 @@ class Blame(Enum):
     REQUEST = "request"  # any upstream would refuse it: final
     BUSY = "busy"  # the upstream is well but full: try another
     UPSTREAM = "upstream"  # try another, and avoid this one for a while
+    RECLAIMED = "reclaimed"  # the gateway closed it to make room for an owner
 
 
 class Fault(Exception):
@@ -24,6 +25,12 @@ class Fault(Exception):
 
 def broken(reason: str) -> Fault:
     return Fault(Blame.UPSTREAM, ApiError(502, "upstream_error", f"The upstream failed: {reason}."))
+
+
+def reclaimed(status: int) -> Fault:
+    message = "The request ran on a borrowed slot, and its owner needed it back. Send it again."
+    error = ApiError(status, "slot_reclaimed", message, headers={"retry-after": "1"})
+    return Fault(Blame.RECLAIMED, error)
 
 
 class _Detail(msgspec.Struct):

@@ -10,6 +10,7 @@ from fairgate.wire.endpoints import EMBEDDINGS, RESPONSES, Endpoint
 from fairgate.wire.errors import ApiError, invalid, quoted
 from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
+from fairgate.wire.prefix import with_stable_prefix
 from fairgate.wire.usage import BYTES_PER_TOKEN
 
 MAX_SEQUENCES = 16_384
@@ -82,7 +83,7 @@ def rewrite(
         raise ApiError(400, "too_many_sequences", message)
     if stream:
         fields["stream"] = True
-    public = encode(fields)
+    public = encode(with_stable_prefix(fields))
     running = _flag(options.get("continuous_usage_stats"), "stream_options.continuous_usage_stats")
     wants_usage = _flag(options.get("include_usage"), "stream_options.include_usage")
     return Call(

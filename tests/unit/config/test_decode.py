@@ -59,8 +59,8 @@ def test_paths_start_at_the_folder_of_the_file(folder, monkeypatch):
         ("retrys = 1", '1:1: unknown setting "retrys" at the top level; did you mean "retries"?'),
         ("limit {}", '1:1: unknown block "limit" at the top level; did you mean "limits"?'),
         (
-            "capacity = 1",
-            '1:1: unexpected setting "capacity" at the top level; it belongs in the pool block',
+            "overcommit = 1",
+            '1:1: unexpected setting "overcommit" at the top level; it belongs in the pool block',
         ),
         (
             'team "t" {}',

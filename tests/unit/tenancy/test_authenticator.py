@@ -24,7 +24,9 @@ class World:
         self.gate = asyncio.Event()
         self.gate.set()
         self.keys = {
-            digest_of("good"): Key("key_1", "north", "optics", "", "", datetime.now(UTC), None)
+            digest_of("good"): Key(
+                "key_1", "north", "optics", "", "", "interactive", datetime.now(UTC), None
+            )
         }
 
     async def find(self, digest):

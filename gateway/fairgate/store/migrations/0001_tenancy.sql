@@ -13,6 +13,7 @@ CREATE TABLE api_keys (
     team          TEXT NOT NULL REFERENCES teams (name),
     name          TEXT NOT NULL,
     prefix        TEXT NOT NULL,
+    class         TEXT NOT NULL DEFAULT 'interactive',
     secret_sha256 TEXT NOT NULL UNIQUE,
     created_ms    BIGINT NOT NULL,
     revoked_ms    BIGINT

@@ -1,0 +1,24 @@
+"""A pool's settings, as its scheduler takes them."""
+
+from fairgate.config.schema import Config, Pool
+from fairgate.fairshare.messages import Policy
+
+
+def pool_policy(config: Config, pool: Pool) -> Policy:
+    engines: dict[str, int | None] = {}
+    for model in config.model:
+        for upstream in model.upstream if model.pool == pool.name else ():
+            engines[upstream.engine] = engines.get(upstream.engine) or upstream.capacity
+    return Policy(
+        name=pool.name,
+        capacity=pool.capacity,
+        shares={org.name: org.share for org in config.org},
+        engines=engines,
+        team_shares={org.name: {team.name: team.share for team in org.team} for org in config.org},
+        half_life=config.fairshare.half_life,
+        overcommit=pool.overcommit,
+        cancel_after=pool.reclaim_grace if pool.reclaim == "cancel" else None,
+        max_wait=pool.max_wait,
+        max_waiting=pool.max_waiting,
+        max_waiting_bytes=pool.max_waiting_bytes,
+    )

@@ -1,0 +1,94 @@
+"""The tree of a pool's users (organisation, team, key), with what each holds and has used."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from math import exp2, inf, log2
+
+from fairgate.fairshare.messages import Policy
+
+# Stands in for a share of zero when ordering. With zero itself, its holder would never be first.
+TINY_SHARE = 0.001
+MAX_RANK = 9
+
+
+class Account:
+    __slots__ = ("_at", "_half_life", "_used", "in_flight", "round", "share")
+
+    def __init__(self, share: float, half_life: float) -> None:
+        self.share = max(share, TINY_SHARE)
+        self.in_flight = 0
+        self.round = 0  # see `WaitingLine`
+        self._half_life = half_life
+        self._used = 0.0
+        self._at = 0.0
+
+    def usage(self, now: float) -> float:
+        """What it has used, halved every half-life."""
+        return self._used * exp2(min(self._at - now, 0.0) / self._half_life)
+
+    def charge(self, amount: float, now: float) -> None:
+        self._used = self.usage(now) + amount
+        self._at = now
+
+    def served(self) -> float:
+        """Orders siblings as usage over share does, the inverse of Fair Tree's level fairshare.
+
+        All usage decays alike, so on a log scale the order needs no update as time passes.
+        """
+        return log2(self._used / self.share) + self._at / self._half_life if self._used else -inf
+
+
+class Org(Account):
+    __slots__ = ("has_team_shares", "name", "own", "reserved", "stated_share", "teams")
+
+    def __init__(
+        self, name: str, share: Decimal, teams: Mapping[str, Decimal | None], half_life: float
+    ) -> None:
+        super().__init__(float(share), half_life)
+        self.name = name
+        self.stated_share = share
+        self.reserved = 0
+        self.own = 0  # reserved slots in use
+        stated = [share for share in teams.values() if share is not None]
+        self.has_team_shares = bool(stated)
+        # Teams without a share split what the others leave.
+        rest = (1 - sum(stated)) / max(1, len(teams) - len(stated)) if stated else 1
+        self.teams = {
+            team: Account(float(rest if share is None else share), half_life)
+            for team, share in teams.items()
+        }
+
+
+Path = tuple[Org, Account, Account]  # organisation, team, key
+
+
+class Accounts:
+    def __init__(self, policy: Policy) -> None:
+        self._half_life = policy.half_life
+        self.orgs = {
+            name: Org(name, share, policy.team_shares.get(name, {}), policy.half_life)
+            for name, share in policy.shares.items()
+        }
+        self._paths: dict[tuple[str, str, str], Path] = {}
+
+    def path(self, org_name: str, team_name: str, key: str) -> Path:
+        """Whoever the policy does not name gets an account with no share."""
+        if (path := self._paths.get((org_name, team_name, key))) is None:
+            half_life = self._half_life
+            org = self.orgs.setdefault(org_name, Org(org_name, Decimal(0), {}, half_life))
+            team = org.teams.setdefault(team_name, Account(not org.has_team_shares, half_life))
+            path = self._paths[org_name, team_name, key] = (org, team, Account(1, half_life))
+        return path
+
+    def rank(self, org: Org) -> int:
+        """0 for the organisations that have used least for their share."""
+        own = org.served()
+        ahead = {level for other in self.orgs.values() if (level := other.served()) < own}
+        return min(len(ahead), MAX_RANK)
+
+    def level_fairshare(self, org: Org, now: float) -> float | None:
+        usage = org.usage(now)
+        if not usage:
+            return None
+        share = org.share / sum(other.share for other in self.orgs.values())
+        return share * sum(other.usage(now) for other in self.orgs.values()) / usage

@@ -1,0 +1,136 @@
+"""The requests that wait for a pool, and whose turn it is.
+
+- Organisations go by Fair Tree: least used for its share first. So do teams that have shares.
+- Among teams without shares, one that has nothing running goes first; then Fair Tree.
+- Keys go by fewest in flight, then interactive before batch, then least used.
+- A key's own requests go interactive before batch, then by arrival.
+
+With few slots, a key that floods has nothing in flight at the very moment its slot frees, and
+low past usage would let it win every time. So equals also take turns, in rounds: who was served
+in this round goes after those who were not.
+"""
+
+from collections import OrderedDict
+
+from fairgate.fairshare.accounts import Account, Org, Path
+from fairgate.fairshare.ranking import Rank, Ranking
+from fairgate.fairshare.ticket import Ticket
+
+
+class _Level:
+    """The children of one account that have waiters."""
+
+    def __init__(self) -> None:
+        self.children: Ranking[Account] = Ranking()
+        self.round = 0
+
+    def join(self, child: Account) -> None:
+        if child not in self.children:
+            child.round = max(child.round, self.round + bool(child.in_flight))
+
+    def serve(self, child: Account) -> None:
+        self.round = max(self.round, child.round)
+        child.round = self.round + 1
+
+
+class _Requests:
+    """One key's waiters."""
+
+    def __init__(self) -> None:
+        self.interactive: OrderedDict[Ticket, None] = OrderedDict()
+        self.batch: OrderedDict[Ticket, None] = OrderedDict()
+        self.size = 0
+
+    def of_class(self, ticket: Ticket) -> "OrderedDict[Ticket, None]":
+        return self.batch if ticket.ask.batch else self.interactive
+
+
+class WaitingLine:
+    def __init__(self) -> None:
+        self.tickets: OrderedDict[str, Ticket] = OrderedDict()  # oldest first
+        self.size = 0
+        self.by_org: dict[Org, int] = {}
+        self._orgs: Ranking[Org] = Ranking()
+        self._levels: dict[Account, _Level] = {}
+        self._requests: dict[Account, _Requests] = {}
+        self._most_requests: Ranking[Account] = Ranking()
+        self._most_bytes: Ranking[Account] = Ranking()
+
+    def add(self, ticket: Ticket) -> None:
+        org, team, key = ticket.path
+        for parent, child in ((org, team), (team, key)):
+            if parent not in self._levels:
+                self._levels[parent] = _Level()
+            self._levels[parent].join(child)
+        if key not in self._requests:
+            self._requests[key] = _Requests()
+        requests = self._requests[key].of_class(ticket)
+        requests[ticket] = None
+        requests.move_to_end(ticket, last=not ticket.ask.resumed)
+        self.tickets[ticket.ask.id] = ticket
+        self._recount(ticket, 1)
+
+    def remove(self, ticket: Ticket) -> None:
+        del self._requests[ticket.path[2]].of_class(ticket)[ticket]
+        del self.tickets[ticket.ask.id]
+        self._recount(ticket, -1)
+
+    def take(self, org: Org | None = None) -> Ticket:
+        """Removes the request whose turn it is, in the whole pool or in one organisation."""
+        teams = self._levels[org or self._orgs.first()]
+        team = teams.children.first()
+        key = self._levels[team].children.first()
+        teams.serve(team)
+        self._levels[team].serve(key)
+        ticket = next(iter(self._requests[key].interactive or self._requests[key].batch))
+        self.remove(ticket)
+        return ticket
+
+    def oldest(self) -> Ticket:
+        return next(iter(self.tickets.values()))
+
+    def most_dispensable(self, *, by_bytes: bool) -> Ticket:
+        """The newest request of the key that has the most waiting."""
+        requests = self._requests[(self._most_bytes if by_bytes else self._most_requests).first()]
+        return next(reversed(requests.batch or requests.interactive))
+
+    def reorder(self, path: Path) -> None:
+        """Call when what these accounts hold, have used or have waiting has changed."""
+        org, team, key = path
+        if org not in self._levels:
+            return
+        teams, keys = self._levels[org].children, self._levels.get(team)
+        if keys and (requests := self._requests.get(key)):
+            rank = (key.in_flight, not requests.interactive, key.round, key.served())
+            keys.children.put(key, rank)
+        elif keys:
+            keys.children.discard(key)
+        if keys and keys.children:
+            turn = () if org.has_team_shares else (1, 0) if team.in_flight else (0, team.round)
+            teams.put(team, (*turn, *_fair_tree(team)))
+        else:
+            teams.discard(team)
+        if teams:
+            self._orgs.put(org, _fair_tree(org))
+        else:
+            self._orgs.discard(org)
+
+    def _recount(self, ticket: Ticket, change: int) -> None:
+        org, _, key = ticket.path
+        requests = self._requests[key]
+        requests.size += change * ticket.ask.size
+        self.size += change * ticket.ask.size
+        self.by_org[org] = self.by_org.get(org, 0) + change
+        if count := len(requests.interactive) + len(requests.batch):
+            self._most_requests.put(key, (-count, -ticket.since))
+            self._most_bytes.put(key, (-requests.size, -ticket.since))
+        else:
+            del self._requests[key]
+            self._most_requests.discard(key)
+            self._most_bytes.discard(key)
+        self.reorder(ticket.path)
+
+
+def _fair_tree(account: Account) -> Rank:
+    # Usage is charged when a request ends, so newcomers tie on it for a while.
+    return account.served(), account.in_flight / account.share

@@ -1,0 +1,46 @@
+"""Keeping the start of a prompt the same from one turn to the next, so that caches hit."""
+
+from fairgate.wire.json import Object
+
+# Claude Code opens its system prompt with this line, and it can differ on every request.
+_BILLING_LINE = "x-anthropic-billing-header"
+# In the order in which an engine reads them.
+_PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
+
+
+def with_stable_prefix(fields: Object) -> Object:
+    """The same request with its prompt first, less what only Anthropic's servers read."""
+    _drop_billing_line(fields, "system")
+    messages = fields.get("messages")
+    first = messages[0] if isinstance(messages, list) and messages else None
+    if isinstance(first, dict) and first.get("role") == "system":
+        _drop_billing_line(first, "content")
+    for name in ("tools", "system", "messages"):
+        _drop_cache_markers(fields.get(name))
+    return {name: fields[name] for name in _PROMPT_FIELDS if name in fields} | fields
+
+
+def _drop_billing_line(holder: Object, name: str) -> None:
+    content = holder.get(name)
+    if isinstance(content, str):
+        holder[name] = _without_billing_line(content)
+    elif isinstance(content, list) and content and isinstance(content[0], dict):
+        text = content[0].get("text")
+        if isinstance(text, str) and text.startswith(_BILLING_LINE):
+            content[0]["text"] = _without_billing_line(text)
+            if not content[0]["text"]:
+                holder[name] = content[1:] or ""
+
+
+def _without_billing_line(text: str) -> str:
+    return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_LINE) else text
+
+
+def _drop_cache_markers(blocks: object) -> None:
+    # Agents move the markers along with each turn.
+    if type(blocks) is list:
+        for block in blocks:
+            if type(block) is dict:
+                block.pop("cache_control", None)
+                if type(content := block.get("content")) is list:
+                    _drop_cache_markers(content)
