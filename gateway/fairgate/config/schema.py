@@ -17,12 +17,18 @@ MIB = 1024 * KIB
 Seconds = NewType("Seconds", float)
 # http or https, with no credentials, query or fragment. A trailing "/" or "/v1" is removed.
 BaseUrl = NewType("BaseUrl", str)
+# As a base URL, but with any path and query, and kept as written.
+Url = NewType("Url", str)
+# An IPv4 or IPv6 network in its canonical form. A bare address stands for itself.
+Cidr = NewType("Cidr", str)
+
+LOOPBACK = (Cidr("127.0.0.0/8"), Cidr("::1/128"))
 
 
 class SecretRef(Struct, frozen=True):
-    """Where a secret is: an absolute path or the name of an environment variable."""
+    """Where a secret is: an absolute path, an environment variable or a field in Vault."""
 
-    kind: Literal["file", "env"]
+    kind: Literal["file", "env", "vault"]
     target: str
 
 
@@ -84,6 +90,18 @@ class Upstream(Block, frozen=True, kw_only=True):
         return self.base_url if self.ca_file is None else f"{self.base_url} {self.ca_file}"
 
 
+class Discover(Block, frozen=True, kw_only=True):
+    """Upstreams that come and go: the files of a folder, or the addresses of a DNS name."""
+
+    folder: Path | None = None
+    dns: BaseUrl | None = None
+    networks: tuple[Cidr, ...]
+    capacity: Annotated[int, Meta(ge=1, le=1_048_576)] | None = None  # of each upstream
+    interval: Seconds = Seconds(5)
+    kind: Literal["vllm", "openai"] = "vllm"
+    ca_file: Path | None = None
+
+
 class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
     name: str
     upstream_model: str | None = None
@@ -94,15 +112,18 @@ class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
     media_hosts: tuple[str, ...] = ()
     cost: Cost | None = None
     upstream: tuple[Upstream, ...] = ()
+    discover: Discover | None = None
 
 
 class Store(Block, frozen=True, kw_only=True):
     kind: Literal["sqlite", "memory", "postgres"] = "sqlite"
     dsn_file: SecretRef | None = None
-    # Both apply when the journal cannot be written: how many records may wait in memory, and
-    # whether requests are refused once that many do.
+    # How many records may wait in memory while the journal cannot be written.
     queue_size: Annotated[int, Meta(ge=1, le=10_000_000)] = 100_000
+    # Whether requests are refused once that many do, or once budgets are three refreshes old.
     fail_closed: bool = True
+    budget_refresh: Seconds = Seconds(10)
+    usage_retention: Seconds | None = None
     batch_size: Annotated[int, Meta(ge=1, le=100_000)] = 2000
 
 
@@ -137,6 +158,60 @@ class Tls(Block, frozen=True, kw_only=True):
     key_file: Path
 
 
+class Policy(Block, frozen=True, kw_only=True):
+    name: str
+    teams: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    require_tags: bool = False
+    max_body_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] | None = None
+    max_response_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] | None = None
+
+
+class Tags(Block, frozen=True, kw_only=True):
+    header: str = "X-Fairgate-Tags"
+    allowed: tuple[str, ...] = ()
+
+
+class Access(Block, frozen=True, kw_only=True):
+    allow: tuple[Cidr, ...]
+
+
+class Routes(Block, frozen=True, kw_only=True):
+    """Absent: inference and admin answer everyone; metrics and healthz answer loopback."""
+
+    inference: Access | None = None
+    admin: Access | None = None
+    metrics: Access | None = None
+    healthz: Access | None = None
+
+
+class Vault(Block, frozen=True, kw_only=True):
+    address: BaseUrl
+    token_file: SecretRef
+    ca_file: Path | None = None
+    namespace: str | None = None
+    cache_ttl: Seconds = Seconds(300)
+
+
+class KeyRotation(Block, frozen=True, kw_only=True):
+    vault_prefix: str
+    check_interval: Seconds = Seconds(3600)
+
+
+class Smtp(Block, frozen=True, kw_only=True, rename={"from_": "from"}):
+    server: Address
+    from_: str
+    to: tuple[str, ...]
+    username: str | None = None
+    password_file: SecretRef | None = None
+
+
+class Alerts(Block, frozen=True, kw_only=True):
+    webhook_url: Url | None = None
+    webhook_token_file: SecretRef | None = None
+    smtp: Smtp | None = None
+
+
 class Config(Block, frozen=True, kw_only=True):
     listen: Address = Address("127.0.0.1", 8080)
     state_dir: Path = Path(".fairgate")
@@ -147,7 +222,20 @@ class Config(Block, frozen=True, kw_only=True):
     retries: Annotated[int, Meta(ge=0, le=10)] = 2
     key_cache_ttl: Seconds = Seconds(30)
     auth_failures_per_minute: Annotated[int, Meta(ge=0, le=10_000)] = 60
+    trusted_proxies: tuple[Cidr, ...] = ()
+    # For every key; zero is no limit. A key's own `rpm` replaces the first two.
+    rate_limit_rpm: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    rate_limit_burst: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    budget_usd_daily: Decimal = Decimal(0)
+    budget_tokens_daily: Annotated[int, Meta(ge=0, le=10**15)] = 0
+    # The most output tokens of one sequence that a request holds against its budgets.
+    budget_hold_tokens: Annotated[int, Meta(ge=1, le=10**7)] = 4096
     tls: Tls | None = None
+    routes: Routes = Routes()
+    tags: Tags = Tags()
+    vault: Vault | None = None
+    key_rotation: KeyRotation | None = None
+    alerts: Alerts | None = None
     store: Store = Store()
     fairshare: FairShare = FairShare()
     limits: Limits = Limits()
@@ -155,3 +243,4 @@ class Config(Block, frozen=True, kw_only=True):
     org: tuple[Org, ...] = ()
     pool: tuple[Pool, ...] = ()
     model: tuple[Model, ...] = ()
+    policy: tuple[Policy, ...] = ()

@@ -10,9 +10,8 @@ from time import time
 
 from fairgate.accounting.ledger import Ledger
 from fairgate.accounting.shares import load_share_usage
-from fairgate.admin.desk import Desk
-from fairgate.admin.keys import add_key_routes
-from fairgate.admin.reports import add_report_routes
+from fairgate.admin.backend import Backend
+from fairgate.admin.routes import add_admin_routes
 from fairgate.admission.leases import Admission
 from fairgate.admission.local import LocalAdmission
 from fairgate.config.schema import Config
@@ -74,9 +73,8 @@ async def run_gateway(config: Config) -> AsyncIterator[Gateway]:
 
         app = create_app("fairgate", config.limits)
         add_inference_routes(app, pipeline, catalog, authenticator)
-        desk = Desk(app, authenticator)
-        add_key_routes(desk, keys, authenticator)
-        add_report_routes(desk, db, ledger, admission)
+        backend = Backend(lambda: config, db, ledger, admission, authenticator, keys)
+        add_admin_routes(app, backend)
         token = read_secret(config.metrics_token_file) if config.metrics_token_file else None
         monitoring.add_monitoring_routes(app, metrics, ledger, authenticator, token)
 

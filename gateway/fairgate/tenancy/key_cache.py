@@ -32,6 +32,14 @@ class Caller(Struct, frozen=True, gc=False):
     org: str
     team: str
     batch: bool = False
+    project: str = ""
+    user_id: str = ""  # of the key's owner
+    tags: tuple[str, ...] = ()
+    policy: str = ""  # the key's own
+    models: frozenset[str] = frozenset()  # the team's list; empty allows all
+    rpm: int = 0  # zero is no limit
+    tpm: int = 0
+    max_inflight: int = 0
 
 
 class Entry(Struct, gc=False):
