@@ -2,7 +2,7 @@
 
 In order of weight, a request prefers an engine that is healthy, has not failed it yet, is not
 cooling down, and has room for it. Among those it takes the one with the longest part of its
-prompt, unless that one is clearly busier than the rest; then the least busy.
+prompt, unless that part is slight or that engine clearly busier than the rest; then the least busy.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,11 +11,14 @@ from itertools import count
 from math import ceil, floor, inf
 
 from fairgate.fairshare.messages import Ask
-from fairgate.fairshare.prefixes import PrefixMemory
+from fairgate.fairshare.prefixes import PrefixMemory, covered_bytes
 
 # An engine is clearly busier above this many times the mean load, plus the slack.
 BUSY_FACTOR = 1.25
 BUSY_SLACK = 2
+# A match of less of the prompt saves little. Following it would keep all new conversations on the
+# engines that have seen their common opening, and leave the others' caches empty.
+SLIGHT_MATCH = 0.1
 
 
 class Engine:
@@ -96,4 +99,7 @@ def _best(engines: list[Engine], marks: list[int] | list[tuple[bool, bool, bool]
 def _holding_most(ask: Ask, engines: list[Engine], peers: list[Engine]) -> list[Engine]:
     mean = sum(peer.load for peer in peers) / sum(peer.size for peer in peers)
     calm = [e for e in engines if e.load <= BUSY_FACTOR * mean * e.size + BUSY_SLACK]
-    return _best(calm, [-engine.prefixes.match(ask.prefix) for engine in calm]) if calm else engines
+    matches = [engine.prefixes.match(ask.prefix) for engine in calm]
+    if covered_bytes(max(matches, default=0)) < SLIGHT_MATCH * covered_bytes(len(ask.prefix)):
+        return engines
+    return _best(calm, [-match for match in matches])

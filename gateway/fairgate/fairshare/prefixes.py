@@ -3,24 +3,32 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import pairwise
 from zlib import crc32
 
 MAX_REMEMBERED_BLOCKS = 32_768
 MIN_BLOCK_BYTES = 256
 
+# Where the first n blocks end. Blocks grow with their offset, so a match is known to 6% and
+# 32 MB is under 200 hashes.
+_ENDS = [0]
+while _ENDS[-1] < 2**32:
+    _ENDS.append(_ENDS[-1] + max(MIN_BLOCK_BYTES, _ENDS[-1] // 16))
+
 
 def prefix_hashes(seed: str, prompt: bytes) -> tuple[int, ...]:
-    """One hash per whole block, each covering the seed and everything before it.
-
-    Blocks grow with their offset, so a match is known to 6% and 32 MB is under 200 hashes.
-    """
-    view, hashes = memoryview(prompt), []
-    start, end, value = 0, MIN_BLOCK_BYTES, crc32(seed.encode())
-    while end <= len(prompt):
+    """One hash per whole block, each covering the seed and everything before it."""
+    view, hashes, value = memoryview(prompt), [], crc32(seed.encode())
+    for start, end in pairwise(_ENDS):
+        if end > len(prompt):
+            break
         value = crc32(view[start:end], value)
         hashes.append(value)
-        start, end = end, end + max(MIN_BLOCK_BYTES, end // 16)
     return tuple(hashes)
+
+
+def covered_bytes(blocks: int) -> int:
+    return _ENDS[min(blocks, len(_ENDS) - 1)]
 
 
 class PrefixMemory:
