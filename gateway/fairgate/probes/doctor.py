@@ -1,0 +1,71 @@
+"""Every check on every upstream, one engine at a time, so that only one is ever under load."""
+
+from collections.abc import AsyncIterator
+from contextlib import closing
+
+from msgspec import Struct
+
+from fairgate.config.schema import Config
+from fairgate.probes.access import can_generate, check_access
+from fairgate.probes.caching import check_cache
+from fairgate.probes.engine import Engine
+from fairgate.probes.findings import CHECKS, LOAD_CHECKS, Finding, alike
+from fairgate.probes.scheduling import cancels_instead, check_scheduling
+from fairgate.probes.targets import Bounds, Target, by_engine, list_targets
+
+
+class Examination(Struct, frozen=True):
+    model: str
+    upstream: str
+    url: str
+    checks: list[Finding]
+
+
+class Doctor:
+    def __init__(self, config: Config, bounds: Bounds, *, may_load: bool) -> None:
+        self._config = config
+        self._bounds = bounds
+        self._may_load = may_load
+        self.engines = by_engine(list_targets(config))
+        # By URL: what belongs to an engine is found once, however many models it serves.
+        self._caches: dict[str, list[Finding]] = {}
+        self._schedulers: dict[str, list[Finding]] = {}
+
+    def will_load(self, url: str) -> bool:
+        return self._may_load and any(each.is_vllm and each.pool for each in self.engines[url])
+
+    async def examine(self) -> AsyncIterator[Examination]:
+        for url, targets in self.engines.items():
+            for target in targets:
+                with closing(Engine(target, self._config.limits.connect_timeout)) as engine:
+                    checks = await self._check(engine)
+                yield Examination(target.model.name, target.upstream.name, url, checks)
+
+    async def _check(self, engine: Engine) -> list[Finding]:
+        target = engine.target
+        found = await check_access(engine, self._config.health.path)
+        if not can_generate(found):
+            return found + alike(CHECKS[len(found) :], "skipped", _why_no_more(target, found[-1]))
+        if target.url not in self._caches:
+            isolated = self._config.cache_isolation != "none"
+            self._caches[target.url] = await check_cache(engine, isolated=isolated)
+        return found + self._caches[target.url] + await self._scheduling(engine)
+
+    async def _scheduling(self, engine: Engine) -> list[Finding]:
+        url, pool = engine.target.url, engine.target.pool
+        if pool is None:
+            return alike(LOAD_CHECKS, "skipped", "the model is in no pool")
+        if not self._may_load:
+            return alike(LOAD_CHECKS, "skipped", "--no-load was given")
+        if url not in self._schedulers:
+            self._schedulers[url] = await check_scheduling(engine, self.engines[url], self._bounds)
+        priority, preemption, slots = self._schedulers[url]
+        return [priority, cancels_instead(pool) or preemption, slots]
+
+
+def _why_no_more(target: Target, last: Finding) -> str:
+    if last.status == "skipped":
+        return last.detail
+    if last.status == "failed" or target.is_vllm:
+        return f"the {last.check} check must pass first"
+    return f'kind = "{target.upstream.kind}" gets no salt or priority, and no test request'

@@ -1,0 +1,39 @@
+"""What a check can conclude."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Check = Literal[
+    "health",
+    "key",
+    "model",
+    "generation",
+    "cached_tokens",
+    "salt",
+    "priority",
+    "preemption",
+    "slots",
+]
+Status = Literal["ok", "warning", "failed", "unknown", "skipped"]
+
+CHECKS: tuple[Check, ...] = get_args(Check)
+CACHE_CHECKS: tuple[Check, ...] = ("cached_tokens", "salt")
+LOAD_CHECKS: tuple[Check, ...] = ("priority", "preemption", "slots")
+
+POLICY_FIX = "Start vLLM with --scheduling-policy priority."
+
+
+class Finding(Struct, frozen=True):
+    check: Check
+    status: Status
+    detail: str
+    fix: str | None = None
+
+
+def alike(checks: tuple[Check, ...], status: Status, detail: str) -> list[Finding]:
+    return [Finding(check, status, detail) for check in checks]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

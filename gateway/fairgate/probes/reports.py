@@ -1,0 +1,91 @@
+"""Results as text for a terminal. Colours are dropped when the output is not one."""
+
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+
+from click import style
+
+from fairgate.probes.calibration import EngineCapacity, PoolCapacity
+from fairgate.probes.capacity import Cause
+from fairgate.probes.doctor import Examination
+from fairgate.probes.findings import Status, counted
+
+_STATUSES: dict[Status, tuple[str, str | None]] = {
+    "ok": ("ok", "green"),
+    "warning": ("warning", "yellow"),
+    "failed": ("FAILED", "red"),
+    "unknown": ("unknown", "yellow"),
+    "skipped": ("skipped", None),
+}
+_LIMITS: dict[Cause, str] = {
+    "slots": "its slots (--max-num-seqs) were the limit",
+    "kv_blocks": "its KV blocks were the limit",
+    "prefill": "answers ended as fast as it read prompts; longer answers may reach more",
+    "none": "it met no limit, so it holds at least that; raise --max-concurrency",
+}
+_FIX_INDENT = " " * 11
+
+
+def examination_lines(examination: Examination) -> Iterator[str]:
+    names = f"model {_quoted(examination.model)}, upstream {_quoted(examination.upstream)}"
+    yield style(f"{names} ({examination.url})", bold=True)
+    # Checks that share one reason share one line.
+    groups = groupby(examination.checks, lambda each: (each.status, each.detail, each.fix))
+    for (status, detail, fix), findings in groups:
+        word, colour = _STATUSES[status]
+        checks = ", ".join(finding.check.replace("_", " ") for finding in findings)
+        doubt = "could not tell: " if status == "unknown" else ""
+        yield f"  {style(f'{word:<8}', fg=colour)} {checks}: {doubt}{detail}"
+        if fix:
+            lines = textwrap.wrap(f"Fix: {fix}", 88, break_on_hyphens=False, break_long_words=False)
+            yield from (_FIX_INDENT + line for line in lines)
+    yield ""
+
+
+def summary(examinations: list[Examination]) -> str:
+    tally = Counter(finding.status for each in examinations for finding in each.checks)
+    return (
+        f"{counted(len(examinations), 'upstream')}: {tally['ok']} ok, "
+        f"{counted(tally['warning'], 'warning')}, {tally['failed']} failed, "
+        f"{tally['unknown']} unknown, {tally['skipped']} skipped"
+    )
+
+
+def pool_lines(pool: PoolCapacity) -> Iterator[str]:
+    yield style(f"pool {_quoted(pool.pool)} (capacity is now {pool.configured})", bold=True)
+    for engine in pool.engines:
+        yield f"  {engine.url}: {_outcome(engine)}"
+        if engine.other_pools:
+            others = ", ".join(map(_quoted, engine.other_pools))
+            yield f"    It also serves {others}: divide its figure between the pools."
+    yield ""
+    if pool.capacity is None:
+        yield "The pool has no figure until all its engines are measured."
+    else:
+        yield from _settings(pool)
+    yield ""
+
+
+def _outcome(engine: EngineCapacity) -> str:
+    if engine.capacity is None or engine.limit is None:
+        return f"{style('not measured', fg='red')}: {engine.problem}"
+    return f"{counted(engine.capacity, 'request')} at once; {_LIMITS[engine.limit]}"
+
+
+def _settings(pool: PoolCapacity) -> Iterator[str]:
+    yield f"# in pool {_quoted(pool.pool)}"
+    yield f"capacity = {pool.capacity}"
+    unequal = len({engine.capacity for engine in pool.engines}) > 1
+    # A figure that is already stated would skew equal parts if it were left as it is.
+    if unequal or any(use.stated for engine in pool.engines for use in engine.upstreams):
+        for engine in pool.engines:
+            for use in engine.upstreams:
+                yield f"# in model {_quoted(use.model)}, upstream {_quoted(use.upstream)}"
+                yield f"capacity = {engine.capacity}"
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
