@@ -1,0 +1,176 @@
+"""Drives a scheduler as vLLM's engine loop does, with a formula in place of the model.
+
+The scheduler comes from `standin` or from `genuine`. This module also runs in vLLM's own
+environment, so it imports only the standard library.
+"""
+
+import importlib.util
+import itertools
+import logging
+import random
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[3] / "deploy" / "vllm" / "fairgate_scheduler.py"
+_spec = importlib.util.spec_from_file_location("fairgate_scheduler", SOURCE)
+plugin = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(plugin)
+
+BLOCK = 16
+OWNER, BORROWER = 0, 10
+
+
+@dataclass(frozen=True)
+class Setup:
+    slots: int = 4
+    blocks: int = 100
+    budget: int = 512  # tokens in a step
+    chunk: int = 0  # the most tokens of one prompt in a step
+    chunked: bool = True
+    watermark: float = 0
+    loras: int = 0
+    overlap: bool = False  # asynchronous scheduling
+    policy: str = "priority"
+    # The stand-in has neither of these.
+    drafts: int = 0
+    second_cache: str = ""
+
+
+@dataclass
+class Step:
+    paused: list  # by the class
+    preempted: list  # by vLLM itself
+    started: list
+    tokens: dict
+
+
+@dataclass
+class Job:
+    name: str
+    priority: int
+    prompt: list
+    length: int
+    lora: int = 0
+    said: list = field(default_factory=list)
+
+
+def token_at(position):
+    return 1000 + position
+
+
+class Rig:
+    def __init__(self, backend, setup):
+        self.backend, self.setup = backend, setup
+        self.scheduler = plugin.FairgateScheduler(**backend.arguments(setup))
+        self.jobs, self.requests = {}, {}
+        self._in_flight = deque()
+
+    def submit(self, name, priority, prompt=8, length=200, lora=0):
+        """A prompt is its tokens, or the length of one that shares nothing."""
+        if isinstance(prompt, int):
+            prompt = [2000 + len(self.jobs)] * prompt
+        job = self.jobs[name] = Job(name, priority, prompt, length, lora)
+        request = self.requests[name] = self.backend.request(job, arrival=len(self.jobs))
+        self.scheduler.add_request(request)
+        return request
+
+    def running(self):
+        return [request.request_id for request in self.scheduler.running]
+
+    def step(self):
+        before = set(self.running())
+        output, paused = self._schedule()
+        tokens = dict(output.num_scheduled_tokens)
+        preempted = sorted(output.preempted_req_ids - set(paused))
+        assert output.preempted_req_ids >= set(paused), "the workers must hear of it"
+        self._in_flight.append((output, {name: self._sample(name, output) for name in tokens}))
+        while len(self._in_flight) > self.setup.overlap:
+            for name, said in self.backend.deliver(self.scheduler, *self._in_flight.popleft()):
+                self.jobs[name].said += said
+        return Step(paused, preempted, [name for name in tokens if name not in before], tokens)
+
+    def run(self, steps):
+        return [self.step() for _ in range(steps)]
+
+    def _schedule(self):
+        paused = []
+
+        def note(record):
+            if record.levelno == logging.DEBUG:
+                paused.append(record.args[0])
+            return record.levelno > logging.DEBUG
+
+        level = plugin.logger.level
+        plugin.logger.setLevel(logging.DEBUG)
+        plugin.logger.addFilter(note)
+        try:
+            return self.scheduler.schedule(False), sorted(paused)
+        finally:
+            plugin.logger.removeFilter(note)
+            plugin.logger.setLevel(level)
+
+    def _sample(self, name, output):
+        """The token that follows what was computed. Every draft is accepted."""
+        request = self.requests[name]
+        if request.is_prefill_chunk:
+            return []
+        end = request.num_computed_tokens
+        drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+        return [token_at(position) for position in range(end - drafts, end + 1)]
+
+
+def arrivals(seed, setup):
+    """For each step, the requests that come: a flow of borrowers, and bursts of owners."""
+    dice = random.Random(seed)
+    for step in range(120):
+        priorities = [dice.choice([10, 11, 20, 31])] * (dice.random() < 0.3)
+        priorities += [dice.choice([0, 1])] * dice.choice([0] * 30 + [1, 1, 2, 4])
+        shared = [dice.randrange(3)] * dice.choice([0, 0, 40, 70])
+        yield [
+            {
+                "name": f"{step}-{number}",
+                "priority": priority,
+                "prompt": shared + [dice.randrange(3, 999)] * dice.randint(1, 120),
+                "length": dice.randint(1, 50),
+                "lora": dice.randrange(4) if setup.loras else 0,
+            }
+            for number, priority in enumerate(priorities)
+        ]
+
+
+def replay(rig, seed):
+    """Runs a random load to its end, and checks what must hold for any load."""
+    steps = []
+    for batch in arrivals(seed, rig.setup):
+        for request in batch:
+            rig.submit(**request)
+        steps.append(rig.step())
+    while rig.scheduler.requests:
+        steps.append(rig.step())
+        assert len(steps) < 5000, "some request never ends"
+    for step, following in itertools.pairwise(steps):
+        if step.paused:
+            assert all(rig.jobs[name].priority >= BORROWER for name in step.paused)
+            # When steps overlap, part of the room can come from a request that is just ending.
+            started = step.started or (following.started if rig.setup.overlap else [])
+            assert started, "a borrower paused for nothing"
+            assert all(rig.jobs[name].priority < BORROWER for name in started)
+    for job in rig.jobs.values():
+        assert job.said == [token_at(len(job.prompt) + index) for index in range(job.length)]
+    assert rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == rig.setup.blocks
+    assert "Reclaimer" in rig.scheduler.schedule.__qualname__, "it switched itself off"
+    return steps
+
+
+# What the stand-in can do as well as vLLM.
+SETUPS = {
+    "slots": Setup(slots=4, blocks=200),
+    "blocks": Setup(slots=32, blocks=36),
+    "both, overlapped": Setup(slots=5, blocks=36, overlap=True),
+    "small budget": Setup(slots=5, blocks=36, budget=64),
+    "small chunks, overlapped": Setup(slots=5, blocks=36, chunk=32, overlap=True),
+    "whole prompts": Setup(slots=5, blocks=36, budget=256, chunked=False),
+    "watermark": Setup(slots=32, blocks=39, watermark=0.1),
+    "LoRA": Setup(slots=4, blocks=36, loras=2),
+}
