@@ -76,7 +76,8 @@ def _outcome(engine: EngineCapacity) -> str:
 
 
 def _settings(pool: PoolCapacity) -> Iterator[str]:
-    yield f"# in pool {_quoted(pool.pool)}"
+    exact = all(engine.limit in ("slots", "kv_blocks") for engine in pool.engines)
+    yield f"# in pool {_quoted(pool.pool)}" + ("" if exact else " (a lower bound)")
     yield f"capacity = {pool.capacity}"
     unequal = len({engine.capacity for engine in pool.engines}) > 1
     # A figure that is already stated would skew equal parts if it were left as it is.
