@@ -5,12 +5,20 @@ import pytest
 from fairgate.config import schema
 from fairgate.store import open_database
 from tests.support.postgres import Postgres, find_postgres
+from tests.support.vault import Vault, find_vault
 
 
 @pytest.fixture(scope="session")
 def postgres():
     """A test that stops this server starts it again before it ends."""
     with Postgres(find_postgres()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def vault():
+    """Shared by all tests, so each keeps to paths of its own."""
+    with Vault(find_vault()) as server:
         yield server
 
 

@@ -1,14 +1,18 @@
 """Rules that a field's type cannot state. They read nothing but the configuration."""
 
 from collections.abc import Iterable
+from decimal import Decimal
 from fractions import Fraction
 
+from fairgate.config.alert_checks import check_alerts
 from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.fields import walk_values
 from fairgate.config.findings import Findings
 from fairgate.config.hcl.arithmetic import as_decimal
 from fairgate.config.names import MODEL_NAME_RULE, NAME_PATTERN, NAME_RULE, is_model_name
 from fairgate.config.pool_checks import check_pools
-from fairgate.config.schema import Config, Model, Org, Pool, Team, Upstream
+from fairgate.config.request_checks import check_requests
+from fairgate.config.schema import Config, Cost, Discover, Model, Org, Policy, Pool, Team, Upstream
 from fairgate.config.values import (
     is_host,
     is_host_name,
@@ -16,6 +20,11 @@ from fairgate.config.values import (
     is_url_path,
     split_port,
 )
+from fairgate.config.vault_checks import check_vault
+
+# One unit a token. A request's cost is stored in 64 bits, which hold about 9 million units.
+MAX_PRICE = 1_000_000
+MIN_RETENTION_HOURS = 24
 
 # A client that could set one of these would escape its share, its isolation or its bill.
 GATEWAY_FIELDS = frozenset(
@@ -52,11 +61,14 @@ def check(config: Config, findings: Findings) -> None:
     _cache_salt(config, findings)
     _store(config, findings)
     _health(config, findings)
+    check_requests(config, findings)
+    check_vault(config, findings)
+    check_alerts(config, findings)
     _omissions(config, findings)
 
 
 def _names(config: Config, findings: Findings) -> None:
-    named: list[Org | Team | Pool | Upstream] = [*config.org, *config.pool]
+    named: list[Org | Team | Pool | Policy | Upstream] = [*config.org, *config.pool, *config.policy]
     named += (team for org in config.org for team in org.team)
     named += (upstream for model in config.model for upstream in model.upstream)
     for block in named:
@@ -98,9 +110,14 @@ def _model(model: Model, findings: Findings) -> None:
         findings.error(model, "name", f"invalid model name: use {MODEL_NAME_RULE}")
     if model.upstream_model is not None and not is_model_name(model.upstream_model):
         findings.error(model, "upstream_model", f"upstream_model: use {MODEL_NAME_RULE}")
-    if not model.upstream:
+    if model.cost is not None:
+        _prices(model.cost, findings)
+    if model.discover is not None:
+        _discover(model.discover, findings)
+    elif not model.upstream and findings.sure(model, "discover"):
         example = 'upstream "NAME" { base_url = "http://HOST:8000" }'
-        findings.error(model, "upstream", f"a model needs at least one upstream: {example}")
+        message = f"a model needs at least one upstream: {example}, or a discover block"
+        findings.error(model, "upstream", message)
     for index, name in enumerate(model.extra_fields):
         if name in GATEWAY_FIELDS:
             message = f"extra_fields: the gateway controls {quote(name)}; clients cannot set it"
@@ -110,6 +127,24 @@ def _model(model: Model, findings: Findings) -> None:
             forms = '"cdn.example.org", "*.example.org", "192.0.2.7:8443" or "[2001:db8::7]"'
             message = f"media_hosts: expected a host with no scheme or path, like {forms}"
             findings.error(model, "media_hosts", message, item=index)
+
+
+def _prices(cost: Cost, findings: Findings) -> None:
+    for _, field, price in walk_values(cost):
+        if isinstance(price, Decimal) and price > MAX_PRICE:
+            message = f"{field.key}: must be at most {MAX_PRICE}, which is one unit for each token"
+            findings.error(cost, field.name, message)
+
+
+def _discover(discover: Discover, findings: Findings) -> None:
+    if findings.sure(discover, "folder", "dns"):
+        if discover.folder is None and discover.dns is None:
+            findings.error(discover, "folder", "the discover block needs folder or dns")
+        if discover.folder is not None and discover.dns is not None:
+            findings.error(discover, "dns", "the discover block takes folder or dns, not both")
+    if not discover.networks:
+        message = 'networks: list those that an upstream may be in, like ["10.20.0.0/16"]'
+        findings.error(discover, "networks", message)
 
 
 def _is_media_host(text: str) -> bool:
@@ -158,6 +193,9 @@ def _cache_salt(config: Config, findings: Findings) -> None:
 
 def _store(config: Config, findings: Findings) -> None:
     store = config.store
+    if store.usage_retention is not None and store.usage_retention < MIN_RETENTION_HOURS * 3600:
+        message = f'usage_retention: must be at least "{MIN_RETENTION_HOURS}h"'
+        findings.error(store, "usage_retention", message)
     if not findings.sure(store, "kind", "dsn_file"):
         return
     if store.kind == "postgres" and store.dsn_file is None:

@@ -14,7 +14,7 @@ from fairgate.config.diagnostics import Report, did_you_mean, either, quote
 from fairgate.config.fields import unwrap
 from fairgate.config.hcl.arithmetic import as_bool, as_decimal, as_number
 from fairgate.config.hcl.nodes import Data, Value, describe
-from fairgate.config.schema import Address, BaseUrl, Seconds, SecretRef
+from fairgate.config.schema import Address, BaseUrl, Cidr, Seconds, SecretRef, Url
 
 # Advice for values that people have good reason to try, by key and value.
 _ADVICE = {
@@ -35,6 +35,8 @@ class Converter:
             Decimal: _amount,
             Seconds: _duration,
             BaseUrl: lambda data: values.parse_base_url(_string(data)),
+            Url: lambda data: values.parse_url(_string(data)),
+            Cidr: lambda data: values.parse_cidr(_string(data)),
             Address: _address,
             Path: lambda data: values.parse_path(_string(data), folder),
             SecretRef: lambda data: values.parse_secret_ref(_string(data), folder),

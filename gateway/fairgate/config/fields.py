@@ -47,6 +47,17 @@ def walk_schema(
             yield from walk_schema(field.block, field.labelled, (*path, field.key))
 
 
+def walk_values(block: Block) -> Iterator[tuple[Block, Field, object]]:
+    """Every value in the block and in those inside it, a list's items one by one."""
+    for field in fields_of(type(block)).values():
+        value = getattr(block, field.name)
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Block):
+                yield from walk_values(item)
+            else:
+                yield block, field, item
+
+
 def unwrap(annotation: Any) -> tuple[Any, list[Meta]]:
     """The type inside `| None` and `Annotated`, and its constraints."""
     origin, arguments = get_origin(annotation), get_args(annotation)

@@ -1,33 +1,53 @@
 """Checks that the secrets and certificates a configuration refers to are there and usable."""
 
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
-from fairgate.config.fields import Field, fields_of
+from msgspec import structs
+
+from fairgate.config.fields import Field, walk_values
 from fairgate.config.findings import Findings
-from fairgate.config.schema import MIB, Block, Config, SecretRef, Tls
+from fairgate.config.schema import MIB, Block, Config, SecretRef, Tls, Vault
 from fairgate.config.secrets import SecretError, read_secret, read_secret_bytes
 from fairgate.config.text import Unreadable, read_regular
+from fairgate.config.vault.answer import VaultUnavailable
 
 MIN_SALT_KEY_BYTES = 32
 ADVISED_MASTER_KEY_BYTES = 16
 
 _MAX_PEM_BYTES = 4 * MIB
-_SENT_IN_HEADERS = ("master_key_file", "metrics_token_file", "key_file")
+_SENT_IN_HEADERS = (
+    "master_key_file",
+    "metrics_token_file",
+    "key_file",
+    "token_file",
+    "webhook_token_file",
+)
 _CERTIFICATES = ("ca_file", "cert_file")
+
+_Secret = tuple[Block, Field, SecretRef]
 
 
 def check_files(config: Config, findings: Findings) -> None:
+    _check_certificates(config, findings)
+    secrets = [(b, f, ref) for b, f, ref in walk_values(config) if isinstance(ref, SecretRef)]
+    for block, field, ref in secrets:
+        if ref.kind != "vault":
+            _check_secret(block, field, ref, findings)
+    # Last, so that Vault is asked only with an address, a token and a CA file that passed.
+    if config.vault is not None and findings.usable(config.vault):
+        _check_in_vault(config.vault, (s for s in secrets if s[2].kind == "vault"), findings)
+
+
+def _check_certificates(config: Config, findings: Findings) -> None:
     # Hundreds of upstreams can share one bundle, which is slow to load.
     certificate_problem = cache(_certificate_problem)
-    for block, field, value in _settings(config):
+    for block, field, value in walk_values(config):
         problem = None
-        if isinstance(value, SecretRef):
-            problem = _secret_problem(field.key, value)
-        elif isinstance(value, Path) and field.key in _CERTIFICATES:
+        if isinstance(value, Path) and field.key in _CERTIFICATES:
             problem = certificate_problem(value)
         elif isinstance(block, Tls) and isinstance(value, Path):
             problem = _file_problem(value)
@@ -35,45 +55,45 @@ def check_files(config: Config, findings: Findings) -> None:
                 problem = None if certificate_problem(block.cert_file) else _key_problem(block)
         if problem:
             findings.error(block, field.name, f"{field.key}: {problem}")
-    _weak_master_key(config, findings)
 
 
-def _settings(block: Block) -> Iterator[tuple[Block, Field, object]]:
-    """Every value in the configuration, a list's items one by one."""
-    for field in fields_of(type(block)).values():
-        value = getattr(block, field.name)
-        for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, Block):
-                yield from _settings(item)
-            else:
-                yield block, field, item
+def _check_in_vault(vault: Vault, secrets: Iterable[_Secret], findings: Findings) -> None:
+    try:
+        for block, field, ref in secrets:
+            _check_secret(block, field, structs.replace(ref, vault=vault), findings)
+    except VaultUnavailable as error:
+        # One message and one wait, however many references there are.
+        findings.error(vault, "address", str(error))
+
+
+def _check_secret(block: Block, field: Field, ref: SecretRef, findings: Findings) -> None:
+    try:
+        problem = _secret_problem(field.key, ref)
+        is_master = field.key == "master_key_file"
+        if is_master and not problem and len(read_secret(ref)) < ADVISED_MASTER_KEY_BYTES:
+            size = ADVISED_MASTER_KEY_BYTES
+            message = f"the master key is under {size} bytes and could be guessed"
+            findings.warn(block, field.name, message)
+    except VaultUnavailable:
+        raise
+    except SecretError as error:
+        problem = str(error)
+    if problem:
+        findings.error(block, field.name, f"{field.key}: {problem}")
 
 
 def _secret_problem(key: str, ref: SecretRef) -> str | None:
-    try:
-        if key == "cache_salt_key_file":
-            size = len(read_secret_bytes(ref))
-            if size < MIN_SALT_KEY_BYTES:
-                return f"the key has {size} bytes, but needs at least {MIN_SALT_KEY_BYTES}"
-            return None
-        secret = read_secret(ref)
-    except SecretError as error:
-        return str(error)
-    if key in _SENT_IN_HEADERS and not (secret.isascii() and secret.isprintable()):
+    if key == "cache_salt_key_file":
+        size = len(read_secret_bytes(ref))
+        if size < MIN_SALT_KEY_BYTES:
+            return f"the key has {size} bytes, but needs at least {MIN_SALT_KEY_BYTES}"
+        return None
+    secret = read_secret(ref)
+    if secret.isascii() and secret.isprintable():
+        return None
+    if key in _SENT_IN_HEADERS:
         return "the key goes into an HTTP header, so it must be one line of printable ASCII"
-    return None
-
-
-def _weak_master_key(config: Config, findings: Findings) -> None:
-    if not findings.sure(config, "master_key_file"):
-        return
-    try:
-        size = len(read_secret(config.master_key_file))
-    except SecretError:
-        return  # reported with the other secrets
-    if size < ADVISED_MASTER_KEY_BYTES:
-        message = f"the master key is under {ADVISED_MASTER_KEY_BYTES} bytes and could be guessed"
-        findings.warn(config, "master_key_file", message)
+    return "the password must be one line of printable ASCII" if key == "password_file" else None
 
 
 def _file_problem(path: Path) -> str | None:

@@ -19,6 +19,7 @@ class Origin:
     positions: dict[str, int] = field(default_factory=dict)
     item_positions: dict[str, list[int]] = field(default_factory=dict)
     in_doubt: set[str] = field(default_factory=set)
+    refused: bool = False
 
 
 class Findings:
@@ -34,8 +35,14 @@ class Findings:
         """Whether these fields hold what the file means."""
         return self._origin(block).in_doubt.isdisjoint(names)
 
+    def usable(self, block: Block) -> bool:
+        """Whether nothing has been found wrong with the block's own settings so far."""
+        origin = self._origin(block)
+        return not (origin.in_doubt or origin.refused)
+
     def error(self, block: Block, name: str, message: str, *, item: int | None = None) -> None:
         if self.sure(block, name):
+            self._origin(block).refused = True
             self.report.error(self._position(block, name, item), message)
 
     def warn(self, block: Block, name: str, message: str) -> None:

@@ -1,8 +1,9 @@
 """From a file to a checked `Config`: read, parse, decode, check."""
 
 from pathlib import Path
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fairgate.config.checks import check
 from fairgate.config.decode import decode
@@ -10,7 +11,7 @@ from fairgate.config.diagnostics import ConfigError, Diagnostic, Report
 from fairgate.config.file_checks import check_files
 from fairgate.config.findings import Findings
 from fairgate.config.hcl.parse import parse
-from fairgate.config.schema import MIB, Config
+from fairgate.config.schema import MIB, Block, Config, SecretRef, Vault
 from fairgate.config.text import Unreadable, decode_text, encoding_of, read_bounded
 
 MAX_FILE_BYTES = MIB
@@ -22,7 +23,10 @@ class Loaded(Struct, frozen=True):
 
 
 def load_config(path: Path, *, check_secrets: bool = True) -> Loaded:
-    """Raises ConfigError with every error. Without `check_secrets`, no other file is opened."""
+    """Raises ConfigError with every error.
+
+    With `check_secrets` this may wait for Vault; without, it touches nothing but the one file.
+    """
     text = _read(path)
     report = Report(str(path), text)
     file = parse(text, report)
@@ -36,7 +40,21 @@ def load_config(path: Path, *, check_secrets: bool = True) -> Loaded:
         check_files(config, findings)
     if report.errors:
         raise ConfigError(report.errors)
+    if config.vault is not None:
+        config = _bind(config, config.vault)
     return Loaded(config, sorted(report.warnings))
+
+
+def _bind(value: Any, vault: Vault) -> Any:
+    """A copy in which each reference into Vault knows how to reach it."""
+    if isinstance(value, SecretRef) and value.kind == "vault":
+        return structs.replace(value, vault=vault)
+    if isinstance(value, tuple):
+        return tuple(_bind(item, vault) for item in value)
+    if isinstance(value, Block):
+        parts = {name: _bind(part, vault) for name, part in structs.asdict(value).items()}
+        return structs.replace(value, **parts)
+    return value
 
 
 def _read(path: Path) -> str:

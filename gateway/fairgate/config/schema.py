@@ -30,6 +30,8 @@ class SecretRef(Struct, frozen=True):
 
     kind: Literal["file", "env", "vault"]
     target: str
+    # Loading fills this in for the kind "vault", so that a reference is all that a reader needs.
+    vault: "Vault | None" = None
 
 
 class Address(Struct, frozen=True):
@@ -209,6 +211,7 @@ class Smtp(Block, frozen=True, kw_only=True, rename={"from_": "from"}):
 class Alerts(Block, frozen=True, kw_only=True):
     webhook_url: Url | None = None
     webhook_token_file: SecretRef | None = None
+    ca_file: Path | None = None
     smtp: Smtp | None = None
 
 

@@ -1,40 +1,56 @@
 """Reading and making secrets. No message from here contains a secret's value."""
 
 import os
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from secrets import token_urlsafe
 
-from fairgate.config.schema import KIB, SecretRef
-from fairgate.config.text import Unreadable, decode_text, read_regular, reason
+from fairgate.config import vault
+from fairgate.config.local_secrets import (
+    MAX_SECRET_BYTES,
+    SecretError,
+    as_text,
+    bounded,
+    describe,
+    read_local,
+    require_text,
+)
+from fairgate.config.schema import SecretRef
+from fairgate.config.text import reason
 
-MAX_SECRET_BYTES = 64 * KIB
-
-
-class SecretError(Exception):
-    """A secret cannot be read or made."""
+__all__ = [
+    "MAX_SECRET_BYTES",
+    "SecretError",
+    "ensure_secret_file",
+    "forget_cached_secrets",
+    "random_secret",
+    "read_secret",
+    "read_secret_bytes",
+]
 
 
 def read_secret(ref: SecretRef) -> str:
-    """The secret as text, without a byte order mark or the white space around it."""
-    text = _as_text(_read(ref))
-    if text is None:
-        raise SecretError(f"{_describe(ref)} is not text; save it as UTF-8")
-    if not text:
-        raise SecretError(f"{_describe(ref)} is empty")
-    return text
+    """The secret as text, without a byte order mark or the white space around it.
+
+    Any thread may call this. It blocks while Vault is asked, which an event loop must not.
+    """
+    return require_text(_read(ref), ref)
 
 
 def read_secret_bytes(ref: SecretRef) -> bytes:
     """Key material. Text is trimmed like any secret; of a binary file, every byte counts."""
     data = _read(ref)
-    text = _as_text(data)
+    text = as_text(data)
     key = data if text is None else text.encode()
     if not key:
-        raise SecretError(f"{_describe(ref)} is empty")
+        raise SecretError(f"{describe(ref)} is empty")
     return key
+
+
+def forget_cached_secrets() -> None:
+    """Make the next reads ask Vault. Files and variables are never cached."""
+    vault.forget_fields()
 
 
 def random_secret() -> str:
@@ -52,40 +68,13 @@ def ensure_secret_file(path: Path, make: Callable[[], str] = random_secret) -> b
         raise SecretError(f"cannot create {path}: {reason(error)}") from None
 
 
-def _describe(ref: SecretRef) -> str:
-    """People paste the secret itself where its reference belongs, so an odd one is not shown."""
-    if ref.kind == "env":
-        is_name = ref.target.isupper() or ref.target in os.environ
-        return f"environment variable {ref.target}" if is_name else "the environment variable"
-    if os.path.lexists(ref.target) or re.search(r"\.[a-z]{2,8}$", ref.target):
-        return ref.target
-    folder = next(filter(os.path.isdir, Path(ref.target).parents), "/")
-    return f"the file named under {folder} (give a path, not the secret itself)"
-
-
 def _read(ref: SecretRef) -> bytes:
-    if ref.kind == "file":
-        try:
-            return read_regular(Path(ref.target), MAX_SECRET_BYTES)
-        except Unreadable as error:
-            raise SecretError(f"cannot read {_describe(ref)}: {error}") from None
-    if ref.target not in os.environ:
-        raise SecretError(f"{_describe(ref)} is not set")
-    data = os.fsencode(os.environ[ref.target])
-    if len(data) > MAX_SECRET_BYTES:
-        raise SecretError(f"{_describe(ref)} is larger than {MAX_SECRET_BYTES // KIB} KiB")
-    return data
-
-
-def _as_text(data: bytes) -> str | None:
-    try:
-        text = decode_text(data).replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        return None
-    # Random bytes can decode by chance, above all after two that look like a UTF-16 mark.
-    if not all(char.isprintable() or char.isspace() for char in text):
-        return None
-    return text.strip()
+    if ref.kind != "vault":
+        return read_local(ref)
+    if ref.vault is None:
+        raise SecretError(f"cannot read {describe(ref)} without a vault block")
+    field = vault.parse_reference(f"vault:{ref.target}")
+    return bounded(vault.read_field(ref.vault, field).encode(), ref)
 
 
 def _make_private_folders(folder: Path) -> None:

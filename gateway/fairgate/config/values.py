@@ -7,9 +7,10 @@ import ipaddress
 import re
 from decimal import Decimal
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
-from fairgate.config.schema import Address, BaseUrl, Seconds, SecretRef
+from fairgate.config.schema import Address, BaseUrl, Cidr, Seconds, SecretRef, Url
+from fairgate.config.vault.reference import parse_reference
 
 _UNITS = {
     "ns": Decimal("1e-9"),
@@ -28,6 +29,7 @@ _MAX_HOURS = 2_562_047  # what Go's 64 bits of nanoseconds hold
 
 _HOST_LABEL = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?")
 _URL_PATH = re.compile(r"(/([A-Za-z0-9._~!$&'()*+,;=:@-]|%[0-9A-Fa-f]{2})*)*")
+_URL_QUERY = re.compile(r"([A-Za-z0-9._~!$&'()*+,;=:@/?\[\]-]|%[0-9A-Fa-f]{2})*")
 _ENDPOINT = re.compile(r"/v1/(chat/completions|completions|embeddings|messages|responses|models)$")
 _ENV_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -60,9 +62,48 @@ def parse_address(text: str) -> Address:
     return Address(host.strip("[]") or "0.0.0.0", int(port))
 
 
+def parse_cidr(text: str) -> Cidr:
+    """A network in its canonical form. A bare address is a network of one."""
+    address, slash, length = text.partition("/")
+    # ipaddress would also take a zone, and a netmask in place of the length.
+    valid = "%" not in address and (not slash or re.fullmatch(r"[0-9]{1,3}", length))
+    try:
+        interface = ipaddress.ip_interface(text if valid else "")
+    except ValueError:
+        examples = '"10.0.0.0/8", "2001:db8::/32" or "192.0.2.7"'
+        raise ValueError(f"expected a network or an IP address, like {examples}") from None
+    network, host = interface.network, interface.ip
+    if int(host) != int(network.network_address):
+        advice = f'write "{network}" for the network or "{host}" for the one address'
+        raise ValueError(f"the address has bits set after the prefix; {advice}")
+    if host.version == 6 and host.ipv4_mapped is not None:
+        # Clients are compared by their IPv4 address, so the mapped form would match nobody.
+        return Cidr(f"{host.ipv4_mapped}/{network.prefixlen - 96}")
+    return Cidr(str(network))
+
+
 def parse_base_url(text: str) -> BaseUrl:
     """An http or https URL, returned without a trailing "/" or "/v1"."""
-    text = text.strip()
+    url = _split_url(text.strip(), secret_setting="key_file")
+    if "?" in text or "#" in text:
+        raise ValueError("the URL must not have a query or a fragment")
+    path = url.path.rstrip("/")
+    if endpoint := _ENDPOINT.search(path):
+        raise ValueError(f"the URL must name the server, not a route; remove {endpoint[0]}")
+    return BaseUrl(f"{url.scheme}://{url.netloc.lower()}{path.removesuffix('/v1').rstrip('/')}")
+
+
+def parse_url(text: str) -> Url:
+    """An http or https URL with any path and query, returned as written."""
+    url = _split_url(text.strip(), secret_setting="a *_file setting")
+    if "#" in text:
+        raise ValueError("the URL must not have a fragment")
+    if not _URL_QUERY.fullmatch(url.query):
+        raise ValueError("the URL's query has characters that need percent escapes")
+    return Url(text.strip())
+
+
+def _split_url(text: str, *, secret_setting: str) -> SplitResult:
     if not text.lower().startswith(("http://", "https://")):
         raise ValueError('the URL must start with http:// or https://, like "http://gpu01:8000"')
     if not re.fullmatch(r"[!-~]+", text):
@@ -72,20 +113,16 @@ def parse_base_url(text: str) -> BaseUrl:
     except ValueError:
         raise ValueError("the URL has no valid host") from None
     if "@" in url.netloc:
-        raise ValueError("the URL must not hold credentials; refer to the key with key_file")
-    if "?" in text or "#" in text:
-        raise ValueError("the URL must not have a query or a fragment")
+        advice = f"refer to the key with {secret_setting}"
+        raise ValueError(f"the URL must not hold credentials; {advice}")
     host, port = split_port(url.netloc)
     if not is_host(host):
         raise ValueError("the URL has no valid host")
     if port is not None and not (is_port(port) and int(port)):
         raise ValueError("the URL's port must be a number from 1 to 65535")
-    path = url.path.rstrip("/")
-    if not _URL_PATH.fullmatch(path):
+    if not _URL_PATH.fullmatch(url.path):
         raise ValueError("the URL's path has characters that need percent escapes")
-    if endpoint := _ENDPOINT.search(path):
-        raise ValueError(f"the URL must name the server, not a route; remove {endpoint[0]}")
-    return BaseUrl(f"{url.scheme}://{url.netloc.lower()}{path.removesuffix('/v1').rstrip('/')}")
+    return url
 
 
 def parse_path(text: str, folder: Path) -> Path:
@@ -101,9 +138,9 @@ def parse_path(text: str, folder: Path) -> Path:
 
 
 def parse_secret_ref(text: str, folder: Path) -> SecretRef:
-    """A path, `file:PATH` or `env:NAME`."""
+    """A path, `file:PATH`, `env:NAME` or `vault:MOUNT/PATH#FIELD`."""
     if text.startswith("vault:"):
-        raise ValueError("vault: references are not supported; use a path, file:PATH or env:NAME")
+        return SecretRef("vault", str(parse_reference(text)).removeprefix("vault:"))
     if text.startswith("env:"):
         name = text.removeprefix("env:")
         if not _ENV_NAME.fullmatch(name):
@@ -144,6 +181,18 @@ def is_host_name(text: str) -> bool:
 
 def is_url_path(text: str) -> bool:
     return text.startswith("/") and bool(_URL_PATH.fullmatch(text))
+
+
+def is_confidential(url: str) -> bool:
+    """Whether a secret sent there stays off the network, or is encrypted on it."""
+    parts = urlsplit(url)
+    return parts.scheme == "https" or is_loopback(parts.hostname or "")
+
+
+def is_loopback(host: str) -> bool:
+    if ip_version(host) is None:
+        return host.lower() == "localhost"
+    return ipaddress.ip_address(host).is_loopback
 
 
 def ip_version(text: str) -> int | None:

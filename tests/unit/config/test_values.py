@@ -65,7 +65,7 @@ def test_accepted(parse, text, expected):
         (parse_base_url, "http://host:http", "port must be"),
         (parse_base_url, "http://host/a<b", "percent escapes"),
         (parse_base_url, "http://host/v1/chat/completions", "remove /v1/chat/completions"),
-        (parse_ref, "vault:kv/a#b", "not supported"),
+        (parse_ref, "vault:kv#b", "MOUNT/PATH#FIELD"),
         (parse_ref, "env:", "variable's name"),
         (parse_ref, "file:", "empty"),
         (parse_ref, "a\0b", "control character"),
