@@ -1,0 +1,1 @@
+"""Alerts for people: raised once, kept in the store, and delivered by webhook and e-mail."""
