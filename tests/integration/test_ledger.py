@@ -110,10 +110,11 @@ async def test_records_reach_the_store_by_themselves_and_leave_no_files(start, d
 async def test_every_field_is_stored_as_given(start, db):
     ledger = await start()
     given = record(project="p", cache_write_tokens=3, cost=2**63 - 1, priority=-7, borrowed=True)
+    given.user_id, given.tags = "usr_1", ("b", "a", "b")
     ledger.add(given)
     await ledger.flush()
     rows = await db.fetch(f"SELECT {', '.join(given.__struct_fields__)} FROM usage_records")
-    assert rows == [msgspec.structs.astuple(given)]
+    assert rows == [msgspec.structs.astuple(msgspec.structs.replace(given, tags="a,b"))]
 
 
 @pytest.mark.parametrize("store_settings", ["memory"], indirect=True)

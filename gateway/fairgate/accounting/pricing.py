@@ -11,6 +11,12 @@ PARTS_PER_UNIT = 10**12
 _MTOK = 10**6
 
 
+def amount_text(parts: int) -> str:
+    """A cost in its unit, with every digit and no exponent."""
+    whole, fraction = divmod(parts, PARTS_PER_UNIT)
+    return f"{whole}.{fraction:012}".rstrip("0").rstrip(".")
+
+
 class Prices:
     def __init__(self, cost: schema.Cost | None) -> None:
         cost = cost or schema.Cost()

@@ -10,13 +10,18 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from fairgate.config.names import NAME_PATTERN
+
+MAX_TAGS = 16
+
 # Bounds are checked when a line is read. They give both databases the same range, and keep the
 # sums of a report inside 64 bits.
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Wide = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Tag = Annotated[str, Meta(pattern=rf"\A(?:{NAME_PATTERN.pattern})\Z")]
 
 
-class Record(msgspec.Struct, kw_only=True, gc=False):
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     id: str
     time_ms: Wide  # Unix time at the request's end
     org: str
@@ -40,6 +45,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     stream: bool
     estimated: bool
     project: str = ""
+    user_id: str = ""  # the key's owner, by random id
+    tags: Annotated[tuple[Tag, ...], Meta(max_length=MAX_TAGS)] = ()
 
 
 _encoder = msgspec.json.Encoder()

@@ -1,7 +1,7 @@
 """The driver interface, and the time limits that every call passes through.
 
 Queries are written in the SQL that both databases share, with `$1` placeholders. The SQLite
-driver adds `GREATEST`, `LEAST` and `exp`.
+driver adds `GREATEST`, `LEAST`, `STRPOS`, `exp`, and `= ANY($1)` over a list of any length.
 """
 
 import asyncio
@@ -15,11 +15,12 @@ from fairgate.store.errors import StoreError
 
 READ_TIMEOUT = 5.0
 WRITE_TIMEOUT = 30.0
+POLL_TIMEOUT = 30.0
 REPORT_TIMEOUT = 60.0
 
 Row = Sequence[Any]
 # Each lane has connections of its own, so that slow work in one cannot hold up the others.
-Lane = Literal["read", "write", "report"]
+Lane = Literal["read", "write", "report", "poll"]
 
 
 class Table(Struct, frozen=True):
@@ -66,6 +67,11 @@ class Database:
     async def scan(self, sql: str, *args: object, timeout: float = REPORT_TIMEOUT) -> Sequence[Row]:
         """A read that may take long."""
         async with self._session("report", timeout) as session:
+            return await session.fetch(sql, *args)
+
+    async def poll(self, sql: str, *args: object, timeout: float = POLL_TIMEOUT) -> Sequence[Row]:
+        """A read that keeps a cache fresh: too long for a look-up, too urgent to await a report."""
+        async with self._session("poll", timeout) as session:
             return await session.fetch(sql, *args)
 
     def transaction(self, timeout: float = WRITE_TIMEOUT) -> AbstractAsyncContextManager[Session]:

@@ -14,7 +14,7 @@ import asyncpg
 from fairgate.store.database import Lane, Row, Session, Table
 from fairgate.store.errors import DataRejected, StoreError
 
-POOL_SIZES: dict[Lane, int] = {"read": 4, "write": 3, "report": 2}
+POOL_SIZES: dict[Lane, int] = {"read": 4, "write": 3, "report": 2, "poll": 1}
 CONNECT_TIMEOUT = 5.0
 
 # SQLSTATE classes: bad data, a broken constraint, a value past a size limit.

@@ -1,6 +1,7 @@
 """The SQLite driver: one connection for each lane, each on a thread of its own."""
 
 import asyncio
+import json
 import math
 import re
 import sqlite3
@@ -21,6 +22,8 @@ T = TypeVar("T")
 # How long to wait for another process's write lock.
 BUSY_SECONDS = 5.0
 ROWS_PER_STATEMENT = 256
+
+_FUNCTIONS = {"GREATEST": "max", "LEAST": "min", "STRPOS": "instr"}
 
 
 class SqliteDriver:
@@ -57,7 +60,8 @@ class _Connection:
         self._closed = False
 
     async def fetch(self, sql: str, *args: object) -> Sequence[Row]:
-        return await self._run(lambda db: db.execute(_translate(sql), args).fetchall())
+        values = [json.dumps(arg) if isinstance(arg, list) else arg for arg in args]
+        return await self._run(lambda db: db.execute(_translate(sql), values).fetchall())
 
     async def execute(self, sql: str, *args: object) -> None:
         await self.fetch(sql, *args)
@@ -171,4 +175,7 @@ def _insert(db: sqlite3.Connection, table: Table, rows: Sequence[Row], on_confli
 
 @lru_cache(maxsize=256)
 def _translate(sql: str) -> str:
-    return re.sub(r"\$(\d+)", r"?\1", sql).replace("GREATEST(", "max(").replace("LEAST(", "min(")
+    sql = re.sub(r"= ANY\((\$\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
+    for theirs, ours in _FUNCTIONS.items():
+        sql = sql.replace(f"{theirs}(", f"{ours}(")
+    return re.sub(r"\$(\d+)", r"?\1", sql)

@@ -14,7 +14,7 @@ FIRST_FORMAT = (
 
 
 def test_lines_with_fewer_or_more_fields_are_read():
-    newer = FIRST_FORMAT[:-1] + b',"tags":["a"]}'
+    newer = FIRST_FORMAT[:-1] + b',"colours":["a"]}'
     assert decode([FIRST_FORMAT, newer]) == ([record(), record()], [])
 
 
@@ -29,10 +29,14 @@ def test_lines_with_fewer_or_more_fields_are_read():
         {"cost": 2**63},
         {"share_usage": float("nan")},
         {"status": object()},
+        {"tags": ("a,b",)},
+        {"tags": ("a\n",)},
+        {"tags": ("",)},
+        {"tags": tuple("abcdefghijklmnopq")},
     ],
 )
 def test_a_faulty_record_costs_only_its_own_line(fault):
-    good = [record(1, model="a\nb é"), record(3, cost=2**63 - 1)]
+    good = [record(1, model="a\nb é"), record(3, cost=2**63 - 1, tags=("a", "b+c"))]
     records, unreadable = decode(encode([good[0], record(2, **fault), good[1]]).split(b"\n"))
     assert records == good
     assert len(unreadable) == 1

@@ -1,12 +1,12 @@
 """A report as JSON, CSV or parsable2. All three have the same columns and the same digits."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 import msgspec
 
-from fairgate.accounting.pricing import PARTS_PER_UNIT
+from fairgate.accounting.pricing import amount_text
 from fairgate.accounting.reports.totals import Line, Report
 
 CONTENT_TYPES = {
@@ -25,34 +25,35 @@ _PARSABLE_SPECIAL = re.compile(r'[|%"\x00-\x1f\x7f\x85\u2028\u2029]')
 def render(report: Report, format: str) -> bytes:  # noqa: A002
     if format == "json":
         return _json(report)
-    delimiter, escape = {"csv": (",", _csv_cell), "parsable2": ("|", _parsable_cell)}[format]
-    return _table(report, delimiter, escape)
+    rows = ([*line.group, *_numbers(line)] for line in report.rows)
+    return delimited([*report.query.group_by, *_TOTALS], rows, format, len(report.query.group_by))
+
+
+def delimited(header: Sequence[str], rows: Iterable[Sequence[str]], form: str, names: int) -> bytes:
+    """As "csv" or "parsable2". The first `names` cells of a row may hold any text."""
+    delimiter, escape = {"csv": (",", _csv_cell), "parsable2": ("|", _parsable_cell)}[form]
+    safe = ([*(escape(_as_text(name)) for name in row[:names]), *row[names:]] for row in rows)
+    return "".join(delimiter.join(row) + "\n" for row in (header, *safe)).encode()
 
 
 def _json(report: Report) -> bytes:
     query = report.query
     rows = [
-        dict(zip(query.group_by, line.group, strict=True))
+        _json_groups(query.group_by, line.group)
         | dict(zip(_TOTALS, map(msgspec.Raw, _numbers(line)), strict=True))
         for line in report.rows
     ]
     return msgspec.json.encode({"rows": rows, "from": query.start, "to": query.end}) + b"\n"
 
 
-def _table(report: Report, delimiter: str, escape: Callable[[str], str]) -> bytes:
-    rows = [[*report.query.group_by, *_TOTALS]]
-    rows += ([*(escape(_as_text(n)) for n in line.group), *_numbers(line)] for line in report.rows)
-    return "".join(delimiter.join(row) + "\n" for row in rows).encode()
+def _json_groups(names: Sequence[str], group: Sequence[str]) -> dict[str, object]:
+    cells = zip(names, group, strict=True)
+    return {name: cell == "true" if name == "borrowed" else cell for name, cell in cells}
 
 
 def _numbers(line: Line) -> list[str]:
     counts = (line.requests, line.prompt_tokens, line.completion_tokens, line.cached_tokens)
-    return [*map(str, counts), _money(line.gpu_hours), _money(line.usd), str(line.estimated)]
-
-
-def _money(parts: int) -> str:
-    whole, fraction = divmod(parts, PARTS_PER_UNIT)
-    return f"{whole}.{fraction:012}".rstrip("0").rstrip(".")
+    return [*map(str, counts), *map(amount_text, (line.gpu_hours, line.usd)), str(line.estimated)]
 
 
 def _as_text(name: str) -> str:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fairgate.wire.errors import invalid, quoted
 
-# Each group's column in the store.
+# Each group's column in the roll-ups.
 GROUPS = {
     "org": "org",
     "team": "team",
@@ -15,6 +15,10 @@ GROUPS = {
     "key": "key_id",
     "model": "model",
     "pool": "pool",
+    "tag": "tag",
+    "user": "user_id",
+    "day": "day_ms",
+    "borrowed": "borrowed",
 }
 FORMATS = ("json", "csv", "parsable2")
 

@@ -1,30 +1,28 @@
-"""Adds up the records of a period."""
+"""Adds up the usage of a period."""
 
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Iterable, Mapping
+from operator import add
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from fairgate.accounting.reports.query import GROUPS, Query
+from fairgate.accounting.days import DAY_MS, ceiling_ms, date_of, day_of
+from fairgate.accounting.reports import sources
+from fairgate.accounting.reports.query import Query
+from fairgate.accounting.reports.visibility import Visibility, restriction
+from fairgate.accounting.retention import horizon_ms
+from fairgate.accounting.rollups import money
 from fairgate.store import Database
 from fairgate.store.database import Row
 from fairgate.wire.errors import invalid
 
 MAX_ROWS = 50_000
 
-# SQLite's integer sums stop at 64 bits, which is only nine million units. So a cost is added up
-# as two halves, and they are joined here.
-_HALF = 2**32
-_TOTALS = ", ".join(
-    [
-        "COUNT(*), SUM(prompt_tokens), SUM(completion_tokens), SUM(cached_tokens)",
-        *(
-            f"SUM(cost {operator} {_HALF}) FILTER (WHERE unit = '{unit}')"
-            for unit in ("gpu_hours", "usd")
-            for operator in "/%"
-        ),
-        "COUNT(*) FILTER (WHERE estimated)",
-    ]
-)
+_LABELS: dict[str, Callable[[Any], str]] = {
+    "day": date_of,
+    "borrowed": lambda flag: "true" if flag else "false",
+}
 
 
 class Line(Struct, frozen=True, gc=False):
@@ -45,30 +43,76 @@ class Report(Struct, frozen=True):
     rows: list[Line]
 
 
-async def spend(db: Database, query: Query) -> Report:
-    columns = ", ".join(GROUPS[name] for name in query.group_by)
-    rows = await db.scan(
-        f"SELECT {columns}, {_TOTALS} FROM usage_records WHERE time_ms >= $1 AND time_ms < $2"
-        f" GROUP BY {columns} LIMIT {MAX_ROWS + 1}",
-        _ceiling_ms(query.start),
-        _ceiling_ms(query.end),
-    )
-    if len(rows) > MAX_ROWS:
+async def spend(db: Database, query: Query, visible: Visibility | None = None) -> Report:
+    """Users appear by id; see `with_user_names`. With `visible=None` nothing is hidden."""
+    start, end = ceiling_ms(query.start), ceiling_ms(query.end)
+    first_midnight = min(day_of(start + DAY_MS - 1), end)
+    last_midnight = max(day_of(end), first_midnight)
+    condition, arguments = restriction(visible)
+    totals: dict[tuple[Any, ...], list[int]] = {}
+    for source, since, until in [
+        (sources.from_records, start, first_midnight),
+        (sources.from_rollups, first_midnight, last_midnight),
+        (sources.from_records, last_midnight, end),
+    ]:
+        if since < until:
+            sql = f"{source(query.group_by, condition)} LIMIT {MAX_ROWS + 1}"
+            _add(totals, await db.scan(sql, since, until, *arguments), len(query.group_by))
+    # Last, so that it also catches a day that was pruned while it was being read.
+    await _require_records(db, {"from": start, "to": end})
+    return _sorted(query, (_line(query, group, sums) for group, sums in totals.items()))
+
+
+def user_ids(report: Report) -> set[str]:
+    """Whose names `with_user_names` needs."""
+    if "user" not in report.query.group_by:
+        return set()
+    position = report.query.group_by.index("user")
+    return {line.group[position] for line in report.rows} - {""}
+
+
+def with_user_names(report: Report, names: Mapping[str, str]) -> Report:
+    """Someone who has no name, such as a deleted user, stays under their id."""
+
+    def named(line: Line) -> Line:
+        cells = zip(report.query.group_by, line.group, strict=True)
+        group = (names.get(cell, cell) if name == "user" else cell for name, cell in cells)
+        return replace(line, group=tuple(group))
+
+    if "user" not in report.query.group_by:
+        return report
+    return _sorted(report.query, map(named, report.rows))
+
+
+def _add(totals: dict[tuple[Any, ...], list[int]], rows: Iterable[Row], width: int) -> None:
+    for row in rows:
+        group, sums = tuple(row[:width]), [int(value or 0) for value in row[width:]]
+        totals[group] = list(map(add, totals[group], sums)) if group in totals else sums
+    if len(totals) > MAX_ROWS:
         raise invalid(
             "group_by",
             f"This report has more than {MAX_ROWS} rows. Use fewer groups or a shorter period.",
         )
-    lines = [_line(row, len(query.group_by)) for row in rows]
+
+
+async def _require_records(db: Database, bounds: Mapping[str, int]) -> None:
+    inside_a_day = {param: moment for param, moment in bounds.items() if moment % DAY_MS}
+    horizon = await horizon_ms(db) if inside_a_day else 0
+    for param, moment in inside_a_day.items():
+        if 0 <= moment < horizon:
+            raise invalid(
+                param,
+                f"Usage before {date_of(horizon)} is kept only as totals for whole days (UTC)."
+                f" Give '{param}' as a date with no time, such as {date_of(moment)}.",
+            )
+
+
+def _line(query: Query, group: tuple[Any, ...], sums: list[int]) -> Line:
+    labels = (_LABELS.get(name, str)(v) for name, v in zip(query.group_by, group, strict=True))
+    requests, estimated, prompt, completion, cached, *cost = sums
+    return Line(tuple(labels), requests, prompt, completion, cached, *money(cost), estimated)
+
+
+def _sorted(query: Query, lines: Iterable[Line]) -> Report:
     # Sorted here, since the order of text in SQL depends on the database and its locale.
     return Report(query, sorted(lines, key=lambda line: line.group))
-
-
-def _line(row: Row, width: int) -> Line:
-    totals = [int(value or 0) for value in row[width:]]
-    requests, prompt, completion, cached, gpu_high, gpu_low, usd_high, usd_low, estimated = totals
-    gpu_hours, usd = gpu_high * _HALF + gpu_low, usd_high * _HALF + usd_low
-    return Line(tuple(row[:width]), requests, prompt, completion, cached, gpu_hours, usd, estimated)
-
-
-def _ceiling_ms(moment: datetime) -> int:
-    return -((datetime(1970, 1, 1, tzinfo=UTC) - moment) // timedelta(milliseconds=1))
