@@ -58,6 +58,31 @@ fairshare {
   half_life = "72h"
 }
 
+# Every request of this team must say which project it is for.
+policy "attributed" {
+  teams   = ["sky-survey"]
+  require = ["metadata.project"]
+}
+
+# Clients may mark requests with these, in the header X-Fairgate-Tags.
+tags {
+  allowed = ["teaching", "evaluation"]
+}
+
+# The admin API answers this machine and the operators' network only.
+routes {
+  admin { allow = ["127.0.0.1", "::1", "10.1.0.0/24"] }
+}
+
+# Who hears when a budget passes its soft limit.
+alerts {
+  smtp {
+    server = "mail.cluster.example:25"
+    from   = "fairgate@cluster.example"
+    to     = ["hpc-ops@cluster.example"]
+  }
+}
+
 limits {
   max_body_bytes       = 8 * 1024 * 1024
   max_request_duration = "30m"

@@ -1,0 +1,22 @@
+"""A gateway whose secrets are all in Vault."""
+
+from tests.support.processes import ENGINE_KEY, MASTER_KEY, Gateway, model_block, write_config
+
+
+def test_the_gateway_takes_its_keys_from_vault(lab, vault):
+    engine = lab.engine()
+    vault.write("e2e/gateway", {"master": MASTER_KEY, "salt": "s" * 32, "engine": ENGINE_KEY})
+    token = vault.token_for("e2e/gateway", "read")
+    block = f'vault {{\naddress = "{vault.address}"\ntoken_file = "vault.token"\n}}'
+    config = write_config(lab.path("gateway"), model_block("m", engine.url) + block)
+    config.with_name("vault.token").write_text(token)
+    text = config.read_text()
+    for name in ("master", "salt", "engine"):
+        config.with_name(f"{name}.key").unlink()
+        text = text.replace(f'"{name}.key"', f'"vault:secret/e2e/gateway#{name}"')
+    config.write_text(text)
+
+    gateway = lab.own(Gateway(config))
+    body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
+    assert gateway.post("/v1/chat/completions", body).status_code == 200
+    assert [each for each in (token, MASTER_KEY, ENGINE_KEY) if each in gateway.output()] == []
