@@ -1,6 +1,9 @@
 """A gateway whose secrets are all in Vault."""
 
+import signal
+
 from tests.support.processes import ENGINE_KEY, MASTER_KEY, Gateway, model_block, write_config
+from tests.support.waiting import until
 
 
 def test_the_gateway_takes_its_keys_from_vault(lab, vault):
@@ -19,4 +22,8 @@ def test_the_gateway_takes_its_keys_from_vault(lab, vault):
     gateway = lab.own(Gateway(config))
     body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
     assert gateway.post("/v1/chat/completions", body).status_code == 200
+
+    vault.write("e2e/gateway", vault.read("e2e/gateway") | {"engine": "not-the-engine's-key"})
+    gateway.process.send_signal(signal.SIGHUP)
+    until(lambda: gateway.post("/v1/chat/completions", body).is_server_error, "the new key's use")
     assert [each for each in (token, MASTER_KEY, ENGINE_KEY) if each in gateway.output()] == []
