@@ -7,7 +7,14 @@ from click.testing import CliRunner
 
 from fairgate.accounting.journal import Journal
 from fairgate.accounting.record import encode
-from fairgate.accounting.reports import parse_query, render, spend, totals
+from fairgate.accounting.reports import (
+    parse_query,
+    render,
+    spend,
+    totals,
+    user_ids,
+    with_user_names,
+)
 from fairgate.cli.export import export
 from fairgate.wire.errors import ApiError
 from tests.unit.accounting.samples import TIME_MS, record, store
@@ -93,6 +100,27 @@ async def test_every_group_and_the_bound_on_rows(db, monkeypatch):
     assert (caught.value.status, caught.value.param) == (400, "group_by")
 
 
+async def test_days_are_dates_and_borrowed_is_a_boolean(db):
+    await store(db, [record(0), record(1, borrowed=True, time_ms=TIME_MS - 1)])
+    found = await rows(db, "day,borrowed")
+    assert [(row["day"], row["borrowed"]) for row in found] == [
+        ("2026-10-14", True),
+        ("2026-10-15", False),
+    ]
+
+
+async def test_users_get_their_names_and_are_sorted_by_them(db):
+    owners = ["", "usr_1", "usr_2", "usr_gone"]
+    await store(db, [record(n, user_id=owner, team="usr_1") for n, owner in enumerate(owners)])
+    query = parse_query(start="2026-10-01", end="2026-11-01", group_by="team,user", format=None)
+    report = await spend(db, query)
+    assert user_ids(report) == set(owners[1:])
+    named = with_user_names(report, {"usr_1": "zoe", "usr_2": "ada"})
+    assert [line.group for line in named.rows] == [
+        ("usr_1", name) for name in ("", "ada", "usr_gone", "zoe")
+    ]
+
+
 async def test_export_includes_orphaned_and_live_journals(db, store_settings, tmp_path):
     block = 'kind = "postgres"\n  dsn_file = "dsn"' if store_settings.dsn_file else ""
     (tmp_path / "gateway.hcl").write_text(CONFIG % block)
@@ -118,6 +146,21 @@ async def test_export_needs_no_configuration(db, tmp_path):
         options = ["--group-by", "model", "--format", "parsable2", *args]
         result = await asyncio.to_thread(run_export, *OCTOBER, *options)
         assert result.output.splitlines()[1:] == ["small|1|10|5|2|0.1|0|0"]
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+async def test_export_names_users(db):
+    async with db.transaction() as session:
+        await session.execute(
+            "INSERT INTO users (id, name, created_by, created_ms) VALUES ('usr_1', 'ada', '', 0)"
+        )
+    await store(db, [record(0, user_id="usr_1"), record(1, user_id="usr_gone")])
+    result = await asyncio.to_thread(run_export, *OCTOBER, "--state-dir=state", "--group-by=user")
+    assert [line.split(",")[0] for line in result.output.splitlines()] == [
+        "user",
+        "ada",
+        "usr_gone",
+    ]
 
 
 @pytest.mark.parametrize(

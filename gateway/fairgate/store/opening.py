@@ -1,5 +1,6 @@
 """From the `store` block to a database that is ready for use."""
 
+import asyncio
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,7 +37,8 @@ async def _driver(settings: schema.Store, state_dir: Path) -> Driver:
 
     from fairgate.store.postgres import PostgresDriver
 
-    return await PostgresDriver.create(read_secret(settings.dsn_file))
+    # On a thread, since the DSN may come from Vault.
+    return await PostgresDriver.create(await asyncio.to_thread(read_secret, settings.dsn_file))
 
 
 def _private_file(path: Path) -> Path:
