@@ -2,7 +2,10 @@
 
 In order of weight, a request prefers an engine that is healthy, has not failed it yet, is not
 cooling down, and has room for it. Among those it takes the one with the longest part of its
-prompt, unless that part is slight or that engine clearly busier than the rest; then the least busy.
+prompt, unless that one is clearly busier than the rest; then the least busy.
+
+An opening that many prompts share counts for nothing. It costs each engine one reading, whereas
+following it would keep all new conversations on a few engines and leave the other caches empty.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,21 +14,17 @@ from itertools import count
 from math import ceil, floor, inf
 
 from fairgate.fairshare.messages import Ask
-from fairgate.fairshare.prefixes import PrefixMemory, covered_bytes
+from fairgate.fairshare.prefixes import PrefixMemory
 
 # An engine is clearly busier above this many times the mean load, plus the slack.
 BUSY_FACTOR = 1.25
 BUSY_SLACK = 2
-# A match of less of the prompt saves little. Following it would keep all new conversations on the
-# engines that have seen their common opening, and leave the others' caches empty.
-SLIGHT_MATCH = 0.1
 
 
 class Engine:
-    def __init__(self, name: str, part: Fraction, slots: float) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.part = part  # of the pool
-        self.slots = slots
+        self.resize(Fraction(0), inf)
         self.healthy = True
         self.cooling_until = 0.0
         self.load = 0
@@ -33,7 +32,11 @@ class Engine:
         self.held = 0
         self.prefixes = PrefixMemory()
         self.last_chosen = 0
+
+    def resize(self, part: Fraction, slots: float) -> None:
+        self.part = part  # of the pool; none once it has left, with requests still running on it
         self.size = float(part)  # the same, for quick sums
+        self.slots = slots
 
     def busyness(self) -> float:
         """The load that the whole pool would have if every engine were as full as this one."""
@@ -50,25 +53,36 @@ class Engine:
 
 class Fleet:
     def __init__(self, capacities: Mapping[str, int | None], capacity: int | None) -> None:
+        self.engines: dict[str, Engine] = {}
+        self._choices = count(1)
+        self.resize(capacities, capacity)
+
+    def resize(self, capacities: Mapping[str, int | None], capacity: int | None) -> None:
         """Engines that state no capacity split what the others leave. `capacity` may be none."""
         self._capacity = capacity or 0
         stated = [slots for slots in capacities.values() if slots is not None]
         unstated = len(capacities) - len(stated)
         rest = Fraction(max(self._capacity - sum(stated), 1), unstated or 1)
         total = sum(stated) + rest * unstated
-        self.engines = {}
+        self.engines = {n: e for n, e in self.engines.items() if e.load or n in capacities}
+        for engine in self.engines.values():
+            engine.resize(Fraction(0), inf)
         for name, slots in capacities.items():
             part = (slots or rest) / total
-            self.engines[name] = Engine(name, part, ceil(part * capacity) if capacity else inf)
-        self._choices = count(1)
+            engine = self.engines.setdefault(name, Engine(name))
+            engine.resize(part, ceil(part * capacity) if capacity else inf)
 
     def in_service(self) -> list[Engine]:
         """When every check fails, the checks are the likelier fault, and nothing is scaled."""
-        engines = list(self.engines.values())
+        engines = [engine for engine in self.engines.values() if engine.part]
         return [engine for engine in engines if engine.healthy] or engines
 
     def capacity(self) -> int:
-        return max(1, floor(self._capacity * sum(engine.part for engine in self.in_service())))
+        return max(1, floor(self._capacity * sum(each.part for each in self.in_service())))
+
+    def cool(self, name: str, until: float) -> None:
+        if name in self.engines:
+            self.engines[name].cooling_until = until
 
     def set_health(self, name: str, healthy: bool) -> None:
         self.engines[name].healthy = healthy
@@ -100,6 +114,7 @@ def _holding_most(ask: Ask, engines: list[Engine], peers: list[Engine]) -> list[
     mean = sum(peer.load for peer in peers) / sum(peer.size for peer in peers)
     calm = [e for e in engines if e.load <= BUSY_FACTOR * mean * e.size + BUSY_SLACK]
     matches = [engine.prefixes.match(ask.prefix) for engine in calm]
-    if covered_bytes(max(matches, default=0)) < SLIGHT_MATCH * covered_bytes(len(ask.prefix)):
+    if not (longest := max(matches, default=0)):
         return engines
-    return _best(calm, [-match for match in matches])
+    holders, last = _best(calm, [-match for match in matches]), ask.prefix[longest - 1]
+    return engines if any(engine.prefixes.is_common(last) for engine in holders) else holders

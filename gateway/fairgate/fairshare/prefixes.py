@@ -3,46 +3,47 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import pairwise
 from zlib import crc32
 
 MAX_REMEMBERED_BLOCKS = 32_768
 MIN_BLOCK_BYTES = 256
-
-# Where the first n blocks end. Blocks grow with their offset, so a match is known to 6% and
-# 32 MB is under 200 hashes.
-_ENDS = [0]
-while _ENDS[-1] < 2**32:
-    _ENDS.append(_ENDS[-1] + max(MIN_BLOCK_BYTES, _ENDS[-1] // 16))
+# A conversation only grows, so where this many prompts part ways, a common opening ends.
+COMMON_FORKS = 8
 
 
 def prefix_hashes(seed: str, prompt: bytes) -> tuple[int, ...]:
-    """One hash per whole block, each covering the seed and everything before it."""
-    view, hashes, value = memoryview(prompt), [], crc32(seed.encode())
-    for start, end in pairwise(_ENDS):
-        if end > len(prompt):
-            break
+    """One hash per whole block, each covering the seed and everything before it.
+
+    Blocks grow with their offset, so a match is known to 6% and 32 MB is under 200 hashes.
+    """
+    view, hashes = memoryview(prompt), []
+    start, end, value = 0, MIN_BLOCK_BYTES, crc32(seed.encode())
+    while end <= len(prompt):
         value = crc32(view[start:end], value)
         hashes.append(value)
+        start, end = end, end + max(MIN_BLOCK_BYTES, end // 16)
     return tuple(hashes)
-
-
-def covered_bytes(blocks: int) -> int:
-    return _ENDS[min(blocks, len(_ENDS) - 1)]
 
 
 class PrefixMemory:
     def __init__(self) -> None:
-        self._blocks: OrderedDict[int, None] = OrderedDict()  # least recently sent first
+        # Least recently sent first, each with how often a new block has followed it.
+        self._blocks: OrderedDict[int, int] = OrderedDict()
 
     def match(self, prefix: Sequence[int]) -> int:
         """How many leading blocks it holds."""
         return bisect_left(prefix, True, key=lambda block: block not in self._blocks)
 
+    def is_common(self, block: int) -> bool:
+        """Whether it ends an opening that many different prompts share, like a system prompt."""
+        return self._blocks.get(block, 0) >= COMMON_FORKS
+
     def remember(self, prefix: Sequence[int]) -> None:
+        if 0 < (known := self.match(prefix)) < len(prefix):
+            self._blocks[prefix[known - 1]] += 1
         # Last block first, so that a prefix is forgotten from its end and `match` can bisect.
         for block in reversed(prefix):
-            self._blocks[block] = None
+            self._blocks.setdefault(block, 0)
             self._blocks.move_to_end(block)
         while len(self._blocks) > MAX_REMEMBERED_BLOCKS:
             self._blocks.popitem(last=False)
