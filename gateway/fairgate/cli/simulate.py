@@ -1,0 +1,225 @@
+"""`fairgate simulate`: replay traces through a configuration's shares, in virtual time."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from math import isnan
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+
+if TYPE_CHECKING:
+    from fairgate.sim.replay.cluster import Cluster
+    from fairgate.sim.replay.history import History
+    from fairgate.sim.replay.report.summary import Summary
+    from fairgate.sim.replay.workload import Request, Tenant
+
+    Trace = tuple[Tenant, Path, list[Request]]
+
+
+class _Number(click.FloatRange):
+    name = "number"
+
+    def convert(
+        self, value: float, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        number: float = super().convert(value, param, ctx)
+        if isnan(number):  # which click finds inside every range
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+def _split_traces(
+    context: click.Context, parameter: click.Parameter, values: Sequence[str]
+) -> list[tuple[str, Path]]:
+    pairs = [value.partition("=")[::2] for value in values]
+    for value, pair in zip(values, pairs, strict=True):
+        if not all(pair):
+            raise click.BadParameter(f"expected ORG=FILE or ORG/TEAM=FILE, not {value!r}")
+    # A shell leaves a tilde after `=` alone.
+    return [(name, Path(os.path.expanduser(file))) for name, file in pairs]  # noqa: PTH111
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "-c",
+    "--config",
+    "path",
+    type=click.Path(path_type=Path, readable=False),
+    default=DEFAULT_CONFIG,
+    help="The configuration file. Its secrets are not read.",
+)
+@click.option(
+    "--trace",
+    "named",
+    metavar="ORG[/TEAM]=FILE",
+    multiple=True,
+    required=True,
+    callback=_split_traces,
+    help="A tenant's requests, as Azure CSV or Mooncake JSONL. Repeat it for each tenant.",
+)
+@click.option("--model", metavar="NAME", help="The model to call, if several are in pools.")
+@click.option(
+    "--speed", type=_Number(0.001, 1e6), default=1, help="Make arrivals this many times as fast."
+)
+@click.option(
+    "--limit", type=click.IntRange(1, 10**6), metavar="N", help="The earliest N of each trace."
+)
+@click.option(
+    "--decode-rate",
+    type=_Number(0.1, 1e4),
+    default=50,
+    help="Output tokens a second, for each running request.",
+)
+@click.option(
+    "--prefill-rate",
+    type=_Number(1, 1e9),
+    default=50_000,
+    help="Prompt tokens a second, for each upstream.",
+)
+@click.option(
+    "--kv-tokens",
+    type=click.IntRange(512, 10**10),
+    metavar="N",
+    default=1_024_000,
+    help="The KV cache of each upstream.",
+)
+@click.option("--stock-engine", is_flag=True, help="Engines lack Fairgate's scheduler class.")
+@click.option("--down", metavar="UPSTREAM", multiple=True, help="Run without this upstream.")
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
+    default="simulation.html",
+    help="Where to write the charts.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def simulate(
+    path: Path,
+    named: list[tuple[str, Path]],
+    model: str | None,
+    speed: float,
+    limit: int | None,
+    decode_rate: float,
+    prefill_rate: float,
+    kv_tokens: int,
+    stock_engine: bool,
+    down: tuple[str, ...],
+    html: Path,
+    as_json: bool,
+) -> None:
+    """Try shares on recorded traffic before changing them.
+
+    Traces run through the real scheduler and simulated engines, in virtual time. Nothing is
+    contacted.
+    """
+    import msgspec
+
+    from fairgate.sim.engine.timing import Timing
+    from fairgate.sim.replay import choices
+    from fairgate.sim.replay.cluster import Cluster, Hardware
+    from fairgate.sim.replay.report.page import render_page
+    from fairgate.sim.replay.report.summary import summarise
+
+    config = load_or_exit(path, check_secrets=False)
+    try:
+        chosen = choices.choose_model(config, model)
+        choices.check_down(chosen, down)
+        files = [(choices.choose_tenant(config, name), file) for name, file in named]
+    except choices.BadChoice as error:
+        raise click.BadParameter(str(error), param_hint=error.option) from None
+    _check_destination(html, [path, *(file for _, file in files)])
+    traces = _read(files, limit, speed)
+    hardware = Hardware(Timing(1 / decode_rate, 1 / prefill_rate), kv_tokens, stock=stock_engine)
+    cluster = Cluster(config, chosen, hardware, down)
+    history = _replay(cluster, traces)
+    summary = summarise(history, cluster)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(summary)))
+    else:
+        _print(summary)
+    _write(html, render_page(summary, history, list(_describe(traces, speed, cluster))))
+
+
+def _check_destination(html: Path, inputs: list[Path]) -> None:
+    """Before the replay, which can take minutes."""
+    if not os.path.isdir(html.parent):  # noqa: PTH112 (pathlib would raise on a bad name)
+        raise click.BadParameter(f"there is no folder {html.parent}", param_hint="--html")
+    if os.path.realpath(html) in map(os.path.realpath, inputs):
+        raise click.BadParameter(f"that would overwrite the input {html}", param_hint="--html")
+
+
+def _read(files: list[tuple[Tenant, Path]], limit: int | None, speed: float) -> list[Trace]:
+    from fairgate.sim.replay.traces import MAX_REQUESTS, TraceError, read_trace
+
+    traces: list[Trace] = []
+    for tenant, file in files:
+        try:
+            traces.append((tenant, file, read_trace(file, limit=limit, speed=speed)))
+        except TraceError as error:
+            raise click.ClickException(str(error)) from None
+        if sum(len(requests) for *_, requests in traces) > MAX_REQUESTS:
+            raise click.ClickException(
+                f"the traces have more than {MAX_REQUESTS:,} requests; take fewer with --limit"
+            )
+    return traces
+
+
+def _replay(cluster: Cluster, traces: list[Trace]) -> History:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from fairgate.sim.replay.run import replay
+    from fairgate.sim.replay.workload import Client
+
+    # Block ids mean something only within one file.
+    files = [os.path.realpath(file) for _, file, _ in traces]
+    clients = [
+        Client(tenant, f"key-{number}", requests, corpus=files.index(files[number]))
+        for number, (tenant, _, requests) in enumerate(traces)
+    ]
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Replaying", total=sum(len(requests) for *_, requests in traces))
+        return replay(cluster, clients, on_end=lambda: bar.advance(task))
+
+
+def _print(summary: Summary) -> None:
+    from fairgate.sim.replay.report import table
+
+    sections = (
+        f"Simulated. {table.setting(summary)}",
+        table.as_text(table.WAIT_COLUMNS, table.wait_rows(summary)),
+        table.as_text(table.SHARE_COLUMNS, table.share_rows(summary)),
+        "\n".join(table.notes(summary)),
+    )
+    click.echo("\n\n".join(sections))
+
+
+def _describe(traces: list[Trace], speed: float, cluster: Cluster) -> Iterator[str]:
+    from fairgate.sim.replay.report.table import counted, duration
+
+    pace = "" if speed == 1 else f", at {speed:g} times the recorded pace"
+    for tenant, file, requests in traces:
+        size = f"{counted(len(requests), 'request')} in {duration(requests[-1].at)}"
+        yield f"{tenant}: {click.format_filename(file.name)}, {size}{pace}."
+    timing = cluster.hardware.timing
+    yield (
+        f"Each upstream reads {1 / timing.prefill_seconds_per_token:,.0f} prompt tokens a second, "
+        f"writes {1 / timing.step_seconds:g} a second for each request, "
+        f"and has a KV cache of {cluster.hardware.kv_tokens:,} tokens."
+    )
+
+
+def _write(html: Path, page: str) -> None:
+    try:
+        html.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {html}: {error.strerror}") from None
+    click.echo(f"Charts: {click.format_filename(html)}", err=True)

@@ -1,0 +1,56 @@
+"""One model's pool, from its configuration and from what that leaves unsaid about the engines."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fairgate.accounting.pricing import Prices
+from fairgate.admission.policies import pool_policy
+from fairgate.config.schema import Config, Model
+from fairgate.fairshare.fleet import Fleet
+from fairgate.sim.engine.scheduler import SchedulerConfig
+from fairgate.sim.engine.timing import Timing
+from fairgate.sim.replay.workload import BLOCK_TOKENS, Client
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """Alike for every upstream."""
+
+    timing: Timing = Timing()  # noqa: RUF009 (it is frozen)
+    kv_tokens: int = 2000 * BLOCK_TOKENS
+    token_budget: int = 8192  # for one step
+    stock: bool = False  # without the scheduler class, whatever the pool expects
+
+
+class Cluster:
+    def __init__(
+        self, config: Config, model: Model, hardware: Hardware, down: Collection[str] = ()
+    ) -> None:
+        """`model` must be in a pool. `down` names those of its upstreams that are never up."""
+        self.model = model
+        self.hardware = hardware
+        self.pool = next(pool for pool in config.pool if pool.name == model.pool)
+        self.policy = pool_policy(config, self.pool)
+        self.prices = Prices(model.cost)
+        self.down = [each.engine for each in model.upstream if each.name in down]
+        self._isolation = config.cache_isolation
+        fleet = Fleet(self.policy.engines, self.policy.capacity)
+        self.engines = {
+            each.engine: self._engine(int(fleet.engines[each.engine].slots), each.kind == "vllm")
+            for each in model.upstream
+        }
+
+    def salt(self, client: Client) -> str:
+        """Equal for clients that can find each other's prompts in a cache."""
+        depth = ("none", "org", "team", "key").index(self._isolation)
+        return repr((client.corpus, *(*client.tenant, client.key)[:depth]))
+
+    def _engine(self, slots: int, is_vllm: bool) -> SchedulerConfig:
+        return SchedulerConfig(
+            slots=slots,
+            kv_blocks=self.hardware.kv_tokens // BLOCK_TOKENS,
+            block_size=BLOCK_TOKENS,
+            token_budget=max(self.hardware.token_budget, slots),
+            by_priority=is_vllm,
+            reclaim=is_vllm and self.pool.reclaim == "engine" and not self.hardware.stock,
+        )
