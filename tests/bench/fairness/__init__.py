@@ -1,0 +1,1 @@
+"""Whether shares hold, in virtual time. docs/simulation.md has the method and the figures."""
