@@ -2,10 +2,15 @@
 
 import click
 
+from fairgate.cli.calibrate import calibrate
 from fairgate.cli.configuration import check_config, init
 from fairgate.cli.demo import demo
+from fairgate.cli.doctor import doctor
 from fairgate.cli.export import export
 from fairgate.cli.serve import serve
+from fairgate.cli.simulate import simulate
+from fairgate.cli.statement import statement
+from fairgate.cli.vllm_plugin import vllm_plugin
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -17,5 +22,16 @@ def main() -> None:
     """
 
 
-for command in (demo, serve, init, check_config, export):
+for command in (
+    demo,
+    serve,
+    init,
+    check_config,
+    doctor,
+    calibrate,
+    simulate,
+    export,
+    statement,
+    vllm_plugin,
+):
     main.add_command(command)
