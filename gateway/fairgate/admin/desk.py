@@ -2,89 +2,130 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from enum import Enum
-from typing import Any, TypeVar
+import re
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
 
-import msgspec
 from sanic import HTTPResponse, Request
 
-from fairgate.store import StoreError
+from fairgate.admin.calls import AdminCall, forbidden
+from fairgate.admin.declarations import Document, Handler, NoQuery, Route, declare
+from fairgate.admin.inputs import body_of, query_of
+from fairgate.store import Database, StoreError
+from fairgate.tenancy.access import EVERYWHERE, Permission
 from fairgate.tenancy.authenticator import Authenticator
-from fairgate.web.app import App
-from fairgate.web.incoming import client_address, credential, read_body
-from fairgate.wire.errors import ApiError, invalid, quoted
-from fairgate.wire.json import decode_request
+from fairgate.tenancy.tokens import find_principal
+from fairgate.web.app import App, as_api_error
+from fairgate.web.incoming import client_address, credential, leave_body_unsent, new_request_id
+from fairgate.web.responses import document, json_response, request_id_headers
+from fairgate.wire.errors import ApiError
 
-MAX_BODY_BYTES = 64 * 1024
 MAX_SECONDS = 60
 
-T = TypeVar("T")
-Handler = Callable[..., Awaitable[HTTPResponse]]
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 log = logging.getLogger("fairgate")
 
 
-class Permission(Enum):
-    READ_KEYS = "keys:read"
-    WRITE_KEYS = "keys:write"
-    READ_SPEND = "spend:read"
-    READ_FAIRSHARE = "fairshare:read"
-
-
-class AdminCall:
-    def __init__(self, request: Request, actor: str) -> None:
-        self.actor = actor
-        self._request = request
-
-    async def body(self, shape: type[T]) -> T:
-        fields = decode_request(await read_body(self._request, MAX_BODY_BYTES))
-        try:
-            return msgspec.convert(fields, shape)
-        except msgspec.ValidationError as error:
-            raise ApiError(400, "invalid_request", f"{str(error)[:300]}.") from None
-
-    def query(self, *names: str) -> list[str | None]:
-        """The values of these parameters. Any other is refused: a typo would filter nothing."""
-        try:
-            given = self._request.get_args(keep_blank_values=True)
-        except ValueError:
-            raise ApiError(400, "invalid_request", "The query string is malformed.") from None
-        for name, values in given.items():
-            if name not in names:
-                known = ", ".join(names) or "none"
-                raise invalid(name[:80], f"Unknown parameter {quoted(name)}. Known: {known}.")
-            if len(values) > 1:
-                raise invalid(name, f"The parameter '{name}' is given more than once.")
-        return [given.get(name) or None for name in names]
-
-
 class Desk:
-    def __init__(self, app: App, authenticator: Authenticator) -> None:
+    def __init__(self, app: App, db: Database, authenticator: Authenticator) -> None:
+        self.routes: list[Route] = []
         self._app = app
+        self._find_principal = partial(find_principal, db)
         self._authenticator = authenticator
 
-    def route(self, method: str, path: str, needs: Permission) -> Callable[[Handler], Handler]:
+    def route(
+        self,
+        line: str,
+        needs: Permission,
+        *,
+        scoped: bool = False,
+        status: int = 200,
+        answer: Document | None = None,
+    ) -> Callable[[Handler], Handler]:
+        """Declares a route such as "DELETE /admin/keys/{key_id}".
+
+        The handler takes an `AdminCall`, the path's parts by name, and structs as `body` and
+        `query` if it wants them. It returns a struct. Its annotations and its docstring go into
+        the OpenAPI document.
+
+        The caller must hold `needs` everywhere, which only proxy roles do. With `scoped`, it is
+        for the handler to check the scope, or to filter by `call.reach`.
+        """
+
         def register(handler: Handler) -> Handler:
-            async def guarded(request: Request, **parts: Any) -> HTTPResponse:
-                address = client_address(request)
-                # The master key is the only principal, and holds every permission.
-                actor = self._authenticator.authenticate_admin(credential(request), address)
-                return await _bounded(handler(AdminCall(request, actor), **parts))
+            route = declare(line, needs, scoped, status, answer, handler)
+            self.routes.append(route)
+
+            async def serve(request: Request, **parts: str) -> HTTPResponse:
+                return await self._serve(route, request, parts)
 
             self._app.route(
-                path, methods=[method], stream=True, name=handler.__name__, ctx_permission=needs
-            )(guarded)
+                route.sanic_path,
+                methods=[route.method],
+                stream=True,
+                name=handler.__name__,
+                ctx_permission=needs,
+            )(serve)
             return handler
 
         return register
 
+    async def _serve(self, route: Route, request: Request, parts: dict[str, str]) -> HTTPResponse:
+        request_id = request.headers.getone("x-request-id", "")
+        if not _PLAIN_ID.fullmatch(request_id):
+            request_id = new_request_id()
+        try:
+            response = await self._answer(route, request, parts)
+        except Exception as failure:
+            error = _as_refusal(failure)
+            leave_body_unsent(request)
+            response = document(error.body(request_id), "application/json", error.status)
+            response.headers.update(error.headers)
+        response.headers.update(request_id_headers(request_id))
+        return response
 
-async def _bounded(work: Awaitable[HTTPResponse]) -> HTTPResponse:
+    async def _answer(self, route: Route, request: Request, parts: dict[str, str]) -> HTTPResponse:
+        call = await self._admit(route, request)
+        inputs: dict[str, object] = {name: unquote(text) for name, text in parts.items()}
+        query = query_of(request, route.query)
+        if route.query is not NoQuery:
+            inputs["query"] = query
+        if route.body is not None:
+            inputs["body"] = await body_of(request, route.body)
+            # A body can be held back for a minute, and the caller's rights may have ended since.
+            call = await self._admit(route, request)
+        work = asyncio.wait_for(route.handler(call, **inputs), MAX_SECONDS)
+        answer = await (work if route.method == "GET" else _to_the_end(work))
+        return answer if isinstance(answer, HTTPResponse) else json_response(answer, route.status)
+
+    async def _admit(self, route: Route, request: Request) -> AdminCall:
+        principal = await self._authenticator.authenticate_admin(
+            credential(request), client_address(request), self._find_principal
+        )
+        call = AdminCall(principal, route.needs)
+        if not route.scoped:
+            call.require(EVERYWHERE)
+        elif route.method != "GET" and not principal.may_somewhere(route.needs):
+            raise forbidden(route.needs)
+        return call
+
+
+async def _to_the_end(work: Coroutine[Any, Any, object]) -> object:
+    """Even if the client leaves: a change must not commit after its caches were cleared."""
+    task = asyncio.create_task(work)
     try:
-        async with asyncio.timeout(MAX_SECONDS):
-            return await work
-    except (StoreError, TimeoutError) as error:
-        log.warning("an admin request failed: %s", str(error) or "the store timed out")
-        message = "The store is not available. Try again shortly."
-        raise ApiError(503, "store_unavailable", message, headers={"retry-after": "5"}) from None
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+
+
+def _as_refusal(error: Exception) -> ApiError:
+    if not isinstance(error, StoreError | TimeoutError):
+        return as_api_error(error)
+    log.warning("an admin request failed: %s", str(error) or "the store timed out")
+    message = "The store is not available. Try again shortly."
+    return ApiError(503, "store_unavailable", message, headers={"retry-after": "5"})

@@ -1,43 +1,118 @@
-"""Creating, listing and revoking virtual keys."""
+"""Creating, listing, revoking and rotating virtual keys."""
 
-from msgspec import to_builtins
-from sanic import HTTPResponse
+from datetime import datetime
 
-from fairgate.admin.desk import AdminCall, Desk, Permission
-from fairgate.tenancy.authenticator import Authenticator
-from fairgate.tenancy.keys import Keys, NewKey
-from fairgate.web.responses import json_response
-from fairgate.wire.errors import invalid
+from msgspec import Struct, structs
 
-MAX_PAGE = 1000
-
-
-def add_key_routes(desk: Desk, keys: Keys, authenticator: Authenticator) -> None:
-    @desk.route("POST", "/admin/keys", Permission.WRITE_KEYS)
-    async def create_key(call: AdminCall) -> HTTPResponse:
-        key, secret = await keys.create(call.actor, await call.body(NewKey))
-        return json_response({"id": key.id, "key": secret, **to_builtins(key)}, 201)
-
-    @desk.route("GET", "/admin/keys", Permission.READ_KEYS)
-    async def list_keys(call: AdminCall) -> HTTPResponse:
-        team, after, limit = call.query("team", "after", "limit")
-        size = _page_size(limit)
-        found = await keys.list(team=team, after=after, limit=size + 1)
-        more = len(found) > size
-        return json_response({"keys": found[:size], "next": found[size - 1].id if more else None})
-
-    @desk.route("DELETE", "/admin/keys/<key_id>", Permission.WRITE_KEYS)
-    async def revoke_key(call: AdminCall, key_id: str) -> HTTPResponse:
-        try:
-            return json_response(await keys.revoke(call.actor, key_id))
-        finally:
-            # Also when the caller left: the revocation may have been committed all the same.
-            authenticator.forget(key_id)
+from fairgate.admin.backend import Backend
+from fairgate.admin.calls import AdminCall
+from fairgate.admin.desk import Desk
+from fairgate.admin.paging import Page
+from fairgate.admin.teams import permitted_team
+from fairgate.config.schema import Config
+from fairgate.store import Database
+from fairgate.tenancy import key_secrets
+from fairgate.tenancy.access import Permission
+from fairgate.tenancy.fields import duration_ms, missing
+from fairgate.tenancy.key_records import Key, find_key
+from fairgate.tenancy.keys import NewKey
+from fairgate.tenancy.schedules import NewSchedule, set_schedule
+from fairgate.tenancy.teams import find_team
+from fairgate.wire.errors import ApiError
 
 
-def _page_size(text: str | None) -> int:
-    if text is None:
-        return MAX_PAGE
-    if not (text.isascii() and text.isdigit() and len(text) < 9 and 1 <= int(text) <= MAX_PAGE):
-        raise invalid("limit", f"'limit' must be an integer from 1 to {MAX_PAGE}.")
-    return int(text)
+class CreatedKey(Key, frozen=True):
+    """`key` is the secret, which is never shown again."""
+
+    key: str
+
+
+class KeyQuery(Page, frozen=True, kw_only=True):
+    team: str | None = None
+
+
+class KeyPage(Struct):
+    keys: list[Key]
+    next: str | None
+
+
+class Grace(Struct, frozen=True, forbid_unknown_fields=True):
+    grace_period: str = "0s"
+
+
+class RotatedKey(Struct):
+    """`key` is the new secret, which is never shown again."""
+
+    id: str
+    key: str
+    previous_expires_at: datetime
+
+
+def add_key_routes(desk: Desk, backend: Backend) -> None:
+    db, keys = backend.db, backend.keys
+
+    @desk.route("GET /admin/keys", Permission.READ_KEYS, scoped=True)
+    async def list_keys(call: AdminCall, query: KeyQuery) -> KeyPage:
+        """Lists keys, oldest first, without their secrets."""
+        if query.team and call.reach is None and not await find_team(db, query.team):
+            raise missing("team", query.team, "team")
+        after, limit = query.window
+        found = await keys.list(team=query.team, after=after, limit=limit, reach=call.reach)
+        return KeyPage(*query.cut(found, lambda key: key.id))
+
+    @desk.route("POST /admin/keys", Permission.CREATE_KEYS, scoped=True, status=201)
+    async def create_key(call: AdminCall, body: NewKey) -> CreatedKey:
+        """Creates a key. One that a member creates is owned by that member."""
+        team, config = await permitted_team(db, call, body.team, "team"), backend.config()
+        if not call.may(team.scope, Permission.CONFIGURE_KEYS):
+            body = _as_member(body, call.principal.name, config)
+        if body.policy and all(policy.name != body.policy for policy in config.policy):
+            raise missing("policy", body.policy, "policy")
+        key, secret = await keys.create(call.actor, body)
+        return CreatedKey(**structs.asdict(key), key=secret)
+
+    @desk.route("DELETE /admin/keys/{key_id}", Permission.WRITE_KEYS, scoped=True)
+    async def revoke_key(call: AdminCall, key_id: str) -> Key:
+        """Revokes a key. Its running requests finish."""
+        await _permitted_key(db, call, key_id)
+        with backend.authenticator.changing(lambda caller: caller.key_id == key_id):
+            return await keys.revoke(call.actor, key_id)
+
+
+def add_rotation_routes(desk: Desk, backend: Backend) -> None:
+    db = backend.db
+
+    @desk.route("POST /admin/keys/{key_id}/rotate", Permission.WRITE_KEYS, scoped=True)
+    async def rotate_key(call: AdminCall, key_id: str, body: Grace) -> RotatedKey:
+        """Gives a key a new secret. The old one works until the grace period ends."""
+        await _permitted_key(db, call, key_id)
+        longest = key_secrets.MAX_GRACE_HOURS
+        grace = duration_ms("grace_period", body.grace_period, max_hours=longest)
+        with backend.authenticator.changing(lambda caller: caller.key_id == key_id):
+            return RotatedKey(key_id, *await key_secrets.rotate_key(db, call.actor, key_id, grace))
+
+    @desk.route("PUT /admin/keys/{key_id}/rotation", Permission.WRITE_KEYS, scoped=True)
+    async def schedule_rotation(call: AdminCall, key_id: str, body: NewSchedule) -> Key:
+        """Has a key's secret replaced at intervals and delivered to Vault."""
+        await _permitted_key(db, call, key_id)
+        return await set_schedule(db, call.actor, key_id, body, backend.config().key_rotation)
+
+
+async def _permitted_key(db: Database, call: AdminCall, key_id: str) -> Key:
+    return call.require_on(await find_key(db, key_id), missing("key", key_id))
+
+
+def _as_member(new: NewKey, member: str | None, config: Config) -> NewKey:
+    if new.owner and new.owner != member:
+        raise _for_admins("owner", "name another 'owner'")
+    if new.policy:
+        raise _for_admins("policy", "choose a 'policy'")
+    # A key's own rpm replaces both of the gateway's settings, so it may exceed neither.
+    ceiling = min(config.rate_limit_rpm, config.rate_limit_burst or config.rate_limit_rpm)
+    if ceiling and new.rpm > ceiling:
+        raise _for_admins("rpm", f"set 'rpm' above {ceiling}")
+    return structs.replace(new, owner=member)
+
+
+def _for_admins(param: str, what: str) -> ApiError:
+    return ApiError(403, "forbidden", f"Only the team's admins may {what}.", param=param)

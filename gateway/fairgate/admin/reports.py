@@ -2,37 +2,84 @@
 
 import asyncio
 
+from msgspec import Struct, structs
 from sanic import HTTPResponse
 
-from fairgate.accounting import reports
-from fairgate.accounting.ledger import Ledger
-from fairgate.admin.desk import AdminCall, Desk, Permission
-from fairgate.admission.leases import Admission
-from fairgate.store import Database
-from fairgate.web.responses import document, json_response
+from fairgate.accounting import reports, statement
+from fairgate.admin import report_shapes
+from fairgate.admin.backend import Backend
+from fairgate.admin.calls import AdminCall
+from fairgate.admin.declarations import Document
+from fairgate.admin.desk import Desk
+from fairgate.fairshare.messages import PoolState
+from fairgate.tenancy.access import Permission, Scope
+from fairgate.tenancy.users import names_of
+from fairgate.web.responses import document
+
+_SPEND = Document(report_shapes.Spend, ("text/csv", "text/plain"))
+_CSV = Document(None, ("text/csv",))
+_STATEMENT = Document(report_shapes.Statement, ("text/csv", "text/plain"))
 
 
-def add_report_routes(desk: Desk, db: Database, ledger: Ledger, admission: Admission) -> None:
-    async def report(query: reports.Query) -> HTTPResponse:
-        await ledger.flush()  # a report includes every request that has already ended
-        rows = await reports.spend(db, query)
-        body = await asyncio.to_thread(reports.render, rows, query.format)  # it can be long
-        return document(body, reports.CONTENT_TYPES[query.format])
+class PeriodQuery(Struct, frozen=True, rename={"start": "from", "end": "to"}):
+    start: str | None = None
+    end: str | None = None
 
-    @desk.route("GET", "/admin/spend", Permission.READ_SPEND)
-    async def spend(call: AdminCall) -> HTTPResponse:
-        start, end, group_by, kind = call.query("from", "to", "group_by", "format")
-        return await report(
-            reports.parse_query(start=start, end=end, group_by=group_by, format=kind)
+
+class SpendQuery(PeriodQuery, frozen=True):
+    group_by: str | None = None
+    format: str | None = None
+
+
+class StatementQuery(Struct, frozen=True):
+    allocated: str
+    month: str | None = None
+    pool: str | None = None
+    format: str | None = None
+
+
+class FairShare(Struct):
+    pools: list[PoolState]
+
+
+def add_report_routes(desk: Desk, backend: Backend) -> None:
+    @desk.route("GET /admin/spend", Permission.READ_SPEND, scoped=True, answer=_SPEND)
+    async def spend(call: AdminCall, query: SpendQuery) -> HTTPResponse:
+        """Adds up a period's requests, tokens and costs by the chosen groups."""
+        return await _report(backend, call, query)
+
+    @desk.route("GET /admin/usage.csv", Permission.READ_SPEND, scoped=True, answer=_CSV)
+    async def usage_csv(call: AdminCall, query: PeriodQuery) -> HTTPResponse:
+        """Gives the spend by team and pool as CSV."""
+        return await _report(backend, call, SpendQuery(query.start, query.end, "team,pool", "csv"))
+
+    @desk.route("GET /admin/statement", Permission.READ_GATEWAY, answer=_STATEMENT)
+    async def get_statement(call: AdminCall, query: StatementQuery) -> HTTPResponse:
+        """Splits a month's allocated GPU-hours into own use, borrowing and idle."""
+        wish = statement.parse_statement(**structs.asdict(query))
+        await backend.ledger.flush()
+        shares = {org.name: org.share for org in backend.config().org}
+        body = statement.render_statement(await statement.statement(backend.db, wish, shares))
+        return document(body, statement.CONTENT_TYPES[wish.format])
+
+    @desk.route("GET /admin/fairshare", Permission.READ_FAIRSHARE, scoped=True)
+    async def fairshare(call: AdminCall) -> FairShare:
+        """Shows each pool's load, and each organisation's reservation, usage and rank."""
+        if call.reach is not None and not call.reach.orgs:
+            return FairShare([])
+        return FairShare(
+            [
+                structs.replace(pool, orgs=[org for org in pool.orgs if call.may(Scope(org.org))])
+                for pool in backend.admission.pools()
+            ]
         )
 
-    @desk.route("GET", "/admin/usage.csv", Permission.READ_SPEND)
-    async def usage_csv(call: AdminCall) -> HTTPResponse:
-        start, end = call.query("from", "to")
-        return await report(
-            reports.parse_query(start=start, end=end, group_by="team,pool", format="csv")
-        )
 
-    @desk.route("GET", "/admin/fairshare", Permission.READ_FAIRSHARE)
-    async def fairshare(call: AdminCall) -> HTTPResponse:
-        return json_response({"pools": admission.pools()})
+async def _report(backend: Backend, call: AdminCall, given: SpendQuery) -> HTTPResponse:
+    query, reach = reports.parse_query(**structs.asdict(given)), call.reach
+    visible = None if reach is None else reports.Visibility(reach.orgs, reach.teams, reach.user_ids)
+    await backend.ledger.flush()  # a report includes every request that has already ended
+    report = await reports.spend(backend.db, query, visible)
+    report = reports.with_user_names(report, await names_of(backend.db, reports.user_ids(report)))
+    body = await asyncio.to_thread(reports.render, report, query.format)  # it can be long
+    return document(body, reports.CONTENT_TYPES[query.format])

@@ -1,19 +1,27 @@
 """Turns a presented secret into a caller, or into the right refusal."""
 
 import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from hmac import compare_digest
 from time import monotonic
 
 from fairgate.store import StoreError
+from fairgate.tenancy.access import MASTER, Principal
+from fairgate.tenancy.callers import Caller, Credential
+from fairgate.tenancy.credentials import TOKEN_PREFIX, digest_of
 from fairgate.tenancy.failures import FailureLimit
-from fairgate.tenancy.key_cache import Caller, KeyCache
-from fairgate.tenancy.keys import Keys, digest_of
+from fairgate.tenancy.key_cache import KeyCache
+from fairgate.tenancy.keys import Keys
 from fairgate.wire.errors import ApiError
 
 __all__ = ["Authenticator", "Caller"]
 
 _NO_KEY = "No API key was sent. Put it in the header 'Authorization: Bearer KEY'."
-_WRONG_KEY = "This API key is unknown or has been revoked."
+_WRONG_KEY = "This API key is unknown, has expired or has been revoked."
+_WRONG_ADMIN = "This is neither the master key nor an admin token in force."
+# The same for every list: whoever holds a leaked key learns nothing about where to use it.
+_WRONG_NETWORK = "This API key may not be used from your network address."
 _MASTER_KEY = (
     "The master key is for the admin API only."
     " Create a virtual key with POST /admin/keys and send that one."
@@ -28,40 +36,67 @@ class Authenticator:
         self._failures = FailureLimit(failures_per_minute)
         self._master = digest_of(master_key)
 
+    def reconfigure(self, *, master_key: str, cache_ttl: float, failures_per_minute: int) -> None:
+        """Cached keys and counted failures are kept."""
+        self._cache.set_ttl(cache_ttl)
+        self._failures.per_minute = failures_per_minute
+        self._master = digest_of(master_key)
+
     async def authenticate(self, secret: str, address: str) -> Caller:
         """Does not suspend for a key that is cached and within its time to live."""
         digest = digest_of(secret)
         entry = self._cache.valid.get(digest)
         if entry is not None and monotonic() < entry.fresh_until:
-            return entry.caller
-        if entry is None:
-            self._screen(secret, digest, address)
+            credential = entry.credential
+        else:
+            if entry is None:
+                self._screen(secret, digest, address)
+            credential = await self._resolve(digest, address)
+        if credential.allowlists and not credential.allows(address):
+            raise ApiError(403, "address_not_allowed", _WRONG_NETWORK)
+        return credential.caller
+
+    async def authenticate_admin(
+        self, secret: str, address: str, find: Callable[[bytes], Awaitable[Principal | None]]
+    ) -> Principal:
+        """`find` looks a token up by its digest. The master key never needs it."""
+        digest = digest_of(secret)
+        if not secret.startswith(TOKEN_PREFIX) or compare_digest(digest, self._master):
+            self._compare(secret, self._master, address, _WRONG_ADMIN)
+            return MASTER
+        if self._failures.wait(address, monotonic()) or not (principal := await find(digest)):
+            raise self._failure(digest, address, _WRONG_ADMIN)
+        return principal
+
+    def check_token(self, secret: str, expected: str, address: str) -> None:
+        self._compare(secret, digest_of(expected), address, "This is not the right token.")
+
+    @contextmanager
+    def changing(self, affected: Callable[[Caller], bool]) -> Iterator[None]:
+        """Put this around a change: the next request of each affected key goes to the store.
+
+        That holds even if the block fails, since it may have committed all the same.
+        """
         try:
-            caller = await self._cache.resolve(digest)
+            yield
+        finally:
+            self._cache.outdate(affected)
+
+    async def close(self) -> None:
+        """Ends the look-ups still in flight."""
+        await self._cache.close()
+
+    async def _resolve(self, digest: bytes, address: str) -> Credential:
+        try:
+            credential = await self._cache.resolve(digest)
         except StoreError:
             message = "The key cannot be checked at the moment. Try again shortly."
             raise ApiError(
                 503, "store_unavailable", message, headers={"Retry-After": "1"}
             ) from None
-        if caller is None:
+        if credential is None:
             raise self._failure(digest, address, _WRONG_KEY)
-        return caller
-
-    def authenticate_admin(self, secret: str, address: str) -> str:
-        """Returns the actor to name in changes."""
-        self._compare(secret, self._master, address, "This is not the master key.")
-        return "master"
-
-    def check_token(self, secret: str, expected: str, address: str) -> None:
-        self._compare(secret, digest_of(expected), address, "This is not the right token.")
-
-    def forget(self, key_id: str) -> None:
-        """Call once a revocation has committed: the key's next request goes to the store."""
-        self._cache.forget(key_id)
-
-    async def close(self) -> None:
-        """Ends the look-ups still in flight."""
-        await self._cache.close()
+        return credential
 
     def _screen(self, secret: str, digest: bytes, address: str) -> None:
         """The refusals that need no look-up."""

@@ -21,7 +21,7 @@ class _Window(Struct):
 
 class FailureLimit:
     def __init__(self, per_minute: int) -> None:
-        self._limit = per_minute
+        self.per_minute = per_minute
         # Oldest first, which is also the order in which they end.
         self._windows: OrderedDict[str, _Window] = OrderedDict()
         self._remembered = 0
@@ -30,15 +30,15 @@ class FailureLimit:
         """Seconds until this address may try another secret; 0 when it may now."""
         self._expire(now)
         window = self._windows.get(network_of(address)) if self._windows else None
-        return window.ends - now if window and len(window.digests) >= self._limit else 0.0
+        return window.ends - now if window and 0 < self.per_minute <= len(window.digests) else 0.0
 
     def count(self, address: str, digest: bytes, now: float) -> bool:
         """Note a wrong secret. False if it is a new one and the network has none left."""
-        if not self._limit:
+        if not self.per_minute:
             return True
         self._expire(now)
         window = self._windows.setdefault(network_of(address), _Window(now + WINDOW_SECONDS, set()))
-        if digest not in window.digests and len(window.digests) < self._limit:
+        if digest not in window.digests and len(window.digests) < self.per_minute:
             window.digests.add(digest)
             self._remembered += 1
         return digest in window.digests

@@ -6,12 +6,14 @@ Valid keys and misses are in separate maps, so no number of wrong keys can push 
 import asyncio
 import logging
 from collections import OrderedDict
-from time import monotonic
+from collections.abc import Callable
+from time import monotonic, time
 
 from msgspec import Struct
 
 from fairgate.store import StoreError
-from fairgate.tenancy.keys import Key, Keys
+from fairgate.tenancy.callers import Caller, Credential
+from fairgate.tenancy.keys import Keys
 
 MAX_VALID = 100_000
 MAX_MISSES = 50_000
@@ -27,23 +29,10 @@ SUSPICION_SECONDS = 10.0
 log = logging.getLogger(__name__)
 
 
-class Caller(Struct, frozen=True, gc=False):
-    key_id: str
-    org: str
-    team: str
-    batch: bool = False
-    project: str = ""
-    user_id: str = ""  # of the key's owner
-    tags: tuple[str, ...] = ()
-    policy: str = ""  # the key's own
-    models: frozenset[str] = frozenset()  # the team's list; empty allows all
-    rpm: int = 0  # zero is no limit
-    tpm: int = 0
-    max_inflight: int = 0
-
-
 class Entry(Struct, gc=False):
-    caller: Caller
+    """Neither time is past the credential's deadline, so a fresh entry needs no second clock."""
+
+    credential: Credential
     fresh_until: float
     usable_until: float
 
@@ -56,24 +45,37 @@ class KeyCache:
         self._keys = keys
         self._ttl = ttl
         self._lookups: dict[bytes, asyncio.Task[bool]] = {}
-        self._forgettings = 0
+        self._changes = 0
         self._suspect_until = 0.0
 
-    async def resolve(self, digest: bytes) -> Caller | None:
+    async def resolve(self, digest: bytes) -> Credential | None:
         """None for a wrong key. Raises `StoreError` when there is no telling."""
         if self.misses.get(digest, 0.0) > monotonic():
             return None
-        if await self._store_answers(digest):
+        while True:
+            answered = await self._store_answers(digest)
             entry = self.valid.get(digest)
-            return entry.caller if entry else None
-        if entry := self._usable(digest):
-            return entry.caller
-        raise StoreError("the key could not be looked up")
+            if (entry is None and answered) or (entry and entry.credential.deadline <= time()):
+                return None
+            if entry and monotonic() < entry.usable_until:
+                return entry.credential
+            if not answered:
+                raise StoreError("the key could not be looked up")
+            # The answer was outdated before this task had its turn.
 
-    def forget(self, key_id: str) -> None:
-        self._forgettings += 1
-        for digest in [d for d, entry in self.valid.items() if entry.caller.key_id == key_id]:
-            del self.valid[digest]
+    def outdate(self, affected: Callable[[Caller], bool]) -> None:
+        """The entries stay, so that their holders are not taken for guessers."""
+        self._changes += 1
+        for entry in self.valid.values():
+            if affected(entry.credential.caller):
+                entry.fresh_until = entry.usable_until = 0.0
+
+    def set_ttl(self, ttl: float) -> None:
+        if ttl < self._ttl:
+            latest = monotonic() + ttl
+            for entry in self.valid.values():
+                entry.fresh_until = min(entry.fresh_until, latest)
+        self._ttl = ttl
 
     async def close(self) -> None:
         lookups = list(self._lookups.values())
@@ -104,7 +106,7 @@ class KeyCache:
     async def _look_up(self, digest: bytes) -> bool:
         try:
             async with asyncio.timeout(LOOKUP_TIMEOUT):
-                key = await self._find(digest)
+                found = await self._find(digest)
         except (StoreError, TimeoutError) as error:
             self._suspect_store(str(error) or "it did not answer")
             if entry := self.valid.get(digest):
@@ -114,28 +116,29 @@ class KeyCache:
         finally:
             del self._lookups[digest]
         self._suspect_until = 0.0
-        self._remember(digest, key)
+        self._remember(digest, found)
         return True
 
-    async def _find(self, digest: bytes) -> Key | None:
+    async def _find(self, digest: bytes) -> Credential | None:
         while True:
-            forgettings = self._forgettings
-            key = await self._keys.find(digest)
-            # An answer that was on its way during a revocation may be from before it.
-            if key is None or forgettings == self._forgettings:
-                return key
+            changes = self._changes
+            found = await self._keys.find(digest)
+            # An answer that was on its way during a change may be from before it.
+            if found is None or changes == self._changes:
+                return found
 
-    def _remember(self, digest: bytes, key: Key | None) -> None:
+    def _remember(self, digest: bytes, found: Credential | None) -> None:
         self.valid.pop(digest, None)
         self.misses.pop(digest, None)
-        expires = monotonic() + self._ttl
-        if key is None:
-            self.misses[digest] = expires
+        now = monotonic()
+        if found is None:
+            self.misses[digest] = now + self._ttl
             if len(self.misses) > MAX_MISSES:
                 self.misses.popitem(last=False)
         else:
-            caller = Caller(key.id, key.org, key.team, key.class_ == "batch")
-            self.valid[digest] = Entry(caller, expires, expires + STALE_SECONDS)
+            left = found.deadline - time()
+            fresh, usable = min(self._ttl, left), min(self._ttl + STALE_SECONDS, left)
+            self.valid[digest] = Entry(found, now + fresh, now + usable)
             if len(self.valid) > MAX_VALID:
                 self.valid.popitem(last=False)
 

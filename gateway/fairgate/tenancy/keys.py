@@ -1,56 +1,44 @@
-"""Virtual keys. The store holds a secret's SHA-256, never the secret."""
+"""Virtual keys: creating, listing and revoking them."""
 
-import hashlib
-import re
-import secrets
-import time
-from datetime import UTC, datetime, timedelta
-from typing import Literal
+from datetime import UTC, datetime
+from typing import Annotated, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct
 
-from fairgate.store import Database, Session, change, storable
-from fairgate.store.database import Row
-from fairgate.wire.errors import ApiError, invalid, quoted
+from fairgate.store import Database, Session, change
+from fairgate.tenancy.access import Reach
+from fairgate.tenancy.callers import Credential, find_credential
+from fairgate.tenancy.credentials import digest_of, new_secret, prefix_of
+from fairgate.tenancy.fields import check_label, check_name, disabled, missing, too_many
+from fairgate.tenancy.key_records import SELECT_KEYS, Key, get_key, key_of
+from fairgate.tenancy.projects import find_project
+from fairgate.tenancy.revocation import may_own_keys, revoke_keys
+from fairgate.tenancy.rows import Where, find_row, now_ms, ordered_id, pack, to_ms
+from fairgate.tenancy.teams import active_team
+from fairgate.wire.errors import invalid, quoted
 
-MAX_NAME_LENGTH = 200
-MAX_PAGE = 10_000
+__all__ = ["Key", "Keys", "NewKey", "new_secret"]
 
-_ID = re.compile(r"key_[0-9a-f]{24}")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_SELECT = (
-    "SELECT k.id, t.org, k.team, k.name, k.prefix, k.class, k.created_ms, k.revoked_ms"
-    " FROM api_keys k JOIN teams t ON t.name = k.team"
-)
-_BY_DIGEST = f"{_SELECT} WHERE k.secret_sha256 = $1"
+MAX_TAGS = 8
+MAX_OWNED_KEYS = 100
+
+_END_OF_CALENDAR = datetime(9999, 12, 31, 23, 59, 59, 999_999, tzinfo=UTC)
 
 
 class NewKey(Struct, frozen=True, forbid_unknown_fields=True, rename={"class_": "class"}):
+    """A limit of zero is none. `owner` is a user's name."""
+
     team: str
     name: str = ""
     class_: Literal["interactive", "batch"] = "interactive"
-
-
-class Key(Struct, frozen=True, rename={"class_": "class"}):
-    """`prefix` is the start of the secret: enough for its holder to recognise it."""
-
-    id: str
-    org: str
-    team: str
-    name: str
-    prefix: str
-    class_: str
-    created_at: datetime
-    revoked_at: datetime | None
-
-
-def new_secret() -> str:
-    return "fg-" + secrets.token_urlsafe(32)
-
-
-def digest_of(secret: str) -> bytes:
-    # A header that is not UTF-8 arrives with lone surrogates in it.
-    return hashlib.sha256(secret.encode("utf-8", "surrogatepass")).digest()
+    project: str | None = None
+    owner: str | None = None
+    rpm: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    tpm: Annotated[int, Meta(ge=0, le=10**12)] = 0
+    max_inflight: Annotated[int, Meta(ge=0, le=10**6)] = 0
+    tags: Annotated[tuple[str, ...], Meta(max_length=MAX_TAGS)] = ()
+    policy: str | None = None
+    expires_at: Annotated[datetime, Meta(tz=True)] | None = None
 
 
 class Keys:
@@ -61,91 +49,108 @@ class Keys:
         self, actor: str, new: NewKey, *, secret: str | None = None
     ) -> tuple[Key, str]:
         """A given `secret` that is already known returns its key as it is, even if revoked."""
-        if len(new.name) > MAX_NAME_LENGTH or not new.name.isprintable():
-            raise invalid("name", f"name must be at most {MAX_NAME_LENGTH} printable characters.")
+        _check(new)
         if secret == "":
             raise invalid("secret", "A key's secret cannot be empty.")
         secret = secret or new_secret()
-        key_id, digest = _new_id(), digest_of(secret).hex()
+        key_id, digest = ordered_id("key"), digest_of(secret).hex()
         async with change(self._db, actor=actor, action="key.created", target=key_id) as made:
-            if known := await made.session.fetch(_BY_DIGEST, digest):
-                return _key(known[0]), secret
-            org = await _org_of(made.session, new.team)
-            values = (new.team, new.name, _prefix(secret), new.class_, _now_ms())
-            await made.session.execute(
-                "INSERT INTO api_keys (id, secret_sha256, team, name, prefix, class, created_ms)"
-                " VALUES ($1, $2, $3, $4, $5, $6, $7)",
-                key_id,
-                digest,
-                *values,
-            )
-            made.after = key = _key((key_id, org, *values, None))
+            session = made.session
+            query = "SELECT key_id FROM key_secrets WHERE sha256 = $1"
+            if known := await find_row(session, query, digest):
+                return await get_key(session, known[0]), secret
+            # Changes take turns, so neither can be disabled between this check and the commit.
+            await active_team(session, new.team, "team")
+            await _check_project(session, new)
+            await _insert(session, key_id, new, await _owner_id(session, new), secret)
+            key = await get_key(session, key_id)
+            made.after = key.for_the_log()
         return key, secret
 
-    async def list(self, *, team: str | None, after: str | None, limit: int) -> list[Key]:
+    async def list(
+        self, *, team: str | None, after: str | None, limit: int, reach: Reach | None = None
+    ) -> list[Key]:
         """Oldest first, revoked keys included. `after` is the last id of the page before."""
-        if not 1 <= limit <= MAX_PAGE:
-            raise invalid("limit", f"limit must be between 1 and {MAX_PAGE}.")
-        if after and not _ID.fullmatch(after):
-            raise invalid("after", f"after must be a key's id, not {quoted(after)}.")
-        where, args = "k.id > $2", [limit, after or ""]
-        if team is not None:
-            await _org_of(self._db, team)
-            where, args = f"{where} AND k.team = $3", [*args, team]
-        rows = await self._db.fetch(f"{_SELECT} WHERE {where} ORDER BY k.id LIMIT $1", *args)
-        return [_key(row) for row in rows]
+        where = Where()
+        where.within(reach, org="t.org", team="k.team", owner="k.owner_id")
+        where.equal("k.team", team)
+        rows = await where.page(self._db, SELECT_KEYS, "k.id", after, limit)
+        return [key_of(row) for row in rows]
 
     async def revoke(self, actor: str, key_id: str) -> Key:
         """Revoking a key again changes nothing."""
-        missing = ApiError(404, "key_not_found", f"No key has the id {quoted(key_id)}.")
-        if not _ID.fullmatch(key_id):
-            raise missing
         async with change(self._db, actor=actor, action="key.revoked", target=key_id) as made:
-            rows = await made.session.fetch(f"{_SELECT} WHERE k.id = $1", key_id)
-            if not rows:
-                raise missing
-            made.before = key = _key(rows[0])
-            if key.revoked_at is None:
-                now = _now_ms()
-                await made.session.execute(
-                    "UPDATE api_keys SET revoked_ms = $1 WHERE id = $2", now, key_id
-                )
-                key = structs.replace(key, revoked_at=_moment(now))
-            made.after = key
+            made.before = (await get_key(made.session, key_id)).for_the_log()
+            await revoke_keys(made.session, "id = $1", key_id)
+            key = await get_key(made.session, key_id)
+            made.after = key.for_the_log()
         return key
 
-    async def find(self, digest: bytes) -> Key | None:
-        """The key in force whose secret has this digest."""
-        rows = await self._db.fetch(f"{_BY_DIGEST} AND k.revoked_ms IS NULL", digest.hex())
-        return _key(rows[0]) if rows else None
+    async def find(self, digest: bytes) -> Credential | None:
+        """What the secret with this digest is good for, if it is in force."""
+        return await find_credential(self._db, digest)
 
 
-async def _org_of(source: Database | Session, team: str) -> str:
-    query = "SELECT org FROM teams WHERE name = $1"
-    if storable(team) and (rows := await source.fetch(query, team)):
-        return str(rows[0][0])
-    raise invalid("team", f"There is no team named {quoted(team)}.")
+def _check(new: NewKey) -> None:
+    check_label("name", new.name)
+    for tag in new.tags:
+        check_name("tags", tag)
+    if new.expires_at and not datetime.now(UTC) < new.expires_at <= _END_OF_CALENDAR:
+        raise invalid("expires_at", "'expires_at' must be in the future, before the year 10000.")
 
 
-def _new_id() -> str:
-    """Starts with the time, so that the order of ids is the order of creation."""
-    return f"key_{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
+async def _check_project(session: Session, new: NewKey) -> None:
+    if new.project:
+        project = await find_project(session, new.team, new.project)
+        if project is None:
+            raise missing("project", new.project, "project")
+        if project.disabled_at:
+            raise disabled("project", new.project, "project")
 
 
-def _prefix(secret: str) -> str:
-    # A secret chosen elsewhere may be too short to give any of it away.
-    return secret[:7] if len(secret) >= 32 and secret.isprintable() else ""
+async def _owner_id(session: Session, new: NewKey) -> str | None:
+    if not new.owner:
+        return None
+    row = await find_row(
+        session,
+        "SELECT u.id, (SELECT COUNT(*) FROM api_keys WHERE owner_id = u.id AND team = $2"
+        f" AND revoked_ms IS NULL) FROM users u WHERE u.name = $1 AND {may_own_keys('u.id', '$2')}",
+        new.owner,
+        new.team,
+    )
+    if row is None:
+        message = f"'owner' must be a member or an admin of the team; {quoted(new.owner)} is not."
+        raise invalid("owner", message)
+    if row[1] >= MAX_OWNED_KEYS:
+        raise too_many(f"A user can own at most {MAX_OWNED_KEYS} keys in a team. Revoke one first.")
+    return str(row[0])
 
 
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000
-
-
-def _moment(ms: int) -> datetime:
-    return _EPOCH + timedelta(milliseconds=ms)
-
-
-def _key(row: Row) -> Key:
-    key_id, org, team, name, prefix, class_, created, revoked = row
-    revoked_at = None if revoked is None else _moment(revoked)
-    return Key(key_id, org, team, name, prefix, class_, _moment(created), revoked_at)
+async def _insert(
+    session: Session, key_id: str, new: NewKey, owner_id: str | None, secret: str
+) -> None:
+    values = {
+        "id": key_id,
+        "team": new.team,
+        "project": new.project or None,
+        "owner_id": owner_id,
+        "name": new.name,
+        "prefix": prefix_of(secret),
+        "class": new.class_,
+        "rpm": new.rpm,
+        "tpm": new.tpm,
+        "max_inflight": new.max_inflight,
+        "tags": pack(sorted(set(new.tags))),
+        "policy": new.policy or None,
+        "created_ms": now_ms(),
+        "expires_ms": to_ms(new.expires_at) if new.expires_at else None,
+    }
+    marks = ", ".join(f"${number}" for number in range(1, len(values) + 1))
+    await session.execute(
+        f"INSERT INTO api_keys ({', '.join(values)}) VALUES ({marks})", *values.values()
+    )
+    await session.execute(
+        "INSERT INTO key_secrets (sha256, key_id, state) VALUES ($1, $2, 'current')",
+        digest_of(secret).hex(),
+        key_id,
+    )

@@ -1,32 +1,73 @@
 """Brings the configured organisations and teams into the store."""
 
+import logging
+
+from msgspec import Struct
+
 from fairgate.config import schema
-from fairgate.store import Database, change
+from fairgate.store import Database, Session, change
+from fairgate.tenancy.revocation import disable_teams, revoke_stranded_keys
+
+_ORGS = "SELECT name, disabled_ms FROM orgs"
+_TEAMS = "SELECT name, org, declared, disabled_ms IS NOT NULL FROM teams"
+_CONTESTED = (
+    "team %r stays in organisation %r, which created it through the admin API, and is not moved"
+    " to %r: declare it under the first for one reload, or disable it to free its name"
+)
+
+log = logging.getLogger("fairgate")
+
+
+class _Known(Struct, frozen=True):
+    org: str
+    declared: bool
+    disabled: bool
 
 
 async def ensure_tenants(db: Database, orgs: tuple[schema.Org, ...]) -> None:
-    """Nothing is removed: a team that has left the configuration keeps its keys."""
+    """Nothing is removed or enabled: a team that has left the configuration keeps its keys."""
     async with change(db, actor="configuration", action="tenants.synced", target="tenants") as made:
         session = made.session
-        known_orgs = {name for (name,) in await session.fetch("SELECT name FROM orgs")}
-        known = {row[0]: row[1] for row in await session.fetch("SELECT name, org FROM teams")}
-        new_orgs = [org.name for org in orgs if org.name not in known_orgs]
-        placed = {team: org for team, org in _teams(orgs, known).items() if known.get(team) != org}
-
+        disabled_since = {row[0]: row[1] for row in await session.fetch(_ORGS)}
+        known = {name: _Known(*rest) for name, *rest in await session.fetch(_TEAMS)}
+        new_orgs = [org.name for org in orgs if org.name not in disabled_since]
         for name in new_orgs:
             await session.execute("INSERT INTO orgs (name) VALUES ($1)", name)
-        for team, org in placed.items():
-            await session.execute(
-                "INSERT INTO teams (name, org) VALUES ($1, $2)"
-                " ON CONFLICT (name) DO UPDATE SET org = excluded.org",
-                team,
-                org,
-            )
-        made.before = {"orgs": [], "teams": {team: known[team] for team in placed if team in known}}
+
+        placed = {}
+        for team, org in _teams(orgs, known).items():
+            if await _place(session, team, org, known.get(team)):
+                placed[team] = org
+                if since := disabled_since.get(org):
+                    await disable_teams(session, "name", team, since)
+        made.before = {"orgs": [], "teams": {t: known[t].org for t in placed if t in known}}
         made.after = {"orgs": new_orgs, "teams": placed}
 
 
-def _teams(orgs: tuple[schema.Org, ...], known: dict[str, str]) -> dict[str, str]:
+def _teams(orgs: tuple[schema.Org, ...], known: dict[str, _Known]) -> dict[str, str]:
     """Each team's organisation. An implied team yields to any other holder of its name."""
     implied = {org.name: org.name for org in orgs if not org.team and org.name not in known}
     return implied | {team.name: org.name for org in orgs for team in org.team}
+
+
+async def _place(session: Session, team: str, org: str, known: _Known | None) -> bool:
+    """Whether the team is new to this organisation."""
+    if known and known.org == org:
+        if not known.declared:
+            await session.execute("UPDATE teams SET declared = TRUE WHERE name = $1", team)
+        return False
+    if known and not known.declared:
+        # Whoever guessed a future name would have their keys moved into another's share.
+        if not known.disabled:
+            log.warning(_CONTESTED, team, known.org, org)
+            return False
+        await session.execute("DELETE FROM roles WHERE team = $1", team)
+    await session.execute(
+        "INSERT INTO teams (name, org, declared) VALUES ($1, $2, TRUE)"
+        " ON CONFLICT (name) DO UPDATE SET org = excluded.org, declared = TRUE",
+        team,
+        org,
+    )
+    if known:
+        await revoke_stranded_keys(session, "team = $1", team)
+    return True

@@ -1,0 +1,81 @@
+"""Granting and removing roles. Both take the same permission, in the role's own scope."""
+
+from msgspec import Struct
+
+from fairgate.admin.backend import Backend
+from fairgate.admin.calls import AdminCall
+from fairgate.admin.desk import Desk
+from fairgate.admin.paging import Page
+from fairgate.admin.teams import permitted_team
+from fairgate.store import Database
+from fairgate.tenancy import roles
+from fairgate.tenancy.access import EVERYWHERE, Permission, Role, RoleName
+from fairgate.tenancy.fields import missing
+from fairgate.tenancy.users import User, find_user
+from fairgate.wire.errors import invalid, quoted
+
+
+class RoleChoice(Struct, frozen=True, forbid_unknown_fields=True):
+    """With `team`, `org` may be left out."""
+
+    role: RoleName
+    org: str | None = None
+    team: str | None = None
+
+
+class RolePage(Struct):
+    roles: list[Role]
+    next: str | None
+
+
+def add_role_routes(desk: Desk, backend: Backend) -> None:
+    db, path = backend.db, "/admin/users/{user}/roles"
+
+    @desk.route(f"GET {path}", Permission.READ_USERS, scoped=True)
+    async def list_roles(call: AdminCall, user: str, query: Page) -> RolePage:
+        """Lists those of a user's roles that the caller may see."""
+        person = await find_user(db, user, call.reach)
+        if person is None:
+            call.require(EVERYWHERE)
+            raise missing("user", user)
+        held = await roles.roles_of(db, person.id)
+        visible = [role for role in held if person.id == call.actor or call.may(role.scope)]
+        return RolePage(*query.pick(visible, roles.role_order))
+
+    @desk.route(f"PUT {path}", Permission.GRANT_ROLES, scoped=True)
+    async def grant_role(call: AdminCall, user: str, body: RoleChoice) -> Role:
+        """Grants a role."""
+        role = await _permitted_role(db, call, body)
+        await roles.grant_role(db, call.actor, await _user(db, user), role)
+        return role
+
+    @desk.route(f"DELETE {path}", Permission.GRANT_ROLES, scoped=True)
+    async def remove_role(call: AdminCall, user: str, query: RoleChoice) -> Role:
+        """Removes a role, and revokes the user's keys in teams that they leave by this."""
+        role = await _permitted_role(db, call, query)
+        person = await _user(db, user)
+        with backend.authenticator.changing(lambda caller: caller.user_id == person.id):
+            await roles.remove_role(db, call.actor, person, role)
+        return role
+
+
+async def _permitted_role(db: Database, call: AdminCall, choice: RoleChoice) -> Role:
+    role = Role(choice.role, choice.org or None, choice.team or None)
+    roles.check_shape(role)
+    if role.team:
+        team = await permitted_team(db, call, role.team, "team")
+        if role.org not in (None, team.org):
+            raise invalid("org", f"'org' must be {quoted(team.org)} for this team, or left out.")
+        role = Role(role.role, team.org, team.name)
+    # A proxy role's scope is everywhere, which only a proxy admin covers.
+    lesser = role.role in ("member", "viewer")
+    call.require(role.scope, Permission.GRANT_ROLES if lesser else Permission.GRANT_ADMINS)
+    return role
+
+
+async def _user(db: Database, name: str) -> User:
+    """Any user can be given a role: people work across organisations."""
+    user = await find_user(db, name)
+    if user is None:
+        raise missing("user", name)
+    return user

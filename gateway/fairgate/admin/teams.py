@@ -1,0 +1,126 @@
+"""Teams, their model lists and their projects."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from fairgate.admin.backend import Backend
+from fairgate.admin.calls import AdminCall
+from fairgate.admin.desk import Desk
+from fairgate.admin.paging import Page
+from fairgate.config.schema import Config
+from fairgate.store import Database
+from fairgate.tenancy import projects, teams
+from fairgate.tenancy.access import EVERYWHERE, Permission, Scope
+from fairgate.tenancy.fields import missing, taken
+from fairgate.tenancy.orgs import find_org
+from fairgate.tenancy.projects import Project
+from fairgate.tenancy.teams import Team
+
+MAX_MODELS = 256
+
+
+class NewTeam(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    org: str
+
+
+class TeamQuery(Page, frozen=True, kw_only=True):
+    org: str | None = None
+
+
+class TeamPage(Struct):
+    teams: list[Team]
+    next: str | None
+
+
+class ModelList(Struct, frozen=True, forbid_unknown_fields=True):
+    """An empty list allows every model."""
+
+    models: Annotated[tuple[str, ...], Meta(max_length=MAX_MODELS)]
+
+
+class NewProject(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+
+
+class ProjectPage(Struct):
+    projects: list[Project]
+    next: str | None
+
+
+async def permitted_team(db: Database, call: AdminCall, name: str, param: str = "") -> Team:
+    return call.require_on(await teams.find_team(db, name), missing("team", name, param))
+
+
+def add_team_routes(desk: Desk, backend: Backend) -> None:
+    db = backend.db
+
+    @desk.route("GET /admin/teams", Permission.READ_TEAMS, scoped=True)
+    async def list_teams(call: AdminCall, query: TeamQuery) -> TeamPage:
+        """Lists teams."""
+        if query.org and call.reach is None and not await find_org(db, query.org):
+            raise missing("organisation", query.org, "org")
+        found = await teams.list_teams(db, call.reach, query.org, *query.window)
+        return TeamPage(*query.cut(found, lambda team: team.name))
+
+    @desk.route("POST /admin/teams", Permission.WRITE_TEAMS, scoped=True, status=201)
+    async def create_team(call: AdminCall, body: NewTeam) -> Team:
+        """Creates a team, or enables a disabled one."""
+        call.require(Scope(body.org))
+        reserved = not call.may(EVERYWHERE) and _is_reserved(backend.config(), body.name)
+        if reserved and not await teams.find_team(db, body.name):
+            raise taken("team", body.name)
+        return await teams.create_team(db, call.actor, body.name, body.org)
+
+    @desk.route("DELETE /admin/teams/{team}", Permission.WRITE_TEAMS, scoped=True)
+    async def disable_team(call: AdminCall, team: str) -> Team:
+        """Disables a team with its projects, and revokes its keys."""
+        await permitted_team(db, call, team)
+        with backend.authenticator.changing(lambda caller: caller.team == team):
+            return await teams.disable_team(db, call.actor, team)
+
+    @desk.route("GET /admin/teams/{team}/models", Permission.READ_TEAMS, scoped=True)
+    async def get_models(call: AdminCall, team: str) -> ModelList:
+        """Shows which models a team may use."""
+        return ModelList((await permitted_team(db, call, team)).models)
+
+    @desk.route("PUT /admin/teams/{team}/models", Permission.WRITE_MODELS, scoped=True)
+    async def set_models(call: AdminCall, team: str, body: ModelList) -> ModelList:
+        """Sets which models a team may use."""
+        await permitted_team(db, call, team)
+        if unknown := set(body.models) - {model.name for model in backend.config().model}:
+            raise missing("model", min(unknown), "models")
+        with backend.authenticator.changing(lambda caller: caller.team == team):
+            return ModelList((await teams.set_models(db, call.actor, team, body.models)).models)
+
+
+def add_project_routes(desk: Desk, backend: Backend) -> None:
+    db, path = backend.db, "/admin/teams/{team}/projects"
+
+    @desk.route(f"GET {path}", Permission.READ_TEAMS, scoped=True)
+    async def list_projects(call: AdminCall, team: str, query: Page) -> ProjectPage:
+        """Lists a team's projects."""
+        await permitted_team(db, call, team)
+        found = await projects.list_projects(db, team, *query.window)
+        return ProjectPage(*query.cut(found, lambda project: project.name))
+
+    @desk.route(f"POST {path}", Permission.WRITE_PROJECTS, scoped=True, status=201)
+    async def create_project(call: AdminCall, team: str, body: NewProject) -> Project:
+        """Creates a project, or enables a disabled one."""
+        await permitted_team(db, call, team)
+        return await projects.create_project(db, call.actor, team, body.name)
+
+    @desk.route(f"DELETE {path}/{{project}}", Permission.WRITE_PROJECTS, scoped=True)
+    async def disable_project(call: AdminCall, team: str, project: str) -> Project:
+        """Disables a project and revokes its keys."""
+        await permitted_team(db, call, team)
+        with backend.authenticator.changing(lambda c: (c.team, c.project) == (team, project)):
+            return await projects.disable_project(db, call.actor, team, project)
+
+
+def _is_reserved(config: Config, team: str) -> bool:
+    """Whoever took such a name would get what the operator meant for someone else."""
+    return any(team in policy.teams for policy in config.policy) or any(
+        team == declared.name for org in config.org for declared in org.team
+    )

@@ -1,0 +1,101 @@
+"""Users and their admin tokens."""
+
+from msgspec import Struct, structs
+
+from fairgate.admin.backend import Backend
+from fairgate.admin.calls import AdminCall
+from fairgate.admin.desk import Desk
+from fairgate.admin.paging import Page
+from fairgate.store import Database
+from fairgate.tenancy import tokens, users
+from fairgate.tenancy.access import EVERYWHERE, Permission, Principal, Scope
+from fairgate.tenancy.fields import missing
+from fairgate.tenancy.tokens import Token
+from fairgate.tenancy.users import User
+
+
+class NewUser(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+
+
+class UserPage(Struct):
+    users: list[User]
+    next: str | None
+
+
+class NewToken(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str = ""
+
+
+class CreatedToken(Token, frozen=True):
+    """`token` is the secret, which is never shown again."""
+
+    token: str
+
+
+class TokenPage(Struct):
+    tokens: list[Token]
+    next: str | None
+
+
+def add_user_routes(desk: Desk, backend: Backend) -> None:
+    db = backend.db
+
+    @desk.route("GET /admin/whoami", Permission.READ_SELF, scoped=True)
+    async def whoami(call: AdminCall) -> Principal:
+        """Shows the caller and the roles that are in force."""
+        return call.principal
+
+    @desk.route("GET /admin/users", Permission.READ_USERS, scoped=True)
+    async def list_users(call: AdminCall, query: Page) -> UserPage:
+        """Lists users."""
+        found = await users.list_users(db, call.reach, *query.window)
+        return UserPage(*query.cut(found, lambda user: user.name))
+
+    # A user without roles belongs nowhere, so the permission counts in any scope.
+    @desk.route("POST /admin/users", Permission.CREATE_USERS, scoped=True, status=201)
+    async def create_user(call: AdminCall, body: NewUser) -> User:
+        """Creates a user. For a proxy admin, this also enables a disabled one."""
+        known = await users.find_user(db, body.name)
+        if known and known.disabled_at and call.may(EVERYWHERE, Permission.DISABLE_USERS):
+            return await users.enable_user(db, call.actor, known)
+        return await users.create_user(db, call.actor, body.name)
+
+    @desk.route("DELETE /admin/users/{user}", Permission.DISABLE_USERS)
+    async def disable_user(call: AdminCall, user: str) -> User:
+        """Disables a user, who loses their roles, tokens and keys."""
+        person = await _permitted_user(db, call, user)
+        with backend.authenticator.changing(lambda caller: caller.user_id == person.id):
+            return await users.disable_user(db, call.actor, person)
+
+
+def add_token_routes(desk: Desk, db: Database) -> None:
+    path = "/admin/users/{user}/tokens"
+
+    @desk.route(f"GET {path}", Permission.MANAGE_TOKENS, scoped=True)
+    async def list_tokens(call: AdminCall, user: str, query: Page) -> TokenPage:
+        """Lists a user's admin tokens, without their secrets."""
+        found = await tokens.list_tokens(db, await _permitted_user(db, call, user), *query.window)
+        return TokenPage(*query.cut(found, lambda token: token.id))
+
+    @desk.route(f"POST {path}", Permission.MANAGE_TOKENS, scoped=True, status=201)
+    async def create_token(call: AdminCall, user: str, body: NewToken) -> CreatedToken:
+        """Creates an admin token."""
+        person = await _permitted_user(db, call, user)
+        token, secret = await tokens.create_token(db, call.actor, person, body.name)
+        return CreatedToken(**structs.asdict(token), token=secret)
+
+    @desk.route(f"DELETE {path}/{{token_id}}", Permission.MANAGE_TOKENS, scoped=True)
+    async def revoke_token(call: AdminCall, user: str, token_id: str) -> Token:
+        """Revokes an admin token."""
+        person = await _permitted_user(db, call, user)
+        return await tokens.revoke_token(db, call.actor, person, token_id)
+
+
+async def _permitted_user(db: Database, call: AdminCall, name: str) -> User:
+    """A user may hold roles anywhere, so only they themselves and proxy roles have a say."""
+    user = await users.find_user(db, name)
+    call.require(Scope(owner_id=user.id if user else None))
+    if user is None:
+        raise missing("user", name)
+    return user

@@ -1,0 +1,90 @@
+"""The one query behind a key's requests."""
+
+import math
+from functools import lru_cache
+
+from msgspec import Struct
+
+from fairgate.store import Database
+from fairgate.tenancy.rows import now_ms, unpack
+from fairgate.web.networks import Networks
+
+# Disabling something revokes its keys. Its flag is read all the same: no key may outlive it.
+_FIND = """
+SELECT k.id, t.org, k.team, k.class, k.project, k.owner_id, k.tags, k.policy, t.models,
+       k.rpm, k.tpm, k.max_inflight, k.expires_ms, s.expires_ms, lo.cidrs, lt.cidrs, lk.cidrs
+FROM key_secrets s
+JOIN api_keys k ON k.id = s.key_id
+JOIN teams t ON t.name = k.team
+JOIN orgs o ON o.name = t.org
+LEFT JOIN projects p ON p.team = k.team AND p.name = k.project
+LEFT JOIN users u ON u.id = k.owner_id
+LEFT JOIN allowlists lo ON lo.kind = 'org' AND lo.name = t.org
+LEFT JOIN allowlists lt ON lt.kind = 'team' AND lt.name = k.team
+LEFT JOIN allowlists lk ON lk.kind = 'key' AND lk.name = k.id
+WHERE s.sha256 = $1
+AND COALESCE(k.revoked_ms, t.disabled_ms, o.disabled_ms, p.disabled_ms, u.disabled_ms) IS NULL
+"""
+
+
+class Caller(Struct, frozen=True, gc=False):
+    key_id: str
+    org: str
+    team: str
+    batch: bool = False
+    project: str = ""
+    user_id: str = ""  # of the key's owner
+    tags: tuple[str, ...] = ()
+    policy: str = ""  # the key's own
+    models: frozenset[str] = frozenset()  # the team's list; empty allows all
+    rpm: int = 0  # zero is no limit
+    tpm: int = 0
+    max_inflight: int = 0
+
+
+class Credential(Struct, frozen=True, gc=False):
+    """Whom a secret stands for, until when (in Unix seconds), and from where."""
+
+    caller: Caller
+    deadline: float = math.inf
+    allowlists: tuple[Networks, ...] = ()
+
+    def allows(self, address: str) -> bool:
+        return all(address in networks for networks in self.allowlists)
+
+
+async def find_credential(db: Database, digest: bytes) -> Credential | None:
+    rows = await db.fetch(_FIND, digest.hex())
+    if not rows:
+        return None
+    key_id, org, team, class_, project, owner_id, tags, policy, models, *rest = rows[0]
+    rpm, tpm, max_inflight, key_ends, secret_ends, *allowlists = rest
+    ends = min(key_ends or math.inf, secret_ends or math.inf)
+    if ends <= now_ms():
+        return None
+    caller = Caller(
+        key_id,
+        org,
+        team,
+        batch=class_ == "batch",
+        project=project or "",
+        user_id=owner_id or "",
+        tags=unpack(tags),
+        policy=policy or "",
+        models=_models(models),
+        rpm=rpm,
+        tpm=tpm,
+        max_inflight=max_inflight,
+    )
+    return Credential(caller, ends / 1000, tuple(_networks(text) for text in allowlists if text))
+
+
+# Cached so that the keys of a team share one copy of its lists.
+@lru_cache(maxsize=1024)
+def _models(packed: str) -> frozenset[str]:
+    return frozenset(unpack(packed))
+
+
+@lru_cache(maxsize=1024)
+def _networks(packed: str) -> Networks:
+    return Networks(unpack(packed))

@@ -1,0 +1,90 @@
+"""A key as listings and changes show it."""
+
+from datetime import datetime
+
+from msgspec import Struct, structs
+
+from fairgate.store.database import Row
+from fairgate.tenancy.access import Scope
+from fairgate.tenancy.fields import duration_text, missing
+from fairgate.tenancy.rows import Source, find_row, moment, moment_or_none, now_ms, to_ms, unpack
+from fairgate.wire.errors import ApiError
+
+SELECT_KEYS = (
+    "SELECT k.id, t.org, k.team, k.project, u.name, k.owner_id, k.name, k.prefix, k.class,"
+    " k.rpm, k.tpm, k.max_inflight, k.policy, k.tags, k.created_ms, k.expires_ms, k.revoked_ms,"
+    " r.target, r.every_ms, r.grace_ms, r.delivered_ms"
+    " FROM api_keys k JOIN teams t ON t.name = k.team LEFT JOIN users u ON u.id = k.owner_id"
+    " LEFT JOIN key_schedules r ON r.key_id = k.id"
+)
+
+
+class Schedule(Struct, frozen=True):
+    """`delivered_at` is null while the target is waiting for a secret."""
+
+    every: str
+    grace_period: str
+    target: str
+    delivered_at: datetime | None
+
+
+class Key(Struct, frozen=True, rename={"class_": "class"}):
+    """`prefix` is the start of the secret: enough for its holder to recognise it."""
+
+    id: str
+    org: str
+    team: str
+    project: str | None
+    owner: str | None
+    owner_id: str | None
+    name: str
+    prefix: str
+    class_: str
+    rpm: int
+    tpm: int
+    max_inflight: int
+    policy: str | None
+    tags: tuple[str, ...]
+    created_at: datetime
+    expires_at: datetime | None
+    revoked_at: datetime | None
+    rotation: Schedule | None
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.org, self.team, self.owner_id)
+
+    def for_the_log(self) -> "Key":
+        """A change names people by id only."""
+        return structs.replace(self, owner=None)
+
+
+async def find_key(source: Source, key_id: str) -> Key | None:
+    row = await find_row(source, f"{SELECT_KEYS} WHERE k.id = $1", key_id)
+    return key_of(row) if row else None
+
+
+async def get_key(source: Source, key_id: str) -> Key:
+    key = await find_key(source, key_id)
+    if key is None:
+        raise missing("key", key_id)
+    return key
+
+
+async def active_key(source: Source, key_id: str) -> Key:
+    key = await get_key(source, key_id)
+    if key.revoked_at:
+        raise ApiError(409, "key_revoked", "This key has been revoked.")
+    if key.expires_at and to_ms(key.expires_at) <= now_ms():
+        raise ApiError(409, "key_expired", "This key has expired.")
+    return key
+
+
+def key_of(row: Row) -> Key:
+    *plain, tags, created, expires, revoked, target, every, grace, delivered = row
+    times = (moment(created), moment_or_none(expires), moment_or_none(revoked))
+    schedule = target and Schedule(
+        duration_text(every), duration_text(grace), target, moment_or_none(delivered)
+    )
+    values: Row = (*plain, unpack(tags), *times, schedule)
+    return Key(*values)

@@ -1,0 +1,54 @@
+"""Whatever ends takes along what belongs to it, in the same transaction."""
+
+from typing import Literal
+
+from fairgate.store import Session
+from fairgate.tenancy.access import PERMISSIONS, Permission
+from fairgate.tenancy.rows import now_ms
+
+_KEY_HOLDERS = ", ".join(
+    f"'{role}'" for role, granted in PERMISSIONS.items() if Permission.CREATE_KEYS in granted
+)
+
+
+def may_own_keys(user_id: str, team: str) -> str:
+    """An SQL condition. The arguments are expressions."""
+    return (
+        f"EXISTS (SELECT 1 FROM roles r JOIN teams t ON t.name = {team}"
+        f" WHERE r.user_id = {user_id} AND r.role IN ({_KEY_HOLDERS})"
+        " AND r.org IN ('', t.org) AND r.team IN ('', t.name))"
+    )
+
+
+async def revoke_keys(session: Session, condition: str, *args: object) -> None:
+    """`condition` selects from `api_keys`. Their targets in Vault become free."""
+    await session.execute(
+        f"DELETE FROM key_schedules WHERE key_id IN (SELECT id FROM api_keys WHERE {condition})",
+        *args,
+    )
+    await session.execute(
+        f"UPDATE api_keys SET revoked_ms = ${len(args) + 1}"
+        f" WHERE revoked_ms IS NULL AND ({condition})",
+        *args,
+        now_ms(),
+    )
+
+
+async def revoke_stranded_keys(session: Session, condition: str, *args: object) -> None:
+    """Those of the selected keys whose owner could no longer create them."""
+    entitled = may_own_keys("api_keys.owner_id", "api_keys.team")
+    await revoke_keys(session, f"({condition}) AND owner_id IS NOT NULL AND NOT {entitled}", *args)
+
+
+async def disable_teams(
+    session: Session, column: Literal["name", "org"], value: str, now: int
+) -> None:
+    """The teams whose `column` has this value, with their projects and keys."""
+    theirs = f"team IN (SELECT name FROM teams WHERE {column} = $1)"
+    for table, condition in (("teams", f"{column} = $1"), ("projects", theirs)):
+        await session.execute(
+            f"UPDATE {table} SET disabled_ms = $2 WHERE disabled_ms IS NULL AND {condition}",
+            value,
+            now,
+        )
+    await revoke_keys(session, theirs, value)

@@ -1,0 +1,104 @@
+"""What this package's queries share: times, ids, lists and filters."""
+
+import secrets
+import time
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from fairgate.store import Database, Session, storable
+from fairgate.store.database import Row
+from fairgate.tenancy.access import Reach
+
+Source = Database | Session
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_VALUES_PER_QUERY = 500
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def to_ms(time: datetime) -> int:
+    return (time - _EPOCH) // timedelta(milliseconds=1)
+
+
+def moment(ms: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=ms)
+
+
+def moment_or_none(ms: int | None) -> datetime | None:
+    return None if ms is None else moment(ms)
+
+
+def ordered_id(kind: str) -> str:
+    """Starts with the time, so that the order of ids is the order of creation."""
+    return f"{kind}_{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
+
+
+def pack(items: Sequence[str]) -> str:
+    return msgspec.json.encode(items).decode()
+
+
+def unpack(text: str) -> tuple[str, ...]:
+    return msgspec.json.decode(text, type=tuple[str, ...])
+
+
+async def find_row(source: Source, sql: str, *texts: str) -> Row | None:
+    """A look-up by a client's text, which may be one that no row can hold."""
+    rows = await source.fetch(sql, *texts) if all(map(storable, texts)) else []
+    return rows[0] if rows else None
+
+
+async def rows_among(source: Source, select: str, column: str, texts: Collection[str]) -> list[Row]:
+    """The rows whose `column` is one of any number of texts."""
+    wanted, rows = sorted(filter(storable, set(texts))), list[Row]()
+    for start in range(0, len(wanted), _VALUES_PER_QUERY):
+        where = Where()
+        where.add(where.among(column, wanted[start : start + _VALUES_PER_QUERY]))
+        rows += await source.fetch(f"{select} WHERE {where}", *where.args)
+    return rows
+
+
+class Where:
+    """Conditions that must all hold, and their arguments."""
+
+    def __init__(self) -> None:
+        self.args: list[object] = []
+        self._conditions: list[str] = []
+
+    def __str__(self) -> str:
+        return " AND ".join(f"({condition})" for condition in self._conditions) or "TRUE"
+
+    def add(self, condition: str) -> None:
+        self._conditions.append(condition)
+
+    def mark(self, value: object) -> str:
+        self.args.append(value)
+        return f"${len(self.args)}"
+
+    def among(self, column: str, values: Collection[str]) -> str:
+        return f"{column} IN ({', '.join(map(self.mark, values))})" if values else "FALSE"
+
+    def equal(self, column: str, value: str | None) -> None:
+        """None leaves the column free."""
+        if value is not None:
+            self.add(f"{column} = {self.mark(value)}" if storable(value) else "FALSE")
+
+    def within(self, reach: Reach | None, *, org: str, team: str = "", owner: str = "") -> None:
+        """The arguments are the columns that say where a row belongs."""
+        if reach is not None:
+            choices = ((org, reach.orgs), (team, reach.teams), (owner, reach.user_ids))
+            self.add(" OR ".join(self.among(column, names) for column, names in choices if column))
+
+    async def page(
+        self, source: Source, select: str, order: str, after: str | None, limit: int
+    ) -> Sequence[Row]:
+        if after:
+            self.add(f"{order} > {self.mark(after)}")
+        size = self.mark(limit)
+        return await source.fetch(
+            f"{select} WHERE {self} ORDER BY {order} LIMIT {size}", *self.args
+        )
