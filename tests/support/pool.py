@@ -3,6 +3,8 @@
 from decimal import Decimal
 from itertools import count
 
+from msgspec.structs import replace
+
 from fairgate.fairshare.messages import Ask, Grant, Policy, Reclaim, Refusal
 from fairgate.fairshare.scheduler import Scheduler
 
@@ -55,6 +57,11 @@ class Pool:
 
     def health(self, engine, healthy):
         self.hear(self.scheduler.set_health(engine, healthy, self.now))
+
+    def configure(self, **changes):
+        self.policy = replace(self.policy, **changes)
+        routes = {"": tuple(self.policy.engines)}
+        self.hear(self.scheduler.configure(self.policy, routes, (), self.now))
 
     def sleep(self, seconds):
         """Ticks only when the scheduler asks for it, as the server does."""

@@ -41,43 +41,56 @@ class Account:
 class Org(Account):
     __slots__ = ("has_team_shares", "name", "own", "reserved", "stated_share", "teams")
 
-    def __init__(
-        self, name: str, share: Decimal, teams: Mapping[str, Decimal | None], half_life: float
-    ) -> None:
-        super().__init__(float(share), half_life)
+    def __init__(self, name: str, half_life: float) -> None:
+        super().__init__(0, half_life)
         self.name = name
-        self.stated_share = share
         self.reserved = 0
         self.own = 0  # reserved slots in use
+        self.teams: dict[str, Account] = {}
+        self.set_shares(Decimal(0), {})
+
+    def team(self, name: str) -> Account:
+        if name not in self.teams:
+            self.teams[name] = Account(not self.has_team_shares, self._half_life)
+        return self.teams[name]
+
+    def set_shares(self, share: Decimal, teams: Mapping[str, Decimal | None]) -> None:
+        self.stated_share = share
+        self.share = max(float(share), TINY_SHARE)
         stated = [share for share in teams.values() if share is not None]
         self.has_team_shares = bool(stated)
         # Teams without a share split what the others leave.
         rest = (1 - sum(stated)) / max(1, len(teams) - len(stated)) if stated else 1
-        self.teams = {
-            team: Account(float(rest if share is None else share), half_life)
-            for team, share in teams.items()
-        }
+        for name in {**self.teams, **teams}:
+            part = teams.get(name, 0 if stated else None)
+            self.team(name).share = max(float(rest if part is None else part), TINY_SHARE)
 
 
 Path = tuple[Org, Account, Account]  # organisation, team, key
 
 
 class Accounts:
-    def __init__(self, policy: Policy) -> None:
-        self._half_life = policy.half_life
-        self.orgs = {
-            name: Org(name, share, policy.team_shares.get(name, {}), policy.half_life)
-            for name, share in policy.shares.items()
-        }
+    def __init__(self, half_life: float) -> None:
+        self._half_life = half_life
+        self.orgs: dict[str, Org] = {}
         self._paths: dict[tuple[str, str, str], Path] = {}
+
+    def set_shares(self, policy: Policy) -> None:
+        for name in {**self.orgs, **policy.shares}:
+            share = policy.shares.get(name, Decimal(0))
+            self._org(name).set_shares(share, policy.team_shares.get(name, {}))
+
+    def _org(self, name: str) -> Org:
+        if name not in self.orgs:
+            self.orgs[name] = Org(name, self._half_life)
+        return self.orgs[name]
 
     def path(self, org_name: str, team_name: str, key: str) -> Path:
         """Whoever the policy does not name gets an account with no share."""
         if (path := self._paths.get((org_name, team_name, key))) is None:
-            half_life = self._half_life
-            org = self.orgs.setdefault(org_name, Org(org_name, Decimal(0), {}, half_life))
-            team = org.teams.setdefault(team_name, Account(not org.has_team_shares, half_life))
-            path = self._paths[org_name, team_name, key] = (org, team, Account(1, half_life))
+            org = self._org(org_name)
+            path = (org, org.team(team_name), Account(1, self._half_life))
+            self._paths[org_name, team_name, key] = path
         return path
 
     def rank(self, org: Org) -> int:

@@ -20,6 +20,11 @@ class Policy(Struct, frozen=True, kw_only=True):
     max_wait: float = 240.0
     max_waiting: int = 10_000
     max_waiting_bytes: int = 2**29
+    ceiling: int | None = None  # on the capacity, where engines come and go
+
+    @property
+    def most_at_once(self) -> int:
+        return self.ceiling or self.capacity
 
 
 class Ask(Struct, frozen=True, gc=False):
@@ -34,6 +39,7 @@ class Ask(Struct, frozen=True, gc=False):
     size: int = 0  # bytes that it occupies while it waits
     prefix: tuple[int, ...] = ()  # chained hashes of its prompt's blocks, under its tenant's salt
     resumed: bool = False  # it was reclaimed, and goes ahead of its key's other waiters
+    model: str = ""  # by which its engines are looked up again when they change
 
 
 class Grant(Struct, frozen=True, gc=False, tag=True):
@@ -49,7 +55,7 @@ class Grant(Struct, frozen=True, gc=False, tag=True):
 
 class Refusal(Struct, frozen=True, gc=False, tag=True):
     id: str
-    reason: Literal["too_large", "queue_full", "queue_timeout"]
+    reason: Literal["too_large", "queue_full", "queue_timeout", "no_engine"]
     retry_after: int
 
 

@@ -14,16 +14,17 @@ Every method takes the time, and returns the decisions that the event caused, fo
 Call `tick` at `next_deadline`.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from math import ceil, inf
 
-from fairgate.fairshare.accounts import Accounts, Org
+from msgspec.structs import replace
+
+from fairgate.fairshare.accounts import Accounts, Org, Path
 from fairgate.fairshare.fleet import Fleet
+from fairgate.fairshare.floor import Floor
 from fairgate.fairshare.holds import Holds
 from fairgate.fairshare.line import WaitingLine
 from fairgate.fairshare.messages import (
-    FIRST_BORROWER_PRIORITY,
     Ask,
     Decision,
     Grant,
@@ -34,7 +35,6 @@ from fairgate.fairshare.messages import (
     Refusal,
 )
 from fairgate.fairshare.reservations import apportion
-from fairgate.fairshare.seats import Seats
 from fairgate.fairshare.ticket import Ticket
 
 MAX_RETRY_AFTER = 60
@@ -42,21 +42,42 @@ MAX_RETRY_AFTER = 60
 
 class Scheduler:
     def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self._accounts = Accounts(policy)
-        self._fleet = Fleet(policy.engines, policy.capacity)
+        self._accounts = Accounts(policy.half_life)
+        self._fleet = Fleet({}, None)
+        self._floor = Floor(self._accounts, self._fleet)
         self._line = WaitingLine()
         self._holds = Holds()
-        grace = policy.cancel_after
-        self._seats = None if grace is None else Seats(self._fleet, grace)
-        self._running: dict[str, Ticket] = {}
-        # Oldest first: the running requests that are not wholly within the reservation.
-        self._borrowing: dict[Org, OrderedDict[Ticket, None]] = defaultdict(OrderedDict)
-        self._load = 0
+        self.configure(policy, {}, (), 0.0)
+
+    def configure(
+        self,
+        policy: Policy,
+        routes: Mapping[str, tuple[str, ...]],
+        down: Collection[str],
+        now: float,
+    ) -> list[Decision]:
+        """New shares, bounds or engines. `routes` gives each model's engines."""
+        self.policy = policy
+        self._holds.expire(inf)
+        self._accounts.set_shares(policy)
+        self._fleet.resize(policy.engines, policy.capacity)
+        for name in policy.engines:
+            self._fleet.set_health(name, name not in down)
         self._apportion()
+        for ticket in (*self._floor.running.values(), *self._line.tickets.values()):
+            ticket.ask = replace(ticket.ask, engines=routes.get(ticket.ask.model, ()))
+        self._floor.start_over(policy.cancel_after, now)
+        waiters, self._line = self._line.tickets.values(), WaitingLine()
+        decisions: list[Decision] = []
+        for ticket in waiters:
+            if ticket.ask.engines:
+                self._line.add(ticket)
+            else:
+                decisions.append(Refusal(ticket.ask.id, "no_engine", 0))
+        return decisions + self._fill(now) + self._shed(now)
 
     def arrive(self, ask: Ask, now: float) -> list[Decision]:
-        if ask.weight > self.policy.capacity:
+        if ask.weight > self.policy.most_at_once:
             return [Refusal(ask.id, "too_large", 0)]
         ticket = Ticket(ask, self._accounts.path(ask.org, ask.team, ask.key), now)
         if ticket.org.own < ticket.org.reserved:
@@ -72,7 +93,7 @@ class Scheduler:
             self.charge(ask.org, ask.team, ask.key, used, now)
         if ticket := self._line.tickets.get(ask.id):
             self._line.remove(ticket)
-        elif ticket := self._running.get(ask.id):
+        elif ticket := self._floor.running.get(ask.id):
             return self._finish(ticket, now) + self._lend(now)
         return []
 
@@ -80,26 +101,22 @@ class Scheduler:
         path = self._accounts.path(org, team, key)
         for account in path:
             account.charge(used, now)
-        if self._line.tickets:
-            self._line.reorder(path)
+        self._reorder(path)
 
     def answering(self, ask: Ask) -> None:
         """The request's client has received content."""
-        if self._seats is not None and (ticket := self._running.get(ask.id)):
-            self._seats.answering(ticket)
+        if ticket := self._floor.running.get(ask.id):
+            self._floor.answering(ticket)
 
     def move(self, ask: Ask, tried: Collection[str], now: float) -> Grant:
         """Another engine for a running request whose attempt has failed."""
-        ticket = self._running[ask.id]
-        self._unplace(ticket)
-        if not ticket.counted:
-            self._count(ticket)
-            ticket.priority = self._priority(ticket)
-        return self._place(ticket, now, tried)
+        ticket = self._floor.running[ask.id]
+        grant = self._floor.move(ticket, tried, now)
+        self._reorder(ticket.path)
+        return grant
 
     def cool(self, engine: str, until: float) -> None:
-        if engine in self._fleet.engines:
-            self._fleet.engines[engine].cooling_until = until
+        self._fleet.cool(engine, until)
 
     def set_health(self, engine: str, healthy: bool, now: float) -> list[Decision]:
         if engine not in self._fleet.engines:
@@ -107,19 +124,13 @@ class Scheduler:
         self._fleet.set_health(engine, healthy)
         self._apportion()
         self._holds.expire(inf)
-        # What hangs on a dead engine must not use up what is left of a reservation.
-        in_service = {each.name for each in self._fleet.in_service()}
-        for ticket in self._running.values():
-            if ticket.counted != (ticket.engine in in_service):
-                own = ticket.own
-                (self._uncount if ticket.counted else self._count)(ticket)
-                self._fleet.engines[ticket.engine].own += ticket.own - own
-        orgs = self._accounts.orgs.values()
-        return [grant for org in orgs for grant in self._refill(org, now)] + self._lend(now)
+        for ticket in self._floor.follow_service():
+            self._reorder(ticket.path)
+        return self._fill(now)
 
     def tick(self, now: float) -> list[Decision]:
         decisions: list[Decision] = []
-        while self._seats is not None and (victim := self._seats.victim(now)):
+        while self._floor.seats is not None and (victim := self._floor.seats.victim(now)):
             decisions += [Reclaim(victim.ask.id), *self._finish(victim, now)]
         decisions += self._lend(now)
         while self._line.tickets and self._expiry() <= now:
@@ -129,7 +140,7 @@ class Scheduler:
         return decisions
 
     def next_deadline(self) -> float | None:
-        deadlines = [self._seats.next_deadline()] if self._seats else []
+        deadlines = [self._floor.seats.next_deadline()] if self._floor.seats else []
         if self._line.tickets:
             deadlines += [self._expiry(), self._holds.next_expiry()]
         return min((each for each in deadlines if each is not None), default=None)
@@ -151,17 +162,26 @@ class Scheduler:
         ]
         line = self._line
         return PoolState(
-            self.policy.name, self._capacity, self._load, len(line.tickets), line.size, orgs
+            self.policy.name, self._capacity, self._floor.load, len(line.tickets), line.size, orgs
         )
 
     def _apportion(self) -> None:
-        self._capacity = self._fleet.capacity()
-        for name, slots in apportion(self._capacity, self.policy.shares).items():
-            self._accounts.orgs[name].reserved = slots
+        self._capacity = min(self._fleet.capacity(), self.policy.most_at_once)
+        reserved = apportion(self._capacity, self.policy.shares)
+        for name, org in self._accounts.orgs.items():
+            org.reserved = reserved.get(name, 0)
+
+    def _reorder(self, path: Path) -> None:
+        if self._line.tickets:
+            self._line.reorder(path)
+
+    def _fill(self, now: float) -> list[Decision]:
+        orgs = self._accounts.orgs.values()
+        return [grant for org in orgs for grant in self._refill(org, now)] + self._lend(now)
 
     def _can_lend(self, now: float) -> bool:
         self._holds.expire(now)
-        return self._load + self._holds.slots < self._capacity * self.policy.overcommit
+        return self._floor.load + self._holds.slots < self._capacity * self.policy.overcommit
 
     def _lend(self, now: float) -> list[Decision]:
         grants: list[Decision] = []
@@ -171,10 +191,7 @@ class Scheduler:
 
     def _refill(self, org: Org, now: float) -> list[Decision]:
         """Gives an organisation's free reserved slots to its borrowers, then to its waiters."""
-        borrowing = self._borrowing[org]
-        while borrowing and org.own < org.reserved:
-            ticket = next(iter(borrowing))
-            self._fleet.engines[ticket.engine].own += self._cover(ticket)
+        self._floor.promote(org)
         grants: list[Decision] = []
         while org.own < org.reserved and self._line.by_org.get(org):
             grants.append(self._start(self._line.take(org), now))
@@ -197,74 +214,16 @@ class Scheduler:
         return min(max(ceil(now - self._line.oldest().since), 1), MAX_RETRY_AFTER)
 
     def _start(self, ticket: Ticket, now: float) -> Grant:
-        self._running[ticket.ask.id] = ticket
-        self._count(ticket)
-        ticket.waited = now - ticket.since
-        ticket.priority = self._priority(ticket)
-        grant = self._place(ticket, now, ())
+        grant = self._floor.start(ticket, now)
+        self._reorder(ticket.path)
         self._holds.use(ticket.org, self._fleet.engines[ticket.engine], ticket.own)
         return grant
 
     def _finish(self, ticket: Ticket, now: float) -> list[Decision]:
         org, freed = ticket.org, ticket.own
-        del self._running[ticket.ask.id]
-        self._unplace(ticket)
-        if ticket.counted:
-            self._uncount(ticket)
+        self._floor.finish(ticket)
+        self._reorder(ticket.path)
         grants = self._refill(org, now) if freed else []
         if (spare := min(freed, org.reserved - org.own)) > 0:
             self._holds.add(org, self._fleet.engines[ticket.engine], spare, now)
         return grants
-
-    def _priority(self, ticket: Ticket) -> int:
-        if ticket.own == ticket.ask.weight:
-            return int(ticket.ask.batch)
-        rank = 0 if ticket.own else self._accounts.rank(ticket.org)
-        return FIRST_BORROWER_PRIORITY + 10 * rank + ticket.ask.batch
-
-    def _count(self, ticket: Ticket) -> None:
-        self._add_load(ticket, ticket.ask.weight)
-        self._cover(ticket)
-
-    def _uncount(self, ticket: Ticket) -> None:
-        self._add_load(ticket, -ticket.ask.weight)
-        self._borrowing[ticket.org].pop(ticket, None)
-        ticket.org.own -= ticket.own
-        ticket.own = 0
-
-    def _add_load(self, ticket: Ticket, change: int) -> None:
-        ticket.counted = change > 0
-        self._load += change
-        for account in ticket.path:
-            account.in_flight += change
-        if self._line.tickets:
-            self._line.reorder(ticket.path)
-
-    def _cover(self, ticket: Ticket) -> int:
-        """Puts as much of it as fits within the reservation, and returns how much that was."""
-        org = ticket.org
-        slots = max(0, min(ticket.ask.weight - ticket.own, org.reserved - org.own))
-        ticket.own += slots
-        org.own += slots
-        if ticket.own < ticket.ask.weight:
-            self._borrowing[org][ticket] = None
-        else:
-            self._borrowing[org].pop(ticket, None)
-        return slots
-
-    def _place(self, ticket: Ticket, now: float, tried: Collection[str]) -> Grant:
-        ask, is_owner = ticket.ask, ticket.priority < FIRST_BORROWER_PRIORITY
-        engine = self._fleet.choose(ask, now, owner=is_owner, tried=tried)
-        engine.load += ask.weight
-        engine.own += ticket.own
-        ticket.engine = engine.name
-        if self._seats is not None:
-            self._seats.enter(ticket, now)
-        return Grant(ask.id, engine.name, ticket.priority, ticket.waited)
-
-    def _unplace(self, ticket: Ticket) -> None:
-        engine = self._fleet.engines[ticket.engine]
-        engine.load -= ticket.ask.weight
-        engine.own -= ticket.own
-        if self._seats is not None:
-            self._seats.leave(ticket)

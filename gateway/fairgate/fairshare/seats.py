@@ -25,7 +25,6 @@ class Seats:
         self._grace = grace
         self._rooms = {name: _Room(engine.slots) for name, engine in fleet.engines.items()}
         self._patience: OrderedDict[Ticket, float] = OrderedDict()  # standing owners' deadlines
-        self._answering: set[Ticket] = set()
 
     def enter(self, ticket: Ticket, now: float) -> None:
         room = self._rooms[ticket.engine]
@@ -35,9 +34,10 @@ class Seats:
         else:
             room.borrowers[ticket] = None
         self._fill(room)
+        if ticket.answering:
+            self.answering(ticket)
 
     def answering(self, ticket: Ticket) -> None:
-        self._answering.add(ticket)
         room = self._rooms[ticket.engine]
         # One of several sequences answering says nothing of the others.
         if ticket not in room.seated and ticket.ask.weight == 1:
@@ -45,7 +45,6 @@ class Seats:
 
     def leave(self, ticket: Ticket) -> None:
         room = self._rooms[ticket.engine]
-        self._answering.discard(ticket)
         self._unqueue(room, ticket)
         if ticket in room.seated:
             del room.seated[ticket]
@@ -70,11 +69,10 @@ class Seats:
         return None
 
     def _expendability(self, ticket: Ticket) -> tuple[bool, bool, bool, int]:
-        answering = ticket in self._answering
         # A silent stream may be stuck in the engine's queue, and closing it would free nothing.
-        running = answering or not ticket.ask.stream
+        running = ticket.answering or not ticket.ask.stream
         # One that has sent its client nothing can be run again unnoticed.
-        return not ticket.own, running, not answering, ticket.priority
+        return not ticket.own, running, not ticket.answering, ticket.priority
 
     def _fill(self, room: _Room) -> None:
         while (ticket := next(chain(room.owners, room.borrowers), None)) is not None:

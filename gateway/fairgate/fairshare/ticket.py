@@ -5,8 +5,6 @@ from fairgate.fairshare.messages import FIRST_BORROWER_PRIORITY, Ask
 
 
 class Ticket:
-    __slots__ = ("ask", "counted", "engine", "org", "own", "path", "priority", "since", "waited")
-
     def __init__(self, ask: Ask, path: Path, now: float) -> None:
         self.ask = ask
         self.path = path
@@ -14,8 +12,10 @@ class Ticket:
         self.since = now
         self.waited = 0.0
         self.engine = ""
+        self.placed = False
         self.priority = 0  # as the engine was told; a promotion cannot change it
         self.own = 0  # how much of its weight is within its organisation's reservation
+        self.answering = False  # its client has had content
         self.counted = False  # not while it waits, nor while its engine is down
 
     @property

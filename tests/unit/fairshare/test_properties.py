@@ -1,6 +1,7 @@
-"""Random histories of arrivals, endings, cancellations, retries, outages and reclaims."""
+"""Random histories of arrivals, endings, cancellations, retries, outages, reloads and reclaims."""
 
 import random
+from decimal import Decimal
 
 import pytest
 
@@ -69,7 +70,15 @@ class History:
             request = choose.choice(running)
             tried = [pool.engine(request)]
             pool.running[request] = pool.scheduler.move(pool.asks[request], tried, pool.now)
-        elif roll < 0.83 and self.outages:
+        elif roll < 0.81 and self.outages:
+            pool.configure(
+                capacity=choose.choice([1, 4, 8, 16]),
+                shares={org: Decimal(share) for org, share in choose.choice(SHARES).items()},
+                engines=dict.fromkeys(choose.sample("uvwxyz", choose.choice([1, 2, 4]))),
+                cancel_after=choose.choice([None, 0.5]),
+                max_waiting=choose.choice([6, 1000]),
+            )
+        elif roll < 0.84 and self.outages:
             pool.health(choose.choice(list(pool.policy.engines)), choose.random() < 0.6)
         else:
             weights = {request: pool.asks[request].weight for request in pool.asks}

@@ -251,3 +251,29 @@ def test_every_message_survives_serialisation():
         *((d, Decision) for d in (pool.running | pool.refused).values()),
     ]:
         assert msgspec.json.decode(msgspec.json.encode(message), type=kind) == message
+
+
+def test_new_shares_apply_to_what_runs_and_waits_and_usage_is_kept():
+    pool = Pool()
+    pool.used(5, "b")
+    pool.many(13, "a")
+    waiters = pool.many(9, "b")[3:]
+    pool.configure(shares={"a": Decimal("0.5"), "b": Decimal("0.5")})
+    assert (pool.priorities(waiters[:5]), pool.waiting) == ([0] * 5, waiters[5:])
+    assert (pool.state("a").borrowing, pool.state("b").usage) == (5, 5)
+
+
+def test_waiters_go_to_the_engines_that_there_are_when_their_turn_comes():
+    pool = Pool(1, {"a": "1"}, engines=("old",))
+    running, second, third = pool.many(3, "a")
+    pool.configure(engines={"new": None})
+    assert (pool.engine(running), pool.engine(second)) == ("old", "new")
+    pool.configure(engines={})
+    assert pool.refused[third].reason == "no_engine"
+
+
+def test_engines_that_come_and_go_are_capped_by_the_ceiling():
+    pool = Pool(12, {"a": "1"}, engines=dict.fromkeys("xyz", 4), ceiling=10)
+    assert pool.state().capacity == 10
+    pool.health("x", False)
+    assert pool.state().capacity == 8

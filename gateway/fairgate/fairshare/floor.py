@@ -1,0 +1,127 @@
+"""The books of what is running: on which engine, and how much of it within a reservation."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection
+
+from fairgate.fairshare.accounts import Accounts, Org
+from fairgate.fairshare.fleet import Fleet
+from fairgate.fairshare.messages import FIRST_BORROWER_PRIORITY, Grant
+from fairgate.fairshare.seats import Seats
+from fairgate.fairshare.ticket import Ticket
+
+
+class Floor:
+    def __init__(self, accounts: Accounts, fleet: Fleet) -> None:
+        self.running: dict[str, Ticket] = {}
+        self.load = 0
+        self.seats: Seats | None = None  # only where the gateway itself reclaims
+        self._accounts = accounts
+        self._fleet = fleet
+        # Oldest first: the requests that are not wholly within the reservation.
+        self._borrowing: dict[Org, OrderedDict[Ticket, None]] = defaultdict(OrderedDict)
+
+    def start(self, ticket: Ticket, now: float) -> Grant:
+        self.running[ticket.ask.id] = ticket
+        ticket.waited = now - ticket.since
+        self._count(ticket)
+        ticket.priority = self._priority(ticket)
+        return self._place(ticket, (), now)
+
+    def finish(self, ticket: Ticket) -> None:
+        del self.running[ticket.ask.id]
+        self._unplace(ticket)
+        if ticket.counted:
+            self._uncount(ticket)
+
+    def move(self, ticket: Ticket, tried: Collection[str], now: float) -> Grant:
+        if not ticket.ask.engines:
+            return Grant(ticket.ask.id, ticket.engine, ticket.priority, ticket.waited)
+        self._unplace(ticket)
+        if not ticket.counted:
+            self._count(ticket)
+            ticket.priority = self._priority(ticket)
+        return self._place(ticket, tried, now)
+
+    def answering(self, ticket: Ticket) -> None:
+        ticket.answering = True
+        if self.seats is not None:
+            self.seats.answering(ticket)
+
+    def promote(self, org: Org) -> None:
+        """Gives the organisation's free reserved slots to its oldest borrowers."""
+        borrowing = self._borrowing[org]
+        while borrowing and org.own < org.reserved:
+            self._cover(next(iter(borrowing)))
+
+    def follow_service(self) -> list[Ticket]:
+        """What hangs on an engine that is down or gone must not use up a shrunken reservation."""
+        in_service = {engine.name for engine in self._fleet.in_service()}
+        changed = [t for t in self.running.values() if t.counted != (t.engine in in_service)]
+        # Owners first, so that they and not the borrowers get the reservation.
+        for ticket in sorted(changed, key=lambda each: each.priority >= FIRST_BORROWER_PRIORITY):
+            (self._uncount if ticket.counted else self._count)(ticket)
+        return changed
+
+    def start_over(self, cancel_after: float | None, now: float) -> None:
+        """Counts everything anew, after the reservations or the engines have changed."""
+        self.seats = None if cancel_after is None else Seats(self._fleet, cancel_after)
+        for ticket in self.running.values():
+            if ticket.counted:
+                self._uncount(ticket)
+            if self.seats is not None:
+                self.seats.enter(ticket, now)
+        self.follow_service()
+
+    def _priority(self, ticket: Ticket) -> int:
+        if ticket.own == ticket.ask.weight:
+            return int(ticket.ask.batch)
+        rank = 0 if ticket.own else self._accounts.rank(ticket.org)
+        return FIRST_BORROWER_PRIORITY + 10 * rank + ticket.ask.batch
+
+    def _count(self, ticket: Ticket) -> None:
+        self._add_load(ticket, ticket.ask.weight)
+        self._cover(ticket)
+
+    def _uncount(self, ticket: Ticket) -> None:
+        self._add_load(ticket, -ticket.ask.weight)
+        self._add_own(ticket, -ticket.own)
+        self._borrowing[ticket.org].pop(ticket, None)
+
+    def _cover(self, ticket: Ticket) -> None:
+        """Puts as much of it as fits within the reservation."""
+        org, weight = ticket.org, ticket.ask.weight
+        self._add_own(ticket, max(0, min(weight - ticket.own, org.reserved - org.own)))
+        if ticket.own < weight:
+            self._borrowing[org][ticket] = None
+        else:
+            self._borrowing[org].pop(ticket, None)
+
+    def _add_load(self, ticket: Ticket, change: int) -> None:
+        ticket.counted = change > 0
+        self.load += change
+        for account in ticket.path:
+            account.in_flight += change
+
+    def _add_own(self, ticket: Ticket, change: int) -> None:
+        ticket.own += change
+        ticket.org.own += change
+        if ticket.placed:
+            self._fleet.engines[ticket.engine].own += change
+
+    def _place(self, ticket: Ticket, tried: Collection[str], now: float) -> Grant:
+        ask, is_owner = ticket.ask, ticket.priority < FIRST_BORROWER_PRIORITY
+        engine = self._fleet.choose(ask, now, owner=is_owner, tried=tried)
+        engine.load += ask.weight
+        engine.own += ticket.own
+        ticket.engine, ticket.placed = engine.name, True
+        if self.seats is not None:
+            self.seats.enter(ticket, now)
+        return Grant(ask.id, engine.name, ticket.priority, ticket.waited)
+
+    def _unplace(self, ticket: Ticket) -> None:
+        engine = self._fleet.engines[ticket.engine]
+        engine.load -= ticket.ask.weight
+        engine.own -= ticket.own
+        ticket.placed = False
+        if self.seats is not None:
+            self.seats.leave(ticket)
