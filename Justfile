@@ -35,6 +35,14 @@ bench-fairness *args:
 bench-batch *args:
     python -m tests.bench.batch {{ args }}
 
+# Time a month's report over 10 million records on PostgreSQL
+bench-reports *args:
+    python -m tests.bench.reports {{ args }}
+
+# Stop PostgreSQL and kill the gateway under load, then compare the report with the engine
+bench-outage *args:
+    python -m tests.bench.outage {{ args }}
+
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}

@@ -4,11 +4,10 @@ The owner stays for longer than `max_wait`, so the SDK's retries are really need
 side by side, each with its own gateway and simulated engine.
 """
 
-import asyncio
 import contextlib
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,18 +28,20 @@ ARMS = {
 }
 
 
-async def send_batch(gateway, key, prompts):
-    async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key=key) as client:
+def send_batch(gateway, key, prompts):
+    """In threads: with this many requests, the async client stalls past its own 5 s to connect."""
+    client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key)
 
-        async def ask(number):
-            messages = [{"role": "user", "content": f"Prompt {number}. [tokens={TOKENS}]"}]
-            try:
-                answer = await client.chat.completions.create(model="m", messages=messages)
-            except openai.APIError as error:
-                return type(error).__name__
-            return "answered" if answer.usage.completion_tokens == TOKENS else "cut short"
+    def ask(number):
+        messages = [{"role": "user", "content": f"Prompt {number}. [tokens={TOKENS}]"}]
+        try:
+            answer = client.chat.completions.create(model="m", messages=messages)
+        except openai.APIError as error:
+            return type(error.__cause__ or error).__name__
+        return "answered" if answer.usage.completion_tokens == TOKENS else "cut short"
 
-        return Counter(await asyncio.gather(*map(ask, range(prompts))))
+    with ThreadPoolExecutor(prompts) as threads:
+        return Counter(threads.map(ask, range(prompts)))
 
 
 def play_owner(gateway, seconds):
@@ -53,17 +54,17 @@ def play_owner(gateway, seconds):
 def run_arm(name, prompts, owner_seconds):
     settings, flags, _ = ARMS[name]
 
-    async def play():
-        owner = asyncio.to_thread(play_owner, gateway, owner_seconds)
-        return await asyncio.gather(send_batch(gateway, gateway.key("b1"), prompts), owner)
-
     with TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         engine = SimulatedEngine(Path(folder, "engine.log"), "--step-seconds=0.02", *flags)
         stack.callback(engine.stop)
         pool = f"capacity = 16\n{settings}"
         gateway = Gateway(write_config(Path(folder), model_block("m", engine.url), pool=pool))
         stack.callback(gateway.stop)
-        outcomes, owners = asyncio.run(play())
+        key = gateway.key("b1")
+        owner = stack.enter_context(ThreadPoolExecutor(1)).submit(
+            play_owner, gateway, owner_seconds
+        )
+        outcomes, owners = send_batch(gateway, key, prompts), owner.result()
         return (
             outcomes,
             Counter(owners),

@@ -30,6 +30,12 @@ class Lab:
     def scripted(self, **options):
         return self._stack.enter_context(contextlib.closing(ScriptedUpstream(**options)))
 
+    def store(self, postgres, settings=""):
+        """The block for a new database."""
+        dsn = self.path("dsn")
+        dsn.write_text(postgres.new_database() + "\n")
+        return f'\nstore {{\nkind = "postgres"\ndsn_file = "{dsn}"\n{settings}\n}}'
+
     def gateway(self, settings, http=None, **options):
         config = write_config(self.path("gateway"), settings, **options)
         return self.own(Gateway(config, **(http or {})))

@@ -16,17 +16,11 @@ from tests.support.wire import CHAT, body_for, data_of
 EVENTS = list(map(chunk, events_of("chat-stream-continuous-usage")))
 
 
-def postgres_block(lab, postgres):
-    dsn = lab.path("dsn")
-    dsn.write_text(postgres.new_database() + "\n")
-    return f'store {{\nkind = "postgres"\ndsn_file = "{dsn}"\n}}'
-
-
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, lab):
     if request.param == "sqlite":
         return ""
-    return postgres_block(lab, request.getfixturevalue("postgres"))
+    return lab.store(request.getfixturevalue("postgres"))
 
 
 def exported(gateway):
@@ -90,7 +84,7 @@ def test_what_outlasts_the_drain_gets_an_error_and_a_record(lab, cause):
 
 
 def test_a_store_outage_and_a_kill_lose_no_journalled_record(lab, postgres):
-    gateway = lab.gateway(model_block("m", lab.scripted().url) + postgres_block(lab, postgres))
+    gateway = lab.gateway(model_block("m", lab.scripted().url) + lab.store(postgres))
     assert gateway.post(CHAT, body_for(CHAT)).is_success
     assert gateway.spend()[0]["requests"] == 1
     journal = gateway.config.parent / ".fairgate" / "journal"

@@ -1,14 +1,33 @@
-"""The interface between a request and whoever keeps the pools' state."""
+"""The interface between a request and whoever keeps limits, budgets and pools.
 
-from collections.abc import Callable, Collection
+A request enters with a `Claim` and gets a `Permit`; through that it takes a `Lease` on a slot,
+again if the first is revoked. Whatever gives something back is synchronous, so that cancellation
+cannot skip it.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
+from msgspec import Struct
+
+from fairgate.admission.rates import Rates
+from fairgate.budgets.book import Scope
 from fairgate.fairshare.messages import Ask, Grant, PoolState
 
 
-class Lease(Protocol):
-    """A request's right to run. All but `move` is synchronous, so cancellation cannot skip it."""
+class Claim(Struct, frozen=True, gc=False):
+    key: str
+    rates: Rates | None
+    prompt_estimate: int
+    scopes: tuple[Scope, ...]  # whose budgets it falls under
+    model: str
+    unit: str
+    # On the high side: what is held against those budgets while it runs.
+    hold_tokens: int
+    hold_cost: int
 
+
+class Lease(Protocol):
     grant: Grant
     revoked: bool  # the slot is gone, and the upstream call must be closed
     on_revoke: Callable[[], None] | None
@@ -23,9 +42,19 @@ class Lease(Protocol):
         """`used` counts toward the caller's fair-share usage."""
 
 
-class Admission(Protocol):
+class Permit(Protocol):
+    headers: Mapping[str, str]  # about its key's rate limits
+
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
-        """Suspends only if the request must queue. Raises `ApiError` if it is refused."""
+        """Suspends only if the request must wait. Raises `ApiError` if it is refused."""
+
+    def settle(self, tokens: int, cost: int) -> None:
+        """Replaces the estimates and the hold by what was really used."""
+
+
+class Admission(Protocol):
+    async def enter(self, claim: Claim) -> Permit:
+        """Raises `ApiError` if the key is over a limit."""
 
     def cool(self, engine: str, seconds: float) -> None: ...
 

@@ -1,121 +1,127 @@
-"""Admission for a single process: it drives the schedulers directly."""
+"""Admission for a single process: rate limits, then budgets around a grant.
+
+A request is let in while its budgets' spent and held amounts leave anything, and then holds its
+own estimate. So requests that stay within their holds overspend by less than one of them.
+"""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable
-from time import monotonic
+from collections.abc import Mapping
+from time import monotonic, time
+from weakref import WeakKeyDictionary
 
-from fairgate.accounting.shares import ShareUsage
-from fairgate.admission.leases import Lease
-from fairgate.admission.policies import pool_policy
-from fairgate.admission.refusals import refusal_error
-from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Ask, Decision, Grant, PoolState, Reclaim, Refusal
-from fairgate.fairshare.scheduler import Scheduler
-from fairgate.fairshare.unshared import Unshared
+from msgspec.structs import replace
+
+from fairgate.admission.grants import Grants
+from fairgate.admission.leases import Claim, Lease, Permit
+from fairgate.admission.rates import RateLimiter
+from fairgate.admission.refusals import budget_held, budget_spent
+from fairgate.budgets.keeper import BudgetKeeper
+from fairgate.budgets.meter import Meter
+from fairgate.fairshare.messages import Ask
+
+# Holds are on the high side, so a budget that is all held often has room again soon.
+HELD_WAIT_SECONDS = 10.0
+HELD_POLL_SECONDS = 0.01
+MAX_HELD_WAITERS = 1000
 
 
-class LocalAdmission:
-    def __init__(self, config: Config, past: Iterable[ShareUsage]) -> None:
-        self._schedulers = {pool.name: Scheduler(pool_policy(config, pool)) for pool in config.pool}
-        now = monotonic()
-        for row in past:
-            if scheduler := self._schedulers.get(row.pool):
-                scheduler.charge(row.org, row.team, row.key_id, row.amount, now)
-        engines = (upstream.engine for model in config.model for upstream in model.upstream)
-        self._drivers: dict[str | None, _Driver] = {None: _Driver(Unshared(engines))}
-        self._drivers.update({name: _Driver(each) for name, each in self._schedulers.items()})
+class LocalAdmission(Grants):
+    def __init__(self, budgets: BudgetKeeper) -> None:
+        super().__init__()
+        self.budgets = budgets
+        self.limiter = RateLimiter()
+        self.lines: WeakKeyDictionary[Meter, _Line] = WeakKeyDictionary()
+
+    async def enter(self, claim: Claim) -> Permit:
+        return _LocalPermit(self, claim)
+
+
+class _Line:
+    """The requests that wait for one budget's holds. Only the first of them keeps looking."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()
+        self.length = 0
+
+
+class _LocalPermit:
+    __slots__ = ("_admission", "_claim", "_holds", "headers")
+
+    def __init__(self, admission: LocalAdmission, claim: Claim) -> None:
+        self._admission = admission
+        self._claim = claim
+        self._holds: list[tuple[Meter, int]] = []
+        self.headers: Mapping[str, str] = {}
+        if claim.rates is not None:
+            limiter, now = admission.limiter, monotonic()
+            self.headers = limiter.take(claim.key, claim.rates, claim.prompt_estimate, now)
 
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
-        lease = _LocalLease(self._drivers[pool], ask)
-        if lease.answer is None:
-            await lease.wait()
-        if isinstance(lease.answer, Refusal):
-            raise refusal_error(lease.answer, ask, self._schedulers[pool or ""].policy)
-        return lease
+        self._drop_holds()  # nothing is held while a request waits
+        patience = HELD_WAIT_SECONDS
+        while True:
+            if meter := self._blocker():
+                patience -= await self._wait_for_room(meter, patience)
+                continue
+            lease = await self._admission.grant(pool, ask)
+            meters, now = self._meters(), time()
+            # Others may have spent or taken the room while this one was in the queue.
+            if all(meter.left(now) > meter.held for meter in meters):
+                self._hold(meters)
+                return lease
+            lease.release(0)
+            ask = replace(ask, resumed=True)
 
-    def cool(self, engine: str, seconds: float) -> None:
-        for driver in self._drivers.values():
-            driver.scheduler.cool(engine, monotonic() + seconds)
+    def settle(self, tokens: int, cost: int) -> None:
+        admission, claim = self._admission, self._claim
+        if claim.rates is not None:
+            admission.limiter.settle(claim.key, tokens - claim.prompt_estimate, monotonic())
+        self._drop_holds()
+        for meter in self._meters():
+            meter.follow(time())
+            owed = meter.owes_alert
+            meter.spent += meter.amount(tokens, cost)
+            if meter.owes_alert and not owed:
+                admission.budgets.attend()
 
-    def set_health(self, engine: str, healthy: bool) -> None:
-        for driver in self._drivers.values():
-            driver.carry_out(driver.scheduler.set_health(engine, healthy, monotonic()))
+    def _meters(self) -> list[Meter]:
+        claim = self._claim
+        return self._admission.budgets.book.over(claim.scopes, claim.model, claim.unit, time())
 
-    def pools(self) -> list[PoolState]:
-        return [scheduler.state(monotonic()) for scheduler in self._schedulers.values()]
+    def _blocker(self) -> Meter | None:
+        """A budget whose room is all held. Raises if one is spent."""
+        blocker = None
+        for meter in self._meters():
+            left = meter.left(time())
+            if left <= 0:
+                raise budget_spent(meter.view(time()))
+            if left <= meter.held:
+                blocker = meter
+        return blocker
 
-
-class _Driver:
-    """Gives a scheduler its clock, and its decisions to the requests that they concern."""
-
-    def __init__(self, scheduler: Scheduler | Unshared) -> None:
-        self.scheduler = scheduler
-        self.leases: dict[str, _LocalLease] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        self._due = 0.0
-
-    def carry_out(self, decisions: list[Decision]) -> None:
-        for decision in decisions:
-            self.leases[decision.id].hear(decision)
-        due = self.scheduler.next_deadline()
-        # A timer that is early only ticks for nothing, so it is moved only when it would be late.
-        if due is not None and (self._timer is None or due < self._due):
-            if self._timer is not None:
-                self._timer.cancel()
-            delay = max(due - monotonic(), 0.001)
-            self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._tick), due
-
-    def _tick(self) -> None:
-        self._timer = None
-        self.carry_out(self.scheduler.tick(monotonic()))
-
-
-class _LocalLease:
-    __slots__ = ("_ask", "_driver", "_woken", "answer", "grant", "on_revoke", "revoked")
-
-    grant: Grant
-
-    def __init__(self, driver: _Driver, ask: Ask) -> None:
-        self.answer: Grant | Refusal | None = None
-        self.revoked = False
-        self.on_revoke: Callable[[], None] | None = None
-        self._driver = driver
-        self._ask = ask
-        self._woken: asyncio.Future[None] | None = None
-        driver.leases[ask.id] = self
-        driver.carry_out(driver.scheduler.arrive(ask, monotonic()))
-
-    async def wait(self) -> None:
-        self._woken = asyncio.get_running_loop().create_future()
+    async def _wait_for_room(self, meter: Meter, patience: float) -> float:
+        """Returns how long that took."""
+        line, started = self._admission.lines.setdefault(meter, _Line()), monotonic()
+        if patience <= 0 or line.length >= MAX_HELD_WAITERS:
+            raise budget_held(meter.view(time()))
+        line.length += 1
         try:
-            await self._woken
-        except BaseException:
-            self.release(0)  # also gives back a grant that came in the same instant
-            raise
+            async with asyncio.timeout(patience), line.turn:
+                while self._blocker() is meter:  # noqa: ASYNC110  (time and edits make room too)
+                    await asyncio.sleep(HELD_POLL_SECONDS)
+        except TimeoutError:
+            return patience
+        finally:
+            line.length -= 1
+        return monotonic() - started
 
-    def hear(self, decision: Decision) -> None:
-        if isinstance(decision, Reclaim):
-            self.revoked = True
-            if self.on_revoke is not None:
-                self.on_revoke()
-            return
-        self.answer = decision
-        if isinstance(decision, Grant):
-            self.grant = decision
-        else:
-            del self._driver.leases[decision.id]
-        if self._woken is not None and not self._woken.done():
-            self._woken.set_result(None)
+    def _hold(self, meters: list[Meter]) -> None:
+        for meter in meters:
+            amount = meter.amount(self._claim.hold_tokens, self._claim.hold_cost)
+            meter.held += amount
+            self._holds.append((meter, amount))
 
-    def answering(self) -> None:
-        self._driver.scheduler.answering(self._ask)
-
-    async def move(self, tried: Collection[str]) -> None:
-        if not self.revoked:
-            self._driver.carry_out([self._driver.scheduler.move(self._ask, tried, monotonic())])
-
-    def release(self, used: float) -> None:
-        driver, self.on_revoke = self._driver, None
-        if driver.leases.get(self._ask.id) is self:
-            del driver.leases[self._ask.id]
-            driver.carry_out(driver.scheduler.leave(self._ask, used, monotonic()))
+    def _drop_holds(self) -> None:
+        while self._holds:
+            meter, amount = self._holds.pop()
+            meter.held -= amount

@@ -9,9 +9,12 @@ def pool_policy(config: Config, pool: Pool) -> Policy:
     for model in config.model:
         for upstream in model.upstream if model.pool == pool.name else ():
             engines[upstream.engine] = engines.get(upstream.engine) or upstream.capacity
+    # Where upstreams come and go, each brings its own slots, up to the pool's capacity.
+    elastic = any(model.discover for model in config.model if model.pool == pool.name)
     return Policy(
         name=pool.name,
-        capacity=pool.capacity,
+        capacity=max(1, sum(filter(None, engines.values()))) if elastic else pool.capacity,
+        ceiling=pool.capacity if elastic else None,
         shares={org.name: org.share for org in config.org},
         engines=engines,
         team_shares={org.name: {team.name: team.share for team in org.team} for org in config.org},

@@ -1,41 +1,69 @@
-"""What a scheduler is told about a request."""
+"""What admission is told about a request."""
 
+from fairgate.admission.leases import Claim
+from fairgate.admission.rates import Rates
+from fairgate.budgets.book import Scope
+from fairgate.config.schema import Config
 from fairgate.fairshare.messages import Ask
 from fairgate.fairshare.prefixes import prefix_hashes
-from fairgate.inference.catalog import Model
-from fairgate.inference.isolation import Scope
+from fairgate.inference.flight import Flight
 from fairgate.tenancy.authenticator import Caller
-from fairgate.wire.call import Call
-from fairgate.wire.endpoints import EMBEDDINGS, Endpoint
+from fairgate.wire.endpoints import EMBEDDINGS
+from fairgate.wire.usage import Usage
+
+# A hold takes the prompt as twice its estimate, plus a chat template for each prompt.
+TEMPLATE_TOKENS = 64
 
 
-def make_ask(
-    request_id: str,
-    endpoint: Endpoint,
-    caller: Caller,
-    scope: Scope,
-    model: Model,
-    call: Call,
-    *,
-    lowered: bool,
-) -> Ask:
+def scopes_of(caller: Caller, tags: tuple[str, ...]) -> tuple[Scope, ...]:
+    scopes: tuple[Scope, ...] = (("org", caller.org), ("team", caller.team), ("key", caller.key_id))
+    if caller.project:
+        scopes += (("project", f"{caller.team}/{caller.project}"),)
+    return (*scopes, *(("tag", tag) for tag in tags)) if tags else scopes
+
+
+def make_claim(flight: Flight, config: Config) -> Claim:
+    caller, call, prices = flight.caller, flight.call, flight.model.prices
+    rpm, rates = caller.rpm or config.rate_limit_rpm, None
+    if rpm or caller.tpm or caller.max_inflight:
+        burst = caller.rpm or config.rate_limit_burst or rpm
+        rates = Rates(rpm, burst, caller.tpm, caller.max_inflight)
+    if flight.endpoint.usage is None:
+        return Claim(caller.key_id, rates, 0, (), flight.model.name, prices.unit, 0, 0)
+    prompt = 2 * call.prompt_estimate + TEMPLATE_TOKENS * (call.sequences // call.choices)
+    longest = min(call.token_limit or config.budget_hold_tokens, config.budget_hold_tokens)
+    output = longest * call.sequences if flight.endpoint.reader else 0
+    return Claim(
+        caller.key_id,
+        rates,
+        call.prompt_estimate,
+        scopes_of(caller, flight.tags),
+        flight.model.name,
+        prices.unit,
+        prompt + output,
+        prices.cost(Usage(prompt, output)),
+    )
+
+
+def make_ask(flight: Flight) -> Ask:
+    caller, call, model = flight.caller, flight.call, flight.model
     weight = call.sequences
     prefix: tuple[int, ...] = ()
-    if endpoint is EMBEDDINGS and model.capacity is not None:
+    if flight.endpoint is EMBEDDINGS and model.capacity is not None:
         # Libraries send inputs by the thousand, and each holds a slot for a single step.
         weight = min(weight, model.capacity)
-    if len(model.engines) > 1 and endpoint.reader is not None:
-        prefix = prefix_hashes(f"{scope.salt} {model.upstream_name}", call.public)
-    batch = model.batch or caller.batch or lowered
+    if len(model.engines) > 1 and flight.endpoint.reader is not None:
+        prefix = prefix_hashes(f"{flight.scope.salt} {model.upstream_name}", call.public)
     return Ask(
-        request_id,
+        flight.reply.request_id,
         caller.org,
         caller.team,
         caller.key_id,
         model.engines,
         weight,
-        batch,
+        model.batch or caller.batch or flight.lowered,
         call.stream,
         len(call.public),
         prefix,
+        model=model.name,
     )

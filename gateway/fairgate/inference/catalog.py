@@ -4,9 +4,12 @@ from datetime import UTC, datetime
 
 from fairgate.accounting.pricing import Prices
 from fairgate.config import schema
+from fairgate.tenancy.authenticator import Caller
 from fairgate.upstreams.routing import Route
 from fairgate.wire.errors import ApiError, quoted
 from fairgate.wire.json import Object
+
+_STARTED = datetime.now(UTC).replace(microsecond=0)
 
 
 class Model:
@@ -26,35 +29,36 @@ class Model:
 class Catalog:
     def __init__(self, config: schema.Config, routes: dict[str, Route]) -> None:
         capacities = {pool.name: pool.capacity for pool in config.pool}
-        self._models = {
+        self.models = {
             model.name: Model(model, routes[model.name], capacities.get(model.pool or ""))
             for model in config.model
         }
-        self._since = datetime.now(UTC).replace(microsecond=0)
 
-    def find(self, name: str) -> Model:
-        if (model := self._models.get(name)) is None:
+    def find(self, name: str, caller: Caller) -> Model:
+        """A model that the caller's team may not use looks like one that does not exist."""
+        model = self.models.get(name)
+        if model is None or (caller.models and name not in caller.models):
             message = f"The model {quoted(name)} does not exist. GET /v1/models lists the models."
             raise ApiError(404, "model_not_found", message, param="model")
         return model
 
-    def describe(self, name: str) -> Object:
+    def describe(self, name: str, caller: Caller) -> Object:
         """One shape with the fields of both vendors, so that either SDK reads it."""
         return {
-            "id": self.find(name).name,
+            "id": self.find(name, caller).name,
             "object": "model",
-            "created": int(self._since.timestamp()),
+            "created": int(_STARTED.timestamp()),
             "owned_by": "fairgate",
             "type": "model",
             "display_name": name,
-            "created_at": self._since,
+            "created_at": _STARTED,
         }
 
-    def listing(self) -> Object:
-        names = list(self._models)
+    def listing(self, caller: Caller) -> Object:
+        names = [name for name in self.models if name in (caller.models or self.models)]
         return {
             "object": "list",
-            "data": [self.describe(name) for name in names],
+            "data": [self.describe(name, caller) for name in names],
             "has_more": False,
             "first_id": names[0] if names else None,
             "last_id": names[-1] if names else None,

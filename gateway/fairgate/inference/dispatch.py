@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
 
-from fairgate.admission.leases import Admission, Lease
-from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Grant
+from fairgate.admission.leases import Admission, Lease, Permit
+from fairgate.admission.refusals import no_upstream
+from fairgate.fairshare.messages import Ask, Grant
+from fairgate.inference.asks import make_ask
 from fairgate.inference.attempt import Attempt
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
+from fairgate.inference.site import Site
 from fairgate.upstreams.upstream import Upstream
 from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.faults import Blame, Fault, reclaimed
@@ -27,17 +30,18 @@ log = logging.getLogger("fairgate")
 
 
 class Dispatcher:
-    def __init__(self, config: Config, admission: Admission, instruments: Instruments) -> None:
-        self._retries = config.retries
-        self._cooldown = config.health.cooldown
-        self._max_bytes = config.limits.max_response_bytes
+    def __init__(
+        self, site: Callable[[], Site], admission: Admission, instruments: Instruments
+    ) -> None:
+        self._site = site
         self._admission = admission
         self._instruments = instruments
 
-    async def run(self, flight: Flight) -> None:
+    async def run(self, flight: Flight, permit: Permit) -> None:
         """Returns when the client has its whole answer; raises `ApiError` if it will not."""
+        ask = make_ask(flight)
         for requeues in range(MAX_REQUEUES + 1):
-            lease = await self._admit(flight)
+            lease = await self._admit(flight, permit, ask)
             fault = await self._try_upstreams(flight, lease)
             if fault is None:
                 return
@@ -49,14 +53,14 @@ class Dispatcher:
             if not unnoticed:
                 break
             lease.release(0)
-            flight.ask = replace(flight.ask, resumed=True)
+            ask = replace(ask, resumed=True)
         assert fault is not None
         raise fault.error
 
-    async def _admit(self, flight: Flight) -> Lease:
+    async def _admit(self, flight: Flight, permit: Permit, ask: Ask) -> Lease:
         # Counting tokens runs no model, so it takes no slot.
         pool = flight.model.pool if flight.endpoint.usage else None
-        lease = flight.lease = await self._admission.acquire(pool, flight.ask)
+        lease = flight.lease = await permit.acquire(pool, ask)
         flight.waited += lease.grant.waited
         flight.reply.on_content = lease.answering
         if pool is not None:
@@ -74,7 +78,7 @@ class Dispatcher:
             if fault.blame is Blame.UPSTREAM:
                 self._cool(attempt.upstream, fault, flight)
             tried.append(lease.grant.engine)
-            if flight.reply.has_content or len(tried) > self._retries:
+            if flight.reply.has_content or len(tried) > self._site().config.retries:
                 return fault
             self._instruments.retries[flight.model.name, attempt.upstream.name] += 1
             await lease.move(tried)
@@ -83,12 +87,16 @@ class Dispatcher:
         return reclaimed(flight.endpoint.overload_status)
 
     def _start(self, flight: Flight, grant: Grant) -> Attempt:
-        call, reply, upstream = flight.call, flight.reply, flight.model.route[grant.engine]
+        # The latest catalogue: upstreams may have come and gone while the request waited.
+        model = self._site().catalog.models.get(flight.model.name)
+        if model is None or grant.engine not in model.route:
+            raise no_upstream()
+        call, reply, upstream = flight.call, flight.reply, model.route[grant.engine]
         priority = grant.priority if flight.endpoint.usage and upstream.is_vllm else None
         body = call.body(_own_fields(flight, upstream, priority))
         size = len(body[0]) + len(body[1])
         head = upstream.head(flight.endpoint.path, size, reply.request_id, priority)
-        attempt = Attempt(flight.endpoint, call, upstream, reply, self._max_bytes)
+        attempt = Attempt(flight.endpoint, call, upstream, reply, flight.max_response_bytes)
         attempt.start([head, *body])
         # The rest happens while the upstream works.
         if flight.attempt is None:
@@ -101,11 +109,11 @@ class Dispatcher:
         return attempt
 
     def _cool(self, upstream: Upstream, fault: Fault, flight: Flight) -> None:
-        server, now = upstream.server, monotonic()
-        self._admission.cool(server.engine, self._cooldown)
+        server, now, cooldown = upstream.server, monotonic(), self._site().config.health.cooldown
+        self._admission.cool(server.engine, cooldown)
         if server.quiet_until <= now:
             log.warning("%s on %s: %s", flight.reply.request_id, upstream.name, fault)
-            server.quiet_until = now + self._cooldown
+            server.quiet_until = now + cooldown
 
 
 def _reclaim(attempt: Attempt, endpoint: Endpoint) -> None:
@@ -115,7 +123,7 @@ def _reclaim(attempt: Attempt, endpoint: Endpoint) -> None:
 def _own_fields(flight: Flight, upstream: Upstream, priority: int | None) -> Object:
     """The part of the body that the gateway decides, or that depends on the upstream."""
     call = flight.call
-    fields = {**call.opted_in, "model": flight.model.upstream_name}
+    fields = {**call.opted_in, "model": upstream.model}
     if call.stream and flight.endpoint.usage_on_request:
         fields["stream_options"] = _RUNNING_USAGE if upstream.is_vllm else _USAGE
     if not upstream.is_vllm:

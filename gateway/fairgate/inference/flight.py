@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from fairgate.admission.leases import Lease
-from fairgate.fairshare.messages import Ask
+from fairgate.admission.leases import Lease, Permit
 from fairgate.inference.attempt import Attempt
 from fairgate.inference.catalog import Model
 from fairgate.inference.isolation import Scope
@@ -22,7 +21,10 @@ class Flight:
     call: Call
     reply: Reply
     received_at: float  # when the last byte of the body came
-    ask: Ask
+    tags: tuple[str, ...]
+    lowered: bool  # to batch, by its own header
+    max_response_bytes: int
+    permit: Permit | None = None
     waited: float = 0.0  # in the queue, over all its stays
     lease: Lease | None = None
     attempt: Attempt | None = None  # the latest

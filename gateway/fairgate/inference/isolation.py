@@ -2,11 +2,10 @@
 
 import hmac
 from base64 import urlsafe_b64encode
-from functools import lru_cache
 
-from fairgate.config.schema import Config
-from fairgate.config.secrets import read_secret_bytes
 from fairgate.tenancy.authenticator import Caller
+
+MAX_SCOPES = 100_000
 
 
 class Scope:
@@ -23,15 +22,19 @@ class Scope:
 
 
 class Isolation:
-    def __init__(self, config: Config) -> None:
-        self._level = config.cache_isolation
-        reference = config.cache_salt_key_file
-        self._key = read_secret_bytes(reference) if reference and self._level != "none" else None
-        self.scope = lru_cache(maxsize=100_000)(self._scope)
+    def __init__(self, level: str, key: bytes | None) -> None:
+        self._level = level
+        self._key = key
+        self._scopes: dict[str, Scope] = {}
 
-    def _scope(self, caller: Caller) -> Scope:
-        names = {"org": caller.org, "team": caller.team, "key": caller.key_id, "none": ""}
-        return Scope(self._key, f"{self._level}:{names[self._level]}")
+    def scope(self, caller: Caller) -> Scope:
+        level = self._level
+        name = caller.org if level == "org" else caller.team if level == "team" else caller.key_id
+        if (scope := self._scopes.get(name)) is None:
+            if len(self._scopes) >= MAX_SCOPES:
+                self._scopes.clear()  # each is two microseconds to make again
+            scope = self._scopes[name] = Scope(self._key, f"{level}:{name}")
+        return scope
 
 
 def _mac(key: bytes, text: str) -> str:

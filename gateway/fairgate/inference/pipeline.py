@@ -1,21 +1,20 @@
 """The life of a request. One pipeline serves every route; an `Endpoint` holds what differs."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic, time
 
 from sanic import Request
 
 from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission
-from fairgate.config.schema import Config
-from fairgate.inference.asks import make_ask
-from fairgate.inference.catalog import Catalog
+from fairgate.inference.asks import make_claim
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
-from fairgate.inference.isolation import Isolation
 from fairgate.inference.reply import Reply
 from fairgate.inference.settlement import Settlement
+from fairgate.inference.site import Site
 from fairgate.telemetry.metrics import Metrics
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.web.app import as_api_error
@@ -37,20 +36,19 @@ from fairgate.wire.rewrite import model_name, rewrite
 class Pipeline:
     def __init__(
         self,
-        config: Config,
+        site: Callable[[], Site],
         authenticator: Authenticator,
-        catalog: Catalog,
         admission: Admission,
+        trouble: Callable[[], ApiError | None],
         ledger: Ledger,
         metrics: Metrics,
     ) -> None:
-        self._limits = config.limits
+        self._site = site
         self._authenticator = authenticator
-        self._catalog = catalog
-        self._ledger = ledger
-        self._isolation = Isolation(config)
+        self._admission = admission
+        self._trouble = trouble
         self._instruments = Instruments(metrics)
-        self._dispatcher = Dispatcher(config, admission, self._instruments)
+        self._dispatcher = Dispatcher(site, admission, self._instruments)
         self._settlement = Settlement(ledger, self._instruments)
         self._deadlines: set[asyncio.Timeout] = set()
         self._stopping = False
@@ -77,34 +75,39 @@ class Pipeline:
         """Every refusal that costs nothing. The body is read only for a known caller."""
         address = client_address(request)
         caller = await self._authenticator.authenticate(credential(request), address)
-        body = await read_body(request, self._limits.max_body_bytes)
-        received_at = monotonic()
+        policies = self._site().policies
+        policy = policies.of(caller)
+        tags = policies.tags(caller, request.headers.getall(policies.tag_header, []))
+        body = await read_body(request, policy.max_body_bytes)
+        received_at, site = monotonic(), self._site()
         fields = decode_request(body)
-        model = self._catalog.find(model_name(fields))
-        scope = self._isolation.scope(caller)
+        model = site.catalog.find(model_name(fields), caller)
+        if endpoint.usage is not None:
+            policy.enforce(fields, tags)
+        scope = site.isolation.scope(caller)
         media = MediaRules(model.media_hosts, scope.media_uuid)
         call = rewrite(endpoint, fields, model.extra_fields, media)
-        if not self._ledger.accepting:
-            message = "Usage cannot be recorded at the moment, so requests are refused."
-            raise ApiError(503, "accounting_unavailable", message, headers={"retry-after": "5"})
         reply.name_dropped(call.dropped)
-        lowered = _asks_for_batch(request)
-        ask = make_ask(reply.request_id, endpoint, caller, scope, model, call, lowered=lowered)
-        return Flight(endpoint, caller, scope, model, call, reply, received_at, ask)
+        if error := self._trouble():
+            raise error
+        terms = (tags, _asks_for_batch(request), policy.max_response_bytes)
+        return Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
 
     async def _run(self, flight: Flight) -> None:
-        """Takes a grant and relays the answer, within the request's deadline."""
-        call, reply = flight.call, flight.reply
+        """Limits, then a grant and the answer, all within the request's deadline."""
+        call, reply, config = flight.call, flight.reply, self._site().config
+        permit = flight.permit = await self._admission.enter(make_claim(flight, config))
+        reply.headers.update(permit.headers)
         if call.stream:
             writer = flight.endpoint.writer(call, reply.request_id, int(time()))
-            reply.expect_events(writer, self._limits.stream_keep_alive)
-        deadline = asyncio.timeout(self._limits.max_request_duration)
+            reply.expect_events(writer, config.limits.stream_keep_alive)
+        deadline = asyncio.timeout(config.limits.max_request_duration)
         try:
             async with deadline:
                 self._deadlines.add(deadline)
-                await self._dispatcher.run(flight)
+                await self._dispatcher.run(flight, permit)
         except TimeoutError:
-            raise self._out_of_time() from None
+            raise self._out_of_time(config.limits.max_request_duration) from None
         finally:
             self._deadlines.discard(deadline)
 
@@ -115,11 +118,11 @@ class Pipeline:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-    def _out_of_time(self) -> ApiError:
+    def _out_of_time(self, limit: float) -> ApiError:
         if self._stopping:
             message = "The gateway is shutting down. Send the request again."
             return ApiError(503, "shutting_down", message, headers={"retry-after": "1"})
-        message = f"The request took more than {self._limits.max_request_duration:g} s."
+        message = f"The request took more than {limit:g} s."
         return ApiError(504, "request_timeout", message)
 
 

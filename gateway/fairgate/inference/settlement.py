@@ -20,15 +20,17 @@ class Settlement:
         lease, attempt, caller, model = flight.lease, flight.attempt, flight.caller, flight.model
         if attempt is not None:
             attempt.abort()
-        if lease is None:
-            return None
-        if flight.endpoint.usage is None:
-            return lease.release(0)
         now = monotonic()
-        usage = attempt.usage() if attempt else Usage()
+        usage = attempt.usage() if attempt and flight.endpoint.usage else Usage()
         cost = model.prices.cost(usage)
         share_usage = model.prices.share_usage(usage, cost)
+        if flight.permit is not None:
+            flight.permit.settle(usage.prompt + usage.completion, cost)
+        if lease is None:
+            return
         lease.release(share_usage)
+        if flight.endpoint.usage is None:
+            return
         record = Record(
             id=flight.reply.request_id,
             time_ms=time_ns() // 1_000_000,
@@ -52,6 +54,9 @@ class Settlement:
             borrowed=lease.grant.borrowed,
             stream=flight.call.stream,
             estimated=usage.estimated,
+            project=caller.project,
+            user_id=caller.user_id,
+            tags=flight.tags,
         )
         self._ledger.add(record)
         self._count(record)

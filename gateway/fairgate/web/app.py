@@ -29,17 +29,25 @@ def create_app(name: str, limits: Limits) -> App:
         AUTO_EXTEND=False,
         MOTD=False,
         ACCESS_LOG=False,
-        REQUEST_MAX_SIZE=limits.max_body_bytes + DISCARD_BYTES,
         REQUEST_MAX_HEADER_SIZE=limits.max_header_bytes,
-        REQUEST_BUFFER_SIZE=max(256 * 1024, limits.max_header_bytes),
+        REQUEST_BUFFER_SIZE=256 * 1024,
+    )
+    app.ctx.draining = False
+    app.ctx.proxies = None
+    apply_limits(app, limits)
+    return app
+
+
+def apply_limits(app: App, limits: Limits) -> None:
+    """They hold for connections that are made from now on."""
+    app.ctx.limits = limits
+    app.config.update(
+        REQUEST_MAX_SIZE=limits.max_body_bytes + DISCARD_BYTES,
         KEEP_ALIVE_TIMEOUT=limits.idle_timeout,
         # Backstops only: our own deadlines come first, and answer in the right shape.
         REQUEST_TIMEOUT=limits.read_header_timeout + limits.idle_timeout,
         RESPONSE_TIMEOUT=limits.read_timeout + limits.max_request_duration + 60,
     )
-    app.ctx.limits = limits
-    app.ctx.draining = False
-    return app
 
 
 def as_api_error(error: BaseException) -> ApiError:

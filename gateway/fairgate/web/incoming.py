@@ -8,6 +8,7 @@ from typing import Any
 from sanic import Request
 from sanic.exceptions import BadRequest, PayloadTooLarge
 
+from fairgate.web.networks import forwarded_client
 from fairgate.wire.errors import ApiError
 
 
@@ -25,7 +26,11 @@ def credential(request: Request) -> str:
 
 
 def client_address(request: Request) -> str:
-    return request.conn_info.client_ip if request.conn_info else ""
+    peer = request.conn_info.client_ip if request.conn_info else ""
+    proxies = request.app.ctx.proxies
+    if proxies is None:
+        return peer
+    return forwarded_client(peer, request.headers.getall("x-forwarded-for", []), proxies)
 
 
 async def read_body(request: Request, limit: int) -> bytes:

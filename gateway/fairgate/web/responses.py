@@ -5,6 +5,7 @@ from sanic import HTTPResponse
 
 from fairgate.web.incoming import new_request_id
 
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 _NOT_A_PAGE = {
     "cache-control": "no-store",
     "x-content-type-options": "nosniff",
@@ -25,4 +26,4 @@ def document(
 
 
 def json_response(value: object, status: int = 200) -> HTTPResponse:
-    return document(msgspec.json.encode(value), "application/json", status)
+    return document(_encode(value), "application/json", status)

@@ -17,6 +17,7 @@ class Call(Struct, gc=False):
     choices: int  # sequences per prompt
     sequences: int
     prompt_estimate: int
+    token_limit: int  # for each sequence; 0 if the client set none
 
     def body(self, own: Object) -> list[bytes | memoryview]:
         """The upstream's body in two pieces, so that a retry never copies the large one."""

@@ -27,6 +27,7 @@ _TEMPLATE_SWITCHES = frozenset(
         "preserve_thinking",
     )
 )
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 # Any other kind of tool would be run by the engine, from inside the cluster.
 _CLIENT_TOOLS = (
@@ -98,6 +99,7 @@ def rewrite(
         choices=choices,
         sequences=sequences,
         prompt_estimate=max(1, (len(public) - media.inline_bytes) // BYTES_PER_TOKEN),
+        token_limit=_token_limit(fields),
     )
 
 
@@ -120,6 +122,17 @@ def _choices(n: object) -> int:
     if type(n) is not int or not 1 <= n <= MAX_SEQUENCES:
         raise invalid("n", f"'n' must be an integer from 1 to {MAX_SEQUENCES}.")
     return n
+
+
+def _token_limit(fields: Object) -> int:
+    """The largest that is given, since engines differ in which name wins."""
+    largest = 0
+    for name in _TOKEN_LIMITS:
+        if (limit := fields.get(name)) is not None:
+            if type(limit) is not int or limit < 0:
+                raise invalid(name, f"'{name}' must be a whole number.")
+            largest = max(largest, limit)
+    return largest
 
 
 def _prompts(endpoint: Endpoint, fields: Object, media: MediaRules) -> int:

@@ -1,0 +1,158 @@
+"""Slots, in a single process: this drives the schedulers directly."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterable
+from time import monotonic
+
+from msgspec.structs import replace
+
+from fairgate.accounting.shares import ShareUsage
+from fairgate.admission.leases import Lease
+from fairgate.admission.policies import pool_policy
+from fairgate.admission.refusals import no_upstream, refusal_error
+from fairgate.config.schema import Config
+from fairgate.fairshare.messages import Ask, Decision, Grant, PoolState, Reclaim, Refusal
+from fairgate.fairshare.scheduler import Scheduler
+from fairgate.fairshare.unshared import Unshared
+
+
+class Grants:
+    def __init__(self) -> None:
+        self._unshared = Unshared()
+        self._drivers: dict[str | None, _Driver] = {None: _Driver(self._unshared)}
+        # One that leaves the configuration stays here, for its running requests and its usage.
+        self._schedulers: dict[str, Scheduler] = {}
+        self._pools: list[str] = []
+        self._routes: dict[str | None, dict[str, tuple[str, ...]]] = {}  # by pool, then model
+        self._past: list[ShareUsage] = []
+
+    def restore(self, past: Iterable[ShareUsage]) -> None:
+        """Usage from before this process, for the pools of the next `configure`."""
+        self._past = list(past)
+
+    def configure(self, config: Config, down: set[str], drained: set[str]) -> None:
+        """Running requests keep their slots, and waiters their places.
+
+        A drained engine takes its part of the pool with it, as one that is down does.
+        """
+        now, down = monotonic(), down | drained
+        self._pools = [pool.name for pool in config.pool]
+        self._routes = {pool: {} for pool in (None, *self._schedulers, *self._pools)}
+        for model in config.model:
+            listed = dict.fromkeys(upstream.engine for upstream in model.upstream)
+            engines = tuple(engine for engine in listed if engine not in drained)
+            self._routes[model.pool][model.name] = self._routes[None][model.name] = engines
+        self._unshared.configure(self._routes[None], down)
+        policies = {pool.name: pool_policy(config, pool) for pool in config.pool}
+        for name in policies.keys() - self._schedulers.keys():
+            self._schedulers[name] = Scheduler(policies[name])
+            self._drivers[name] = _Driver(self._schedulers[name])
+        for name, scheduler in self._schedulers.items():
+            policy = policies.get(name, scheduler.policy)
+            self._drivers[name].carry_out(
+                scheduler.configure(policy, self._routes[name], down, now)
+            )
+        for row in self._past:
+            if row.pool in self._schedulers:
+                self._schedulers[row.pool].charge(row.org, row.team, row.key_id, row.amount, now)
+        self._past = []
+
+    async def grant(self, pool: str | None, ask: Ask) -> Lease:
+        engines = self._routes[pool].get(ask.model)
+        if not engines:
+            raise no_upstream()
+        if engines != ask.engines:
+            ask = replace(ask, engines=engines)
+        lease = _LocalLease(self._drivers[pool], ask)
+        if lease.answer is None:
+            await lease.wait()
+        if isinstance(lease.answer, Refusal):
+            raise refusal_error(lease.answer, ask, self._schedulers[pool or ""].policy)
+        return lease
+
+    def cool(self, engine: str, seconds: float) -> None:
+        for driver in self._drivers.values():
+            driver.scheduler.cool(engine, monotonic() + seconds)
+
+    def set_health(self, engine: str, healthy: bool) -> None:
+        for driver in self._drivers.values():
+            driver.carry_out(driver.scheduler.set_health(engine, healthy, monotonic()))
+
+    def pools(self) -> list[PoolState]:
+        return [self._schedulers[name].state(monotonic()) for name in self._pools]
+
+
+class _Driver:
+    """Gives a scheduler its clock, and its decisions to the requests that they concern."""
+
+    def __init__(self, scheduler: Scheduler | Unshared) -> None:
+        self.scheduler = scheduler
+        self.leases: dict[str, _LocalLease] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
+
+    def carry_out(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            self.leases[decision.id].hear(decision)
+        due = self.scheduler.next_deadline()
+        # A timer that is early only ticks for nothing, so it is moved only when it would be late.
+        if due is not None and (self._timer is None or due < self._due):
+            if self._timer is not None:
+                self._timer.cancel()
+            delay = max(due - monotonic(), 0.001)
+            self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._tick), due
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.carry_out(self.scheduler.tick(monotonic()))
+
+
+class _LocalLease:
+    __slots__ = ("_ask", "_driver", "_woken", "answer", "grant", "on_revoke", "revoked")
+
+    grant: Grant
+
+    def __init__(self, driver: _Driver, ask: Ask) -> None:
+        self.answer: Grant | Refusal | None = None
+        self.revoked = False
+        self.on_revoke: Callable[[], None] | None = None
+        self._driver = driver
+        self._ask = ask
+        self._woken: asyncio.Future[None] | None = None
+        driver.leases[ask.id] = self
+        driver.carry_out(driver.scheduler.arrive(ask, monotonic()))
+
+    async def wait(self) -> None:
+        self._woken = asyncio.get_running_loop().create_future()
+        try:
+            await self._woken
+        except BaseException:
+            self.release(0)  # also gives back a grant that came in the same instant
+            raise
+
+    def hear(self, decision: Decision) -> None:
+        if isinstance(decision, Reclaim):
+            self.revoked = True
+            if self.on_revoke is not None:
+                self.on_revoke()
+            return
+        self.answer = decision
+        if isinstance(decision, Grant):
+            self.grant = decision
+        else:
+            del self._driver.leases[decision.id]
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    def answering(self) -> None:
+        self._driver.scheduler.answering(self._ask)
+
+    async def move(self, tried: Collection[str]) -> None:
+        if not self.revoked:
+            self._driver.carry_out([self._driver.scheduler.move(self._ask, tried, monotonic())])
+
+    def release(self, used: float) -> None:
+        driver, self.on_revoke = self._driver, None
+        if driver.leases.get(self._ask.id) is self:
+            del driver.leases[self._ask.id]
+            driver.carry_out(driver.scheduler.leave(self._ask, used, monotonic()))

@@ -1,0 +1,102 @@
+"""Each key's requests and tokens per minute, and its requests in flight. Time is an argument.
+
+Both rates are token buckets that refill evenly. A request takes its estimated prompt when it
+comes and the difference when it ends, so the token bucket can go below zero.
+"""
+
+from math import ceil
+
+from msgspec import Struct
+
+from fairgate.wire.errors import ApiError
+
+MAX_RETRY_AFTER = 60
+_FIRST_SWEEP = 10_000
+
+
+class Rates(Struct, frozen=True, gc=False):
+    """Zero is no limit."""
+
+    rpm: int = 0
+    burst: int = 0
+    tpm: int = 0
+    max_inflight: int = 0
+
+
+class _Key:
+    __slots__ = ("at", "in_flight", "rates", "requests_taken", "tokens_taken")
+
+    def __init__(self, rates: Rates, now: float) -> None:
+        self.rates = rates
+        self.at = now
+        self.in_flight = 0
+        self.requests_taken = self.tokens_taken = 0.0
+
+    def refill(self, now: float) -> None:
+        minutes, self.at = (now - self.at) / 60, now
+        self.requests_taken = max(0, self.requests_taken - minutes * self.rates.rpm)
+        self.tokens_taken = max(0, self.tokens_taken - minutes * self.rates.tpm)
+
+    def headers(self) -> dict[str, str]:
+        rates, headers = self.rates, {}
+        buckets = (
+            ("requests", rates.rpm, rates.burst, self.requests_taken),
+            ("tokens", rates.tpm, rates.tpm, self.tokens_taken),
+        )
+        for name, rate, size, taken in buckets:
+            if rate:
+                headers[f"x-ratelimit-limit-{name}"] = str(rate)
+                headers[f"x-ratelimit-remaining-{name}"] = str(max(0, int(size - taken)))
+                headers[f"x-ratelimit-reset-{name}"] = f"{ceil(60 * taken / rate)}s"
+        if rates.rpm:
+            headers["x-ratelimit-limit"] = headers["x-ratelimit-limit-requests"]
+            headers["x-ratelimit-remaining"] = headers["x-ratelimit-remaining-requests"]
+        return headers
+
+    def refusal(self, what: str, seconds: float) -> ApiError:
+        wait = max(1, ceil(round(seconds, 6)))
+        message = f"This key is at its limit of {what}. Try again in {wait} s."
+        # SDKs ignore a longer wait, and retry at once.
+        headers = self.headers() | {"retry-after": str(min(wait, MAX_RETRY_AFTER))}
+        return ApiError(429, "rate_limit_exceeded", message, headers=headers)
+
+
+class RateLimiter:
+    def __init__(self) -> None:
+        self._keys: dict[str, _Key] = {}
+        self._sweep_at = _FIRST_SWEEP
+
+    def take(self, key_id: str, rates: Rates, tokens: int, now: float) -> dict[str, str]:
+        """Returns the rate-limit headers, or raises a 429 and takes nothing."""
+        if (key := self._keys.get(key_id)) is None:
+            self._sweep(now)
+            key = self._keys[key_id] = _Key(rates, now)
+        key.refill(now)
+        key.rates = rates
+        if rates.max_inflight and key.in_flight >= rates.max_inflight:
+            raise key.refusal(f"{rates.max_inflight} requests in flight", 1)
+        if rates.rpm and (short := key.requests_taken + 1 - rates.burst) > 0:
+            raise key.refusal(f"{rates.rpm} requests a minute", 60 * short / rates.rpm)
+        # A prompt above the whole limit passes when the bucket is full, or it never would.
+        if rates.tpm and (short := key.tokens_taken + min(tokens, rates.tpm) - rates.tpm) > 0:
+            raise key.refusal(f"{rates.tpm} tokens a minute", 60 * short / rates.tpm)
+        key.in_flight += 1
+        key.requests_taken += bool(rates.rpm)
+        key.tokens_taken += tokens if rates.tpm else 0
+        return key.headers()
+
+    def settle(self, key_id: str, tokens_beyond_estimate: int, now: float) -> None:
+        key = self._keys[key_id]
+        key.refill(now)
+        key.in_flight -= 1
+        if key.rates.tpm:
+            key.tokens_taken = max(0, key.tokens_taken + tokens_beyond_estimate)
+
+    def _sweep(self, now: float) -> None:
+        """Forgets idle keys whose buckets are full, which changes nothing for them."""
+        if len(self._keys) >= self._sweep_at:
+            for key_id, key in list(self._keys.items()):
+                key.refill(now)
+                if not (key.in_flight or key.requests_taken or key.tokens_taken):
+                    del self._keys[key_id]
+            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._keys))

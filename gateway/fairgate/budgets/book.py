@@ -1,0 +1,59 @@
+"""Every budget's meter, and which ones a request falls under."""
+
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+
+from fairgate.budgets.definitions import Budget, Identity, Kind, Unit
+from fairgate.budgets.meter import Meter
+
+Scope = tuple[Kind, str]
+
+
+class Book:
+    def __init__(self) -> None:
+        self.meters: dict[Identity, Meter] = {}
+        self._by_scope: dict[Scope, list[Meter]] = {}
+        # The configuration's daily caps on every key. A key gets its meters when it is first seen.
+        self.daily_caps: Mapping[Unit, Decimal] = {}
+        self._daily: dict[str, list[Meter]] = {}
+
+    def define(self, budgets: Iterable[Budget], now: float) -> None:
+        """These are now the budgets. One that stays keeps its count and its holds."""
+        known, self.meters, self._by_scope = self.meters, {}, {}
+        for budget in budgets:
+            meter = known.get(budget.identity)
+            if meter is None or meter.budget.period != budget.period:
+                meter = Meter(budget, now)
+            elif meter.budget != budget:
+                meter.define(budget)
+            self.meters[budget.identity] = meter
+            self._by_scope.setdefault((budget.kind, budget.name), []).append(meter)
+
+    def cap_keys(self, caps: Mapping[Unit, Decimal]) -> None:
+        if caps != self.daily_caps:
+            self.daily_caps, self._daily = caps, {}
+
+    def of_scope(self, scope: Scope, now: float) -> list[Meter]:
+        meters = self._by_scope.get(scope, [])
+        if self.daily_caps and scope[0] == "key":
+            return meters + self.daily(scope[1], now)
+        return meters
+
+    def daily(self, key: str, now: float) -> list[Meter]:
+        if key not in self._daily:
+            self._daily[key] = [
+                Meter(Budget(kind="key", name=key, unit=unit, period="day", max_cost=cap), now)
+                for unit, cap in self.daily_caps.items()
+            ]
+        return self._daily[key]
+
+    def over(self, scopes: Iterable[Scope], model: str, unit: str, now: float) -> list[Meter]:
+        """The meters that count a request. Money in one unit is nothing to a budget in another."""
+        if not (self._by_scope or self.daily_caps):
+            return []
+        return [
+            meter
+            for scope in scopes
+            for meter in self.of_scope(scope, now)
+            if meter.budget.model in ("", model) and meter.budget.unit in ("tokens", unit)
+        ]

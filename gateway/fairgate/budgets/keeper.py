@@ -1,0 +1,180 @@
+"""Keeps the book in step with the store, and raises its alerts.
+
+A meter counts this process's requests as they end. A refresh reads the period's total from the
+daily roll-ups, which adds what came before the meter or from elsewhere. The two overlap, so the
+meter keeps the larger: no request is ever counted twice.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
+from time import monotonic, time
+
+from msgspec.structs import asdict
+
+from fairgate.accounting.ledger import Ledger
+from fairgate.accounting.scopes import Totals, scope_totals
+from fairgate.alerts.outbox import Alert
+from fairgate.budgets import rows
+from fairgate.budgets.book import Book
+from fairgate.budgets.definitions import Budget, BudgetView, Increase, Kind, NewBudget, Unit
+from fairgate.budgets.meter import Meter, period_around
+from fairgate.config.schema import Config
+from fairgate.store import Database, StoreError
+
+REFRESH_TIMEOUT = 30.0
+STALE_AFTER_REFRESHES = 3
+
+log = logging.getLogger("fairgate")
+
+
+class BudgetKeeper:
+    def __init__(
+        self,
+        db: Database,
+        ledger: Ledger,
+        config: Callable[[], Config],
+        raise_alert: Callable[[Alert], Awaitable[bool]],
+    ) -> None:
+        self.book = Book()
+        self._db = db
+        self._ledger = ledger
+        self._config = config
+        self._raise_alert = raise_alert
+        self._refreshing = asyncio.Lock()
+        self._refreshed_at = monotonic()
+        self._wanted = asyncio.Event()
+
+    @property
+    def blind(self) -> bool:
+        """Whether requests must be refused because budgets cannot be read."""
+        store = self._config().store
+        age = monotonic() - self._refreshed_at
+        return store.fail_closed and age > STALE_AFTER_REFRESHES * store.budget_refresh
+
+    def attend(self) -> None:
+        """Asks for a refresh, and for alerts that are due, ahead of their time."""
+        self._wanted.set()
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        failing = False
+        while True:
+            interval = self._config().store.budget_refresh
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(interval, 1) if failing else interval):
+                    await self._wanted.wait()
+            self._wanted.clear()
+            try:
+                await self.refresh()
+                await self._alert()
+            except StoreError as error:
+                if not failing:
+                    log.warning("budgets cannot be refreshed: %s", error)
+                failing = True
+                await asyncio.sleep(min(interval, 0.1))
+            else:
+                failing = False
+
+    async def refresh(self) -> None:
+        try:
+            async with asyncio.timeout(REFRESH_TIMEOUT), self._refreshing:
+                budgets = await rows.load_budgets(self._db)
+                self.book.define(budgets, time())
+                self.book.cap_keys(_daily_caps(self._config()))
+                if budgets or self.book.daily_caps:
+                    await self._ledger.flush()
+                    await self._count()
+        except TimeoutError:
+            raise StoreError(f"budgets were not read within {REFRESH_TIMEOUT:g} s") from None
+        self._refreshed_at = monotonic()
+
+    async def views(self) -> list[BudgetView]:
+        await self.refresh()
+        now = time()
+        return [self.book.meters[identity].view(now) for identity in sorted(self.book.meters)]
+
+    async def put(self, actor: str, new: NewBudget) -> BudgetView:
+        return await self._changed(await rows.put_budget(self._db, actor, new))
+
+    async def increase(self, actor: str, wish: Increase) -> BudgetView:
+        return await self._changed(await rows.increase_budget(self._db, actor, wish))
+
+    async def delete(
+        self, actor: str, kind: str, name: str, model: str, unit: str | None
+    ) -> BudgetView:
+        return await self._changed(
+            await rows.delete_budget(self._db, actor, kind, name, model, unit)
+        )
+
+    async def _changed(self, budget: Budget) -> BudgetView:
+        before = self.book.meters.get(budget.identity)
+        self.attend()  # a soft limit may be passed already, or the caller may leave
+        await self.refresh()
+        return (self.book.meters.get(budget.identity) or before or Meter(budget, time())).view(
+            time()
+        )
+
+    async def _count(self) -> None:
+        now = time()
+        groups: dict[tuple[Kind, float], list[Meter]] = defaultdict(list)
+        for meter in self.book.meters.values():
+            meter.follow(now)
+            groups[meter.budget.kind, meter.starts].append(meter)
+        for (kind, starts), meters in groups.items():
+            totals = await self._totals(kind, starts, {meter.budget.name for meter in meters})
+            for meter in meters:
+                _catch_up(meter, starts, totals[meter.budget.name])
+        if self.book.daily_caps:
+            today, _ = period_around(now, "day")
+            for key, by_model in (await self._totals("key", today, None)).items():
+                for meter in self.book.daily(key, now):
+                    meter.follow(now)
+                    _catch_up(meter, today, by_model)
+
+    async def _totals(
+        self, kind: Kind, since: float, names: set[str] | None
+    ) -> dict[str, dict[str, Totals]]:
+        by_name: dict[str, dict[str, Totals]] = defaultdict(dict)
+        found = await scope_totals(self._db, kind, int(since) * 1000, names)
+        for (name, model), totals in found.items():
+            by_name[name][model] = totals
+        return by_name
+
+    async def _alert(self) -> None:
+        for meter in [meter for meter in self.book.meters.values() if meter.owes_alert]:
+            starts = meter.starts
+            await self._raise_alert(_soft_limit_alert(meter))
+            meter.alerted = meter.starts == starts
+
+
+def _daily_caps(config: Config) -> dict[Unit, Decimal]:
+    caps: dict[Unit, Decimal] = {
+        "usd": config.budget_usd_daily,
+        "tokens": Decimal(config.budget_tokens_daily),
+    }
+    return {unit: cap for unit, cap in caps.items() if cap}
+
+
+def _catch_up(meter: Meter, starts: float, by_model: dict[str, Totals]) -> None:
+    budget, stored = meter.budget, 0
+    for model, totals in by_model.items():
+        if budget.model in ("", model):
+            cost = totals.usd if budget.unit == "usd" else totals.gpu_hours
+            stored += meter.amount(totals.prompt_tokens + totals.completion_tokens, cost)
+    if meter.starts == starts:  # the period may have ended while the store was read
+        meter.spent = max(meter.spent, stored)
+
+
+def _soft_limit_alert(meter: Meter) -> Alert:
+    view = meter.view(time())
+    since = datetime.fromtimestamp(meter.starts, UTC)
+    subject = (
+        f"{view.label} has spent {view.spent:f} of {view.limit:f} {view.unit} this {view.period}"
+    )
+    key = " ".join(["budget", *view.identity, view.period, since.date().isoformat()])
+    return Alert(key, "budget_soft_limit", subject, asdict(view) | {"period_start": since})

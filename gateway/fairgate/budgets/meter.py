@@ -1,0 +1,83 @@
+"""One budget's running count. Amounts are integers, in 10^-12 of its unit; time is an argument."""
+
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+from msgspec.structs import asdict
+
+from fairgate.accounting.pricing import PARTS_PER_UNIT
+from fairgate.budgets.definitions import Budget, BudgetView, Period
+
+
+def period_around(now: float, period: Period) -> tuple[float, float]:
+    """By the UTC calendar; weeks start on Monday."""
+    day = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    if period == "month":
+        start = day.replace(day=1)
+        return start.timestamp(), (start + timedelta(days=32)).replace(day=1).timestamp()
+    start = day - timedelta(days=day.weekday() if period == "week" else 0)
+    return start.timestamp(), (start + timedelta(days=7 if period == "week" else 1)).timestamp()
+
+
+class Meter:
+    def __init__(self, budget: Budget, now: float) -> None:
+        self.held = 0
+        self.define(budget)
+        self._begin(now)
+
+    def define(self, budget: Budget) -> None:
+        """The same budget with other amounts. Another period needs another meter."""
+        self.budget = budget
+        self._max = _parts(budget.max_cost)
+        self._soft = _parts(budget.soft_limit or 0)
+        self._increase = _parts(budget.increase or 0)
+        ends = budget.increase_expires_at
+        self._increase_ends = ends.timestamp() if ends else 0.0
+
+    def left(self, now: float) -> int:
+        """What is not spent, whatever is held."""
+        self.follow(now)
+        return self._limit(now) - self.spent
+
+    def follow(self, now: float) -> None:
+        if now >= self.ends:
+            self._begin(now)
+
+    def amount(self, tokens: int, cost: int) -> int:
+        return tokens * PARTS_PER_UNIT if self.budget.unit == "tokens" else cost
+
+    @property
+    def owes_alert(self) -> bool:
+        return 0 < self._soft <= self.spent and not self.alerted
+
+    def view(self, now: float) -> BudgetView:
+        left = self.left(now)
+        fields = asdict(self.budget)
+        if now >= self._increase_ends:
+            fields.update(increase=None, increase_expires_at=None)
+        return BudgetView(
+            **fields,
+            limit=exact(self._limit(now)),
+            spent=exact(self.spent),
+            held=exact(self.held),
+            remaining=exact(max(left, 0)),
+            resets_at=datetime.fromtimestamp(self.ends, UTC),
+        )
+
+    def _limit(self, now: float) -> int:
+        return self._max + (self._increase if now < self._increase_ends else 0)
+
+    def _begin(self, now: float) -> None:
+        self.starts, self.ends = period_around(now, self.budget.period)
+        self.spent = 0
+        self.alerted = False
+
+
+def _parts(amount: Decimal | int) -> int:
+    numerator, denominator = amount.as_integer_ratio()
+    return numerator * PARTS_PER_UNIT // denominator
+
+
+def exact(parts: int) -> Decimal:
+    whole, fraction = divmod(parts, PARTS_PER_UNIT)
+    return Decimal(f"{whole}.{fraction:012}".rstrip("0").rstrip("."))
