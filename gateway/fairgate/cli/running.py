@@ -2,27 +2,45 @@
 
 import asyncio
 import errno
+import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import click
 
 from fairgate.config.schema import Config
 from fairgate.config.secrets import SecretError
 from fairgate.server.gateway import Gateway, run_gateway
-from fairgate.server.process import run_until_signalled
+from fairgate.server.process import on_hangup, run_until_signalled
 from fairgate.store import StoreError
 from fairgate.telemetry.logs import configure_logging
 
 
-def run(config: Config, when_ready: Callable[[Config, Gateway], Awaitable[None]]) -> None:
+def run(
+    config: Config,
+    load_again: Callable[[], Config],
+    when_ready: Callable[[Config, Gateway], Awaitable[None]],
+) -> None:
     async def main(stop: asyncio.Event) -> None:
+        hangup = asyncio.Event()
+        on_hangup(hangup.set)  # before anything slow: unhandled, the signal would end the process
         async with run_gateway(config) as gateway:
             await when_ready(config, gateway)
+            gateway.reload_on(hangup, load_again)
             await stop.wait()
 
     configure_logging()
     run_until_signalled(main)
+
+
+def load_again(path: Path) -> Config:
+    from fairgate.config.load import load_config  # slow, and of no use to a gateway without a file
+
+    loaded = load_config(path)
+    for warning in loaded.warnings:
+        logging.getLogger("fairgate").warning("%s", warning)
+    return loaded.config
 
 
 async def announce(config: Config, gateway: Gateway) -> None:

@@ -9,7 +9,7 @@ from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
 from fairgate.cli.options import ADDRESS, BASE_URL, SECRET_REF
 
 if TYPE_CHECKING:
-    from fairgate.config.schema import Address, BaseUrl, SecretRef
+    from fairgate.config.schema import Address, BaseUrl, Config, SecretRef
 
 
 @click.command()
@@ -49,24 +49,29 @@ def serve(
     """Run the gateway.
 
     With neither -c nor --upstream it uses ./gateway.hcl, or else a vLLM (port 8000) or an Ollama
-    (port 11434) on this machine.
+    (port 11434) on this machine. SIGHUP reloads.
     """
     from msgspec.structs import replace
 
     from fairgate.cli import quickstart
-    from fairgate.cli.running import announce, explain_failures, run
+    from fairgate.cli.running import announce, explain_failures, load_again, run
 
     if path is None and not urls and DEFAULT_CONFIG.exists():
         path = DEFAULT_CONFIG
     if path is not None and (urls or key or capacity):
         flags = "--upstream, --upstream-key-file and --capacity"
         raise click.UsageError(f"{flags} are for running without a file; set them in {path}.")
+
+    def with_flags(config: "Config") -> "Config":
+        folder = (state_dir or config.state_dir).absolute()
+        return replace(config, state_dir=folder, listen=listen or config.listen)
+
+    def discovered() -> "Config":
+        folder = (state_dir or Path(".fairgate")).absolute()
+        return with_flags(quickstart.configure(urls, key, capacity, folder))
+
     with explain_failures():
         if path is None:
-            folder = (state_dir or Path(".fairgate")).absolute()
-            config = quickstart.configure(urls, key, capacity, folder)
+            run(discovered(), discovered, quickstart.welcome)
         else:
-            config = load_or_exit(path)
-            config = replace(config, state_dir=(state_dir or config.state_dir).absolute())
-        config = replace(config, listen=listen or config.listen)
-        run(config, announce if path else quickstart.welcome)
+            run(with_flags(load_or_exit(path)), lambda: with_flags(load_again(path)), announce)

@@ -3,43 +3,185 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from time import time
+from typing import Any
 
 from fairgate.accounting.ledger import Ledger
+from fairgate.accounting.retention import prune_usage
 from fairgate.accounting.shares import load_share_usage
 from fairgate.admin.backend import Backend
 from fairgate.admin.routes import add_admin_routes
-from fairgate.admission.leases import Admission
 from fairgate.admission.local import LocalAdmission
+from fairgate.alerts.courier import Courier
+from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.config.schema import Config
-from fairgate.config.secrets import read_secret
-from fairgate.inference.catalog import Catalog
+from fairgate.config.secrets import forget_cached_secrets
 from fairgate.inference.pipeline import Pipeline
 from fairgate.inference.routes import add_inference_routes
+from fairgate.inference.usage import OwnUsage
 from fairgate.server import monitoring
+from fairgate.server.access import Access
+from fairgate.server.live import Live
+from fairgate.server.secrets import Secrets, read_secrets
+from fairgate.server.tasks import Tasks
 from fairgate.store import Database, open_database
 from fairgate.telemetry.metrics import Metrics
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.keys import Keys
+from fairgate.tenancy.rotation import rotate_due_keys
 from fairgate.tenancy.tenants import ensure_tenants
-from fairgate.upstreams.health import watch_health
-from fairgate.upstreams.routing import Route, build_routes
-from fairgate.web.app import create_app
+from fairgate.web.app import App, apply_limits, create_app
 from fairgate.web.listener import Listener
+from fairgate.wire.errors import ApiError
 
 # After the drain: time for the error events of what was cut short to reach their clients.
 LAST_WORDS_SECONDS = 1.0
+PRUNE_SECONDS = 3600.0
 
 log = logging.getLogger("fairgate")
 
 
-@dataclass(frozen=True)
 class Gateway:
-    url: str
-    keys: Keys
+    def __init__(self, url: str, config: Config, secrets: Secrets, db: Database) -> None:
+        self.url = url
+        self.keys = Keys(db)
+        self._db = db
+        self._tasks = Tasks()
+        self._metrics = Metrics()
+        self._reloads = self._metrics.counter("reloads_total", "Reloads asked for.", "outcome")
+        self._authenticator = Authenticator(self.keys, **_authentication(config, secrets))
+        journal_dir = None if config.store.kind == "memory" else config.state_dir / "journal"
+        half_life = config.fairshare.half_life
+        self._ledger = Ledger(
+            db, journal_dir=journal_dir, settings=config.store, half_life=half_life
+        )
+        self._courier = Courier(db, lambda: self.config.alerts, self._metrics)
+        self._budgets = BudgetKeeper(
+            db, self._ledger, lambda: self.config, self._courier.raise_alert
+        )
+        self._admission = LocalAdmission(self._budgets)
+        self._live = Live(config, secrets, self._admission, self._tasks)
+        self._pipeline = Pipeline(
+            lambda: self._live.site,
+            self._authenticator,
+            self._admission,
+            self._trouble,
+            self._ledger,
+            self._metrics,
+        )
+
+    @property
+    def config(self) -> Config:
+        return self._live.config
+
+    def reload_on(self, asked: asyncio.Event, load: Callable[[], Config]) -> None:
+        """`load` may block. If anything is wrong, the old configuration stays."""
+        self._tasks.run("reloading", self._reload(asked, load))
+
+    async def _reload(self, asked: asyncio.Event, load: Callable[[], Config]) -> None:
+        while await asked.wait():
+            asked.clear()
+            try:
+                forget_cached_secrets()
+                config = await asyncio.to_thread(load)
+                secrets = await asyncio.to_thread(read_secrets, config)
+                with self._authenticator.changing(lambda _: True):  # a team may change its org
+                    await ensure_tenants(self._db, config.org)
+                await self._live.reload(config, secrets)
+            except Exception as error:  # no fault of a reload may end the ones to come
+                self._reloads[("failed",)] += 1
+                log.error("reload failed, and the running configuration stays:\n%s", error)
+            else:
+                self._budgets.attend()
+                self._reloads[("ok",)] += 1
+                log.info("configuration reloaded")
+
+    async def serve(self, listener: Listener, stack: AsyncExitStack) -> None:
+        stack.push_async_callback(self._authenticator.close)
+        await ensure_tenants(self._db, self.config.org)
+        await self._ledger.start()
+        stack.push_async_callback(self._ledger.close)
+        stack.callback(self._live.close)
+        stack.push_async_callback(self._tasks.close)
+        half_life = self.config.fairshare.half_life
+        self._admission.restore(await load_share_usage(self._db, half_life=half_life, now=time()))
+        await self._budgets.refresh()
+        app = self._application()
+        await self._live.start()
+        self._start_jobs()
+        await listener.start(app)
+        stack.push_async_callback(self._drain, listener)
+
+    def _application(self) -> App:
+        live, authenticator = self._live, self._authenticator
+        app = create_app("fairgate", self.config.limits)
+        access = Access(app, authenticator)
+        usage = OwnUsage(self._db, self._ledger, self._budgets.book)
+        add_inference_routes(app, self._pipeline, lambda: live.site.catalog, usage, authenticator)
+        parts = (self._db, self._ledger, self._admission, authenticator, self.keys)
+        add_admin_routes(app, Backend(lambda: self.config, *parts, self._budgets, live))
+        monitoring.add_monitoring_routes(app, self._metrics, self._trouble)
+        monitoring.sample_pools(self._metrics, self._admission)
+        monitoring.sample_upstreams(self._metrics, live.states)
+        monitoring.sample_ledger(self._metrics, self._ledger)
+
+        def follow_configuration() -> None:
+            apply_limits(app, live.config.limits)
+            access.configure(live.config, live.secrets.metrics_token)
+            authenticator.reconfigure(**_authentication(live.config, live.secrets))
+
+        live.on_change.append(follow_configuration)
+        return app
+
+    def _start_jobs(self) -> None:
+        tasks, db = self._tasks, self._db
+        tasks.run("budgets", self._budgets.run())
+        tasks.run("alerts", self._courier.run())
+        tasks.repeat(
+            "reading secrets",
+            lambda: self.config.vault.cache_ttl if self.config.vault else None,
+            self._live.refresh_secrets,
+        )
+        tasks.repeat(
+            "key rotation",
+            lambda: self.config.key_rotation.check_interval if self.config.key_rotation else None,
+            lambda: rotate_due_keys(db, self._authenticator, self.config),
+        )
+        if retention := self.config.store.usage_retention:
+            tasks.repeat(
+                "pruning", lambda: PRUNE_SECONDS, lambda: prune_usage(db, retention, time())
+            )
+
+    def _trouble(self) -> ApiError | None:
+        """Why no request can be served just now, if there is a reason."""
+        if not self._ledger.accepting:
+            code, what = "accounting_unavailable", "Usage cannot be recorded"
+        elif self._budgets.blind:
+            code, what = "store_unavailable", "Budgets cannot be read"
+        else:
+            return None
+        message = f"{what} at the moment, so requests are refused."
+        return ApiError(503, code, message, headers={"retry-after": "5"})
+
+    async def _drain(self, listener: Listener) -> None:
+        timeout = self.config.limits.drain_timeout
+        try:
+            if not await listener.drain(timeout):
+                log.warning("ending the requests that outlasted drain_timeout (%g s)", timeout)
+        finally:
+            self._pipeline.cut_short()
+            await listener.drain(LAST_WORDS_SECONDS)
+            await listener.close()
+
+
+def _authentication(config: Config, secrets: Secrets) -> dict[str, Any]:
+    return {
+        "master_key": secrets.master_key,
+        "cache_ttl": config.key_cache_ttl,
+        "failures_per_minute": config.auth_failures_per_minute,
+    }
 
 
 @asynccontextmanager
@@ -48,79 +190,12 @@ async def run_gateway(config: Config) -> AsyncIterator[Gateway]:
     async with AsyncExitStack() as stack:
         listener = Listener(config.listen, config.tls)
         stack.push_async_callback(listener.close)
+        secrets = read_secrets(config)
         db = await open_database(config.store, config.state_dir)
         stack.push_async_callback(db.close)
-        await ensure_tenants(db, config.org)
-        ledger = await stack.enter_async_context(_ledger(config, db))
-        past = await load_share_usage(db, half_life=config.fairshare.half_life, now=time())
-        admission = LocalAdmission(config, past)
-        routes = await stack.enter_async_context(_upstreams(config, admission))
-
-        keys = Keys(db)
-        authenticator = Authenticator(
-            keys,
-            master_key=read_secret(config.master_key_file),
-            cache_ttl=config.key_cache_ttl,
-            failures_per_minute=config.auth_failures_per_minute,
-        )
-        stack.push_async_callback(authenticator.close)
-        metrics = Metrics()
-        monitoring.sample_pools(metrics, admission)
-        monitoring.sample_upstreams(metrics, routes)
-        monitoring.sample_ledger(metrics, ledger)
-        catalog = Catalog(config, routes)
-        pipeline = Pipeline(config, authenticator, catalog, admission, ledger, metrics)
-
-        app = create_app("fairgate", config.limits)
-        add_inference_routes(app, pipeline, catalog, authenticator)
-        backend = Backend(lambda: config, db, ledger, admission, authenticator, keys)
-        add_admin_routes(app, backend)
-        token = read_secret(config.metrics_token_file) if config.metrics_token_file else None
-        monitoring.add_monitoring_routes(app, metrics, ledger, authenticator, token)
-
-        await listener.start(app)
-        stack.push_async_callback(_drain, listener, pipeline, config.limits.drain_timeout)
+        gateway = Gateway(listener.url, config, secrets, db)
+        await gateway.serve(listener, stack)
         # What exists by now lives for good, and the collector need not walk it again.
         gc.collect()
         gc.freeze()
-        yield Gateway(listener.url, keys)
-
-
-async def _drain(listener: Listener, pipeline: Pipeline, timeout: float) -> None:
-    try:
-        if not await listener.drain(timeout):
-            log.warning("ending the requests that outlasted drain_timeout (%g s)", timeout)
-    finally:
-        pipeline.cut_short()
-        await listener.drain(LAST_WORDS_SECONDS)
-        await listener.close()
-
-
-@asynccontextmanager
-async def _ledger(config: Config, db: Database) -> AsyncIterator[Ledger]:
-    ledger = Ledger(
-        db,
-        journal_dir=None if config.store.kind == "memory" else config.state_dir / "journal",
-        settings=config.store,
-        half_life=config.fairshare.half_life,
-    )
-    await ledger.start()
-    try:
-        yield ledger
-    finally:
-        await ledger.close()
-
-
-@asynccontextmanager
-async def _upstreams(config: Config, admission: Admission) -> AsyncIterator[dict[str, Route]]:
-    routes = build_routes(config)
-    upstreams = [upstream for route in routes.values() for upstream in route.values()]
-    checks = asyncio.create_task(watch_health(upstreams, config.health, admission.set_health))
-    try:
-        yield routes
-    finally:
-        checks.cancel()
-        with suppress(asyncio.CancelledError):
-            await checks
-        for upstream in upstreams:
-            upstream.server.origin.close()
+        yield gateway

@@ -1,7 +1,6 @@
 """`/healthz` and `/metrics`, and the metrics that are read from live state at each scrape."""
 
 from collections.abc import Callable
-from ipaddress import ip_address
 from math import inf
 
 from sanic import HTTPResponse, Request
@@ -10,45 +9,24 @@ from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission
 from fairgate.fairshare.messages import OrgState
 from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics
-from fairgate.tenancy.authenticator import Authenticator
-from fairgate.upstreams.routing import Route
-from fairgate.upstreams.upstream import Server
+from fairgate.upstreams.roster import UpstreamState
 from fairgate.web.app import App
-from fairgate.web.incoming import client_address, credential
 from fairgate.web.responses import document, json_response
 from fairgate.wire.errors import ApiError
 
 
 def add_monitoring_routes(
-    app: App, metrics: Metrics, ledger: Ledger, authenticator: Authenticator, token: str | None
+    app: App, metrics: Metrics, trouble: Callable[[], ApiError | None]
 ) -> None:
     @app.route("/healthz", methods=["GET", "HEAD"], ignore_body=True)
     async def healthz(request: Request) -> HTTPResponse:
-        _require_loopback(request)
-        if not ledger.accepting:
-            return json_response({"status": "usage cannot be recorded"}, 503)
+        if error := trouble():
+            return json_response({"status": error.code}, 503)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def scrape(request: Request) -> HTTPResponse:
-        if token is None:
-            _require_loopback(request)
-        elif credential(request) or not _from_loopback(request):
-            authenticator.check_token(credential(request), token, client_address(request))
         return document(metrics.render(), CONTENT_TYPE)
-
-
-def _from_loopback(request: Request) -> bool:
-    # A reverse proxy on this host would make the whole world look local.
-    if "x-forwarded-for" in request.headers or "forwarded" in request.headers:
-        return False
-    address = ip_address(client_address(request) or "0.0.0.0")
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def _require_loopback(request: Request) -> None:
-    if not _from_loopback(request):
-        raise ApiError(403, "forbidden_network", "This route answers only the gateway's own host.")
 
 
 def sample_pools(metrics: Metrics, admission: Admission) -> None:
@@ -89,21 +67,18 @@ def sample_pools(metrics: Metrics, admission: Admission) -> None:
     )
 
 
-def sample_upstreams(metrics: Metrics, routes: dict[str, Route]) -> None:
-    def gauge(name: str, text: str, read: Callable[[Server], float]) -> None:
+def sample_upstreams(metrics: Metrics, states: Callable[[], list[UpstreamState]]) -> None:
+    def gauge(name: str, text: str, read: Callable[[UpstreamState], float]) -> None:
         metrics.sampled(
             name,
             text,
             "model upstream",
-            lambda: (
-                ((model, upstream.name), read(upstream.server))
-                for model, route in routes.items()
-                for upstream in route.values()
-            ),
+            # By label, as an upstream that has left may share its name with its successor.
+            lambda: {(each.model, each.name): read(each) for each in reversed(states())}.items(),
         )
 
-    gauge("upstream_healthy", "1 while it passes its health check.", lambda server: server.healthy)
-    gauge("upstream_inflight", "Sequences sent to it.", lambda server: server.in_flight)
+    gauge("upstream_healthy", "1 while it passes its health check.", lambda each: each.healthy)
+    gauge("upstream_inflight", "Sequences sent to it.", lambda each: each.inflight)
 
 
 def sample_ledger(metrics: Metrics, ledger: Ledger) -> None:

@@ -30,6 +30,10 @@ def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[None]]) -> Non
     uvloop.run(supervise())
 
 
+def on_hangup(action: Callable[[], None]) -> None:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, action)
+
+
 def _allow_many_sockets() -> None:
     # A stream takes two descriptors, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

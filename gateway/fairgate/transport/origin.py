@@ -20,14 +20,23 @@ LINGER_SECONDS = 1.0
 
 
 class Origin:
-    def __init__(self, url: str, *, connect_timeout: float, ca_file: Path | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        connect_timeout: float,
+        ca_file: Path | None = None,
+        address: str | None = None,
+    ) -> None:
+        """With an `address`, the URL's host is never resolved: it is only the server's name."""
         parts = urlsplit(url)
         secure = parts.scheme == "https"
         self.authority = parts.netloc.encode("idna")
-        self._host = parts.hostname or ""
+        self.connect_timeout = connect_timeout
+        self._host = address or parts.hostname or ""
+        self._name = parts.hostname if secure else None
         self._port = parts.port or (443 if secure else 80)
         self._tls = ssl.create_default_context(cafile=ca_file) if secure else None
-        self._connect_timeout = connect_timeout
         self._idle: dict[Connection, float] = {}  # oldest first
         self._sweep: asyncio.TimerHandle | None = None
 
@@ -47,12 +56,16 @@ class Origin:
     async def connect(self) -> Connection:
         loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(self._connect_timeout):
+            async with asyncio.timeout(self.connect_timeout):
                 _, connection = await loop.create_connection(
-                    lambda: Connection(self), self._host, self._port, ssl=self._tls
+                    lambda: Connection(self),
+                    self._host,
+                    self._port,
+                    ssl=self._tls,
+                    server_hostname=self._name,
                 )
         except TimeoutError:
-            raise TransportError(f"no connection within {self._connect_timeout:g} s") from None
+            raise TransportError(f"no connection within {self.connect_timeout:g} s") from None
         except ssl.SSLCertVerificationError as error:
             raise TransportError(f"its certificate was refused: {error.verify_message}") from None
         except OSError as error:

@@ -6,6 +6,7 @@ import httpx
 import msgspec
 
 from fairgate.config import schema
+from fairgate.config.secrets import read_secret
 from fairgate.upstreams.upstream import Server, Upstream
 
 
@@ -27,9 +28,10 @@ class _Listing(msgspec.Struct):
 
 async def served_models(settings: schema.Upstream, timeout: float) -> list[ServedModel]:
     server = Server(settings, timeout)
+    key = read_secret(settings.key_file) if settings.key_file else None
     try:
         async with asyncio.timeout(timeout):
-            status, body = await Upstream(settings, server, None).get("/v1/models")
+            status, body = await Upstream(settings, server, key).get("/v1/models")
     except TimeoutError:
         raise DiscoveryError(f"it did not answer within {timeout:g} s") from None
     except httpx.HTTPError as error:

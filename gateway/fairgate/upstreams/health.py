@@ -48,7 +48,7 @@ def _mark(upstream: Upstream, problem: str | None, tell: OnChange) -> None:
         return
     server.healthy = problem is None
     if server.healthy:
-        log.info("upstream %s (%s) is back", upstream.name, server.url)
+        log.info("upstream %s (%s) is up", upstream.name, server.url)
     else:
         log.warning("upstream %s (%s) is down: %s", upstream.name, server.url, problem)
     tell(server.engine, server.healthy)

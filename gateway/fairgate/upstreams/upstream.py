@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 import httpx
 
 from fairgate.config import schema
-from fairgate.config.secrets import read_secret
 from fairgate.transport.adapter import Transport, fetch
 from fairgate.transport.origin import Origin
+from fairgate.upstreams.listings import Listed
 
 MAX_PROBE_BYTES = 4 * schema.MIB
 
@@ -17,24 +17,28 @@ class Server:
 
     def __init__(self, settings: schema.Upstream, connect_timeout: float) -> None:
         self.url = settings.base_url
-        self.origin = Origin(self.url, connect_timeout=connect_timeout, ca_file=settings.ca_file)
+        address = settings.address if isinstance(settings, Listed) else None
+        self.origin = Origin(
+            self.url, connect_timeout=connect_timeout, ca_file=settings.ca_file, address=address
+        )
         self.engine = settings.engine
-        self.healthy = True  # until a check says otherwise, so that a start waits for none
+        # A start waits for no check. But a job that has just announced itself may still be loading.
+        self.healthy = address is None
         self.quiet_until = 0.0  # its failures are not logged again before then
         self.in_flight = 0
 
 
 class Upstream:
     def __init__(
-        self, settings: schema.Upstream, server: Server, model_key: schema.SecretRef | None
+        self, settings: schema.Upstream, server: Server, key: str | None, model: str = ""
     ) -> None:
         self.name = settings.name
         self.server = server
+        self.model = model  # its own name for it
         self.is_vllm = settings.kind == "vllm"
-        key = settings.key_file or model_key
         self._headers = {"accept-encoding": "identity", "user-agent": "fairgate"}
         if key is not None:
-            self._headers["authorization"] = f"Bearer {read_secret(key)}"
+            self._headers["authorization"] = f"Bearer {key}"
         lines = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         self._prefix = urlsplit(server.url).path
         self._fixed = (

@@ -21,6 +21,7 @@ from fairgate.config.secrets import read_secret
 from fairgate.inference.isolation import Isolation
 from fairgate.server.gateway import Gateway, run_gateway
 from fairgate.server.process import run_until_signalled
+from fairgate.server.secrets import read_secrets
 from fairgate.telemetry.logs import configure_logging
 from fairgate.tenancy.authenticator import Caller
 from fairgate.tenancy.keys import NewKey
@@ -97,9 +98,10 @@ async def _introduce(config: schema.Config, gateway: Gateway) -> list[Institutio
     click.echo("The gateway is real. Its engine is SIMULATED: it schedules as vLLM does,")
     click.echo(f"with {CAPACITY} slots, but runs no model. Ctrl-C stops both and keeps nothing.\n")
     institutions = []
+    isolation = Isolation(config.cache_isolation, read_secrets(config).salt_key)
     for org in config.org:
         key, secret = await gateway.keys.create("demo", NewKey(org.team[0].name, "demo"))
-        salt = Isolation(config).scope(Caller(key.id, key.org, key.team)).salt
+        salt = isolation.scope(Caller(key.id, key.org, key.team)).salt
         institutions.append(Institution(org.name, org.share, secret, salt))
         click.echo(f"{org.name:<11}{org.share:.2%}  {secret}")
     master = read_secret(config.master_key_file)

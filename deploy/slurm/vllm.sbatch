@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=vllm
+#SBATCH --gpus=1
+#SBATCH --time=12:00:00
+#SBATCH --signal=B:USR1@300
+#
+# Runs one vLLM and lists it in the folder that the gateway watches:
+#
+#   model "qwen3-32b" {
+#     upstream_model = "Qwen/Qwen3-32B"
+#     pool           = "gpus"
+#     key_file       = "/shared/fairgate/vllm.key"
+#     discover {
+#       folder   = "/shared/fairgate/upstreams"
+#       networks = ["192.0.2.0/24"] # the compute nodes
+#       capacity = 128              # SLOTS, below
+#     }
+#   }
+#
+# Five minutes before the time limit, or on `scancel --batch --signal=USR1 JOB`, it leaves the
+# folder, so that the gateway sends nothing new, and stops once its requests have finished.
+set -euo pipefail
+
+# Holds vllm.key, the folder upstreams/, and the file that `fairgate vllm-plugin` writes.
+shared=${FAIRGATE_SHARED:-/shared/fairgate}
+model=${MODEL:-Qwen/Qwen3-32B}
+slots=${SLOTS:-128}
+host=${NODE_ADDRESS:-$(hostname)}
+port=${PORT:-$((20000 + SLURM_JOB_ID % 10000))} # two jobs can share a node
+entry="$shared/upstreams/job-$SLURM_JOB_ID"
+
+# The key goes by the environment, as a command line is visible to everyone on the node.
+VLLM_API_KEY=$(<"$shared/vllm.key") PYTHONPATH="$shared${PYTHONPATH:+:$PYTHONPATH}" \
+    vllm serve "$model" --host "$host" --port "$port" --max-num-seqs "$slots" \
+    --scheduling-policy priority --scheduler-cls fairgate_scheduler.FairgateScheduler \
+    --enable-prompt-tokens-details &
+engine=$!
+
+busy() {
+    curl --silent --noproxy '*' --max-time 5 "http://$host:$port/metrics" |
+        awk '/^vllm:num_requests_(running|waiting)[{ ]/ { total += $NF } END { exit !total }'
+}
+
+drain() {
+    rm -f "$entry"
+    sleep "${NOTICE_SECONDS:-15}" # longer than the gateway's discover.interval
+    while busy; do sleep 1; done
+    exit 0
+}
+
+trap 'rm -f "$entry"; kill "$engine" 2>/dev/null || true' EXIT
+trap drain USR1
+
+# The gateway waits for the health check to pass, so the entry may come before the model has loaded.
+echo "http://$host:$port" >"$entry.tmp"
+mv "$entry.tmp" "$entry"
+wait "$engine"

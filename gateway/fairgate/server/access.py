@@ -1,0 +1,49 @@
+"""Which networks may reach which class of route. It is checked before any key."""
+
+from sanic import Request
+
+from fairgate.config.schema import LOOPBACK, Config
+from fairgate.tenancy.authenticator import Authenticator
+from fairgate.web.app import App
+from fairgate.web.incoming import client_address, credential
+from fairgate.web.networks import Networks
+from fairgate.wire.errors import ApiError
+
+_LOOPBACK = Networks(LOOPBACK)
+_MONITORING = ("metrics", "healthz")
+
+
+class Access:
+    def __init__(self, app: App, authenticator: Authenticator) -> None:
+        self._app = app
+        self._authenticator = authenticator
+        self._allowed: dict[str, Networks] = {}
+        self._metrics_token: str | None = None
+        app.register_middleware(self._check, "request")
+
+    def configure(self, config: Config, metrics_token: str | None) -> None:
+        classes = {name: getattr(config.routes, name) for name in config.routes.__struct_fields__}
+        self._allowed = {name: Networks(access.allow) for name, access in classes.items() if access}
+        self._metrics_token = metrics_token
+        self._app.ctx.proxies = Networks(config.trusted_proxies) if config.trusted_proxies else None
+
+    def _check(self, request: Request) -> None:
+        if request.route is None:
+            return
+        first = request.route.parts[0]
+        kind = first if first == "admin" or first in _MONITORING else "inference"
+        if networks := self._allowed.get(kind):
+            allowed = client_address(request) in networks
+        else:
+            allowed = kind not in _MONITORING or _is_local(request)
+        if kind == "metrics" and self._metrics_token and (credential(request) or not allowed):
+            address = client_address(request)
+            self._authenticator.check_token(credential(request), self._metrics_token, address)
+        elif not allowed:
+            raise ApiError(403, "forbidden_network", "This route does not answer your network.")
+
+
+def _is_local(request: Request) -> bool:
+    # A proxy on this host that is not a trusted one would make the whole world look local.
+    proxied = "x-forwarded-for" in request.headers or "forwarded" in request.headers
+    return not proxied and client_address(request) in _LOOPBACK

@@ -1,0 +1,136 @@
+"""The configuration in force, and what changes it while requests run.
+
+A reload, a discovered upstream and a drain all end in `_apply`, which never awaits: a request
+sees all of a change or none of it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from fairgate.admission.local import LocalAdmission
+from fairgate.config.schema import Config, Discover
+from fairgate.inference.catalog import Catalog
+from fairgate.inference.isolation import Isolation
+from fairgate.inference.policies import Policies
+from fairgate.inference.site import Site
+from fairgate.server.secrets import Secrets, read_secrets
+from fairgate.server.tasks import Tasks
+from fairgate.upstreams.health import watch_health
+from fairgate.upstreams.listings import Listed, look_up
+from fairgate.upstreams.roster import Roster, UpstreamState
+
+# What the listener, the store and the journal took at the start.
+FIXED_AT_START = ("listen", "tls", "state_dir", "store", "fairshare")
+LOOK_UP_SECONDS = 10.0
+
+log = logging.getLogger("fairgate")
+
+
+class Live:
+    site: Site
+
+    def __init__(
+        self, config: Config, secrets: Secrets, admission: LocalAdmission, tasks: Tasks
+    ) -> None:
+        self.config = config
+        self.secrets = secrets
+        self.roster = Roster()
+        self.on_change: list[Callable[[], None]] = []
+        self._admission = admission
+        self._tasks = tasks
+        self._problems: dict[Discover, list[str]] = {}
+        self._looking: dict[Discover, asyncio.Future[tuple[list[Listed], list[str]]]] = {}
+
+    async def start(self) -> None:
+        await self.reload(self.config, self.secrets)
+
+    async def reload(self, config: Config, secrets: Secrets) -> None:
+        config = self._keep_what_is_fixed(config)
+        sources = {model.discover for model in config.model if model.discover}
+        await asyncio.gather(*map(self._look_up, sources))
+        self.config, self.secrets = config, secrets
+        for gone in self.roster.listed.keys() - sources:
+            del self.roster.listed[gone]
+        self._apply()
+        self._tasks.run("discovery", self._watch(sources))
+
+    async def refresh_secrets(self) -> None:
+        config = self.config
+        secrets = await asyncio.to_thread(read_secrets, config)
+        if config is self.config and secrets != self.secrets:
+            self.secrets = secrets
+            self._apply()
+            log.info("secrets have changed, and the new ones are in use")
+
+    def states(self) -> list[UpstreamState]:
+        return self.roster.states()
+
+    def drain(self, name: str, model: str | None, *, draining: bool) -> None:
+        engines = self.roster.engines_named(name, model)
+        self.roster.drained = self.roster.drained - engines | (engines if draining else set())
+        self._apply()
+
+    def close(self) -> None:
+        for server in self.roster.servers():
+            server.origin.close()
+
+    def _apply(self) -> None:
+        serving = self.roster.update(self.config, self.secrets.upstream_keys)
+        routes = self.roster.routes
+        isolation = Isolation(serving.cache_isolation, self.secrets.salt_key)
+        self.site = Site(serving, Catalog(serving, routes), isolation, Policies(serving))
+        down = {server.engine for server in self.roster.servers() if not server.healthy}
+        self._admission.configure(serving, down, self.roster.drained)
+        upstreams = [upstream for route in routes.values() for upstream in route.values()]
+        self._tasks.run(
+            "health", watch_health(upstreams, serving.health, self._admission.set_health)
+        )
+        for callback in self.on_change:
+            callback()
+
+    def _keep_what_is_fixed(self, config: Config) -> Config:
+        old = self.config
+        changed = [name for name in FIXED_AT_START if getattr(config, name) != getattr(old, name)]
+        if config.limits.max_header_bytes != old.limits.max_header_bytes:
+            changed.append("limits.max_header_bytes")
+        if changed:
+            log.warning("changes to %s take effect at the next start", ", ".join(changed))
+        limits = replace(config.limits, max_header_bytes=old.limits.max_header_bytes)
+        return replace(
+            config, limits=limits, **{name: getattr(old, name) for name in FIXED_AT_START}
+        )
+
+    async def _watch(self, sources: set[Discover]) -> None:
+        async def follow(source: Discover) -> None:
+            while True:
+                await asyncio.sleep(source.interval)
+                if await self._look_up(source):
+                    self._apply()
+
+        await asyncio.gather(*map(follow, sources))
+
+    async def _look_up(self, source: Discover) -> bool:
+        """Whether the source's upstreams have changed."""
+        # A hung mount keeps its thread, so no second look-up is started beside it.
+        if source not in self._looking:
+            self._looking[source] = asyncio.ensure_future(asyncio.to_thread(look_up, source))
+        known = self.roster.listed.setdefault(source, [])
+        looking = self._looking[source]
+        await asyncio.wait([looking], timeout=LOOK_UP_SECONDS)
+        try:
+            if not looking.done():
+                raise TimeoutError(f"no answer within {LOOK_UP_SECONDS:g} s")
+            self._looking.pop(source, None)
+            found, problems = looking.result()
+        except OSError as error:
+            found, problems = known, [f"{error}; its upstreams stay as they are"]
+        place = source.dns or source.folder
+        for problem in set(problems) - set(self._problems.get(source, ())):
+            log.warning("discovery in %s: %s", place, problem)
+        self._problems[source], self.roster.listed[source] = problems, found
+        if found != known:
+            log.info("upstreams in %s: %s", place, ", ".join(up.name for up in found) or "none")
+        return found != known

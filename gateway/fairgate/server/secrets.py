@@ -1,0 +1,27 @@
+"""The secrets that serving needs, all read in one go so that a reload is all or nothing."""
+
+from dataclasses import dataclass
+
+from fairgate.config.schema import Config, SecretRef
+from fairgate.config.secrets import read_secret, read_secret_bytes
+
+
+@dataclass(frozen=True, repr=False)
+class Secrets:
+    master_key: str
+    metrics_token: str | None
+    salt_key: bytes | None
+    upstream_keys: dict[SecretRef, str]
+
+
+def read_secrets(config: Config) -> Secrets:
+    """Blocks, and raises `SecretError`."""
+    token, salt = config.metrics_token_file, config.cache_salt_key_file
+    keys = {model.key_file for model in config.model}
+    keys |= {upstream.key_file for model in config.model for upstream in model.upstream}
+    return Secrets(
+        master_key=read_secret(config.master_key_file),
+        metrics_token=read_secret(token) if token else None,
+        salt_key=read_secret_bytes(salt) if salt and config.cache_isolation != "none" else None,
+        upstream_keys={key: read_secret(key) for key in keys if key is not None},
+    )
