@@ -8,11 +8,10 @@ from fairgate.admin.backend import Backend
 from fairgate.admin.calls import AdminCall
 from fairgate.admin.desk import Desk
 from fairgate.admin.paging import Page
-from fairgate.config.schema import Config
 from fairgate.store import Database
 from fairgate.tenancy import projects, teams
-from fairgate.tenancy.access import EVERYWHERE, Permission, Scope
-from fairgate.tenancy.fields import missing, taken
+from fairgate.tenancy.access import Permission, Scope
+from fairgate.tenancy.fields import missing
 from fairgate.tenancy.orgs import find_org
 from fairgate.tenancy.projects import Project
 from fairgate.tenancy.teams import Team
@@ -68,9 +67,6 @@ def add_team_routes(desk: Desk, backend: Backend) -> None:
     async def create_team(call: AdminCall, body: NewTeam) -> Team:
         """Creates a team, or enables a disabled one."""
         call.require(Scope(body.org))
-        reserved = not call.may(EVERYWHERE) and _is_reserved(backend.config(), body.name)
-        if reserved and not await teams.find_team(db, body.name):
-            raise taken("team", body.name)
         return await teams.create_team(db, call.actor, body.name, body.org)
 
     @desk.route("DELETE /admin/teams/{team}", Permission.WRITE_TEAMS, scoped=True)
@@ -117,10 +113,3 @@ def add_project_routes(desk: Desk, backend: Backend) -> None:
         await permitted_team(db, call, team)
         with backend.authenticator.changing(lambda c: (c.team, c.project) == (team, project)):
             return await projects.disable_project(db, call.actor, team, project)
-
-
-def _is_reserved(config: Config, team: str) -> bool:
-    """Whoever took such a name would get what the operator meant for someone else."""
-    return any(team in policy.teams for policy in config.policy) or any(
-        team == declared.name for org in config.org for declared in org.team
-    )
