@@ -1,16 +1,19 @@
 import asyncio
-from datetime import UTC, datetime
 
 import pytest
 
 from fairgate.store import StoreError
 from fairgate.tenancy import authenticator, key_cache
-from fairgate.tenancy.authenticator import Authenticator, Caller
-from fairgate.tenancy.keys import Key, digest_of
+from fairgate.tenancy.access import MASTER, Principal
+from fairgate.tenancy.authenticator import Authenticator
+from fairgate.tenancy.callers import Caller, Credential
+from fairgate.tenancy.credentials import digest_of
+from fairgate.web.networks import Networks
 from fairgate.wire.errors import ApiError
 
 HERE, ELSEWHERE = "192.0.2.1", "192.0.2.2"
 CALLER = Caller("key_1", "north", "optics")
+ADA = Principal("usr_1", "ada", ())
 TTL = 30
 
 
@@ -23,11 +26,7 @@ class World:
         self.down = False
         self.gate = asyncio.Event()
         self.gate.set()
-        self.keys = {
-            digest_of("good"): Key(
-                "key_1", "north", "optics", "", "", "interactive", datetime.now(UTC), None
-            )
-        }
+        self.keys = {digest_of("good"): Credential(CALLER)}
 
     async def find(self, digest):
         self.queries += 1
@@ -35,7 +34,11 @@ class World:
         await self.gate.wait()
         if self.down:
             raise StoreError("down")
-        return answer
+        return answer if answer and answer.deadline > self.now else None
+
+    async def find_token(self, digest):
+        self.queries += 1
+        return ADA if digest == digest_of("fga-good") else None
 
 
 @pytest.fixture
@@ -43,6 +46,7 @@ def world(monkeypatch):
     made = World()
     for module in (authenticator, key_cache):
         monkeypatch.setattr(module, "monotonic", lambda: made.now)
+    monkeypatch.setattr(key_cache, "time", lambda: made.now)
     return made
 
 
@@ -63,6 +67,18 @@ def status_of(check, *args):
     with pytest.raises(ApiError) as caught:
         check(*args)
     return caught.value.status
+
+
+async def admin(auth, world, secret, address=HERE):
+    try:
+        return await auth.authenticate_admin(secret, address, world.find_token)
+    except ApiError as error:
+        return error.status
+
+
+def change(auth, key_id="key_1"):
+    with auth.changing(lambda caller: caller.key_id == key_id):
+        pass
 
 
 def without_waiting(call):
@@ -91,11 +107,11 @@ async def test_a_wrong_key_keeps_getting_401_and_counts_once(auth, world, secret
     assert await auth.authenticate("good", HERE) == CALLER
 
 
-async def test_the_master_key_is_told_to_make_a_virtual_key(auth):
+async def test_the_master_key_is_told_to_make_a_virtual_key(auth, world):
     error = await refusal(auth, "master-key")
     assert error.status == 401
     assert "virtual key" in error.message
-    assert auth.authenticate_admin("master-key", HERE) == "master"
+    assert await admin(auth, world, "master-key") == MASTER
 
 
 async def test_over_the_limit_only_a_cached_key_reaches_the_store(auth, world):
@@ -116,14 +132,16 @@ async def test_over_the_limit_only_a_cached_key_reaches_the_store(auth, world):
     assert (await refusal(auth, "e")).status == 401
 
 
-async def test_guesses_at_the_master_key_and_the_token_share_the_limit(auth):
+async def test_guesses_at_the_master_key_and_the_token_share_the_limit(auth, world):
     auth.check_token("token", "token", HERE)
     assert status_of(auth.check_token, "", "", HERE) == 401
     assert status_of(auth.check_token, "a", "token", HERE) == 401
-    assert [status_of(auth.authenticate_admin, s, HERE) for s in "bcbd"] == [401, 401, 401, 429]
-    assert status_of(auth.authenticate_admin, "master-key", HERE) == 429
+    assert [await admin(auth, world, s) for s in "bcbd"] == [401, 401, 401, 429]
+    assert await admin(auth, world, "master-key") == await admin(auth, world, "fga-good") == 429
     assert (await refusal(auth, "good")).status == 429
-    assert auth.authenticate_admin("master-key", ELSEWHERE) == "master"
+    assert await admin(auth, world, "master-key", ELSEWHERE) == MASTER
+    assert world.queries == 0
+    assert await admin(auth, world, "fga-good", ELSEWHERE) == ADA
 
 
 async def test_a_spray_of_wrong_keys_evicts_no_valid_one(world):
@@ -172,12 +190,12 @@ async def test_a_revocation_elsewhere_applies_after_the_ttl(auth, world):
     assert (await refusal(auth, "good")).status == 401
 
 
-async def test_forget_overrules_an_answer_on_its_way(auth, world):
+async def test_a_change_overrules_an_answer_on_its_way(auth, world):
     world.gate.clear()
     early = asyncio.create_task(refusal(auth, "good"))
     await settle()
     world.keys.clear()
-    auth.forget("key_1")
+    change(auth)
     world.gate.set()
     assert (await early).status == 401
     assert (await refusal(auth, "good")).status == 401
@@ -216,8 +234,57 @@ async def test_only_the_first_request_waits_for_a_silent_store(auth, world, monk
     assert without_waiting(auth.authenticate("good", HERE)) == CALLER
 
 
-async def test_a_forgotten_key_is_not_served_during_an_outage(auth, world):
+async def test_a_changed_key_is_not_served_during_an_outage(auth, world):
     await auth.authenticate("good", HERE)
-    auth.forget("key_1")
+    change(auth)
     world.down = True
     assert (await refusal(auth, "good")).status == 503
+
+
+async def test_a_change_spares_other_keys_and_locks_no_holder_out(auth, world):
+    await auth.authenticate("good", HERE)
+    change(auth, "key_2")
+    assert without_waiting(auth.authenticate("good", HERE)) == CALLER
+    assert [(await refusal(auth, secret)).status for secret in "abcd"] == [401, 401, 401, 429]
+    change(auth)
+    assert await auth.authenticate("good", HERE) == CALLER
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_change_at_any_point_of_a_look_up_refuses_no_valid_key(auth, turns):
+    request = asyncio.create_task(auth.authenticate("good", HERE))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    change(auth)
+    assert await request == CALLER
+
+
+@pytest.mark.parametrize("down", [False, True])
+@pytest.mark.parametrize("lifetime", [5, TTL + 5])
+async def test_a_deadline_holds_whatever_the_cache_and_the_store_do(auth, world, down, lifetime):
+    world.keys[digest_of("good")] = Credential(CALLER, world.now + lifetime)
+    await auth.authenticate("good", HERE)
+    world.down = down
+    world.now += lifetime - 0.5
+    assert await auth.authenticate("good", HERE) == CALLER
+    world.now += 0.5
+    assert (await refusal(auth, "good")).status == 401
+
+
+async def test_an_allow_list_is_checked_on_every_request(auth, world):
+    world.keys[digest_of("good")] = Credential(CALLER, allowlists=(Networks([HERE]),))
+    for address in (ELSEWHERE, "", "unknown", "::1"):
+        assert (await refusal(auth, "good", address)).status == 403
+    for address in (HERE, f"::ffff:{HERE}"):
+        assert without_waiting(auth.authenticate("good", address)) == CALLER
+
+
+async def test_a_reload_changes_the_settings_and_keeps_the_cache(auth, world):
+    await auth.authenticate("good", HERE)
+    assert [(await refusal(auth, secret)).status for secret in "abcd"] == [401, 401, 401, 429]
+    auth.reconfigure(master_key="new", cache_ttl=2, failures_per_minute=0)
+    assert [await admin(auth, world, secret) for secret in ("master-key", "new")] == [401, MASTER]
+    world.keys.clear()
+    assert without_waiting(auth.authenticate("good", HERE)) == CALLER
+    world.now += 2
+    assert (await refusal(auth, "good")).status == 401

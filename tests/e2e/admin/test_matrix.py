@@ -1,0 +1,76 @@
+"""Every admin route, called by twelve principals."""
+
+import sys
+from unittest.mock import Mock
+
+import pytest
+from openapi_spec_validator import OpenAPIV31SpecValidator, validate
+
+from fairgate.admin.routes import add_admin_routes
+from fairgate.config.schema import Limits
+from fairgate.tenancy.access import Permission
+from fairgate.web.app import create_app
+from tests.e2e.admin.matrix import ROWS, furnish, mistakes
+from tests.e2e.admin.office import open_office, vault_blocks
+from tests.support import processes
+
+PLANTED = """
+from fairgate.cli import main
+from fairgate.tenancy import access, rows
+access.PERMISSIONS["member"].add(access.Permission.WRITE_KEYS)
+rows.Where.within = lambda *_, **__: None
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def world(module_lab, vault):
+    return furnish(open_office(module_lab, vault_blocks(module_lab, vault, "matrix")))
+
+
+def declared_routes(document):
+    paths = document["paths"]
+    return {
+        f"{method.upper()} {path.removeprefix('/admin')}"
+        for path in paths
+        for method in paths[path]
+    }
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.route)
+def test_each_principal_gets_what_the_row_says(world, row):
+    assert len(world.secrets) == 12
+    assert mistakes(world, row) == []
+
+
+def test_every_route_has_a_row(world):
+    assert declared_routes(world.office.openapi) == {row.route for row in ROWS}
+
+
+def test_no_route_is_registered_past_the_desk(world):
+    app = create_app("admin-routes", Limits())
+    add_admin_routes(app, Mock())
+    assert all(isinstance(route.ctx.permission, Permission) for route in app.router.routes)
+    assert len(app.router.routes) == len(declared_routes(world.office.openapi))
+
+
+def test_planted_mistakes_are_caught(lab, monkeypatch):
+    monkeypatch.setattr(processes, "FAIRGATE", [sys.executable, "-c", PLANTED])
+    world = furnish(open_office(lab))
+
+    def mistakes_of(route):
+        return mistakes(world, next(row for row in ROWS if row.route == route))
+
+    assert mistakes_of("DELETE /keys/{key_id}") == ["member got 200"]
+    assert f"other_org_admin sees {world.own}" in mistakes_of("GET /keys")
+
+
+def test_the_document_is_valid_openapi_and_tells_of_limits(world):
+    document = world.office.openapi
+    validate(document, cls=OpenAPIV31SpecValidator)
+    new_key = document["components"]["schemas"]["NewKey"]
+    assert (new_key["required"], new_key["additionalProperties"]) == (["team"], False)
+    assert new_key["properties"]["tags"]["maxItems"] == 8
+    listing = document["paths"]["/admin/keys"]["get"]
+    assert {parameter["name"] for parameter in listing["parameters"]} == {"team", "after", "limit"}
+    assert all(each["summary"] for path in document["paths"].values() for each in path.values())
