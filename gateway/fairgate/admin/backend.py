@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission
+from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.config.schema import Config
 from fairgate.store import Database
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.keys import Keys
+from fairgate.upstreams.roster import UpstreamControl
 
 
 @dataclass(frozen=True)
@@ -19,3 +21,5 @@ class Backend:
     admission: Admission
     authenticator: Authenticator
     keys: Keys
+    budgets: BudgetKeeper
+    upstreams: UpstreamControl
