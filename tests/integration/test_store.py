@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from fairgate.audit.changes import change
 from fairgate.config import schema
-from fairgate.store import DataRejected, StoreError, change, open_database
+from fairgate.store import DataRejected, StoreError, open_database
 from tests.support import servers
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT COUNT(*) FROM n"

@@ -68,6 +68,9 @@ def add_key_routes(desk: Desk, backend: Backend) -> None:
             body = _as_member(body, call.principal.name, config)
         if body.policy and all(policy.name != body.policy for policy in config.policy):
             raise missing("policy", body.policy, "policy")
+        for name in body.guardrails:
+            if all(guardrail.name != name for guardrail in config.guardrail):
+                raise missing("guardrail", name, "guardrails")
         key, secret = await keys.create(call.actor, body)
         return CreatedKey(**structs.asdict(key), key=secret)
 

@@ -12,11 +12,9 @@ from fairgate.admin.roles import add_role_routes
 from fairgate.admin.teams import add_project_routes, add_team_routes
 from fairgate.admin.upstreams import add_upstream_routes
 from fairgate.admin.users import add_token_routes, add_user_routes
-from fairgate.web.app import App
 
 
-def add_admin_routes(app: App, backend: Backend) -> None:
-    desk = Desk(app, backend.db, backend.authenticator)
+def add_admin_routes(desk: Desk, backend: Backend) -> None:
     add_user_routes(desk, backend)
     add_token_routes(desk, backend.db)
     add_role_routes(desk, backend)

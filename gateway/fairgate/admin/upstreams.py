@@ -5,7 +5,7 @@ from msgspec import Struct
 from fairgate.admin.backend import Backend
 from fairgate.admin.calls import AdminCall
 from fairgate.admin.desk import Desk
-from fairgate.store import change
+from fairgate.audit.changes import change
 from fairgate.tenancy.access import Permission
 from fairgate.upstreams.roster import UpstreamState
 from fairgate.wire.errors import ApiError, quoted

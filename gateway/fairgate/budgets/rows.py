@@ -5,8 +5,9 @@ from decimal import Decimal
 
 from msgspec.structs import asdict, replace
 
+from fairgate.audit.changes import change
 from fairgate.budgets.definitions import Budget, Increase, NewBudget
-from fairgate.store import Database, Session, change, storable
+from fairgate.store import Database, Session, storable
 from fairgate.store.database import Row
 from fairgate.wire.errors import ApiError, invalid, quoted
 

@@ -2,12 +2,14 @@
 
 import click
 
+from fairgate.cli.admin import COMMANDS as ADMIN_COMMANDS
 from fairgate.cli.calibrate import calibrate
 from fairgate.cli.configuration import check_config, init
 from fairgate.cli.demo import demo
 from fairgate.cli.doctor import doctor
 from fairgate.cli.export import export
 from fairgate.cli.serve import serve
+from fairgate.cli.sidecar import sidecar
 from fairgate.cli.simulate import simulate
 from fairgate.cli.statement import statement
 from fairgate.cli.vllm_plugin import vllm_plugin
@@ -33,5 +35,7 @@ for command in (
     export,
     statement,
     vllm_plugin,
+    sidecar,
+    *ADMIN_COMMANDS,
 ):
     main.add_command(command)

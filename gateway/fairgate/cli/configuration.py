@@ -16,7 +16,7 @@ DEFAULT_CONFIG = Path("gateway.hcl")
 _EXAMPLE_UPSTREAM = "http://127.0.0.1:8000"
 _EXAMPLE_MODEL = "my-model"
 
-_config_option = click.option(
+config_option = click.option(
     "-c",
     "--config",
     "path",
@@ -28,13 +28,13 @@ _config_option = click.option(
 )
 
 
-def load_or_exit(path: Path, *, check_secrets: bool = True) -> Config:
+def load_or_exit(path: Path, *, check_secrets: bool = True, of_sidecars: bool = False) -> Config:
     """Print warnings to stderr; on errors, print those and exit with status 1."""
     from fairgate.config.diagnostics import ConfigError
     from fairgate.config.load import load_config
 
     try:
-        loaded = load_config(path, check_secrets=check_secrets)
+        loaded = load_config(path, check_secrets=check_secrets, of_sidecars=of_sidecars)
     except ConfigError as error:
         advice = "" if os.path.lexists(path) else f"; `{_command('init', path)}` writes one"
         click.echo(f"{error}{advice}", err=True)
@@ -45,10 +45,10 @@ def load_or_exit(path: Path, *, check_secrets: bool = True) -> Config:
 
 
 @click.command("check-config")
-@_config_option
+@config_option
 def check_config(path: Path) -> None:
     """Check a configuration and the secrets it names."""
-    config = load_or_exit(path)
+    config = load_or_exit(path, of_sidecars=True)
     counts = {
         "organisation": len(config.org),
         "team": sum(len(org.team) for org in config.org),
@@ -61,7 +61,7 @@ def check_config(path: Path) -> None:
 
 
 @click.command("init")
-@_config_option
+@config_option
 @click.option("--upstream", metavar="URL", help=f"Where vLLM runs.  [default: {_EXAMPLE_UPSTREAM}]")
 @click.option("--model", metavar="NAME", help="The name of the model that it serves.")
 def init(path: Path, upstream: str | None, model: str | None) -> None:

@@ -123,7 +123,7 @@ def run_probes(probes: Callable[[], Awaitable[None]]) -> None:
     """A signal cancels them, which aborts their requests, and then ends the command."""
     import asyncio
 
-    from fairgate.server.process import run_until_signalled
+    from fairgate.web.process import run_until_signalled
 
     finished = False
 

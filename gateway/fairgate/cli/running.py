@@ -12,9 +12,10 @@ import click
 from fairgate.config.schema import Config
 from fairgate.config.secrets import SecretError
 from fairgate.server.gateway import Gateway, run_gateway
-from fairgate.server.process import on_hangup, run_until_signalled
+from fairgate.sidecars.instance import SidecarError
 from fairgate.store import StoreError
 from fairgate.telemetry.logs import configure_logging
+from fairgate.web.process import on_hangup, run_until_signalled
 
 
 def run(
@@ -52,7 +53,7 @@ def explain_failures() -> Iterator[None]:
     """What an operator can mend is a sentence, not a traceback."""
     try:
         yield
-    except (SecretError, StoreError) as error:
+    except (SecretError, SidecarError, StoreError) as error:
         raise click.ClickException(str(error)) from None
     except OSError as error:
         advice = ". Choose another with --listen." if error.errno == errno.EADDRINUSE else ""

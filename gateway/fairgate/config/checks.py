@@ -5,14 +5,19 @@ from decimal import Decimal
 from fractions import Fraction
 
 from fairgate.config.alert_checks import check_alerts
+from fairgate.config.audit_checks import check_audit
 from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.export_checks import check_exports
 from fairgate.config.fields import walk_values
 from fairgate.config.findings import Findings
+from fairgate.config.guardrail_checks import check_guardrails
 from fairgate.config.hcl.arithmetic import as_decimal
+from fairgate.config.mcp_checks import check_mcp
 from fairgate.config.names import MODEL_NAME_RULE, NAME_PATTERN, NAME_RULE, is_model_name
 from fairgate.config.pool_checks import check_pools
 from fairgate.config.request_checks import check_requests
 from fairgate.config.schema import Config, Cost, Discover, Model, Org, Policy, Pool, Team, Upstream
+from fairgate.config.sidecar_checks import check_sidecars
 from fairgate.config.values import (
     is_host,
     is_host_name,
@@ -64,6 +69,11 @@ def check(config: Config, findings: Findings) -> None:
     check_requests(config, findings)
     check_vault(config, findings)
     check_alerts(config, findings)
+    check_audit(config, findings)
+    check_exports(config, findings)
+    check_guardrails(config, findings)
+    check_mcp(config, findings)
+    check_sidecars(config, findings)
     _omissions(config, findings)
 
 

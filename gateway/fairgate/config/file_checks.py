@@ -31,9 +31,11 @@ _CERTIFICATES = ("ca_file", "cert_file")
 _Secret = tuple[Block, Field, SecretRef]
 
 
-def check_files(config: Config, findings: Findings) -> None:
-    _check_certificates(config, findings)
-    secrets = [(b, f, ref) for b, f, ref in walk_values(config) if isinstance(ref, SecretRef)]
+def check_files(config: Config, findings: Findings, *, of_sidecars: bool) -> None:
+    """The gateway itself must not read what is a sidecar's, and may not be able to."""
+    values = [each for each in walk_values(config) if of_sidecars or each[0].keeper == "gateway"]
+    _check_certificates(values, findings)
+    secrets = [(b, f, ref) for b, f, ref in values if isinstance(ref, SecretRef)]
     for block, field, ref in secrets:
         if ref.kind != "vault":
             _check_secret(block, field, ref, findings)
@@ -42,10 +44,10 @@ def check_files(config: Config, findings: Findings) -> None:
         _check_in_vault(config.vault, (s for s in secrets if s[2].kind == "vault"), findings)
 
 
-def _check_certificates(config: Config, findings: Findings) -> None:
+def _check_certificates(values: Iterable[tuple[Block, Field, object]], findings: Findings) -> None:
     # Hundreds of upstreams can share one bundle, which is slow to load.
     certificate_problem = cache(_certificate_problem)
-    for block, field, value in walk_values(config):
+    for block, field, value in values:
         problem = None
         if isinstance(value, Path) and field.key in _CERTIFICATES:
             problem = certificate_problem(value)

@@ -12,6 +12,7 @@ from fairgate.config.file_checks import check_files
 from fairgate.config.findings import Findings
 from fairgate.config.hcl.parse import parse
 from fairgate.config.schema import MIB, Block, Config, SecretRef, Vault
+from fairgate.config.sidecar_checks import check_extras
 from fairgate.config.text import Unreadable, decode_text, encoding_of, read_bounded
 
 MAX_FILE_BYTES = MIB
@@ -22,10 +23,11 @@ class Loaded(Struct, frozen=True):
     warnings: list[Diagnostic]
 
 
-def load_config(path: Path, *, check_secrets: bool = True) -> Loaded:
+def load_config(path: Path, *, check_secrets: bool = True, of_sidecars: bool = False) -> Loaded:
     """Raises ConfigError with every error.
 
     With `check_secrets` this may wait for Vault; without, it touches nothing but the one file.
+    The secrets that only sidecars read are checked with `of_sidecars`.
     """
     text = _read(path)
     report = Report(str(path), text)
@@ -37,7 +39,8 @@ def load_config(path: Path, *, check_secrets: bool = True) -> Loaded:
     config = decode(Config, file, path.absolute().parent, findings)
     check(config, findings)
     if check_secrets:
-        check_files(config, findings)
+        check_files(config, findings, of_sidecars=of_sidecars)
+        check_extras(config, findings)
     if report.errors:
         raise ConfigError(report.errors)
     if config.vault is not None:

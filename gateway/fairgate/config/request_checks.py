@@ -2,9 +2,10 @@
 
 import re
 
-from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.diagnostics import quote
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
+from fairgate.config.references import check_declared
 from fairgate.config.schema import Config, Policy, Tags
 
 MAX_DAILY_USD = 1_000_000
@@ -23,29 +24,12 @@ _PROTOCOL_HEADERS = frozenset(
 
 
 def check_requests(config: Config, findings: Findings) -> None:
-    _declared_teams(config, findings)
+    check_declared(config, findings, config.policy, "teams")
     _one_policy_per_team(config, findings)
     for policy in config.policy:
         _required_fields(policy, findings)
     _tags(config.tags, findings)
     _key_limits(config, findings)
-
-
-def _declared_teams(config: Config, findings: Findings) -> None:
-    sure = findings.sure(config, "org") and all(
-        findings.sure(org, "name", "team") and all(findings.sure(t, "name") for t in org.team)
-        for org in config.org
-    )
-    if not sure:
-        return
-    # An organisation without teams has one of its own name.
-    teams = dict.fromkeys(each.name for org in config.org for each in org.team or (org,))
-    for policy in config.policy:
-        for index, team in enumerate(policy.teams):
-            if team not in teams:
-                advice = did_you_mean(findings.report.closest(team, teams))
-                advice = advice or "; declare it in an org block"
-                findings.error(policy, "teams", f"unknown team {quote(team)}{advice}", item=index)
 
 
 def _one_policy_per_team(config: Config, findings: Findings) -> None:

@@ -15,6 +15,7 @@ from fairgate.inference.instruments import Instruments
 from fairgate.inference.reply import Reply
 from fairgate.inference.settlement import Settlement
 from fairgate.inference.site import Site
+from fairgate.inference.transcript import Transcript
 from fairgate.telemetry.metrics import Metrics
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.web.app import as_api_error
@@ -43,6 +44,8 @@ class Pipeline:
         ledger: Ledger,
         metrics: Metrics,
     ) -> None:
+        # Given a team; set while there are request logs.
+        self.open_transcript: Callable[[str], Transcript | None] | None = None
         self._site = site
         self._authenticator = authenticator
         self._admission = admission
@@ -90,6 +93,9 @@ class Pipeline:
         reply.name_dropped(call.dropped)
         if error := self._trouble():
             raise error
+        if self.open_transcript and (transcript := self.open_transcript(caller.team)):
+            reply.transcript = transcript
+            transcript.request(body)
         terms = (tags, _asks_for_batch(request), policy.max_response_bytes)
         return Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import quote
 
 from fairgate.fairshare.messages import Grant
+from fairgate.inference.transcript import Transcript
 from fairgate.web.downstream import Downstream
 from fairgate.web.responses import request_id_headers
 from fairgate.wire.errors import ApiError
@@ -26,6 +27,7 @@ class Reply:
         self.has_content = False  # from here on, an attempt cannot be replaced
         self.status: int | None = None  # set when it is complete
         self.on_content: Callable[[], None] | None = None
+        self.transcript: Transcript | None = None
         self._writer: Writer | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -47,6 +49,8 @@ class Reply:
         self._timer = self._loop.call_later(keep_alive, self._keep_alive, writer, keep_alive)
 
     def send_answer(self, body: bytes) -> None:
+        if self.transcript is not None:
+            self.transcript.answer(body)
         self.downstream.respond(200, self.headers, body)
         self._complete(200)
 
@@ -57,6 +61,8 @@ class Reply:
             if self.on_content is not None:
                 self.on_content()
         data = b"".join(map(self._writer.event, events))
+        if self.transcript is not None:
+            self.transcript.answer(data + self._writer.end() if last else data)
         if not last:
             return self._write(data)
         if not self.downstream.started:

@@ -59,6 +59,8 @@ class Settlement:
             tags=flight.tags,
         )
         self._ledger.add(record)
+        if flight.reply.transcript is not None:
+            flight.reply.transcript.close(record)
         self._count(record)
         if attempt is not None:
             self._instruments.upstream.observe((model.name,), now - attempt.started_at)

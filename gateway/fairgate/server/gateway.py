@@ -12,6 +12,7 @@ from fairgate.accounting.ledger import Ledger
 from fairgate.accounting.retention import prune_usage
 from fairgate.accounting.shares import load_share_usage
 from fairgate.admin.backend import Backend
+from fairgate.admin.desk import Desk
 from fairgate.admin.routes import add_admin_routes
 from fairgate.admission.local import LocalAdmission
 from fairgate.alerts.courier import Courier
@@ -23,16 +24,22 @@ from fairgate.inference.routes import add_inference_routes
 from fairgate.inference.usage import OwnUsage
 from fairgate.server import monitoring
 from fairgate.server.access import Access
+from fairgate.server.auditing import add_audit
+from fairgate.server.core import Core
+from fairgate.server.exporting import add_exports
+from fairgate.server.guarding import add_guardrails
 from fairgate.server.live import Live
 from fairgate.server.secrets import Secrets, read_secrets
 from fairgate.server.tasks import Tasks
+from fairgate.server.tooling import add_tools
+from fairgate.sidecars.fleet import Sidecars
 from fairgate.store import Database, open_database
 from fairgate.telemetry.metrics import Metrics
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.keys import Keys
 from fairgate.tenancy.rotation import rotate_due_keys
 from fairgate.tenancy.tenants import ensure_tenants
-from fairgate.web.app import App, apply_limits, create_app
+from fairgate.web.app import apply_limits, create_app
 from fairgate.web.listener import Listener
 from fairgate.wire.errors import ApiError
 
@@ -62,7 +69,8 @@ class Gateway:
             db, self._ledger, lambda: self.config, self._courier.raise_alert
         )
         self._admission = LocalAdmission(self._budgets)
-        self._live = Live(config, secrets, self._admission, self._tasks)
+        self._sidecars = Sidecars(self._metrics)
+        self._live = Live(config, secrets, self._admission, self._sidecars, self._tasks)
         self._pipeline = Pipeline(
             lambda: self._live.site,
             self._authenticator,
@@ -104,24 +112,29 @@ class Gateway:
         await self._ledger.start()
         stack.push_async_callback(self._ledger.close)
         stack.callback(self._live.close)
+        stack.push_async_callback(self._sidecars.close)
         stack.push_async_callback(self._tasks.close)
         half_life = self.config.fairshare.half_life
         self._admission.restore(await load_share_usage(self._db, half_life=half_life, now=time()))
         await self._budgets.refresh()
-        app = self._application()
+        core = self._assemble(stack)
         await self._live.start()
+        for add in (add_exports, add_audit, add_guardrails, add_tools):
+            await add(core)
         self._start_jobs()
-        await listener.start(app)
+        await listener.start(core.app)
         stack.push_async_callback(self._drain, listener)
 
-    def _application(self) -> App:
+    def _assemble(self, stack: AsyncExitStack) -> Core:
         live, authenticator = self._live, self._authenticator
         app = create_app("fairgate", self.config.limits)
         access = Access(app, authenticator)
         usage = OwnUsage(self._db, self._ledger, self._budgets.book)
         add_inference_routes(app, self._pipeline, lambda: live.site.catalog, usage, authenticator)
         parts = (self._db, self._ledger, self._admission, authenticator, self.keys)
-        add_admin_routes(app, Backend(lambda: self.config, *parts, self._budgets, live))
+        backend = Backend(lambda: self.config, *parts, self._budgets, live)
+        desk = Desk(app, self._db, authenticator)
+        add_admin_routes(desk, backend)
         monitoring.add_monitoring_routes(app, self._metrics, self._trouble)
         monitoring.sample_pools(self._metrics, self._admission)
         monitoring.sample_upstreams(self._metrics, live.states)
@@ -133,11 +146,13 @@ class Gateway:
             authenticator.reconfigure(**_authentication(live.config, live.secrets))
 
         live.on_change.append(follow_configuration)
-        return app
+        services = (self._pipeline, self._sidecars, self._courier, self._metrics, self._tasks)
+        return Core(self.url, app, desk, backend, live, *services, stack)
 
     def _start_jobs(self) -> None:
         tasks, db = self._tasks, self._db
         tasks.run("budgets", self._budgets.run())
+        tasks.run("sidecars", self._sidecars.watch())
         tasks.run("alerts", self._courier.run())
         tasks.repeat(
             "reading secrets",

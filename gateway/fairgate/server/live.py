@@ -6,7 +6,7 @@ sees all of a change or none of it.
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ from fairgate.inference.policies import Policies
 from fairgate.inference.site import Site
 from fairgate.server.secrets import Secrets, read_secrets
 from fairgate.server.tasks import Tasks
+from fairgate.sidecars.fleet import Sidecars
 from fairgate.upstreams.health import watch_health
 from fairgate.upstreams.listings import Listed, look_up
 from fairgate.upstreams.roster import Roster, UpstreamState
@@ -33,13 +34,21 @@ class Live:
     site: Site
 
     def __init__(
-        self, config: Config, secrets: Secrets, admission: LocalAdmission, tasks: Tasks
+        self,
+        config: Config,
+        secrets: Secrets,
+        admission: LocalAdmission,
+        sidecars: Sidecars,
+        tasks: Tasks,
     ) -> None:
         self.config = config
         self.secrets = secrets
         self.roster = Roster()
         self.on_change: list[Callable[[], None]] = []
+        # Run before a reload takes effect. One that raises calls the reload off.
+        self.before_reload: list[Callable[[Config], Awaitable[None]]] = []
         self._admission = admission
+        self._sidecars = sidecars
         self._tasks = tasks
         self._problems: dict[Discover, list[str]] = {}
         self._looking: dict[Discover, asyncio.Future[tuple[list[Listed], list[str]]]] = {}
@@ -51,17 +60,22 @@ class Live:
         config = self._keep_what_is_fixed(config)
         sources = {model.discover for model in config.model if model.discover}
         await asyncio.gather(*map(self._look_up, sources))
+        for prepare in self.before_reload:
+            await prepare(config)
+        await self._sidecars.configure(config, secrets.sidecar_tokens)
         self.config, self.secrets = config, secrets
         for gone in self.roster.listed.keys() - sources:
             del self.roster.listed[gone]
         self._apply()
         self._tasks.run("discovery", self._watch(sources))
+        await self._sidecars.retire()
 
     async def refresh_secrets(self) -> None:
         config = self.config
         secrets = await asyncio.to_thread(read_secrets, config)
         if config is self.config and secrets != self.secrets:
             self.secrets = secrets
+            self._sidecars.connect(secrets.sidecar_tokens)
             self._apply()
             log.info("secrets have changed, and the new ones are in use")
 

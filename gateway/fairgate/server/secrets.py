@@ -12,6 +12,7 @@ class Secrets:
     metrics_token: str | None
     salt_key: bytes | None
     upstream_keys: dict[SecretRef, str]
+    sidecar_tokens: dict[SecretRef, str]
 
 
 def read_secrets(config: Config) -> Secrets:
@@ -19,9 +20,11 @@ def read_secrets(config: Config) -> Secrets:
     token, salt = config.metrics_token_file, config.cache_salt_key_file
     keys = {model.key_file for model in config.model}
     keys |= {upstream.key_file for model in config.model for upstream in model.upstream}
+    tokens = {sidecar.token_file for sidecar in config.sidecars_needed().values()}
     return Secrets(
         master_key=read_secret(config.master_key_file),
         metrics_token=read_secret(token) if token else None,
         salt_key=read_secret_bytes(salt) if salt and config.cache_isolation != "none" else None,
         upstream_keys={key: read_secret(key) for key in keys if key is not None},
+        sidecar_tokens={ref: read_secret(ref) for ref in tokens if ref is not None},
     )

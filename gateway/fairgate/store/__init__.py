@@ -1,18 +1,15 @@
 """SQLite and PostgreSQL behind one interface. Features own their queries and write each once."""
 
-from fairgate.store.changes import Change, change
 from fairgate.store.database import Database, Session, Table, storable
 from fairgate.store.errors import DataRejected, StoreError
 from fairgate.store.opening import open_database, sqlite_path
 
 __all__ = [
-    "Change",
     "DataRejected",
     "Database",
     "Session",
     "StoreError",
     "Table",
-    "change",
     "open_database",
     "sqlite_path",
     "storable",

@@ -12,7 +12,8 @@ from fairgate.web.networks import Networks
 # Disabling something revokes its keys. Its flag is read all the same: no key may outlive it.
 _FIND = """
 SELECT k.id, t.org, k.team, k.class, k.project, k.owner_id, k.tags, k.policy, t.models,
-       k.rpm, k.tpm, k.max_inflight, k.expires_ms, s.expires_ms, lo.cidrs, lt.cidrs, lk.cidrs
+       k.guardrails, k.rpm, k.tpm, k.max_inflight, k.expires_ms, s.expires_ms,
+       lo.cidrs, lt.cidrs, lk.cidrs
 FROM key_secrets s
 JOIN api_keys k ON k.id = s.key_id
 JOIN teams t ON t.name = k.team
@@ -40,6 +41,7 @@ class Caller(Struct, frozen=True, gc=False):
     rpm: int = 0  # zero is no limit
     tpm: int = 0
     max_inflight: int = 0
+    guardrails: tuple[str, ...] = ()  # the key's own, beside its team's and organisation's
 
 
 class Credential(Struct, frozen=True, gc=False):
@@ -58,7 +60,7 @@ async def find_credential(db: Database, digest: bytes) -> Credential | None:
     if not rows:
         return None
     key_id, org, team, class_, project, owner_id, tags, policy, models, *rest = rows[0]
-    rpm, tpm, max_inflight, key_ends, secret_ends, *allowlists = rest
+    guardrails, rpm, tpm, max_inflight, key_ends, secret_ends, *allowlists = rest
     ends = min(key_ends or math.inf, secret_ends or math.inf)
     if ends <= now_ms():
         return None
@@ -75,6 +77,7 @@ async def find_credential(db: Database, digest: bytes) -> Credential | None:
         rpm=rpm,
         tpm=tpm,
         max_inflight=max_inflight,
+        guardrails=unpack(guardrails),
     )
     return Credential(caller, ends / 1000, tuple(_networks(text) for text in allowlists if text))
 

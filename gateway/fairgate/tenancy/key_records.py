@@ -12,8 +12,8 @@ from fairgate.wire.errors import ApiError
 
 SELECT_KEYS = (
     "SELECT k.id, t.org, k.team, k.project, u.name, k.owner_id, k.name, k.prefix, k.class,"
-    " k.rpm, k.tpm, k.max_inflight, k.policy, k.tags, k.created_ms, k.expires_ms, k.revoked_ms,"
-    " r.target, r.every_ms, r.grace_ms, r.delivered_ms"
+    " k.rpm, k.tpm, k.max_inflight, k.policy, k.tags, k.guardrails, k.created_ms, k.expires_ms,"
+    " k.revoked_ms, r.target, r.every_ms, r.grace_ms, r.delivered_ms"
     " FROM api_keys k JOIN teams t ON t.name = k.team LEFT JOIN users u ON u.id = k.owner_id"
     " LEFT JOIN key_schedules r ON r.key_id = k.id"
 )
@@ -45,6 +45,7 @@ class Key(Struct, frozen=True, rename={"class_": "class"}):
     max_inflight: int
     policy: str | None
     tags: tuple[str, ...]
+    guardrails: tuple[str, ...]
     created_at: datetime
     expires_at: datetime | None
     revoked_at: datetime | None
@@ -81,10 +82,10 @@ async def active_key(source: Source, key_id: str) -> Key:
 
 
 def key_of(row: Row) -> Key:
-    *plain, tags, created, expires, revoked, target, every, grace, delivered = row
+    *plain, tags, guardrails, created, expires, revoked, target, every, grace, delivered = row
     times = (moment(created), moment_or_none(expires), moment_or_none(revoked))
     schedule = target and Schedule(
         duration_text(every), duration_text(grace), target, moment_or_none(delivered)
     )
-    values: Row = (*plain, unpack(tags), *times, schedule)
+    values: Row = (*plain, unpack(tags), unpack(guardrails), *times, schedule)
     return Key(*values)

@@ -5,7 +5,8 @@ A replaced secret keeps its row after its deadline, so that it cannot be registe
 
 from datetime import datetime
 
-from fairgate.store import Database, Session, change
+from fairgate.audit.changes import change
+from fairgate.store import Database, Session
 from fairgate.tenancy.credentials import digest_of, new_secret, prefix_of
 from fairgate.tenancy.key_records import active_key
 from fairgate.tenancy.rows import moment, now_ms

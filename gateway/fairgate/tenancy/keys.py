@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from fairgate.store import Database, Session, change
+from fairgate.audit.changes import change
+from fairgate.store import Database, Session
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.callers import Credential, find_credential
 from fairgate.tenancy.credentials import digest_of, new_secret, prefix_of
@@ -19,6 +20,7 @@ from fairgate.wire.errors import invalid, quoted
 
 __all__ = ["Key", "Keys", "NewKey", "new_secret"]
 
+MAX_GUARDRAILS = 16
 MAX_TAGS = 8
 MAX_OWNED_KEYS = 100
 
@@ -38,6 +40,7 @@ class NewKey(Struct, frozen=True, forbid_unknown_fields=True, rename={"class_": 
     max_inflight: Annotated[int, Meta(ge=0, le=10**6)] = 0
     tags: Annotated[tuple[str, ...], Meta(max_length=MAX_TAGS)] = ()
     policy: str | None = None
+    guardrails: Annotated[tuple[str, ...], Meta(max_length=MAX_GUARDRAILS)] = ()
     expires_at: Annotated[datetime, Meta(tz=True)] | None = None
 
 
@@ -142,6 +145,7 @@ async def _insert(
         "max_inflight": new.max_inflight,
         "tags": pack(sorted(set(new.tags))),
         "policy": new.policy or None,
+        "guardrails": pack(sorted(set(new.guardrails))),
         "created_ms": now_ms(),
         "expires_ms": to_ms(new.expires_at) if new.expires_at else None,
     }

@@ -4,7 +4,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from fairgate.store import Database, change
+from fairgate.audit.changes import change
+from fairgate.store import Database
 from fairgate.store.database import Row
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.fields import check_name, disabled, missing, taken

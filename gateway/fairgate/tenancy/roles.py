@@ -1,6 +1,7 @@
 """Which user holds which role."""
 
-from fairgate.store import Database, change
+from fairgate.audit.changes import change
+from fairgate.store import Database
 from fairgate.tenancy.access import Role
 from fairgate.tenancy.fields import too_many
 from fairgate.tenancy.orgs import active_org

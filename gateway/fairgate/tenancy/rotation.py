@@ -13,11 +13,12 @@ import logging
 
 from msgspec import Struct
 
+from fairgate.audit.changes import change
 from fairgate.config.local_secrets import SecretError
 from fairgate.config.schema import Config, KeyRotation, Vault
 from fairgate.config.vault import write_field
 from fairgate.config.vault.answer import VaultUnavailable
-from fairgate.store import Database, change
+from fairgate.store import Database
 from fairgate.tenancy import key_secrets
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.credentials import new_secret, prefix_of

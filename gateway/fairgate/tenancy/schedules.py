@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
+from fairgate.audit.changes import change
 from fairgate.config.schema import KeyRotation
 from fairgate.config.vault import VaultField, parse_reference
-from fairgate.store import Database, Session, change
+from fairgate.store import Database, Session
 from fairgate.tenancy.fields import HOUR_MS, duration_ms
 from fairgate.tenancy.key_records import Key, active_key, get_key
 from fairgate.tenancy.key_secrets import MAX_GRACE_HOURS

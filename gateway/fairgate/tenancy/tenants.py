@@ -4,8 +4,9 @@ import logging
 
 from msgspec import Struct
 
+from fairgate.audit.changes import change
 from fairgate.config import schema
-from fairgate.store import Database, Session, change
+from fairgate.store import Database, Session
 from fairgate.tenancy.revocation import disable_teams, revoke_stranded_keys
 
 _ORGS = "SELECT name, disabled_ms FROM orgs"

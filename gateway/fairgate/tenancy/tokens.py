@@ -4,7 +4,8 @@ from datetime import datetime
 
 from msgspec import Struct, structs
 
-from fairgate.store import Database, change
+from fairgate.audit.changes import change
+from fairgate.store import Database
 from fairgate.store.database import Row
 from fairgate.tenancy.access import Principal
 from fairgate.tenancy.credentials import TOKEN_PREFIX, digest_of, new_secret, prefix_of

@@ -16,7 +16,13 @@ from fairgate.config.secrets import ensure_secret_file
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-SECTIONS = dict(re.findall(r"^### ([^\n]+)\n(.*?)(?=^##)", PAGE, re.MULTILINE | re.DOTALL))
+# A feature with a page of its own lists its blocks there, under "Settings".
+SETTINGS = "".join(
+    section
+    for page in sorted((ROOT / "docs").glob("*.md"))
+    for section in re.findall(r"(?ms)^## Settings\n(.*?)(?=^## |\Z)", page.read_text("utf-8"))
+)
+SECTIONS = dict(re.findall(r"(?ms)^### ([^\n]+)\n(.*?)(?=^##|\Z)", SETTINGS))
 
 
 def heading(path):

@@ -20,11 +20,11 @@ from fairgate.config import schema
 from fairgate.config.secrets import read_secret
 from fairgate.inference.isolation import Isolation
 from fairgate.server.gateway import Gateway, run_gateway
-from fairgate.server.process import run_until_signalled
 from fairgate.server.secrets import read_secrets
 from fairgate.telemetry.logs import configure_logging
 from fairgate.tenancy.authenticator import Caller
 from fairgate.tenancy.keys import NewKey
+from fairgate.web.process import run_until_signalled
 
 ORGS = (
     schema.Org(name="university", share=Decimal("0.8125"), team=(schema.Team(name="nlp-lab"),)),

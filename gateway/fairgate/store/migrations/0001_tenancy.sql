@@ -64,6 +64,7 @@ CREATE TABLE api_keys (
     max_inflight BIGINT NOT NULL,
     tags         TEXT NOT NULL,
     policy       TEXT,
+    guardrails   TEXT NOT NULL DEFAULT '[]',
     created_ms   BIGINT NOT NULL,
     expires_ms   BIGINT,
     revoked_ms   BIGINT,

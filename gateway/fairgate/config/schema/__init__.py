@@ -6,43 +6,27 @@ to `name`), and anything else is an attribute.
 
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal, NewType
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-KIB = 1024
-MIB = 1024 * KIB
-
-# Written as a Go duration ("1m30s"); always positive.
-Seconds = NewType("Seconds", float)
-# http or https, with no credentials, query or fragment. A trailing "/" or "/v1" is removed.
-BaseUrl = NewType("BaseUrl", str)
-# As a base URL, but with any path and query, and kept as written.
-Url = NewType("Url", str)
-# An IPv4 or IPv6 network in its canonical form. A bare address stands for itself.
-Cidr = NewType("Cidr", str)
-
-LOOPBACK = (Cidr("127.0.0.0/8"), Cidr("::1/128"))
-
-
-class SecretRef(Struct, frozen=True):
-    """Where a secret is: an absolute path, an environment variable or a field in Vault."""
-
-    kind: Literal["file", "env", "vault"]
-    target: str
-    # Loading fills this in for the kind "vault", so that a reference is all that a reader needs.
-    vault: "Vault | None" = None
-
-
-class Address(Struct, frozen=True):
-    """Written "host:port". Port 0 asks the system for a free one."""
-
-    host: str
-    port: int
-
-
-class Block(Struct, frozen=True, kw_only=True):
-    pass
+from fairgate.config.schema.audit import Audit
+from fairgate.config.schema.base import KIB as KIB
+from fairgate.config.schema.base import LOOPBACK as LOOPBACK
+from fairgate.config.schema.base import MIB as MIB
+from fairgate.config.schema.base import Address as Address
+from fairgate.config.schema.base import BaseUrl as BaseUrl
+from fairgate.config.schema.base import Block as Block
+from fairgate.config.schema.base import Cidr as Cidr
+from fairgate.config.schema.base import Seconds as Seconds
+from fairgate.config.schema.base import SecretRef as SecretRef
+from fairgate.config.schema.base import Tls as Tls
+from fairgate.config.schema.base import Url as Url
+from fairgate.config.schema.base import Vault as Vault
+from fairgate.config.schema.exports import Export, Logging
+from fairgate.config.schema.guardrails import Guardrail
+from fairgate.config.schema.mcp import Mcp, McpServer
+from fairgate.config.schema.sidecars import Sidecar
 
 
 class Team(Block, frozen=True, kw_only=True):
@@ -108,7 +92,7 @@ class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
     name: str
     upstream_model: str | None = None
     pool: str | None = None
-    class_: Literal["interactive", "batch"] = "interactive"
+    class_: Literal["interactive", "batch", "guard"] = "interactive"
     key_file: SecretRef | None = None
     extra_fields: tuple[str, ...] = ()
     media_hosts: tuple[str, ...] = ()
@@ -155,11 +139,6 @@ class Health(Block, frozen=True, kw_only=True):
     path: str | None = None
 
 
-class Tls(Block, frozen=True, kw_only=True):
-    cert_file: Path
-    key_file: Path
-
-
 class Policy(Block, frozen=True, kw_only=True):
     name: str
     teams: tuple[str, ...] = ()
@@ -185,14 +164,6 @@ class Routes(Block, frozen=True, kw_only=True):
     admin: Access | None = None
     metrics: Access | None = None
     healthz: Access | None = None
-
-
-class Vault(Block, frozen=True, kw_only=True):
-    address: BaseUrl
-    token_file: SecretRef
-    ca_file: Path | None = None
-    namespace: str | None = None
-    cache_ttl: Seconds = Seconds(300)
 
 
 class KeyRotation(Block, frozen=True, kw_only=True):
@@ -243,7 +214,19 @@ class Config(Block, frozen=True, kw_only=True):
     fairshare: FairShare = FairShare()
     limits: Limits = Limits()
     health: Health = Health()
+    audit: Audit = Audit()
+    mcp: Mcp = Mcp()
     org: tuple[Org, ...] = ()
     pool: tuple[Pool, ...] = ()
     model: tuple[Model, ...] = ()
     policy: tuple[Policy, ...] = ()
+    export: tuple[Export, ...] = ()
+    logging: tuple[Logging, ...] = ()
+    guardrail: tuple[Guardrail, ...] = ()
+    mcp_server: tuple[McpServer, ...] = ()
+    sidecar: tuple[Sidecar, ...] = ()
+
+    def sidecars_needed(self) -> dict[str, Sidecar]:
+        users = {"exporter": self.export, "guardrails": self.guardrail, "mcp": self.mcp_server}
+        written = {block.name: block for block in self.sidecar}
+        return {name: written.get(name, Sidecar(name=name)) for name in users if users[name]}

@@ -1,0 +1,1 @@
+"""The hash-chained log of what was done, and its verification."""

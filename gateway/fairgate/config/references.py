@@ -1,0 +1,30 @@
+"""Names that one block takes from another. A typo must not switch a rule off in silence."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.findings import Findings
+from fairgate.config.schema import Block, Config
+
+
+def check_declared(
+    config: Config, findings: Findings, blocks: Iterable[Block], field: Literal["teams", "orgs"]
+) -> None:
+    """That an org block declares every name in this list of each block."""
+    sure = findings.sure(config, "org") and all(
+        findings.sure(org, "name", "team") and all(findings.sure(t, "name") for t in org.team)
+        for org in config.org
+    )
+    if not sure:
+        return
+    # An organisation without teams has one of its own name.
+    teams = [each.name for org in config.org for each in org.team or (org,)]
+    noun, names = ("team", teams) if field == "teams" else ("org", [o.name for o in config.org])
+    known = dict.fromkeys(names)
+    for block in blocks:
+        for index, name in enumerate(getattr(block, field)):
+            if name not in known:
+                advice = did_you_mean(findings.report.closest(name, known))
+                advice = advice or "; declare it in an org block"
+                findings.error(block, field, f"unknown {noun} {quote(name)}{advice}", item=index)

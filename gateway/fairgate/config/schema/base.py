@@ -1,0 +1,54 @@
+"""The types of values, and the blocks that they refer to."""
+
+from pathlib import Path
+from typing import ClassVar, Literal, NewType
+
+from msgspec import Struct
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# Written as a Go duration ("1m30s"); always positive.
+Seconds = NewType("Seconds", float)
+# http or https, with no credentials, query or fragment. A trailing "/" or "/v1" is removed.
+BaseUrl = NewType("BaseUrl", str)
+# As a base URL, but with any path and query, and kept as written.
+Url = NewType("Url", str)
+# An IPv4 or IPv6 network in its canonical form. A bare address stands for itself.
+Cidr = NewType("Cidr", str)
+
+LOOPBACK = (Cidr("127.0.0.0/8"), Cidr("::1/128"))
+
+
+class SecretRef(Struct, frozen=True):
+    """Where a secret is: an absolute path, an environment variable or a field in Vault."""
+
+    kind: Literal["file", "env", "vault"]
+    target: str
+    # Loading fills this in for the kind "vault", so that a reference is all that a reader needs.
+    vault: "Vault | None" = None
+
+
+class Address(Struct, frozen=True):
+    """Written "host:port". Port 0 asks the system for a free one."""
+
+    host: str
+    port: int
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    # The process that reads the block's secrets: the gateway, or the sidecar of this name.
+    keeper: ClassVar[str] = "gateway"
+
+
+class Tls(Block, frozen=True, kw_only=True):
+    cert_file: Path
+    key_file: Path
+
+
+class Vault(Block, frozen=True, kw_only=True):
+    address: BaseUrl
+    token_file: SecretRef
+    ca_file: Path | None = None
+    namespace: str | None = None
+    cache_ttl: Seconds = Seconds(300)

@@ -1,0 +1,1 @@
+"""The gateway's side of exports: objects that it hands to the exporter sidecar."""

@@ -1,0 +1,1 @@
+"""The gateway's side of guardrails: where the texts are, and holding streams back."""

@@ -1,0 +1,1 @@
+"""Running sidecars and calling them."""

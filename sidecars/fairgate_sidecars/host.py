@@ -1,0 +1,93 @@
+"""What every sidecar has: a Sanic app behind a bearer token, `/healthz`, `/metrics` and reloads."""
+
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib import import_module
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+from sanic import HTTPResponse, Request
+
+from fairgate.config.schema import MIB, Address, Config, Tls
+from fairgate.config.secrets import forget_cached_secrets
+from fairgate.config.values import is_loopback
+from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics
+from fairgate.web.app import create_app
+from fairgate.web.incoming import client_address, credential, read_body
+from fairgate.web.listener import Listener
+from fairgate.web.responses import document, json_response
+from fairgate.wire.errors import ApiError
+
+MAX_BODY_BYTES = 256 * MIB
+DRAIN_SECONDS = 5.0
+
+M = TypeVar("M")
+Handler = Callable[[M, Request], Awaitable[object]]
+
+
+class Host:
+    """`instance` tells processes of one sidecar apart, and is the same after a restart."""
+
+    def __init__(self, name: str, config: Config, token: str, instance: int) -> None:
+        self.name = name
+        self.config = config
+        self.token = token
+        self.instance = instance
+        self.metrics = Metrics()
+        # Each takes the new configuration, or raises and keeps the old one.
+        self.on_reload: list[Callable[[Config], Awaitable[None]]] = []
+        self.app = create_app(name, replace(config.limits, max_body_bytes=MAX_BODY_BYTES))
+        self._calls = self.metrics.counter("sidecar_calls_total", "Calls taken.", "path")
+        self.app.add_route(_healthz, "/healthz", ["GET", "HEAD"], name="healthz")
+        self.app.add_route(self._scrape, "/metrics", name="metrics")
+
+    def post(self, path: str, shape: type[M], handler: Handler[M]) -> None:
+        """The handler returns its answer, or None if it has written one. It is cancelled when
+        the gateway hangs up, and refuses by raising `ApiError`."""
+        decode = msgspec.json.Decoder(shape).decode
+
+        async def serve(request: Request) -> HTTPResponse | None:
+            self._authenticate(request)
+            try:
+                message = decode(await read_body(request, MAX_BODY_BYTES))
+            except (ValueError, RecursionError) as error:
+                raise ApiError(400, "invalid_request", f"The body is not valid: {error}") from None
+            self._calls[(path,)] += 1
+            answer = await handler(message, request)
+            return None if answer is None else json_response(answer)
+
+        self.app.add_route(serve, path, ["POST"], name=path.replace("/", "_"), stream=True)
+
+    async def reload(self, config: Config) -> None:
+        forget_cached_secrets()
+        for take in self.on_reload:
+            await take(config)
+        self.config = config
+
+    @asynccontextmanager
+    async def serving(self, address: Address, tls: Tls | None) -> AsyncIterator[str]:
+        async with AsyncExitStack() as stack:
+            listener = Listener(address, tls)
+            stack.push_async_callback(listener.close)
+            service = import_module(f"fairgate_sidecars.{self.name}.service")
+            await stack.enter_async_context(service.serve(self))
+            await listener.start(self.app)
+            stack.push_async_callback(listener.close)
+            stack.push_async_callback(listener.drain, DRAIN_SECONDS)
+            yield listener.url
+
+    def _authenticate(self, request: Request) -> None:
+        given = credential(request).encode(errors="replace")
+        if not hmac.compare_digest(given, self.token.encode()):
+            raise ApiError(401, "invalid_token", "This sidecar needs its bearer token.")
+
+    async def _scrape(self, request: Request) -> HTTPResponse:
+        if not is_loopback(client_address(request)):
+            self._authenticate(request)
+        return document(self.metrics.render(), CONTENT_TYPE)
+
+
+async def _healthz(request: Request) -> HTTPResponse:
+    return json_response({"status": "ok"})

@@ -1,0 +1,55 @@
+"""A sidecar that an operator runs and scales on its own."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from fairgate.config.schema import Address, Config, SecretRef, Tls
+from fairgate.config.secrets import SecretError, read_secret
+from fairgate.telemetry.logs import configure_logging
+from fairgate.web.process import on_hangup, run_until_signalled
+from fairgate_sidecars.host import Host
+
+log = logging.getLogger("fairgate")
+
+
+def run(
+    name: str,
+    config: Config,
+    load_again: Callable[[], Config],
+    address: Address,
+    tls: Tls | None,
+    instance: int,
+) -> None:
+    async def reload(host: Host, asked: asyncio.Event) -> None:
+        while await asked.wait():
+            asked.clear()
+            try:
+                config = await asyncio.to_thread(load_again)
+                await host.reload(config)
+                host.token = await asyncio.to_thread(read_secret, _token_of(name, config))
+            except Exception as error:  # no fault of a reload may end the ones to come
+                log.error("reload failed:\n%s", error)
+            else:
+                log.info("configuration reloaded")
+
+    async def main(stop: asyncio.Event) -> None:
+        hangup = asyncio.Event()
+        on_hangup(hangup.set)
+        host = Host(name, config, read_secret(_token_of(name, config)), instance)
+        async with host.serving(address, tls) as url:
+            print(f"The {name} sidecar is listening on {url}", flush=True)
+            reloading = asyncio.create_task(reload(host, hangup))
+            await stop.wait()
+            reloading.cancel()
+            await asyncio.gather(reloading, return_exceptions=True)
+
+    configure_logging()
+    run_until_signalled(main)
+
+
+def _token_of(name: str, config: Config) -> SecretRef:
+    for block in config.sidecar:
+        if block.name == name and block.token_file:
+            return block.token_file
+    raise SecretError(f'the configuration needs a block sidecar "{name}" with urls and token_file')
