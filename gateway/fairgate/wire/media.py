@@ -51,7 +51,8 @@ class MediaRules:
         for key in ("source", "input_audio"):
             if isinstance(holder := part.get(key), dict):
                 self._check(holder.get("url"), field)
-                if isinstance(data := holder.get("data"), str):
+                # A document of type "text" has its words in `data`, and they are tokens.
+                if isinstance(data := holder.get("data"), str) and holder.get("type") != "text":
                     self.inline_bytes += len(data)
 
     def _check(self, url: object, field: str) -> None:

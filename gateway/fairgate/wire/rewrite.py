@@ -5,6 +5,8 @@ vLLM coerces types ("yes" streams), so every field that the gateway reads is che
 
 from collections.abc import Collection
 
+from msgspec import Raw
+
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import EMBEDDINGS, RESPONSES, Endpoint
 from fairgate.wire.errors import ApiError, invalid, quoted
@@ -14,6 +16,9 @@ from fairgate.wire.prefix import with_stable_prefix
 from fairgate.wire.usage import BYTES_PER_TOKEN
 
 MAX_SEQUENCES = 16_384
+MAX_FIELDS = 8192
+# Of the dropped fields' names, no more is kept than a response header could show.
+MAX_DROPPED = 64
 
 # Template variables can replace the template or its tokenizer's arguments; these are switches.
 _TEMPLATE_SWITCHES = frozenset(
@@ -52,6 +57,8 @@ def rewrite(
     endpoint: Endpoint, fields: Object, extra_fields: Collection[str], media: MediaRules
 ) -> Call:
     """Consumes `fields`. Raises `ApiError` for a request that cannot be served safely."""
+    if len(fields) > MAX_FIELDS:
+        raise ApiError(400, "invalid_request", f"The request has more than {MAX_FIELDS} fields.")
     model = fields.pop("model")
     dropped: list[str] = []
     stream = endpoint.reader is not None and _flag(fields.pop("stream", None), "stream")
@@ -77,6 +84,8 @@ def rewrite(
         else:
             extras[name] = value
 
+    # First, so that media in a block that is dropped is not taken off the estimate.
+    fields = with_stable_prefix(fields)
     choices = _choices(fields.get("n", opted_in.get("n")))
     sequences = choices * _prompts(endpoint, fields, media)
     if sequences > MAX_SEQUENCES:
@@ -84,15 +93,15 @@ def rewrite(
         raise ApiError(400, "too_many_sequences", message)
     if stream:
         fields["stream"] = True
-    public = encode(with_stable_prefix(fields))
+    public = encode(fields)
     running = _flag(options.get("continuous_usage_stats"), "stream_options.continuous_usage_stats")
     wants_usage = _flag(options.get("include_usage"), "stream_options.include_usage")
     return Call(
         model=model,
         public=public,
-        extras=extras,
-        opted_in=opted_in,
-        dropped=dropped,
+        extras=_encoded(extras),
+        opted_in=_encoded(opted_in),
+        dropped=[name[:64] for name in list(dict.fromkeys(dropped))[:MAX_DROPPED]],
         stream=stream,
         wants_usage=wants_usage,
         wants_running_usage=wants_usage and running,
@@ -101,6 +110,11 @@ def rewrite(
         prompt_estimate=max(1, (len(public) - media.inline_bytes) // BYTES_PER_TOKEN),
         token_limit=_token_limit(fields),
     )
+
+
+def _encoded(fields: Object) -> Object:
+    # They are kept while the request waits, and a decoded list is eight times its bytes.
+    return {name: Raw(encode(value)) for name, value in fields.items()}
 
 
 def _flag(value: object, name: str) -> bool:
@@ -174,6 +188,9 @@ def _items(prompt: list[object], name: str, *, batched: bool) -> int:
 def _template_switches(value: object, extra_fields: Collection[str], dropped: list[str]) -> Object:
     if value is not None and not isinstance(value, dict):
         raise invalid("chat_template_kwargs", "'chat_template_kwargs' must be an object.")
+    if len(value or ()) > MAX_FIELDS:
+        message = f"'chat_template_kwargs' has more than {MAX_FIELDS} fields."
+        raise invalid("chat_template_kwargs", message)
     kept = {}
     for name, setting in (value or {}).items():
         path = f"chat_template_kwargs.{name}"

@@ -1,13 +1,14 @@
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairgate.wire.endpoints import ENDPOINTS
+from fairgate.wire.endpoints import CHAT, ENDPOINTS, MESSAGES
 from fairgate.wire.errors import ApiError
-from fairgate.wire.json import decode_request
+from fairgate.wire.json import decode_request, encode
 from fairgate.wire.media import MediaRules
-from fairgate.wire.rewrite import rewrite
+from fairgate.wire.rewrite import MAX_FIELDS, rewrite
 
 NAMES = st.sampled_from(
     [
@@ -54,3 +55,36 @@ def test_any_body_is_refused_cleanly_or_reduced_to_allowed_fields(endpoint, nois
     assert sent.keys() <= {"model", "stream"} | endpoint.public | endpoint.extras
     assert "chat_template" not in sent.get("chat_template_kwargs", {})
     assert call.sequences >= 1
+
+
+def call_of(endpoint, **fields):
+    fields = {"model": "m", "messages": PROMPT, **fields}
+    return rewrite(endpoint, fields, ("opened",), MediaRules((), str))
+
+
+def test_media_in_a_dropped_block_does_not_lower_the_estimate():
+    billing = {"text": "x-anthropic-billing-header", "source": {"data": "A" * 5000}}
+    messages = [{"role": "user", "content": "x" * 4000}]
+    assert call_of(MESSAGES, system=[billing], messages=messages).prompt_estimate > 1000
+
+
+@pytest.mark.parametrize(("kind", "counted"), [("text", True), ("base64", False)])
+def test_a_text_document_counts_as_tokens(kind, counted):
+    part = {"type": "document", "source": {"type": kind, "data": "x" * 4000}}
+    call = call_of(MESSAGES, messages=[{"role": "user", "content": [part]}])
+    assert (call.prompt_estimate > 1000) == counted
+
+
+def test_a_waiting_call_keeps_bytes_and_short_names_only():
+    unknown = {f"{number}{'x' * 1000}": 0 for number in range(500)}
+    call = call_of(CHAT, stop_token_ids=[1000, 1001], opened={"a": 1}, **unknown)
+    assert bytes(call.extras["stop_token_ids"]) == b"[1000,1001]"
+    assert bytes(call.opted_in["opened"]) == b'{"a":1}'
+    assert len(encode(call.dropped)) < 5000
+
+
+def test_the_number_of_fields_is_bounded():
+    many = dict.fromkeys(map(str, range(MAX_FIELDS + 1)), 0)
+    for fields in (many, {"chat_template_kwargs": many}):
+        with pytest.raises(ApiError, match="more than"):
+            call_of(CHAT, **fields)
