@@ -23,6 +23,7 @@ from fairgate.fairshare.messages import Ask
 HELD_WAIT_SECONDS = 10.0
 HELD_POLL_SECONDS = 0.01
 MAX_HELD_WAITERS = 1000
+MAX_HELD_WAITING_BYTES = 128 * 2**20
 
 
 class LocalAdmission(Grants):
@@ -42,6 +43,7 @@ class _Line:
     def __init__(self) -> None:
         self.turn = asyncio.Lock()
         self.length = 0
+        self.size = 0
 
 
 class _LocalPermit:
@@ -61,7 +63,7 @@ class _LocalPermit:
         patience = HELD_WAIT_SECONDS
         while True:
             if meter := self._blocker():
-                patience -= await self._wait_for_room(meter, patience)
+                patience -= await self._wait_for_room(meter, patience, ask.size)
                 continue
             lease = await self._admission.grant(pool, ask)
             meters, now = self._meters(), time()
@@ -99,12 +101,13 @@ class _LocalPermit:
                 blocker = meter
         return blocker
 
-    async def _wait_for_room(self, meter: Meter, patience: float) -> float:
+    async def _wait_for_room(self, meter: Meter, patience: float, size: int) -> float:
         """Returns how long that took."""
         line, started = self._admission.lines.setdefault(meter, _Line()), monotonic()
-        if patience <= 0 or line.length >= MAX_HELD_WAITERS:
+        if patience <= 0 or line.length >= MAX_HELD_WAITERS or line.size >= MAX_HELD_WAITING_BYTES:
             raise budget_held(meter.view(time()))
         line.length += 1
+        line.size += size
         try:
             async with asyncio.timeout(patience), line.turn:
                 while self._blocker() is meter:  # noqa: ASYNC110  (time and edits make room too)
@@ -113,6 +116,7 @@ class _LocalPermit:
             return patience
         finally:
             line.length -= 1
+            line.size -= size
         return monotonic() - started
 
     def _hold(self, meters: list[Meter]) -> None:

@@ -9,6 +9,10 @@ from fairgate.budgets.meter import Meter
 Scope = tuple[Kind, str]
 
 
+def _daily_budget(key: str, unit: Unit, cap: Decimal) -> Budget:
+    return Budget(kind="key", name=key, unit=unit, period="day", max_cost=cap)
+
+
 class Book:
     def __init__(self) -> None:
         self.meters: dict[Identity, Meter] = {}
@@ -30,8 +34,18 @@ class Book:
             self._by_scope.setdefault((budget.kind, budget.name), []).append(meter)
 
     def cap_keys(self, caps: Mapping[Unit, Decimal]) -> None:
-        if caps != self.daily_caps:
-            self.daily_caps, self._daily = caps, {}
+        """A key keeps its count and its holds in each unit that stays capped."""
+        if caps == self.daily_caps:
+            return
+        self.daily_caps = caps
+        for key, meters in self._daily.items():
+            known = {meter.budget.unit: meter for meter in meters}
+            meters.clear()
+            for unit, cap in caps.items():
+                budget = _daily_budget(key, unit, cap)
+                # One that starts at time 0 moves to the present day when it is first used.
+                meters.append(known.get(unit) or Meter(budget, 0))
+                meters[-1].define(budget)
 
     def of_scope(self, scope: Scope, now: float) -> list[Meter]:
         meters = self._by_scope.get(scope, [])
@@ -42,8 +56,7 @@ class Book:
     def daily(self, key: str, now: float) -> list[Meter]:
         if key not in self._daily:
             self._daily[key] = [
-                Meter(Budget(kind="key", name=key, unit=unit, period="day", max_cost=cap), now)
-                for unit, cap in self.daily_caps.items()
+                Meter(_daily_budget(key, unit, cap), now) for unit, cap in self.daily_caps.items()
             ]
         return self._daily[key]
 

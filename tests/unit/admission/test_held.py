@@ -1,0 +1,34 @@
+import asyncio
+from decimal import Decimal
+from time import time
+from types import SimpleNamespace
+
+from fairgate.admission.leases import Claim
+from fairgate.admission.local import MAX_HELD_WAITING_BYTES, LocalAdmission
+from fairgate.budgets.book import Book
+from fairgate.budgets.definitions import Budget
+from fairgate.fairshare.messages import Ask
+
+
+def test_the_bytes_that_wait_for_a_budget_are_bounded():
+    book = Book()
+    book.define([Budget(kind="key", name="k", max_cost=Decimal(1))], time())
+    (meter,) = book.meters.values()
+    meter.held = meter.left(time())
+    admission = LocalAdmission(SimpleNamespace(book=book))
+
+    async def ask():
+        permit = await admission.enter(Claim("k", None, 1, (("key", "k"),), "m", "gpu_hours", 1, 1))
+        await permit.acquire(None, Ask("r", "o", "t", "k", (), size=MAX_HELD_WAITING_BYTES // 2))
+
+    async def three_at_once():
+        tasks = [asyncio.create_task(ask()) for _ in range(3)]
+        await asyncio.sleep(0)
+        assert [task.done() for task in tasks] == [False, False, True]
+        assert tasks[2].exception().code == "budget_held"
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    asyncio.run(three_at_once())
+    assert admission.lines[meter].size == 0
