@@ -14,6 +14,7 @@ Period = Literal["day", "week", "month"]
 Identity = tuple[Kind, str, str, Unit]  # kind, name, model, unit
 
 MAX_AMOUNT = 10**15
+MAX_EXPONENT = 64
 MAX_INCREASE_DAYS = 366
 
 
@@ -71,5 +72,7 @@ class BudgetView(Budget, frozen=True, kw_only=True):
 
 
 def _check_amount(name: str, amount: Decimal) -> None:
-    if not (amount.is_finite() and 0 <= amount <= MAX_AMOUNT and round(amount, 12) == amount):
+    in_range = amount.is_finite() and 0 <= amount <= MAX_AMOUNT and round(amount, 12) == amount
+    # Amounts are stored with every digit, and 0e-999999999 has a gigabyte of them.
+    if not in_range or abs(int(amount.as_tuple().exponent)) > MAX_EXPONENT:
         raise invalid(name, f"'{name}' must be from 0 to 10^15, with at most 12 decimals.")

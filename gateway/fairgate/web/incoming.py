@@ -11,6 +11,9 @@ from sanic.exceptions import BadRequest, PayloadTooLarge
 from fairgate.web.networks import forwarded_client
 from fairgate.wire.errors import ApiError
 
+# A piece costs about 130 bytes until it is joined, and a client can send them a byte at a time.
+MAX_PIECES = 4096
+
 
 def new_request_id() -> str:
     """Unique, not secret. The time comes first so that the store's index only ever appends."""
@@ -40,11 +43,14 @@ async def read_body(request: Request, limit: int) -> bytes:
         message = "Compressed request bodies are not accepted. Send it without Content-Encoding."
         raise ApiError(415, "unsupported_encoding", message)
     size = http.request_bytes  # as declared; 0 for a chunked body
-    chunks, received = [], 0
+    chunks: list[bytes | bytearray] = []
+    received = 0
     try:
         while http.request_body and size <= limit:
             if chunk := await http.read():
                 chunks.append(chunk)
+                if len(chunks) == MAX_PIECES:
+                    _merge(chunks)
                 received += len(chunk)
                 size = max(size, received)
     except (BadRequest, PayloadTooLarge) as error:
@@ -56,6 +62,12 @@ async def read_body(request: Request, limit: int) -> bytes:
     if size > 32 * 1024:
         http.protocol.transport.resume_reading()
     return b"".join(chunks)
+
+
+def _merge(chunks: list[bytes | bytearray]) -> None:
+    first = chunks[0] if isinstance(chunks[0], bytearray) else bytearray(chunks[0])
+    first += b"".join(chunks[1:])
+    chunks[:] = [first]
 
 
 def leave_body_unsent(request: Request) -> None:

@@ -50,6 +50,10 @@ class ClientProtocol(HttpProtocol):
         if self._stall is not None:
             await self._can_write.wait()  # pipelined answers must not pile up unread
         await self.app.handle_request(request)
+        # An answer that ends its connection may still be on its way, and closing would cut it.
+        if self._stall is not None:
+            await self._can_write.wait()
+            self.mark_activity()
         if self.app.ctx.draining:
             http.keep_alive = False
 
@@ -70,6 +74,10 @@ class ClientProtocol(HttpProtocol):
             http.request_body = None
             part = "headers" if in_head else "body"
             raise TooSlow(f"The request's {part} did not arrive within {limit:g} s") from None
+
+    def close(self, timeout: float | None = None) -> None:
+        # Sanic would give unsent bytes 5 s. Under TLS they are a whole answer, and show no stall.
+        super().close(self.limits.write_timeout if timeout is None else timeout)
 
     def mark_activity(self) -> None:
         self._time = monotonic()

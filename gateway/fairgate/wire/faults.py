@@ -7,6 +7,8 @@ import msgspec
 from fairgate.wire.errors import ApiError
 
 MAX_MESSAGE_CHARS = 4096
+# Any other 4xx is about the gateway's account or its way there: no credit, a proxy, a dead route.
+_ABOUT_THE_REQUEST = (400, 413, 415, 422)
 
 
 class Blame(Enum):
@@ -67,7 +69,7 @@ def from_status(status: int, body: bytes) -> Fault:
     if status in (404, 405, 501):
         message = "This model does not serve this route."
         return Fault(Blame.REQUEST, ApiError(404, "route_not_served", message, param="model"))
-    if 400 <= status < 500 and status != 408:
+    if status in _ABOUT_THE_REQUEST:
         message = detail.message[:MAX_MESSAGE_CHARS] or "The upstream refused the request."
         param = detail.param[:200] if isinstance(detail.param, str) else None
         too_long = "maximum context length" in message
