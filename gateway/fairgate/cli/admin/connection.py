@@ -1,0 +1,88 @@
+"""The options that say which gateway to call, for every command that uses the admin API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fairgate.cli.admin.output import json_option
+from fairgate.cli.options import BASE_URL, SECRET_REF
+
+if TYPE_CHECKING:
+    from fairgate.config.schema import SecretRef
+
+_OPTIONS = (
+    click.option(
+        "--url",
+        type=BASE_URL,
+        envvar="FAIRGATE_URL",
+        help="The gateway.  [default: $FAIRGATE_URL, or the local gateway]",
+    ),
+    click.option(
+        "--token-file",
+        type=SECRET_REF,
+        help="Holds an admin token.  [default: $FAIRGATE_TOKEN, or the local master key]",
+    ),
+    click.option(
+        "--ca-file",
+        type=Path,
+        metavar="FILE",
+        envvar="FAIRGATE_CA_FILE",
+        help="The authorities to trust.  [default: $FAIRGATE_CA_FILE, or the system's]",
+    ),
+    click.option(
+        "-c",
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="The local gateway's configuration.  [default: ./gateway.hcl, if it exists]",
+    ),
+    click.option(
+        "--state-dir",
+        type=Path,
+        metavar="DIR",
+        help="The folder of a local gateway without a configuration.  [default: ./.fairgate]",
+    ),
+    click.option(
+        "--timeout",
+        type=click.IntRange(1, 3600),
+        default=70,  # just above the gateway's own limit, so that its explanation arrives
+        metavar="SECONDS",
+        show_default=True,
+        help="The longest wait for each answer.",
+    ),
+)
+
+
+def connected(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the connection's options, and passes a `Client` as `admin` in their place."""
+
+    @wraps(command)
+    def run(
+        url: str | None,
+        token_file: SecretRef | None,
+        ca_file: Path | None,
+        config: Path | None,
+        state_dir: Path | None,
+        timeout: int,
+        **own: Any,
+    ) -> None:
+        from fairgate.cli.admin.client import Client
+        from fairgate.cli.admin.target import find_target
+
+        target = find_target(url, token_file, ca_file, config, state_dir)
+        command(admin=Client(target, timeout), **own)
+
+    decorated: Callable[..., None] = run
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def admin_command(command: Callable[..., None]) -> Callable[..., None]:
+    """`connected`, with --json as `out`. Put it last, so that help lists its options last."""
+    return json_option(connected(command))

@@ -1,0 +1,53 @@
+"""How an admin command fails: one line on standard error, and a status that scripts can test."""
+
+from enum import IntEnum
+
+import click
+
+from fairgate.cli.admin.output import plain
+
+
+class Exit(IntEnum):
+    OTHER = 1
+    USAGE = 2  # as in click
+    UNAVAILABLE = 3
+    UNAUTHENTICATED = 4
+    FORBIDDEN = 5
+    NOT_FOUND = 6
+    CONFLICT = 7
+
+
+_EXITS = {
+    400: Exit.USAGE,
+    401: Exit.UNAUTHENTICATED,
+    403: Exit.FORBIDDEN,
+    404: Exit.NOT_FOUND,
+    409: Exit.CONFLICT,
+    413: Exit.USAGE,
+    429: Exit.UNAVAILABLE,
+}
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, status: Exit = Exit.OTHER) -> None:
+        super().__init__(plain(message))
+        self.exit_code = status  # type: ignore[misc]
+
+
+def refusal(status: int, message: str, field: str | None = None) -> Failure:
+    """The API's refusal, in the words of the command line."""
+    message = message.replace("GET /admin/whoami", "`fairgate whoami`")
+    if field:
+        message = f"{_as_typed(field)}: {message}"
+    otherwise = Exit.UNAVAILABLE if status >= 500 else Exit.OTHER
+    return Failure(f"{message} (HTTP {status})", _EXITS.get(status, otherwise))
+
+
+def _as_typed(field: str) -> str:
+    """A parameter stands for a field if it has its name, in Python or on the command line."""
+    context, flag = click.get_current_context(silent=True), f"--{field.replace('_', '-')}"
+    for parameter in context.command.params if context else ():
+        if parameter.name == field or flag in parameter.opts:
+            is_option = isinstance(parameter, click.Option)
+            return parameter.opts[-1] if is_option else parameter.human_readable_name
+    return field

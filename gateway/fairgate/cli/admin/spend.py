@@ -1,0 +1,51 @@
+"""`fairgate spend`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from fairgate.cli.admin.connection import admin_command
+from fairgate.cli.admin.output import Output, minute, print_document
+
+if TYPE_CHECKING:
+    from fairgate.cli.admin.client import Client
+
+
+@click.command()
+@click.option(
+    "--from", "start", metavar="DATE", help="A date or RFC 3339 time, UTC.  [default: this month]"
+)
+@click.option("--to", "end", metavar="DATE", help="The period stops just before this.")
+@click.option(
+    "--group-by",
+    metavar="GROUPS",
+    help="Any of org, team, project, key, model, pool, tag, user, day and borrowed, with commas"
+    " between.  [default: org,team]",
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json", "csv", "parsable2"]),
+    help="[default: table]",
+)
+@admin_command
+def spend(
+    admin: Client,
+    out: Output,
+    start: str | None,
+    end: str | None,
+    group_by: str | None,
+    form: str | None,
+) -> None:
+    """Report requests, tokens and costs, as far as you may see."""
+    if out.as_json and form not in (None, "json"):
+        raise click.UsageError(f"Give --json or --format {form}, not both.")
+    query = {"from": start, "to": end, "group_by": group_by}
+    if form in ("csv", "parsable2"):
+        return print_document(admin.fetch("GET", "/spend", None, format=form, **query))
+    out, report = Output(out.as_json or form == "json"), admin.call("GET", "/spend", None, **query)
+    rows = admin.records(report, "rows")
+    out.note(f"From {minute(report.get('from'))} to {minute(report.get('to'))}")
+    out.table(report, rows, {name: name for row in rows[:1] for name in row}, empty="No use.")

@@ -1,0 +1,113 @@
+"""Which gateway a command calls, with which token, and whose certificate it trusts."""
+
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+
+from fairgate.cli.admin.failures import Exit, Failure
+from fairgate.cli.admin.local import LocalGateway, find_local
+from fairgate.config.schema import SecretRef
+from fairgate.config.secrets import SecretError, read_secret
+from fairgate.config.text import reason
+from fairgate.config.values import is_confidential
+
+TOKEN_VARIABLE = "FAIRGATE_TOKEN"
+
+_GIVE_A_TOKEN = f"Give --token-file FILE, or set {TOKEN_VARIABLE}."
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    token: str = field(repr=False)
+    token_source: str
+    tls: ssl.SSLContext
+
+    def not_understood(self) -> Failure:
+        return Failure(f"The answer from {self.url} is not that of Fairgate's admin API.")
+
+
+def find_target(
+    url: str | None,
+    token_file: SecretRef | None,
+    ca_file: Path | None,
+    config: Path | None,
+    state_dir: Path | None,
+) -> Target:
+    if config and state_dir:
+        raise Failure("Give --config or --state-dir, not both.", Exit.USAGE)
+    # Set but empty is an error, not a reason to go on with the master key.
+    token = token_file or (
+        SecretRef("env", TOKEN_VARIABLE) if TOKEN_VARIABLE in os.environ else None
+    )
+    source = "--token-file" if token_file else TOKEN_VARIABLE
+    url, certificate = url and url.removesuffix("/admin"), None
+    if not (url and token) or config or state_dir:
+        local = find_local(config, state_dir)
+        url = _same_as_local(url, local, has_token=token is not None)
+        certificate = local.certificate
+        if token is None:
+            token, source = local.master_key, "the local master key file"
+    if token is None:
+        raise Failure(
+            f"There is no token, and no ./gateway.hcl or ./.fairgate to take one from. "
+            f"{_GIVE_A_TOKEN}",
+            Exit.USAGE,
+        )
+    if not is_confidential(url):
+        click.echo(f"Warning: the token goes to {url} unencrypted.", err=True)
+    return Target(url, _read(token), source, _trust(url, ca_file, certificate))
+
+
+def _same_as_local(url: str | None, local: LocalGateway, *, has_token: bool) -> str:
+    """Another port on loopback is elsewhere too: it can be a tunnel, or another user's."""
+    if url is None and local.url is None:
+        raise Failure("The configuration listens on port 0. Give --url and a token.", Exit.USAGE)
+    if local.url is not None and url in (None, local.url):
+        return local.url
+    if has_token:
+        problem = f"{url} is not where the gateway of -c or --state-dir listens. Name only one."
+    else:
+        problem = f"There is no token for {url}, and a local master key is not sent there. "
+        problem += _GIVE_A_TOKEN
+    raise Failure(problem, Exit.USAGE)
+
+
+def _read(reference: SecretRef) -> str:
+    try:
+        token = read_secret(reference)
+    except SecretError as error:
+        raise Failure(f"No token: {error}.") from None
+    if not token.isprintable():  # httpx would refuse it with a message that repeats it
+        raise Failure("The token must be one line, with nothing else beside it.")
+    return token
+
+
+def _trust(url: str, ca_file: Path | None, own_certificate: Path | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if ca_file:
+            context.load_verify_locations(ca_file)
+        elif own_certificate:
+            _pin(context, own_certificate)
+        elif url.startswith("https:"):
+            context.load_default_certs()
+    except OSError as error:
+        why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else reason(error)
+        raise Failure(f"Cannot use {ca_file or own_certificate}: {why}.") from None
+    return context
+
+
+def _pin(context: ssl.SSLContext, chain: Path) -> None:
+    """Trusts this one certificate under any name, since it is rarely made out to 127.0.0.1."""
+    first = _CERTIFICATE.search(chain.read_text("ascii", errors="ignore"))
+    if first is None:
+        raise ssl.SSLError
+    context.load_verify_locations(cadata=first[0])
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = False
