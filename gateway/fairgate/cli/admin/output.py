@@ -15,11 +15,11 @@ Columns = Mapping[str, str | Callable[[Record], object]]
 _NO_WRAPPING = 1_000_000  # an id that is cut or folded can be neither copied nor found by grep
 
 
-@dataclass(frozen=True)
 class Number:
     """A fraction as the gateway wrote it. A float would lose digits of an amount."""
 
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text
