@@ -1,0 +1,83 @@
+"""The guardrails sidecar's API. It finds and judges; what follows from that is for the gateway.
+
+Offsets count Unicode code points. Guardrails are named as in the configuration.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FIND = "/v1/find"
+JUDGE = "/v1/judge"
+
+# How much of what a stream has released is sent again, in front of what it has not.
+CONTEXT_CHARS = 64
+
+
+class Text(Struct, omit_defaults=True, gc=False):
+    text: str
+    start: int = 0  # what precedes it is context, in which no finding begins
+    growing: bool = False  # a stream may add to it
+
+
+class Find(Struct):
+    guardrails: list[str]  # of the types that mask
+    texts: list[Text]
+    timeout: float
+    tenant: str  # work is shared out fairly between these
+
+
+class Span(Struct, gc=False):
+    guardrail: str
+    category: str  # lower case, as in `actions`
+    start: int
+    end: int
+
+
+class Found(Struct, gc=False):
+    """The spans that lie before `settled`, by start. Those of different guardrails may overlap.
+
+    `settled` is the text's length unless it is growing. Then it is an offset, from `start` on,
+    before which no continuation can change the spans, and from which a later call can go on.
+    """
+
+    spans: list[Span]
+    settled: int
+
+
+class Findings(Struct):
+    """One item for each text. A search that did not finish is an error status instead."""
+
+    texts: list[Found]
+
+
+class Message(Struct, gc=False):
+    role: str  # "system", "user", "assistant" or "tool"
+    content: str
+
+
+class Way(Struct):
+    """How to reach a guard model: the ticket is the bearer token for the gateway at `url`."""
+
+    url: str
+    ticket: str
+
+
+class Judge(Struct):
+    """The texts are already masked."""
+
+    guardrail: str
+    stage: Literal["pre", "post"]
+    messages: list[Message]
+    completion: str
+    timeout: float
+    tenant: str  # verdicts are never shared between these
+    way: Way | None = None  # for the types that have a model
+
+
+class Verdict(Struct):
+    """No categories is a pass. Only an `http` guardrail's service chooses its own `action`."""
+
+    categories: list[str]
+    action: Literal["block", "log"] | None = None
+    cached: bool = False
