@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fairgate.admin.backend import Backend
 from fairgate.admin.desk import Desk
 from fairgate.alerts.courier import Courier
+from fairgate.audit.log import AuditLog
 from fairgate.inference.pipeline import Pipeline
 from fairgate.server.live import Live
 from fairgate.server.tasks import Tasks
@@ -29,4 +30,5 @@ class Core:
     courier: Courier
     metrics: Metrics
     tasks: Tasks
+    audit: AuditLog
     stack: AsyncExitStack

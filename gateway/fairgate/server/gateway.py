@@ -16,6 +16,7 @@ from fairgate.admin.desk import Desk
 from fairgate.admin.routes import add_admin_routes
 from fairgate.admission.local import LocalAdmission
 from fairgate.alerts.courier import Courier
+from fairgate.audit.log import AuditLog
 from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.config.schema import Config
 from fairgate.config.secrets import forget_cached_secrets
@@ -55,6 +56,7 @@ class Gateway:
         self.url = url
         self.keys = Keys(db)
         self._db = db
+        self._audit = AuditLog(db)
         self._tasks = Tasks()
         self._metrics = Metrics()
         self._reloads = self._metrics.counter("reloads_total", "Reloads asked for.", "outcome")
@@ -107,6 +109,7 @@ class Gateway:
                 log.info("configuration reloaded")
 
     async def serve(self, listener: Listener, stack: AsyncExitStack) -> None:
+        stack.push_async_callback(self._audit.close)
         stack.push_async_callback(self._authenticator.close)
         await ensure_tenants(self._db, self.config.org)
         await self._ledger.start()
@@ -147,7 +150,7 @@ class Gateway:
 
         live.on_change.append(follow_configuration)
         services = (self._pipeline, self._sidecars, self._courier, self._metrics, self._tasks)
-        return Core(self.url, app, desk, backend, live, *services, stack)
+        return Core(self.url, app, desk, backend, live, *services, self._audit, stack)
 
     def _start_jobs(self) -> None:
         tasks, db = self._tasks, self._db

@@ -5,6 +5,7 @@ driver adds `GREATEST`, `LEAST`, `STRPOS`, `exp`, and `= ANY($1)` over a list of
 """
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, Protocol
@@ -92,6 +93,11 @@ class Database:
                 yield session
         except TimeoutError:
             raise StoreError(f"the store did not answer within {timeout:g} s") from None
+
+
+def in_dialect(name: str, script: str) -> str:
+    """Opens the comments that start with the name of this kind of database."""
+    return re.sub(rf"/\*{name}\s(.*?)\*/", r"\1", script, flags=re.DOTALL)
 
 
 def storable(text: str) -> bool:

@@ -1,6 +1,6 @@
 """Applies `migrations/NNNN_name.sql` in order, all in one transaction.
 
-Both databases run the same files. Text inside `/*sqlite ... */` is for SQLite alone.
+Both databases run the same files. Text in `/*sqlite ... */` or `/*postgres ... */` is for one.
 """
 
 from contextlib import suppress

@@ -11,7 +11,7 @@ from typing import Any
 
 import asyncpg
 
-from fairgate.store.database import Lane, Row, Session, Table
+from fairgate.store.database import Lane, Row, Session, Table, in_dialect
 from fairgate.store.errors import DataRejected, StoreError
 
 POOL_SIZES: dict[Lane, int] = {"read": 4, "write": 3, "report": 2, "poll": 1}
@@ -98,7 +98,7 @@ class _Session:
             await self._connection.execute(sql, *args)
 
     async def script(self, sql: str) -> None:
-        await self.execute(sql)
+        await self.execute(in_dialect("postgres", sql))
 
     async def insert(self, table: Table, rows: Sequence[Row], on_conflict: str) -> int:
         if not rows:

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar, get_args
 
-from fairgate.store.database import Lane, Row, Session, Table
+from fairgate.store.database import Lane, Row, Session, Table, in_dialect
 from fairgate.store.errors import DataRejected, StoreError
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class _Connection:
     async def script(self, sql: str) -> None:
         # Not `executescript`, which would commit the open transaction first.
         statement = ""
-        for piece in re.sub(r"/\*sqlite (.*?)\*/", r"\1", sql).split(";"):
+        for piece in in_dialect("sqlite", sql).split(";"):
             statement += piece + ";"
             if sqlite3.complete_statement(statement):
                 await self.execute(statement)

@@ -38,6 +38,7 @@ class Permission(Enum):
     WRITE_BUDGETS = "change budgets"
     READ_SPEND = "read spend"
     READ_FAIRSHARE = "read fair share"
+    READ_AUDIT = "read the audit log"
     READ_GATEWAY = "read what concerns the whole gateway"
     WRITE_GATEWAY = "change what concerns the whole gateway"
 
@@ -79,10 +80,12 @@ _ORG_ADMIN = _TEAM_ADMIN | {
     Permission.WRITE_TEAMS,
     Permission.CREATE_USERS,
     Permission.GRANT_ADMINS,
+    Permission.READ_AUDIT,
 }
 PERMISSIONS: dict[RoleName, set[Permission]] = {
     "proxy_admin": set(Permission),
-    "proxy_viewer": _VIEWER | {Permission.READ_USERS, Permission.READ_GATEWAY},
+    "proxy_viewer": _VIEWER
+    | {Permission.READ_USERS, Permission.READ_AUDIT, Permission.READ_GATEWAY},
     "org_admin": _ORG_ADMIN,
     "team_admin": _TEAM_ADMIN,
     "member": _MEMBER,

@@ -1,0 +1,29 @@
+"""What is reported to the audit log."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Kind = Literal["admin", "auth", "scim", "system", "guardrail", "tool"]
+
+# The actor of what the gateway does by itself.
+GATEWAY = "gateway"
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """Entries cannot be erased, so nothing here may hold a secret, a prompt or a person's name.
+
+    `address` is the exception: the entry gets a random id in its place.
+    """
+
+    kind: Kind
+    action: str
+    actor: str
+    change: str = ""  # what an admin request came to, such as "key.rotated"
+    target: str = ""
+    org: str = ""
+    team: str = ""
+    request_id: str = ""
+    address: str = ""
+    status: int = 0
+    detail: object = None  # anything that JSON can hold

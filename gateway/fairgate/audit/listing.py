@@ -1,0 +1,89 @@
+"""Entries for people to read, with the names and addresses that have not been erased."""
+
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from fairgate.audit.appending import ENTRIES
+from fairgate.audit.chain import Entry
+from fairgate.audit.events import Kind
+from fairgate.store import Database, storable
+
+Text = Annotated[str, Meta(max_length=1024)]
+Moment = Annotated[datetime, Meta(tz=True)]
+
+_EQUAL = ("kind", "target", "org", "team", "request_id", "status")
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    from_: Annotated[int, Meta(ge=0, lt=2**63)] | None = field(name="from", default=None)
+    limit: Annotated[int, Meta(ge=1, le=200)] = 50
+    order: Literal["asc", "desc"] = "asc"
+    kind: Kind | None = None
+    action: Text | None = None  # or change
+    actor: Text | None = None  # an id, or a user's name
+    target: Text | None = None
+    org: Text | None = None
+    team: Text | None = None
+    request_id: Text | None = None
+    status: Annotated[int, Meta(ge=0, le=599)] | None = None
+    since: Moment | None = None
+    until: Moment | None = None
+
+
+class Listed(Struct):
+    """`actor_name` and `address` are not part of the chain, and are null once erased."""
+
+    seq: int
+    time: datetime
+    kind: str
+    action: str
+    change: str
+    actor: str
+    actor_name: str | None
+    target: str
+    org: str
+    team: str
+    request_id: str
+    address: str | None
+    status: int
+    detail: Any
+    hash: str
+
+
+async def list_entries(db: Database, wanted: Filter, orgs: Collection[str] | None) -> list[Listed]:
+    """Only the entries of `orgs`, unless that is None."""
+    descending = wanted.order == "desc"
+    conditions = {f"e.{name} = ?": getattr(wanted, name) for name in _EQUAL} | {
+        "e.seq <= ?" if descending else "e.seq >= ?": wanted.from_,
+        "(e.action = ? OR e.change = ?)": wanted.action,
+        "(e.actor = ? OR u.name = ?)": wanted.actor,
+        "e.time_ms >= ?": wanted.since and int(wanted.since.timestamp() * 1000),
+        "e.time_ms < ?": wanted.until and int(wanted.until.timestamp() * 1000),
+        "e.org = ANY(?)": None if orgs is None else list(orgs),
+    }
+    given = {sql: value for sql, value in conditions.items() if value is not None}
+    if not all(storable(value) for value in given.values() if isinstance(value, str)):
+        return []
+    where = " AND ".join(sql.replace("?", f"${n}") for n, sql in enumerate(given, 1))
+    rows = await db.scan(
+        f"SELECT u.name, a.address, {', '.join(f'e.{name}' for name in ENTRIES.columns)}"
+        " FROM audit_entries e LEFT JOIN users u ON u.id = e.actor"
+        f" LEFT JOIN audit_addresses a ON a.id = e.address_id WHERE {where or 'TRUE'}"
+        f" ORDER BY e.seq {'DESC' if descending else 'ASC'} LIMIT {wanted.limit}",
+        *given.values(),
+    )
+    return [_listed(Entry(*row[2:]), row[0], row[1]) for row in rows]
+
+
+def _listed(e: Entry, name: str | None, address: str | None) -> Listed:
+    try:
+        detail = msgspec.json.decode(e.detail)
+    except msgspec.DecodeError:  # a damaged entry must not hide the page that it is on
+        detail = e.detail
+    time = datetime.fromtimestamp(e.time_ms / 1000, UTC)
+    what = (e.kind, e.action, e.change, e.actor, name, e.target, e.org, e.team, e.request_id)
+    return Listed(e.seq, time, *what, address, e.status, detail, e.hash)
