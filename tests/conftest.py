@@ -4,6 +4,7 @@ import pytest
 
 from fairgate.config import schema
 from fairgate.store import open_database
+from tests.support.minio import Minio, find_minio
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.vault import Vault, find_vault
 
@@ -20,6 +21,19 @@ def vault():
     """Shared by all tests, so each keeps to paths of its own."""
     with Vault(find_vault()) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def _minio():
+    with Minio(find_minio()) as server:
+        yield server
+
+
+@pytest.fixture
+def minio(_minio):
+    """Shared by all tests, so each makes its own buckets. A test may leave it stopped."""
+    yield _minio
+    _minio.start()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

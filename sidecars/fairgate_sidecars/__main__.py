@@ -11,6 +11,7 @@ from fairgate.config.schema import MIB, Address
 from fairgate.config.secrets import SecretError
 from fairgate.config.transfer import config_from_json
 from fairgate.contracts.supervision import Orders, Report
+from fairgate.objects import BucketError
 from fairgate.telemetry.logs import configure_logging
 from fairgate.web.process import run_until_signalled
 from fairgate_sidecars.host import Host
@@ -39,7 +40,7 @@ class _Parent:
         self._reports.write(msgspec.json.encode(report) + b"\n")
 
     def report_failure(self, error: Exception) -> None:
-        if not isinstance(error, SecretError | OSError | ValueError):
+        if not isinstance(error, BucketError | SecretError | OSError | ValueError):
             log.error("unexpected failure", exc_info=error)
         self.report(Report(error=str(error)[:2000] or type(error).__name__))
 

@@ -1,1 +1,15 @@
-"""Buckets and folders of exported objects. Only the exporter and the verifier open them."""
+"""Buckets: S3 and folders. The exporter sidecar writes to them, and the verifier reads them."""
+
+from fairgate.objects.bucket import Bucket, BucketError, Lock, Version, first_version
+from fairgate.objects.opening import open_bucket, open_location, read_keys
+
+__all__ = [
+    "Bucket",
+    "BucketError",
+    "Lock",
+    "Version",
+    "first_version",
+    "open_bucket",
+    "open_location",
+    "read_keys",
+]

@@ -59,7 +59,7 @@ class SidecarClient:
         failure = SidecarError(f"the {self.name} sidecar is not running", sent=False)
         try:
             async with asyncio.timeout(timeout):
-                for instance in [only] if only else self._in_order():
+                for instance in [only] if only else self.in_order():
                     try:
                         return await instance.request(path, body, on_data, MAX_ANSWER_BYTES)
                     except SidecarError as error:
@@ -72,7 +72,7 @@ class SidecarClient:
             raise SidecarError(f"no answer within {timeout:g} s", code="timeout") from None
         raise failure
 
-    def _in_order(self) -> list[Instance]:
+    def in_order(self) -> list[Instance]:
         # The unhealthy come last rather than never: a health check can be out of date.
         self._turn = (self._turn + 1) % (len(self.instances) or 1)
         rotated = self.instances[self._turn :] + self.instances[: self._turn]

@@ -1,0 +1,26 @@
+"""The metrics of exports: an exporter shows its own, and the gateway those of all together."""
+
+from collections.abc import Callable, Mapping
+
+from fairgate.contracts.exporter import ExportStatus
+from fairgate.telemetry.metrics import Metrics
+
+_FIGURES: dict[str, tuple[str, Callable[[ExportStatus], float]]] = {
+    "export_waiting": ("Objects in the spool.", lambda s: s.waiting),
+    "export_waiting_bytes": ("Their size.", lambda s: s.waiting_bytes),
+    "export_lag_seconds": ("How long the oldest has waited.", lambda s: s.lag),
+    "export_held_up": ("1 while deliveries fail or cannot be locked.", lambda s: bool(s.problem)),
+    "export_delivered_total": ("Objects that have arrived.", lambda s: s.delivered),
+    "export_retries_total": ("Failed attempts that will be repeated.", lambda s: s.retries),
+    "export_failed_total": ("Objects that were given up.", lambda s: s.failed),
+}
+
+
+def sample_exports(metrics: Metrics, statuses: Callable[[], Mapping[str, ExportStatus]]) -> None:
+    def add(name: str, text: str, figure: Callable[[ExportStatus], float]) -> None:
+        metrics.sampled(
+            name, text, "export", lambda: [((e,), figure(s)) for e, s in statuses().items()]
+        )
+
+    for name, (text, figure) in _FIGURES.items():
+        add(name, text, figure)

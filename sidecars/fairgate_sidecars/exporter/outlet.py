@@ -1,0 +1,125 @@
+"""Takes one export's objects from its spool to its destination, in order.
+
+Nothing is given up because the destination fails: an operator can mend that. Only an object that
+can never be written is, so that it does not hold up the rest.
+"""
+
+import asyncio
+import logging
+import random
+from contextlib import suppress
+from time import time_ns
+
+from fairgate.config.text import reason
+from fairgate.contracts.exporter import ExportStatus, Problem, Put
+from fairgate.objects import BucketError
+from fairgate_sidecars.exporter.destination import Destination
+from fairgate_sidecars.exporter.spool import Item, Spool
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.2, 10.0
+# How soon an orphaned spool is noticed, and a lock that a bucket has been given.
+LOOK_SECONDS = 2.0
+
+log = logging.getLogger("fairgate")
+
+
+class Outlet:
+    def __init__(self, spool: Spool, destination: Destination) -> None:
+        self.destination = destination
+        self._spool = spool
+        self._checked: Destination | None = None  # known to have the lock that it claims
+        self._problem: Problem | None = None
+        self._delivered = self._retries = 0
+        self._news = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    async def put(self, put: Put) -> int:
+        export = self.destination.export
+        await asyncio.to_thread(self._spool.add, put, export.queue_size, export.queue_bytes)
+        self._news.set()
+        return len(self._spool)
+
+    def status(self) -> ExportStatus:
+        spool, oldest = self._spool, self._spool.oldest_ns
+        lag = 0.0 if oldest is None else max(time_ns() - oldest, 0) / 1e9
+        counts = (self._delivered, self._retries, spool.failed)
+        return ExportStatus(len(spool), spool.size, lag, *counts, self._problem, spool.last_failure)
+
+    async def close(self, seconds: float) -> None:
+        """Goes on for that long at most, and only while deliveries succeed."""
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while len(self._spool) and self._problem is None:  # noqa: ASYNC110
+                        await asyncio.sleep(0.01)
+        finally:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+        if left := len(self._spool):
+            log.warning('export "%s": %d objects stay in the spool', self._name, left)
+
+    @property
+    def _name(self) -> str:
+        return self.destination.export.name
+
+    async def _run(self) -> None:
+        pause = FIRST_PAUSE
+        while True:
+            self._news.clear()
+            try:
+                await self._deliver_all(self.destination)
+            except Exception as error:  # whatever it is, the objects are still there
+                self._report(_as_problem(error))
+                self._checked = None
+                self._retries += 1
+                await asyncio.sleep(pause * random.uniform(0.75, 1))
+                pause = min(2 * pause, LONGEST_PAUSE)
+            else:
+                pause = FIRST_PAUSE
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LOOK_SECONDS):
+                        await self._news.wait()
+
+    async def _deliver_all(self, destination: Destination) -> None:
+        await asyncio.to_thread(self._spool.adopt)
+        problem = None
+        if self._checked is not destination and await destination.lacks_lock():
+            advice = "what must be locked waits until it has, or lock_mode is removed"
+            message = f"the bucket {destination.export.bucket} has no Object Lock; {advice}"
+            self._report(problem := Problem("no_lock", message))
+        else:
+            self._checked = destination
+        while item := await asyncio.to_thread(self._spool.first, unlocked_only=bool(problem)):
+            if destination is not self.destination:
+                return self._news.set()
+            await self._deliver(item, destination)
+            self._report(problem)
+        self._report(problem)
+
+    async def _deliver(self, item: Item, destination: Destination) -> None:
+        spool = self._spool
+        body = await asyncio.to_thread(spool.read, item)
+        if body is None:
+            await asyncio.to_thread(spool.give_up, item, "its file in the spool is damaged")
+        elif await destination.write(item.label.key, body, item.label.lock):
+            await asyncio.to_thread(spool.remove, item)
+            self._delivered += 1
+        else:
+            await asyncio.to_thread(spool.give_up, item, "the key already holds other bytes")
+
+    def _report(self, problem: Problem | None) -> None:
+        """Logs a change, not each attempt."""
+        before, self._problem = self._problem, problem
+        if problem and (before is None or before.kind != problem.kind):
+            log.error('export "%s" is held up: %s', self._name, problem.message)
+        elif before and not problem:
+            log.info('export "%s" works again', self._name)
+
+
+def _as_problem(error: Exception) -> Problem:
+    if isinstance(error, BucketError):
+        return Problem("refused" if error.lasting else "unavailable", str(error))
+    if isinstance(error, OSError):
+        return Problem("refused", f"its spool cannot be used: {reason(error)}")
+    log.error("unexpected failure", exc_info=error)
+    return Problem("refused", f"unexpected {type(error).__name__}")

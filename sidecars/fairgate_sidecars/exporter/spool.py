@@ -1,0 +1,155 @@
+"""One export's objects on disk, oldest first.
+
+Each is a file `TIME-RANDOM.object`: a line of JSON, then the bytes. Spools outlive upgrades, so a
+field added to that line needs a default. The methods block, and take turns.
+"""
+
+import hashlib
+import logging
+import threading
+from pathlib import Path
+from secrets import token_hex
+from time import time, time_ns
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from fairgate.contracts.exporter import Failure, Put
+from fairgate.objects.files import make_folder, publish
+from fairgate_sidecars.exporter.slots import adopt_orphans
+
+KEPT_FAILURES = 16
+MAX_LABEL_BYTES = 4096
+
+T = TypeVar("T")
+
+log = logging.getLogger("fairgate")
+
+
+class SpoolFull(Exception):
+    pass
+
+
+class Label(msgspec.Struct, frozen=True):
+    key: str
+    lock: bool
+    sha256: str
+
+
+class Item(NamedTuple):
+    time_ns: int
+    path: Path
+    label: Label
+    size: int
+
+
+class Spool:
+    def __init__(self, slot: Path, export: str) -> None:
+        self.size = 0
+        self.failed = 0
+        self.last_failure: Failure | None = None
+        self.oldest_ns: int | None = None
+        self._folder = slot / export
+        self._aside = self._folder / "failed"
+        self._items: dict[Label, Item] = {}
+        self._clock = 0
+        self._turn = threading.RLock()
+        make_folder(self._aside)
+        for note in sorted(self._aside.glob("*.json"))[-1:]:
+            self.last_failure = _decoded(note.read_bytes(), Failure)
+        self._take(list(self._folder.glob("*.object")))
+        self.adopt()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def add(self, put: Put, max_objects: int, max_bytes: int) -> None:
+        """Durable on return. An empty spool takes an object of any size."""
+        label = Label(put.key, put.lock, hashlib.sha256(put.body).hexdigest())
+        head = msgspec.json.encode(label) + b"\n"
+        size = len(head) + len(put.body)
+        with self._turn:
+            if label in self._items:
+                return
+            if self._items and (len(self) >= max_objects or self.size + size > max_bytes):
+                raise SpoolFull
+            self._clock = max(self._clock + 1, time_ns())  # the order outlasts a clock set back
+            path = self._folder / f"{self._clock:020}-{token_hex(4)}.object"
+            publish(path, head, put.body, mode=0o600)
+            self._items[label] = Item(self._clock, path, label, size)
+            self._count(size)
+
+    def first(self, *, unlocked_only: bool) -> Item | None:
+        with self._turn:
+            items = self._items.values()
+            return next((item for item in items if not (unlocked_only and item.label.lock)), None)
+
+    def read(self, item: Item) -> bytes | None:
+        """None if the file is no longer what was written."""
+        try:
+            body = item.path.read_bytes().partition(b"\n")[2]
+        except FileNotFoundError:
+            return None
+        return body if hashlib.sha256(body).hexdigest() == item.label.sha256 else None
+
+    def remove(self, item: Item) -> None:
+        # Not synced: a file that comes back is only found to have been delivered.
+        with self._turn:
+            item.path.unlink(missing_ok=True)
+            if self._items.pop(item.label, None):
+                self._count(-item.size)
+
+    def give_up(self, item: Item, reason: str) -> None:
+        with self._turn:
+            self._set_aside(item.path, item.label.key, reason)
+            self.remove(item)
+
+    def adopt(self) -> None:
+        with self._turn:
+            self._take(adopt_orphans(self._folder.parent, self._folder.name))
+
+    def _take(self, paths: list[Path]) -> None:
+        if not paths:
+            return
+        items = list(self._items.values())
+        for path in paths:
+            with path.open("rb") as file:
+                label = _decoded(file.readline(MAX_LABEL_BYTES), Label)
+            stamp = path.name.partition("-")[0]
+            if label is None or not stamp.isdecimal():
+                self._set_aside(path, path.name, "its file in the spool is damaged")
+            else:
+                items.append(Item(int(stamp), path, label, path.stat().st_size))
+        # Of two copies, the one that was here stays, since it may be on its way. It takes the
+        # earlier place.
+        merged: dict[Label, Item] = {}
+        for item in sorted(items, key=lambda item: item.time_ns):
+            self._clock = max(self._clock, item.time_ns)
+            if merged.setdefault(item.label, self._items.get(item.label, item)) is not item:
+                item.path.unlink()
+        self._items = merged
+        self._count(sum(item.size for item in merged.values()) - self.size)
+
+    def _count(self, change: int) -> None:
+        self.size += change
+        self.oldest_ns = next((item.time_ns for item in self._items.values()), None)
+
+    def _set_aside(self, path: Path, key: str, reason: str) -> None:
+        failure = Failure(key, reason, time())
+        note = self._aside / f"{time_ns():020}.json"
+        publish(note, msgspec.json.encode(failure), mode=0o600)
+        if path.exists():
+            path.rename(note.with_suffix(".object"))
+        self.failed += 1
+        self.last_failure = failure
+        log.error('export "%s" gave up %s: %s. See %s', self._folder.name, key, reason, self._aside)
+        for old in sorted(self._aside.glob("*.json"))[:-KEPT_FAILURES]:
+            old.with_suffix(".object").unlink(missing_ok=True)
+            old.unlink()
+
+
+def _decoded(data: bytes, shape: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except ValueError:
+        return None
