@@ -23,6 +23,15 @@ Type = Literal[
 MASKERS = ("hide_secrets", "pii")
 # These judge what the model is told, so they have no post stage.
 INJECTION_CHECKS = ("injection_patterns", "injection_judge", "prompt_guard")
+# What each type can report. An `http` guardrail's service names its own.
+CATEGORIES: dict[str, tuple[str, ...]] = {
+    "hide_secrets": ("token", "private_key", "password"),
+    "pii": ("email", "phone", "card", "iban", "ip", "ssn", "nir", "person", "location"),
+    "injection_patterns": ("override", "extraction", "jailbreak", "impersonation", "exfiltration"),
+    "injection_judge": ("injection",),
+    "prompt_guard": ("injection",),
+    "llama_guard": (*(f"S{number}" for number in range(1, 15)), "unsafe"),
+}
 
 
 class Guardrail(Block, frozen=True, kw_only=True):

@@ -1,0 +1,123 @@
+"""A rule is an RE2 pattern that proposes candidates, and a function that decides on each.
+
+A stream must give the same findings as the whole text, wherever it is cut. So a decision reads
+only the candidate, the `CONTEXT_CHARS` before it and what `after` describes; and where a text is
+still open is worked out from the pattern itself, so that the two cannot disagree.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import re2
+
+from fairgate.contracts.guardrails import CONTEXT_CHARS
+
+
+class Hit(NamedTuple):
+    """A search cannot be taken up between `origin` and `end`. No category is no finding."""
+
+    origin: int
+    start: int
+    end: int
+    category: str = ""
+
+
+class Finder(Protocol):
+    def hits(self, text: str, view: bytes, start: int) -> Iterator[Hit]: ...
+
+    def open_from(self, text: str, view: bytes, start: int) -> int:
+        """The first offset at which more text could make, unmake or change a hit."""
+
+
+class Candidate:
+    """`value` is the pattern's group if it has one, and `label` what it matched before that."""
+
+    __slots__ = ("_origin", "_text", "_view", "end", "start", "value")
+
+    def __init__(self, text: str, view: bytes, origin: int, start: int, end: int) -> None:
+        self._text, self._view, self._origin = text, view, origin
+        self.start, self.end = start, end
+        self.value = view[start:end].decode("latin-1")
+
+    @property
+    def label(self) -> str:
+        return self._view[self._origin : self.start].decode("latin-1")
+
+    @property
+    def written(self) -> str:
+        return self._text[self.start : self.end]
+
+    def before(self, size: int = CONTEXT_CHARS) -> str:
+        return self._view[max(0, self._origin - size) : self._origin].decode("latin-1")
+
+    def written_before(self) -> str:
+        return self._text[max(0, self._origin - CONTEXT_CHARS) : self._origin]
+
+    def after(self, size: int = 1) -> str:
+        return self._view[self.end : self.end + size].decode("latin-1")
+
+    def narrow(self, start: int, end: int) -> bool:
+        """Keeps this slice of the value. True if anything is left."""
+        self.value = self.value[start:end]
+        self.start += start
+        self.end = self.start + len(self.value)
+        return bool(self.value)
+
+
+class Rule:
+    """With `retry`, a refused candidate hides none that starts inside it. That is linear only
+    for a pattern of bounded length. `after` is what `accept` may read past the next character."""
+
+    def __init__(
+        self,
+        category: str,
+        pattern: str,
+        accept: Callable[[Candidate], object],
+        *,
+        after: str = "",
+        retry: bool = False,
+    ) -> None:
+        self.category = category
+        self._search = compile_bytes(pattern).search
+        self._search_open = compile_bytes(beginnings(f"(?:{pattern})(?:{after})")).search
+        self._group = compile_bytes(pattern).groups
+        self._accept = accept
+        self._retry = retry
+
+    def hits(self, text: str, view: bytes, start: int) -> Iterator[Hit]:
+        while match := self._search(view, start):
+            origin, start = match.span()
+            candidate = Candidate(text, view, origin, *match.span(self._group))
+            if self._accept(candidate):
+                start = candidate.end
+                yield Hit(origin, candidate.start, candidate.end, self.category)
+            elif self._retry:
+                start = origin + 1
+            else:
+                yield Hit(origin, origin, start)
+
+    def open_from(self, text: str, view: bytes, start: int) -> int:
+        return int(self._search_open(view, start).start())
+
+
+def compile_bytes(pattern: str) -> Any:
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1
+    options.max_mem = 32 << 20
+    options.log_errors = False
+    return re2.compile(pattern.encode("ascii"), options)
+
+
+_PIECE = re.compile(
+    r"(?P<syntax>\(\?[a-z]*:|[()|*+?]|\{[0-9,]+\})|\[(?:\\.|[^\]\\])+\]|\\x[0-9a-f]{2}|\\.|."
+)
+
+
+def beginnings(pattern: str) -> str:
+    """A pattern for a text's end that is the beginning of a match, or the whole of one."""
+
+    def or_the_end(piece: re.Match[str]) -> str:
+        return "(?:" if piece[0] == "(" else piece["syntax"] or rf"(?:{piece[0]}|\z)"
+
+    return rf"(?:{_PIECE.sub(or_the_end, pattern)})\z"

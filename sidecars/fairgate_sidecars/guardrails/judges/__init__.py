@@ -1,0 +1,1 @@
+"""The guardrails that pass a verdict on a whole text."""
