@@ -18,6 +18,7 @@ from fairgate.config.pool_checks import check_pools
 from fairgate.config.request_checks import check_requests
 from fairgate.config.schema import Config, Cost, Discover, Model, Org, Policy, Pool, Team, Upstream
 from fairgate.config.sidecar_checks import check_sidecars
+from fairgate.config.valkey_checks import check_valkey
 from fairgate.config.values import (
     is_host,
     is_host_name,
@@ -65,6 +66,7 @@ def check(config: Config, findings: Findings) -> None:
     _cost_units(config, findings)
     _cache_salt(config, findings)
     _store(config, findings)
+    check_valkey(config, findings)
     _health(config, findings)
     check_requests(config, findings)
     check_vault(config, findings)

@@ -27,6 +27,7 @@ from fairgate.config.schema.exports import Export, Logging
 from fairgate.config.schema.guardrails import Guardrail
 from fairgate.config.schema.mcp import Mcp, McpServer
 from fairgate.config.schema.sidecars import Sidecar
+from fairgate.config.schema.valkey import Valkey as Valkey
 
 
 class Team(Block, frozen=True, kw_only=True):
@@ -211,6 +212,7 @@ class Config(Block, frozen=True, kw_only=True):
     key_rotation: KeyRotation | None = None
     alerts: Alerts | None = None
     store: Store = Store()
+    valkey: Valkey | None = None
     fairshare: FairShare = FairShare()
     limits: Limits = Limits()
     health: Health = Health()

@@ -1,0 +1,200 @@
+"""Connections to Valkey or Redis. Every wait is bounded, and no message holds any part of the URL.
+
+One connection carries many commands at once and keeps their order. That costs far less than a
+pool, and lets a command be sent without waiting for it.
+"""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from fairgate.config import schema
+from fairgate.config.secrets import SecretError, read_secret
+from fairgate.config.valkey_checks import Endpoint, parse_url
+
+RETRY_SECONDS = 1.0
+# A time-out is counted in looks, so that a process which was itself stalled blames nobody.
+_LOOKS = 4
+
+Argument = bytes | str | int | float
+
+
+class ValkeyError(Exception):
+    """Valkey is away, too slow, or refused a command. The command may still have run."""
+
+
+class Connection:
+    """Ends for good at its first fault, which then fails every command."""
+
+    def __init__(self, wire: Any, timeout: float) -> None:
+        # Gets each message of a subscription.
+        self.on_message: Callable[[bytes], None] | None = None
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # and why
+        self._wire = wire
+        self._unsent: list[tuple[Argument, ...]] = []
+        self._wanted = asyncio.Event()
+        self._awaited: deque[Callable[[Any], None] | None] = deque()
+        self._answers = 0
+        self._task = asyncio.create_task(self._run(timeout))
+
+    def send(self, *command: Argument, then: Callable[[Any], None] | None = None) -> None:
+        """`then` is called once, with the answer or with a `ValkeyError`."""
+        if not self.ended.done():
+            self._unsent.append(command)
+            self._awaited.append(then)
+            self._wanted.set()
+        elif then is not None:
+            then(ValkeyError(self.ended.result()))
+
+    async def call(self, *command: Argument) -> Any:
+        future = asyncio.get_running_loop().create_future()
+        self.send(
+            *command, then=lambda answer: None if future.done() else future.set_result(answer)
+        )
+        if isinstance(answer := await future, ValkeyError):
+            raise answer
+        return answer
+
+    def end(self, reason: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(reason)
+            while self._awaited:
+                if then := self._awaited.popleft():
+                    then(ValkeyError(reason))
+
+    async def close(self) -> None:
+        self.end("the connection was closed")
+        await asyncio.wait([self._task])
+
+    async def _run(self, timeout: float) -> None:
+        jobs = [asyncio.create_task(j) for j in (self._write(), self._read(), self._watch(timeout))]
+        try:
+            await asyncio.wait([self.ended, *jobs], return_when=asyncio.FIRST_COMPLETED)
+            for job in jobs:
+                if job.done() and (error := job.exception()):
+                    self.end(_reason(error))
+        finally:
+            self.end("the connection was closed")
+            for job in jobs:
+                job.cancel()
+            await asyncio.gather(*jobs, return_exceptions=True)
+            await self._wire.disconnect(nowait=True)
+
+    async def _write(self) -> None:
+        while await self._wanted.wait() and not self.ended.done():
+            self._wanted.clear()
+            commands, self._unsent = self._unsent, []
+            await self._wire.send_packed_command(self._wire.pack_commands(commands), False)
+
+    async def _read(self) -> None:
+        from redis.exceptions import ResponseError
+
+        while True:
+            try:
+                answer = await self._wire.read_response(disconnect_on_error=False)
+            except ResponseError as error:
+                answer = ValkeyError(_reason(error))
+            if self.ended.done():
+                return
+            self._answers += 1
+            if self.on_message and isinstance(answer, list) and answer[0] == b"message":
+                self.on_message(answer[2])
+            elif then := self._awaited.popleft():
+                then(answer)
+
+    async def _watch(self, timeout: float) -> None:
+        silent = 0
+        while silent < _LOOKS:
+            waiting, answers = bool(self._awaited), self._answers
+            await asyncio.sleep(timeout / _LOOKS)
+            silent = silent + 1 if waiting and answers == self._answers else 0
+        raise TimeoutError
+
+
+class Valkey:
+    def __init__(self, settings: schema.Valkey) -> None:
+        self.settings = settings
+        self._shared: Connection | None = None
+        self._connecting = asyncio.Lock()
+        self._failure = ("", 0.0)  # why the last attempt failed, and until when that stands
+
+    def key(self, name: str) -> str:
+        return f"{self.settings.prefix}:{name}"
+
+    async def call(self, *command: Argument) -> Any:
+        """Connects when it must. After an attempt has failed, it fails at once for a second."""
+        async with self._connecting:
+            if self._shared is None or self._shared.ended.done():
+                if monotonic() < self._failure[1]:
+                    raise ValkeyError(self._failure[0])
+                try:
+                    self._shared = await self.connect()
+                except ValkeyError as error:
+                    self._failure = (str(error), monotonic() + RETRY_SECONDS)
+                    raise
+        return await self._shared.call(*command)
+
+    async def close(self) -> None:
+        if self._shared is not None:
+            await self._shared.close()
+
+    async def connect(self) -> Connection:
+        """A connection of the caller's own. The URL is read anew, so its password can change."""
+        wire = await asyncio.to_thread(self._prepare)
+        try:
+            async with asyncio.timeout(self.settings.timeout):
+                await wire.connect()
+        except BaseException as error:
+            with suppress(Exception):
+                await wire.disconnect(nowait=True)
+            if isinstance(error, Exception):
+                raise ValkeyError(_reason(error)) from None
+            raise
+        return Connection(wire, self.settings.timeout)
+
+    def _prepare(self) -> Any:
+        from redis import asyncio as redis  # slow, and most gateways never need it
+
+        ca_file = self.settings.ca_file
+        try:
+            to: Endpoint = parse_url(read_secret(self.settings.url_file), has_ca_file=bool(ca_file))
+        except (SecretError, ValueError) as error:
+            raise ValkeyError(str(error)) from None
+        options: dict[str, Any] = {
+            **{name: getattr(to, name) for name in ("host", "port", "db", "username", "password")},
+            "protocol": 2,
+            "socket_timeout": None,
+            "socket_keepalive": True,
+        }
+        if not to.tls:
+            return redis.Connection(**options)
+        ca_certs = str(ca_file) if ca_file else None
+        return redis.SSLConnection(ssl_ca_certs=ca_certs, ssl_check_hostname=True, **options)
+
+
+def _reason(error: BaseException) -> str:
+    """Never the library's own text for a connection, which names the host."""
+    from redis import exceptions
+
+    if isinstance(error, exceptions.AuthenticationError):
+        return "the server refused the user or the password"
+    if isinstance(error, exceptions.ResponseError):
+        return f"the server refused a command: {str(error)[:200]}"
+    match error.__context__ if isinstance(error, exceptions.RedisError) else error:
+        case TimeoutError():
+            return "the server does not answer"
+        case socket.gaierror():
+            return "the host name does not resolve"
+        case ssl.SSLError():
+            return "the TLS handshake failed"
+        case OSError(errno=int(number)):
+            return os.strerror(number).lower()
+    if isinstance(error, exceptions.RedisError | OSError):
+        return "the connection was lost"
+    return f"the connection failed ({type(error).__name__})"
