@@ -23,6 +23,7 @@ Type = Literal[
 MASKERS = ("hide_secrets", "pii")
 # These judge what the model is told, so they have no post stage.
 INJECTION_CHECKS = ("injection_patterns", "injection_judge", "prompt_guard")
+WITH_MODEL = ("injection_judge", "llama_guard", "prompt_guard")
 # What each type can report. An `http` guardrail's service names its own.
 CATEGORIES: dict[str, tuple[str, ...]] = {
     "hide_secrets": ("token", "private_key", "password"),

@@ -1,0 +1,97 @@
+"""Calls to guard models and outside services. No error from here quotes a text or an answer."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import httpx
+import msgspec
+from msgspec import Struct
+
+from fairgate.config.schema.base import KIB
+from fairgate.config.schema.guardrails import Guardrail
+from fairgate.contracts.guardrails import Message, Way
+from fairgate.transport.adapter import Transport, fetch
+from fairgate.transport.origin import Origin
+from fairgate.wire.errors import ApiError
+
+MAX_ANSWER_BYTES = 64 * KIB
+MAX_ORIGINS = 256
+CONNECT_SECONDS = 5.0
+
+T = TypeVar("T")
+
+
+class GuardFailed(ApiError):
+    """`answered` is the status that the guard gave, if that was the trouble."""
+
+    def __init__(self, reason: str, answered: int = 0) -> None:
+        super().__init__(502, "guard_failed", f"The guard gave no verdict: {reason}.")
+        self.answered = answered
+
+
+class _Said(Struct):
+    content: str
+
+
+class _Choice(Struct):
+    message: _Said
+
+
+class _Completion(Struct):
+    choices: tuple[_Choice]
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._origins: dict[tuple[str, bytes, Path | None], Origin] = {}
+
+    async def post(
+        self, url: str, token: str | None, body: object, shape: type[T], ca_file: Path | None
+    ) -> T:
+        headers = {"content-type": "application/json"}
+        if token is not None:
+            headers["authorization"] = f"Bearer {token}"
+        try:
+            request = httpx.Request("POST", url, headers=headers, content=msgspec.json.encode(body))
+            transport = Transport(self._origin(request.url, ca_file))
+            status, answer = await fetch(transport, request, MAX_ANSWER_BYTES)
+        except (httpx.TransportError, httpx.InvalidURL, OSError) as error:
+            raise GuardFailed(str(error)) from None
+        if status != 200:
+            raise GuardFailed(f"it answered with status {status}", status)
+        return parse(answer, shape)
+
+    def close(self) -> None:
+        while self._origins:
+            self._origins.popitem()[1].close()
+
+    def _origin(self, url: httpx.URL, ca_file: Path | None) -> Origin:
+        key = url.scheme, url.netloc, ca_file
+        if key not in self._origins:
+            if len(self._origins) >= MAX_ORIGINS:
+                self.close()
+            self._origins[key] = Origin(str(url), connect_timeout=CONNECT_SECONDS, ca_file=ca_file)
+        return self._origins[key]
+
+
+class GuardModel:
+    """A guardrail's model, reached as a client of the gateway."""
+
+    def __init__(self, calls: Calls, guardrail: Guardrail, way: Way) -> None:
+        self._calls, self._guardrail, self._way = calls, guardrail, way
+
+    async def post(self, path: str, shape: type[T], **fields: object) -> T:
+        url, body = self._way.url.rstrip("/") + path, {"model": self._guardrail.model, **fields}
+        return await self._calls.post(url, self._way.ticket, body, shape, self._guardrail.ca_file)
+
+    async def chat(self, messages: list[Message], **fields: object) -> str:
+        path = "/v1/chat/completions"
+        answer = await self.post(path, _Completion, messages=messages, temperature=0, **fields)
+        return answer.choices[0].message.content
+
+
+def parse(answer: bytes | str, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(answer, type=shape)
+    except (ValueError, RecursionError):
+        raise GuardFailed("its answer is malformed") from None
