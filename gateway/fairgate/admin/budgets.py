@@ -62,6 +62,7 @@ async def _require_setter(db: Database, call: AdminCall, kind: Kind, name: str) 
     if scope is None:
         call.require(EVERYWHERE)
         raise missing(kind, name, "name")
+    call.concerns(scope)
     call.require({"org": EVERYWHERE, "team": Scope(scope.org)}.get(kind, scope))
 
 

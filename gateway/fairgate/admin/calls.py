@@ -1,6 +1,6 @@
 """One principal's call of one route, and the checks that its handler makes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from fairgate.tenancy.access import EVERYWHERE, Permission, Principal, Reach, Scope
@@ -21,6 +21,8 @@ class AdminCall:
 
     principal: Principal
     needs: Permission
+    # The first that has an organisation decides whose admins see the request's audit entry.
+    scopes: list[Scope] = field(default_factory=list)
 
     @property
     def actor(self) -> str:
@@ -33,7 +35,12 @@ class AdminCall:
     def may(self, scope: Scope, needs: Permission | None = None) -> bool:
         return self.principal.may(needs or self.needs, scope)
 
+    def concerns(self, scope: Scope) -> None:
+        """Needed only where the scope that is required is wider than the one that changes."""
+        self.scopes.append(scope)
+
     def require(self, scope: Scope, needs: Permission | None = None) -> None:
+        self.concerns(scope)
         if not self.may(scope, needs):
             raise forbidden(needs or self.needs)
 

@@ -38,6 +38,7 @@ class Route:
     body: type[Struct] | None
     query: type[Struct]
     answer: Document
+    audited: bool
 
     @property
     def parts(self) -> list[str]:
@@ -58,6 +59,7 @@ def declare(
     scoped: bool,
     status: int,
     answer: Document | None,
+    audited: bool | None,
     handler: Handler,
 ) -> Route:
     method, path = line.split()
@@ -66,4 +68,5 @@ def declare(
     if body is not None and not body.__struct_config__.forbid_unknown_fields:
         raise TypeError(f"the body of {line} must forbid unknown fields")
     answer = answer or Document(hints["return"])
-    return Route(method, path, needs, scoped, status, handler, body, query, answer)
+    audited = method != "GET" if audited is None else audited
+    return Route(method, path, needs, scoped, status, handler, body, query, answer, audited)

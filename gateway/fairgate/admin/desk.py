@@ -13,6 +13,8 @@ from sanic import HTTPResponse, Request
 from fairgate.admin.calls import AdminCall, forbidden
 from fairgate.admin.declarations import Document, Handler, NoQuery, Route, declare
 from fairgate.admin.inputs import body_of, query_of
+from fairgate.admin.recording import CLIENT_LEFT, Recorder, Visit
+from fairgate.audit.changes import cause
 from fairgate.store import Database, StoreError
 from fairgate.tenancy.access import EVERYWHERE, Permission
 from fairgate.tenancy.authenticator import Authenticator
@@ -30,9 +32,13 @@ log = logging.getLogger("fairgate")
 
 
 class Desk:
-    def __init__(self, app: App, db: Database, authenticator: Authenticator) -> None:
+    def __init__(
+        self, app: App, db: Database, authenticator: Authenticator, recorder: Recorder
+    ) -> None:
         self.routes: list[Route] = []
         self._app = app
+        self._db = db
+        self._recorder = recorder
         self._find_principal = partial(find_principal, db)
         self._authenticator = authenticator
 
@@ -44,6 +50,7 @@ class Desk:
         scoped: bool = False,
         status: int = 200,
         answer: Document | None = None,
+        audited: bool | None = None,
     ) -> Callable[[Handler], Handler]:
         """Declares a route such as "DELETE /admin/keys/{key_id}".
 
@@ -53,10 +60,12 @@ class Desk:
 
         The caller must hold `needs` everywhere, which only proxy roles do. With `scoped`, it is
         for the handler to check the scope, or to filter by `call.reach`.
+
+        Every request but a GET gets an audit entry, unless `audited` says otherwise.
         """
 
         def register(handler: Handler) -> Handler:
-            route = declare(line, needs, scoped, status, answer, handler)
+            route = declare(line, needs, scoped, status, answer, audited, handler)
             self.routes.append(route)
 
             async def serve(request: Request, **parts: str) -> HTTPResponse:
@@ -69,48 +78,81 @@ class Desk:
                 name=handler.__name__,
                 ctx_permission=needs,
             )(serve)
+            if route.audited:
+                names = [self._app.generate_name(handler.__name__)]
+                turned_away = partial(self._turned_away, route)
+                self._app.register_named_middleware(turned_away, names, "response")
             return handler
 
         return register
 
     async def _serve(self, route: Route, request: Request, parts: dict[str, str]) -> HTTPResponse:
-        request_id = request.headers.getone("x-request-id", "")
-        if not _PLAIN_ID.fullmatch(request_id):
-            request_id = new_request_id()
+        visit = request.ctx.visit = _visit(route, request, parts)
+        status, code = CLIENT_LEFT, "client_left"
         try:
-            response = await self._answer(route, request, parts)
+            response = await self._answer(visit, request)
+            status, code = response.status, ""
         except Exception as failure:
             error = _as_refusal(failure)
+            status, code = error.status, error.code
             leave_body_unsent(request)
-            response = document(error.body(request_id), "application/json", error.status)
+            response = document(error.body(visit.request_id), "application/json", error.status)
             response.headers.update(error.headers)
-        response.headers.update(request_id_headers(request_id))
+        finally:
+            if route.audited:
+                await _to_the_end(self._recorder.finish(visit, status, code))
+        response.headers.update(request_id_headers(visit.request_id))
         return response
 
-    async def _answer(self, route: Route, request: Request, parts: dict[str, str]) -> HTTPResponse:
-        call = await self._admit(route, request)
-        inputs: dict[str, object] = {name: unquote(text) for name, text in parts.items()}
+    async def _turned_away(self, route: Route, request: Request, response: HTTPResponse) -> None:
+        """A request from the wrong network is refused before it gets to `_serve`."""
+        if not hasattr(request.ctx, "visit"):
+            visit = _visit(route, request, request.match_info)
+            visit.request_id = response.headers.get("x-request-id", visit.request_id)
+            await self._recorder.finish(visit, response.status, "forbidden_network")
+
+    async def _answer(self, visit: Visit, request: Request) -> HTTPResponse:
+        route, inputs = visit.route, visit.inputs
+        call = await self._admit(visit, request)
         query = query_of(request, route.query)
         if route.query is not NoQuery:
             inputs["query"] = query
         if route.body is not None:
             inputs["body"] = await body_of(request, route.body)
             # A body can be held back for a minute, and the caller's rights may have ended since.
-            call = await self._admit(route, request)
-        work = asyncio.wait_for(route.handler(call, **inputs), MAX_SECONDS)
-        answer = await (work if route.method == "GET" else _to_the_end(work))
+            call = await self._admit(visit, request)
+        if route.audited:
+            answer = await _to_the_end(self._handle_audited(visit, call))
+        else:
+            answer = await asyncio.wait_for(route.handler(call, **inputs), MAX_SECONDS)
         return answer if isinstance(answer, HTTPResponse) else json_response(answer, route.status)
 
-    async def _admit(self, route: Route, request: Request) -> AdminCall:
+    async def _handle_audited(self, visit: Visit, call: AdminCall) -> object:
+        """Runs as a task of its own, so the cause ends with it."""
+        await visit.wording.look_up_users(self._db)
+        visit.wording.accept(True)  # as it will be, if a change is made
+        cause.set(visit.cause)
+        return await asyncio.wait_for(visit.route.handler(call, **visit.inputs), MAX_SECONDS)
+
+    async def _admit(self, visit: Visit, request: Request) -> AdminCall:
+        route = visit.route
         principal = await self._authenticator.authenticate_admin(
-            credential(request), client_address(request), self._find_principal
+            credential(request), visit.address, self._find_principal
         )
-        call = AdminCall(principal, route.needs)
+        call = visit.call = AdminCall(principal, route.needs)
         if not route.scoped:
             call.require(EVERYWHERE)
         elif route.method != "GET" and not principal.may_somewhere(route.needs):
             raise forbidden(route.needs)
         return call
+
+
+def _visit(route: Route, request: Request, parts: dict[str, str]) -> Visit:
+    request_id = request.headers.getone("x-request-id", "")
+    if not _PLAIN_ID.fullmatch(request_id):
+        request_id = new_request_id()
+    inputs = {name: unquote(text) for name, text in parts.items()}
+    return Visit(route, request_id, client_address(request), inputs)
 
 
 async def _to_the_end(work: Coroutine[Any, Any, object]) -> object:

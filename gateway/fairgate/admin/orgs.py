@@ -10,7 +10,7 @@ from fairgate.admin.calls import AdminCall
 from fairgate.admin.desk import Desk
 from fairgate.admin.paging import Page
 from fairgate.tenancy import orgs
-from fairgate.tenancy.access import Permission
+from fairgate.tenancy.access import Permission, Scope
 
 
 class NewOrg(Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,10 +47,12 @@ def add_org_routes(desk: Desk, backend: Backend) -> None:
     @desk.route("POST /admin/orgs", Permission.WRITE_ORGS, status=201)
     async def create_org(call: AdminCall, body: NewOrg) -> Org:
         """Creates an organisation, or enables a disabled one."""
+        call.concerns(Scope(body.name))
         return with_share(await orgs.create_org(backend.db, call.actor, body.name))
 
     @desk.route("DELETE /admin/orgs/{org}", Permission.WRITE_ORGS)
     async def disable_org(call: AdminCall, org: str) -> Org:
         """Disables an organisation with its teams and projects, and revokes its keys."""
+        call.concerns(Scope(org))
         with backend.authenticator.changing(lambda caller: caller.org == org):
             return with_share(await orgs.disable_org(backend.db, call.actor, org))

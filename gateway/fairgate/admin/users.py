@@ -1,5 +1,7 @@
 """Users and their admin tokens."""
 
+from typing import ClassVar
+
 from msgspec import Struct, structs
 
 from fairgate.admin.backend import Backend
@@ -15,6 +17,8 @@ from fairgate.tenancy.users import User
 
 
 class NewUser(Struct, frozen=True, forbid_unknown_fields=True):
+    personal: ClassVar = ("name",)
+
     name: str
 
 
@@ -24,6 +28,8 @@ class UserPage(Struct):
 
 
 class NewToken(Struct, frozen=True, forbid_unknown_fields=True):
+    personal: ClassVar = ("name",)
+
     name: str = ""
 
 

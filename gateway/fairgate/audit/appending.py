@@ -1,5 +1,6 @@
 """Adds entries to the chain, inside a transaction."""
 
+import re
 import secrets
 from collections.abc import Sequence
 from hashlib import sha256
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from fairgate.audit.chain import ORIGIN, Entry, entry_hash
-from fairgate.audit.events import Event
+from fairgate.audit.events import WITHHELD, Event
 from fairgate.store import Session, Table
 
 MAX_FIELD_CHARS = 1024
@@ -22,6 +23,8 @@ ENTRIES = Table(
 HEAD = "SELECT seq, hash FROM audit_entries ORDER BY seq DESC LIMIT 1"
 
 _JSON = msgspec.json.Encoder(decimal_format="number")
+# A key or a token is a valid name and a valid request id, so one can turn up anywhere.
+_SECRET = re.compile(r"fga?-[A-Za-z0-9_-]{43}")
 
 
 class Draft(Struct):
@@ -78,7 +81,7 @@ async def _address_ids(
 def _storable(text: str) -> str:
     if not text.isascii():
         text = text.encode(errors="backslashreplace").decode()
-    return text.replace("\0", "\\x00")[:MAX_FIELD_CHARS]
+    return _without_secrets(text).replace("\0", "\\x00")[:MAX_FIELD_CHARS]
 
 
 def _detail(value: object) -> str:
@@ -89,4 +92,8 @@ def _detail(value: object) -> str:
     if len(raw) > MAX_DETAIL_BYTES:
         digest = sha256(raw).hexdigest()
         raw = _JSON.encode({"omitted": "too large", "bytes": len(raw), "sha256": digest})
-    return raw.decode()
+    return _without_secrets(raw.decode())
+
+
+def _without_secrets(text: str) -> str:
+    return _SECRET.sub(WITHHELD, text) if "fg" in text else text

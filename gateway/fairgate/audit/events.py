@@ -6,8 +6,8 @@ from msgspec import Struct
 
 Kind = Literal["admin", "auth", "scim", "system", "guardrail", "tool"]
 
-# The actor of what the gateway does by itself.
-GATEWAY = "gateway"
+# Stands where an entry must not hold the real value.
+WITHHELD = "[withheld]"
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -27,3 +27,8 @@ class Event(Struct, frozen=True, kw_only=True):
     address: str = ""
     status: int = 0
     detail: object = None  # anything that JSON can hold
+
+
+def own_event(action: str, detail: object = None) -> Event:
+    """Something that the gateway did by itself."""
+    return Event(kind="system", action=action, actor="gateway", detail=detail)

@@ -19,7 +19,7 @@ _EQUAL = ("kind", "target", "org", "team", "request_id", "status")
 
 
 class Filter(Struct, frozen=True, kw_only=True):
-    from_: Annotated[int, Meta(ge=0, lt=2**63)] | None = field(name="from", default=None)
+    from_: Annotated[int, Meta(ge=0, le=2**62)] | None = field(name="from", default=None)
     limit: Annotated[int, Meta(ge=1, le=200)] = 50
     order: Literal["asc", "desc"] = "asc"
     kind: Kind | None = None

@@ -46,6 +46,13 @@ class AuditLog:
             self._notes.append(draft(event))
             self._wake()
 
+    async def append_or_note(self, event: Event) -> None:
+        """For what has happened whether or not it can be recorded now."""
+        try:
+            await self.append(event)
+        except StoreError:
+            self.note(event)
+
     async def close(self) -> None:
         """Gives what waits one commit's time."""
         if self._writer is not None:

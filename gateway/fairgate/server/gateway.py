@@ -13,13 +13,13 @@ from fairgate.accounting.retention import prune_usage
 from fairgate.accounting.shares import load_share_usage
 from fairgate.admin.backend import Backend
 from fairgate.admin.desk import Desk
+from fairgate.admin.recording import Recorder
 from fairgate.admin.routes import add_admin_routes
 from fairgate.admission.local import LocalAdmission
 from fairgate.alerts.courier import Courier
 from fairgate.audit.log import AuditLog
 from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.config.schema import Config
-from fairgate.config.secrets import forget_cached_secrets
 from fairgate.inference.pipeline import Pipeline
 from fairgate.inference.routes import add_inference_routes
 from fairgate.inference.usage import OwnUsage
@@ -30,6 +30,7 @@ from fairgate.server.core import Core
 from fairgate.server.exporting import add_exports
 from fairgate.server.guarding import add_guardrails
 from fairgate.server.live import Live
+from fairgate.server.reloading import Reloader
 from fairgate.server.secrets import Secrets, read_secrets
 from fairgate.server.tasks import Tasks
 from fairgate.server.tooling import add_tools
@@ -59,7 +60,6 @@ class Gateway:
         self._audit = AuditLog(db)
         self._tasks = Tasks()
         self._metrics = Metrics()
-        self._reloads = self._metrics.counter("reloads_total", "Reloads asked for.", "outcome")
         self._authenticator = Authenticator(self.keys, **_authentication(config, secrets))
         journal_dir = None if config.store.kind == "memory" else config.state_dir / "journal"
         half_life = config.fairshare.half_life
@@ -88,25 +88,7 @@ class Gateway:
 
     def reload_on(self, asked: asyncio.Event, load: Callable[[], Config]) -> None:
         """`load` may block. If anything is wrong, the old configuration stays."""
-        self._tasks.run("reloading", self._reload(asked, load))
-
-    async def _reload(self, asked: asyncio.Event, load: Callable[[], Config]) -> None:
-        while await asked.wait():
-            asked.clear()
-            try:
-                forget_cached_secrets()
-                config = await asyncio.to_thread(load)
-                secrets = await asyncio.to_thread(read_secrets, config)
-                with self._authenticator.changing(lambda _: True):  # a team may change its org
-                    await ensure_tenants(self._db, config.org)
-                await self._live.reload(config, secrets)
-            except Exception as error:  # no fault of a reload may end the ones to come
-                self._reloads[("failed",)] += 1
-                log.error("reload failed, and the running configuration stays:\n%s", error)
-            else:
-                self._budgets.attend()
-                self._reloads[("ok",)] += 1
-                log.info("configuration reloaded")
+        self._tasks.run("reloading", self._reloader.run(asked, load))
 
     async def serve(self, listener: Listener, stack: AsyncExitStack) -> None:
         stack.push_async_callback(self._audit.close)
@@ -121,6 +103,7 @@ class Gateway:
         self._admission.restore(await load_share_usage(self._db, half_life=half_life, now=time()))
         await self._budgets.refresh()
         core = self._assemble(stack)
+        self._reloader = Reloader(core)
         await self._live.start()
         for add in (add_exports, add_audit, add_guardrails, add_tools):
             await add(core)
@@ -136,7 +119,9 @@ class Gateway:
         add_inference_routes(app, self._pipeline, lambda: live.site.catalog, usage, authenticator)
         parts = (self._db, self._ledger, self._admission, authenticator, self.keys)
         backend = Backend(lambda: self.config, *parts, self._budgets, live)
-        desk = Desk(app, self._db, authenticator)
+        recorder = Recorder(self._db, self._audit)
+        stack.callback(recorder.end_window)
+        desk = Desk(app, self._db, authenticator, recorder)
         add_admin_routes(desk, backend)
         monitoring.add_monitoring_routes(app, self._metrics, self._trouble)
         monitoring.sample_pools(self._metrics, self._admission)

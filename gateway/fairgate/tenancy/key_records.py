@@ -4,6 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct, structs
 
+from fairgate.audit.events import WITHHELD
 from fairgate.store.database import Row
 from fairgate.tenancy.access import Scope
 from fairgate.tenancy.fields import duration_text, missing
@@ -56,8 +57,8 @@ class Key(Struct, frozen=True, rename={"class_": "class"}):
         return Scope(self.org, self.team, self.owner_id)
 
     def for_the_log(self) -> "Key":
-        """A change names people by id only."""
-        return structs.replace(self, owner=None)
+        """A change names people by id only, and a label often names one."""
+        return structs.replace(self, owner=None, name=self.name and WITHHELD)
 
 
 async def find_key(source: Source, key_id: str) -> Key | None:

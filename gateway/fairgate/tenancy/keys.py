@@ -1,7 +1,7 @@
 """Virtual keys: creating, listing and revoking them."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -29,6 +29,8 @@ _END_OF_CALENDAR = datetime(9999, 12, 31, 23, 59, 59, 999_999, tzinfo=UTC)
 
 class NewKey(Struct, frozen=True, forbid_unknown_fields=True, rename={"class_": "class"}):
     """A limit of zero is none. `owner` is a user's name."""
+
+    personal: ClassVar = ("name", "owner")  # kept out of the audit log
 
     team: str
     name: str = ""

@@ -10,10 +10,12 @@ be in Vault, so it keeps working until a later rotation replaces it.
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from msgspec import Struct
 
-from fairgate.audit.changes import change
+from fairgate.audit.changes import Change, change
 from fairgate.config.local_secrets import SecretError
 from fairgate.config.schema import Config, KeyRotation, Vault
 from fairgate.config.vault import write_field
@@ -22,6 +24,7 @@ from fairgate.store import Database
 from fairgate.tenancy import key_secrets
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.credentials import new_secret, prefix_of
+from fairgate.tenancy.key_records import get_key
 from fairgate.tenancy.rows import now_ms
 from fairgate.tenancy.schedules import target_field
 
@@ -67,9 +70,17 @@ async def rotate_due_keys(db: Database, authenticator: Authenticator, config: Co
             await _finish(db, authenticator, delivery)
 
 
+@asynccontextmanager
+async def _change(db: Database, action: str, key_id: str) -> AsyncIterator[Change]:
+    async with change(db, actor=ACTOR, action=action, target=key_id) as made:
+        key = await get_key(made.session, key_id)
+        made.org, made.team = key.org, key.team
+        yield made
+
+
 async def _claim(db: Database, key_id: str) -> _Delivery | None:
     """None if another process has been quicker."""
-    async with change(db, actor=ACTOR, action="key.rotation_started", target=key_id) as made:
+    async with _change(db, "key.rotation_started", key_id) as made:
         rows = await made.session.fetch(
             f"SELECT k.team, r.target, r.grace_ms {_DUE} AND r.key_id = $2", now_ms(), key_id
         )
@@ -93,7 +104,7 @@ async def _write(delivery: _Delivery, vault: Vault, settings: KeyRotation) -> No
 
 async def _give_up(db: Database, delivery: _Delivery, error: SecretError) -> None:
     key_id = delivery.key_id
-    async with change(db, actor=ACTOR, action="key.rotation_failed", target=key_id) as made:
+    async with _change(db, "key.rotation_failed", key_id) as made:
         if not isinstance(error, VaultUnavailable):
             await key_secrets.withdraw_secret(made.session, delivery.secret)
         await made.session.execute(_CLAIM_UNTIL, now_ms(), key_id)
@@ -103,7 +114,7 @@ async def _give_up(db: Database, delivery: _Delivery, error: SecretError) -> Non
 async def _finish(db: Database, authenticator: Authenticator, delivery: _Delivery) -> None:
     key_id, secret, target = delivery.key_id, delivery.secret, delivery.target
     with authenticator.changing(lambda caller: caller.key_id == key_id):
-        async with change(db, actor=ACTOR, action="key.rotated", target=key_id) as made:
+        async with _change(db, "key.rotated", key_id) as made:
             session = made.session
             await session.execute(_CLAIM_UNTIL, now_ms(), key_id)
             # Whichever key has the target now is due, unless this turns out to be its secret.

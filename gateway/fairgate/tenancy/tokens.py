@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec import Struct, structs
 
 from fairgate.audit.changes import change
+from fairgate.audit.events import WITHHELD
 from fairgate.store import Database
 from fairgate.store.database import Row
 from fairgate.tenancy.access import Principal
@@ -27,6 +28,9 @@ class Token(Struct, frozen=True):
     prefix: str
     created_at: datetime
     revoked_at: datetime | None
+
+    def for_the_log(self) -> "Token":
+        return structs.replace(self, name=self.name and WITHHELD)
 
 
 async def find_principal(db: Database, digest: bytes) -> Principal | None:
@@ -63,7 +67,8 @@ async def create_token(db: Database, actor: str, user: User, name: str) -> tuple
             *row,
             digest_of(secret).hex(),
         )
-        made.after = token = _token((*row, None))
+        token = _token((*row, None))
+        made.after = token.for_the_log()
     return token, secret
 
 
@@ -73,14 +78,15 @@ async def revoke_token(db: Database, actor: str, user: User, token_id: str) -> T
         row = await find_row(made.session, query, token_id, user.id)
         if row is None:
             raise missing("token", token_id)
-        made.before = token = _token(row)
+        token = _token(row)
+        made.before = token.for_the_log()
         if token.revoked_at is None:
             now = now_ms()
             await made.session.execute(
                 "UPDATE admin_tokens SET revoked_ms = $1 WHERE id = $2", now, token_id
             )
             token = structs.replace(token, revoked_at=moment(now))
-        made.after = token
+        made.after = token.for_the_log()
     return token
 
 

@@ -32,6 +32,13 @@ class User(Struct, frozen=True):
     disabled_at: datetime | None
 
 
+async def names_within(db: Database, ids: Collection[str], reach: Reach | None) -> dict[str, str]:
+    """For a few ids. Those of users who are out of reach are left out."""
+    where = _visible(reach)
+    where.add(where.among("u.id", ids))
+    return {row[0]: row[1] for row in await db.fetch(f"{_SELECT} WHERE {where}", *where.args)}
+
+
 async def names_of(db: Database, ids: Collection[str]) -> dict[str, str]:
     """Unknown ids are left out."""
     rows = await rows_among(db, "SELECT id, name FROM users", "id", ids)
