@@ -7,7 +7,9 @@ from fairgate.cli.calibrate import calibrate
 from fairgate.cli.configuration import check_config, init
 from fairgate.cli.demo import demo
 from fairgate.cli.doctor import doctor
+from fairgate.cli.eval import evaluate
 from fairgate.cli.export import export
+from fairgate.cli.guard import guard
 from fairgate.cli.serve import serve
 from fairgate.cli.sidecar import sidecar
 from fairgate.cli.simulate import simulate
@@ -36,6 +38,8 @@ for command in (
     statement,
     vllm_plugin,
     sidecar,
+    guard,
+    evaluate,
     *ADMIN_COMMANDS,
 ):
     main.add_command(command)
