@@ -3,7 +3,10 @@
 import asyncio
 import logging
 import os
+import signal
 import sys
+import threading
+import time
 
 import msgspec
 
@@ -12,6 +15,7 @@ from fairgate.config.secrets import SecretError
 from fairgate.config.transfer import config_from_json
 from fairgate.contracts.supervision import Orders, Report
 from fairgate.objects import BucketError
+from fairgate.sidecars.child import STOP_SECONDS
 from fairgate.telemetry.logs import configure_logging
 from fairgate.web.process import run_until_signalled
 from fairgate_sidecars.host import Host
@@ -78,6 +82,15 @@ async def _main(stop: asyncio.Event) -> None:
         parent.report_failure(error)
 
 
+def _outlive_briefly(parent: int) -> None:
+    """For a child that is stuck, and so does not act on the end of its input."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    signal.alarm(int(STOP_SECONDS))  # unhandled, it ends the process
+
+
 if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # reloads come from the gateway
+    threading.Thread(target=_outlive_briefly, args=(os.getppid(),), daemon=True).start()
     configure_logging()
     run_until_signalled(_main)

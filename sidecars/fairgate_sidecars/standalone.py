@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from fairgate.config.schema import Address, Config, SecretRef, Tls
-from fairgate.config.secrets import SecretError, read_secret
+from fairgate.config.secrets import SecretError, forget_cached_secrets, read_secret
 from fairgate.telemetry.logs import configure_logging
 from fairgate.web.process import on_hangup, run_until_signalled
 from fairgate_sidecars.host import Host
@@ -26,10 +26,12 @@ def run(
             asked.clear()
             try:
                 config = await asyncio.to_thread(load_again)
+                forget_cached_secrets()
+                token = await asyncio.to_thread(read_secret, _token_of(name, config))
                 await host.reload(config)
-                host.token = await asyncio.to_thread(read_secret, _token_of(name, config))
+                host.token = token
             except Exception as error:  # no fault of a reload may end the ones to come
-                log.error("reload failed:\n%s", error)
+                log.error("reload failed, and the running configuration stays:\n%s", error)
             else:
                 log.info("configuration reloaded")
 

@@ -38,11 +38,12 @@ def sidecar(
     instance: int,
 ) -> None:
     """Run a sidecar on its own, for a gateway whose sidecar block has urls. SIGHUP reloads."""
-    from fairgate.cli.running import explain_failures
     from fairgate.config.load import load_config
     from fairgate.config.schema import Tls
+    from fairgate.config.secrets import SecretError
     from fairgate.config.sidecar_checks import missing_extra
     from fairgate.config.values import is_loopback
+    from fairgate.objects import BucketError
 
     if bool(cert_file) != bool(key_file):
         raise click.UsageError("--cert-file and --key-file go together.")
@@ -55,7 +56,7 @@ def sidecar(
     config = load_or_exit(path, check_secrets=False)
     # By name: this is a process's entry point, and nothing in the gateway may import a sidecar.
     run = import_module("fairgate_sidecars.standalone").run
-    with explain_failures():
+    try:
         run(
             name,
             config,
@@ -64,3 +65,5 @@ def sidecar(
             tls,
             instance,
         )
+    except (BucketError, SecretError, OSError, ValueError) as error:
+        raise click.ClickException(str(error)) from None

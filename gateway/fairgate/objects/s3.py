@@ -54,6 +54,12 @@ async def open_s3(
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
+    if ca_file is not None:
+        try:
+            ssl.create_default_context(cafile=ca_file)
+        except OSError:
+            message = f"{ca_file} cannot be read, or holds no certificate in PEM format"
+            raise BucketError(message, lasting=True) from None
     access, secret = keys or (None, None)
     async with AsyncExitStack() as stack:
         with _explained(f"s3://{name}"):

@@ -63,7 +63,7 @@ class SidecarClient:
                     try:
                         return await instance.request(path, body, on_data, MAX_ANSWER_BYTES)
                     except SidecarError as error:
-                        if error.status or (error.sent and start_over is None):
+                        if error.sent and (error.status or start_over is None):
                             raise
                         failure = error
                         if start_over is not None:

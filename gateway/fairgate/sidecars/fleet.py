@@ -111,7 +111,7 @@ async def _check(instance: Instance) -> None:
     try:
         async with asyncio.timeout(CHECK_SECONDS):
             await instance.request("/healthz", None, lambda _: None, MAX_ERROR_BYTES)
-    except (SidecarError, TimeoutError):
-        instance.healthy = False
+    except (SidecarError, TimeoutError) as error:
+        instance.set_trouble(str(error) or f"no answer within {CHECK_SECONDS:g} s")
     else:
-        instance.healthy = True
+        instance.set_trouble(None)

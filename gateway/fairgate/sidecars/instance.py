@@ -1,6 +1,7 @@
 """One running sidecar process, as its clients see it."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from fairgate.transport.origin import Origin
 CONNECT_SECONDS = 2.0
 MAX_ERROR_BYTES = 64 * 1024
 
+log = logging.getLogger("fairgate")
+
 
 class SidecarError(Exception):
-    """`sent` is false only if the sidecar has certainly not seen the call.
+    """`sent` is false only if the sidecar has certainly not acted on the call.
 
     `status` and `code` are those of its refusal; without an answer they are 0 and "unavailable".
     """
@@ -34,6 +37,7 @@ class Instance:
         self.token = token
         self.healthy = True
         self.in_flight = 0
+        self._refused_token: str | None = None
         self._origin = Origin(url, connect_timeout=CONNECT_SECONDS, ca_file=ca_file)
         self._prefix = "".join(url.partition("//")[2].partition("/")[1:]).encode()
 
@@ -54,11 +58,25 @@ class Instance:
         try:
             await answer.done
         except TransportError as error:
-            self.healthy = False
+            self.set_trouble(str(error))
             raise SidecarError(str(error), sent=exchange.sent) from None
+        except SidecarError as error:
+            if error.status == 401:
+                error.sent = False
+                if self._refused_token != self.token:
+                    self._refused_token = self.token
+                    log.error("the sidecar at %s refuses the token in token_file", self.url)
+            raise
         finally:
             self.in_flight -= 1
             exchange.abort()
+
+    def set_trouble(self, trouble: str | None) -> None:
+        if trouble is not None and self.healthy:
+            log.warning("the sidecar at %s is down: %s", self.url, trouble)
+        elif trouble is None and not self.healthy:
+            log.info("the sidecar at %s answers again", self.url)
+        self.healthy = trouble is None
 
     def close(self) -> None:
         self._origin.close()

@@ -29,7 +29,7 @@ class Destination:
             if await self._bucket.create(key, body, self._lock() if lock else None):
                 return True
             if (first := await first_version(self._bucket, key)) is None:
-                raise BucketError(f"{key} is taken, but not listed as an object")
+                raise BucketError(f"{key} is taken, but not listed as an object", lasting=True)
         if first.size != len(body) or await self._bucket.read(first, len(body)) != body:
             return False
         if lock and (terms := self._lock()) and not await self._bucket.retained_until(first):
