@@ -1,0 +1,53 @@
+"""Running a check that may never end.
+
+It runs in a fork that the kernel ends. A signal handler would not do: `re` can scan a long answer
+for half a minute between two looks at it, and a circular schema makes jsonschema's Rust panic.
+"""
+
+import json
+import os
+import signal
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+CHECK_SECONDS = 1.0
+
+Checking = Callable[[], Iterable[str]]
+
+
+class Uncheckable(Exception):
+    """The fault is the expectation's, so the answer has neither passed nor failed."""
+
+
+def bounded(field: str, check: Checking) -> list[str]:
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        _report(check, writing)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        sent = pipe.read()
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status == -signal.SIGPROF:
+        raise Uncheckable(f"{field} took over {CHECK_SECONDS:g} s on this answer; simplify it")
+    found: list[str] | str = "its process died" if status else json.loads(sent)
+    if isinstance(found, str):
+        raise Uncheckable(f"{field} cannot be applied to this answer: {found}")
+    return found
+
+
+def _report(check: Checking, pipe: int) -> NoReturn:
+    try:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, CHECK_SECONDS)  # CPU time, so load cannot trip it
+        found: list[str] | str
+        try:
+            found = list(check())
+        except BaseException as error:  # a panic is no Exception
+            circular = "RecursionError" in repr(error)
+            found = "it refers to itself without end" if circular else repr(error)
+        with os.fdopen(pipe, "w") as file:
+            json.dump(found, file)
+        os._exit(0)
+    finally:
+        os._exit(1)
