@@ -19,6 +19,7 @@ from click.testing import CliRunner
 
 from fairgate.cli import main
 from fairgate.cli.admin import COMMANDS, client, local
+from fairgate.cli.whereabouts import noted
 from fairgate.config.schema import Address
 from tests.e2e.admin.office import open_office, unique, vault_blocks
 from tests.support.processes import FAIRGATE, MASTER_KEY, model_block, write_config
@@ -335,9 +336,11 @@ def test_local_defaults(cli, office, tmp_path, monkeypatch):
     monkeypatch.setattr(local, "DEFAULT_LISTEN", Address("127.0.0.1", office.gateway.port))
     Path(".fairgate").mkdir()
     Path(".fairgate/master.key").write_text(MASTER_KEY)
-    assert "master" in run("whoami").stdout
-    Path(".fairgate").rename("state")
-    assert "master" in run("whoami --state-dir state").stdout
+    assert "No gateway is running" in run("whoami").stderr  # whatever has the usual port
+    with noted(Path(".fairgate"), cli.url, None):
+        assert "master" in run("whoami").stdout
+        Path(".fairgate").rename("state")
+        assert "master" in run("whoami --state-dir state").stdout
 
     configure(tmp_path / "site", f":{office.gateway.port}")
     assert "master" in run("whoami -c site/gateway.hcl").stdout
@@ -359,14 +362,25 @@ def test_the_master_key_goes_only_to_its_own_gateway(office, fake, tmp_path):
 
     Path(".fairgate").mkdir()
     Path(".fairgate/master.key").write_text(MASTER_KEY)
-    assert refused(f"--url {fake.url}")
-    configure(tmp_path, f"127.0.0.1:{office.gateway.port}")
-    for options in ("", "-c gateway.hcl", "--state-dir .fairgate"):
-        assert refused(f"{options} --url {fake.url}")
-        assert refused(options, fake.url)
-    assert refused(f"-c {office.gateway.config}")  # on port 0
+    with noted(Path(".fairgate"), office.gateway.url, None):
+        assert refused(f"--url {fake.url}")
+        configure(tmp_path, f"127.0.0.1:{office.gateway.port}")
+        for options in ("", "-c gateway.hcl", "--state-dir .fairgate"):
+            assert refused(f"{options} --url {fake.url}")
+            assert refused(options, fake.url)
+    assert refused(f"-c {configure(tmp_path / 'stopped', '127.0.0.1:0')}")
     assert "Name only one" in run("orgs create a -c gateway.hcl", fake.url, "fga-1").stderr
     assert fake.seen == []
+
+
+def test_the_address_of_another_file_or_machine_is_not_taken(tmp_path, fake, monkeypatch):
+    config = configure(tmp_path, "127.0.0.1:1")
+    with noted(tmp_path / ".fairgate", fake.url, tmp_path / "other.hcl"):
+        assert local.find_local(config, None).url == "http://127.0.0.1:1"
+    with noted(tmp_path / ".fairgate", fake.url, config):
+        assert local.find_local(None, None).url == fake.url
+        monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
+        assert local.find_local(config, None).url == "http://127.0.0.1:1"
 
 
 def test_a_file_that_nobody_named_sends_nothing_off_this_machine(tmp_path):

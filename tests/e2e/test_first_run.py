@@ -9,10 +9,12 @@ import stat
 import subprocess
 import sys
 
+import click
 import psutil
 import pytest
 
 from fairgate.cli import quickstart
+from fairgate.cli.admin.local import find_local
 from tests.support.processes import ENGINE_KEY, FAIRGATE, Process, bearer, client, free_port
 from tests.support.scripted import http_answer
 from tests.support.wire import CHAT, body_for
@@ -103,6 +105,28 @@ def test_bare_serve_prefers_the_file_that_init_wrote(lab):
     master = bearer((lab.folder / ".fairgate" / "master.key").read_text().strip())
     pool = http.get("/admin/fairshare", headers=master).json()["pools"][0]
     assert [org["share"] for org in pool["orgs"]] == [0.8125, 0.1875]
+    assert find_local(lab.folder / "gateway.hcl", None).url == http.base_url  # not the file's
+
+
+def test_admin_commands_follow_a_gateway_for_as_long_as_it_runs(lab):
+    upstream, state = lab.scripted(), lab.folder / ".fairgate"
+    upstream.gets = {"/v1/models": http_answer(200, b'{"data":[{"id":"m","owned_by":"vllm"}]}')}
+    arguments = ["serve", ANY_PORT, "--upstream", upstream.url]
+    killed = start(lab, *arguments)
+    url = killed.wait_for_url()
+    assert find_local(None, state).url == url
+    assert "master" in run(lab, "whoami").stdout
+    killed.kill()
+    (stale,) = state.glob("gateway-*")
+    with pytest.raises(click.ClickException, match="No gateway is running"):
+        find_local(None, state)
+
+    stopped = start(lab, *arguments)
+    url = stopped.wait_for_url()
+    assert find_local(None, state).url == url
+    assert not stale.exists()
+    assert stopped.stop() == 0
+    assert not list(state.glob("gateway-*"))
 
 
 def test_bare_serve_finds_a_local_ollama(lab):

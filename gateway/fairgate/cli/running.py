@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from fairgate.cli.whereabouts import noted
 from fairgate.config.schema import Config
 from fairgate.config.secrets import SecretError
 from fairgate.server.gateway import Gateway, run_gateway
@@ -22,14 +23,16 @@ def run(
     config: Config,
     load_again: Callable[[], Config],
     when_ready: Callable[[Config, Gateway], Awaitable[None]],
+    path: Path | None = None,
 ) -> None:
     async def main(stop: asyncio.Event) -> None:
         hangup = asyncio.Event()
         on_hangup(hangup.set)  # before anything slow: unhandled, the signal would end the process
         async with run_gateway(config) as gateway:
-            await when_ready(config, gateway)
-            gateway.reload_on(hangup, load_again)
-            await stop.wait()
+            with noted(config.state_dir, gateway.url, path):
+                await when_ready(config, gateway)
+                gateway.reload_on(hangup, load_again)
+                await stop.wait()
 
     configure_logging()
     run_until_signalled(main)

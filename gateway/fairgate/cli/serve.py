@@ -74,4 +74,5 @@ def serve(
         if path is None:
             run(discovered(), discovered, quickstart.welcome)
         else:
-            run(with_flags(load_or_exit(path)), lambda: with_flags(load_again(path)), announce)
+            config = with_flags(load_or_exit(path))
+            run(config, lambda: with_flags(load_again(path)), announce, path)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fairgate.cli.admin.failures import Exit, Failure
 from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+from fairgate.cli.whereabouts import running_url
 from fairgate.config.schema import Address, SecretRef
 from fairgate.config.values import is_loopback
 
@@ -24,12 +25,11 @@ class LocalGateway:
 
 def find_local(config: Path | None, state_dir: Path | None) -> LocalGateway:
     if config is None and (state_dir or not os.path.lexists(DEFAULT_CONFIG)):
-        key = (state_dir or DEFAULT_STATE_DIR).absolute() / "master.key"
-        is_meant = state_dir is not None or os.path.lexists(key)
-        return LocalGateway(
-            _url("http", DEFAULT_LISTEN), SecretRef("file", str(key)) if is_meant else None
-        )
+        return _without_a_file(state_dir)
     loaded = load_or_exit(config or DEFAULT_CONFIG, check_secrets=False)
+    certificate = loaded.tls.cert_file if loaded.tls else None
+    if url := running_url(loaded.state_dir, config or DEFAULT_CONFIG):
+        return LocalGateway(url, loaded.master_key_file, certificate)
     host = _EVERY_INTERFACE.get(loaded.listen.host, loaded.listen.host)
     # A file that merely lies in this folder must not send a secret over the network.
     if config is None and not is_loopback(host):
@@ -39,7 +39,21 @@ def find_local(config: Path | None, state_dir: Path | None) -> LocalGateway:
             Exit.USAGE,
         )
     url = _url("https" if loaded.tls else "http", Address(host, loaded.listen.port))
-    return LocalGateway(url, loaded.master_key_file, loaded.tls.cert_file if loaded.tls else None)
+    return LocalGateway(url, loaded.master_key_file, certificate)
+
+
+def _without_a_file(state_dir: Path | None) -> LocalGateway:
+    folder = (state_dir or DEFAULT_STATE_DIR).absolute()
+    key = folder / "master.key"
+    if state_dir is None and not os.path.lexists(key):
+        return LocalGateway(_url("http", DEFAULT_LISTEN), None)
+    if url := running_url(folder, None):
+        return LocalGateway(url, SecretRef("file", str(key)))
+    # The usual port is no guess to make with a master key.
+    raise Failure(
+        f"No gateway is running from {folder}. Start it, or give --url and a token.",
+        Exit.UNAVAILABLE,
+    )
 
 
 def _url(scheme: str, address: Address) -> str | None:
