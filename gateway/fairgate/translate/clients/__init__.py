@@ -1,0 +1,1 @@
+"""Client codecs: a request in, and the events of its answer out."""

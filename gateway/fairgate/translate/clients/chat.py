@@ -1,0 +1,131 @@
+"""Requests of the chat and completions APIs."""
+
+from fairgate.translate.clients import base
+from fairgate.translate.neutral import (
+    Media,
+    Part,
+    Prompt,
+    Text,
+    Thought,
+    ToolCall,
+    ToolResult,
+    Turn,
+)
+from fairgate.translate.nodes import Node, untranslatable
+from fairgate.translate.seals import read_seal, split_id
+from fairgate.wire.errors import quoted
+
+
+def read_chat(request: Node) -> Prompt:
+    prompt = base.new_prompt(request)
+    request.refuse("logprobs", "top_logprobs", "audio", "functions", "function_call")
+    if request.raw("web_search_options") is not None:
+        raise untranslatable("web_search_options", "Web search")
+    if set(request.strings("modalities")) - {"text"}:
+        raise untranslatable("modalities", "Output other than text")
+    older = request.count("max_tokens")
+    prompt.max_tokens = request.count("max_completion_tokens") or older
+    holder = request.child("response_format")
+    prompt.format = base.read_format(holder, holder.child("json_schema"))
+    if isinstance(request.raw("think"), str):
+        base.read_effort(prompt, request, "think")
+    else:
+        prompt.thinking = request.get("think", bool)
+    base.read_effort(prompt, request, "reasoning_effort")
+    for tool in request.children("tools"):
+        prompt.tools.add(base.read_function(_function(tool, "A tool")))
+    _read_choice(prompt, request)
+    prompt.turns = [_turn(prompt, message) for message in request.children("messages")]
+    return prompt
+
+
+def read_completions(request: Node) -> Prompt:
+    """These providers continue no raw text, so the prompt becomes a user's message."""
+    prompt = base.new_prompt(request)
+    request.refuse("suffix", "echo", "logprobs")
+    text = request.raw("prompt")
+    text = text[0] if isinstance(text, list) and len(text) == 1 else text
+    if not isinstance(text, str):
+        raise untranslatable("prompt", "A prompt that is not one string")
+    prompt.max_tokens = request.count("max_tokens")
+    prompt.turns = [Turn("user", [Text(text)])]
+    return prompt
+
+
+def _function(node: Node, what: str) -> Node:
+    if node.text("type") not in ("", "function"):
+        raise node.unknown(what)
+    return node.child("function")
+
+
+def _read_choice(prompt: Prompt, request: Node) -> None:
+    if not isinstance(request.raw("tool_choice"), dict):
+        prompt.choice = request.one_of("tool_choice", ("auto", "none", "required"))
+        return
+    choice = request.child("tool_choice")
+    if choice.text("type") == "allowed_tools":
+        allowed = choice.child("allowed_tools")
+        prompt.choice = allowed.one_of("mode", ("auto", "required"))
+        names = [_function(tool, "A tool").need("name", str) for tool in allowed.children("tools")]
+        prompt.tools.keep(set(map(prompt.tools.chosen, names)))
+    else:
+        name = _function(choice, "A tool choice").need("name", str)
+        prompt.choice, prompt.forced = "required", prompt.tools.chosen(name)
+
+
+def _turn(prompt: Prompt, message: Node) -> Turn:
+    role = message.need("role", str)
+    content = [_part(block) for block in message.blocks("content")]
+    if role == "tool":
+        call_id, _ = split_id(message.need("tool_call_id", str))
+        return Turn("user", [ToolResult(call_id, content, message.path)])
+    if message.text("name"):
+        prompt.dropped.append("messages.name")
+    if role == "user":
+        return Turn("user", [*content])
+    texts: list[Part] = [base.only_text(part) for part in content]
+    if role in ("system", "developer"):
+        return Turn("system", texts)
+    if role != "assistant":
+        raise untranslatable(message.at("role"), f"The role {quoted(role)}")
+    message.refuse("audio", "function_call")
+    calls = [_call(prompt, call) for call in message.children("tool_calls")]
+    return Turn("assistant", [*_thoughts(message), *texts, Text(message.text("refusal")), *calls])
+
+
+def _thoughts(message: Node) -> list[Thought]:
+    """Each seal says how much of the reasoning is its own."""
+    text = message.text("reasoning_content") or message.text("reasoning")
+    thoughts, start = [], 0
+    for detail in message.children("reasoning_details"):
+        if seal := read_seal(detail.raw("data")):
+            end = start + max(detail.get("length", int) or 0, 0)
+            thoughts.append(Thought(text[start:end], seal))
+            start = end
+    return [*thoughts, Thought(text[start:])]
+
+
+def _call(prompt: Prompt, call: Node) -> ToolCall:
+    function = _function(call, "A tool call")
+    call_id, seal = split_id(call.need("id", str))
+    name = prompt.tools.alias(function.need("name", str))
+    return ToolCall(call_id, name, base.read_arguments(function), seal)
+
+
+def _part(block: Node) -> Text | Media:
+    match block.need("type", str):
+        case "text":
+            return Text(block.need("text", str), block.get("cache_control", dict))
+        case "refusal":
+            return Text(block.need("refusal", str))
+        case "image_url":
+            url = block.raw("image_url")
+            url = url if isinstance(url, str) else block.child("image_url").need("url", str)
+            return base.read_media("image", url, block.path)
+        case "file":
+            return base.read_file(block.child("file"))
+        case "input_audio":
+            audio = block.child("input_audio")
+            mime = f"audio/{audio.need('format', str)}"
+            return Media("audio", block.path, mime, audio.need("data", str))
+    raise block.unknown("Content")

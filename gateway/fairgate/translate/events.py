@@ -1,0 +1,29 @@
+"""Between plain events and the form in which `wire.readers` hands them on."""
+
+import msgspec
+
+from fairgate.wire.json import Object, decode_members, encode
+from fairgate.wire.readers import Event
+
+_decode = msgspec.json.Decoder(Object).decode
+
+
+def as_members(plain: Object) -> Object:
+    """Raw members, but for the model's name."""
+    members = decode_members(encode(plain))
+    if "model" in plain:
+        members["model"] = plain["model"]
+    return members
+
+
+def as_event(plain: Object) -> Event:
+    members = as_members(plain)
+    name = plain.get("type", "")
+    if wrapped := "message" if name == "message_start" else "response" in plain and "response":
+        members[wrapped] = as_members(plain[wrapped])
+    return name.encode(), members
+
+
+def as_plain(members: Object) -> Object:
+    """A copy, whichever of its members are raw."""
+    return _decode(encode(members))

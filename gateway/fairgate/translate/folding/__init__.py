@@ -1,0 +1,1 @@
+"""From an API's events to its whole answer, and back."""

@@ -1,0 +1,134 @@
+"""Signed state in traffic that is not translated: marked on the way out, checked on the way in."""
+
+from fairgate.translate.events import as_event, as_members, as_plain
+from fairgate.translate.providers.anthropic import can_think
+from fairgate.translate.seals import (
+    ID_MARK,
+    MARK,
+    REDACTED,
+    SIGNATURE,
+    Seal,
+    digest,
+    read_seal,
+    split_id,
+)
+from fairgate.wire.json import Object, encode
+from fairgate.wire.readers import Event
+
+# By the type of a block, delta or item: the member that holds its state.
+_STATE = {
+    "thinking": "signature",
+    "signature_delta": "signature",
+    "redacted_thinking": "data",
+    "reasoning": "encrypted_content",
+}
+_HOLDERS = ("content_block", "delta", "item", "content", "output")
+_SIGNS = (b'"signature"', b'"redacted_thinking"', b'"encrypted_content"')
+
+
+def has_marks(body: bytes) -> bool:
+    """A quick test of an encoded request: without a mark, `unmarked` would change nothing."""
+    return b'"' + MARK.encode() in body or ID_MARK.encode() in body
+
+
+def marked_answer(answer: Object, issuer: str) -> Object:
+    return as_members(plain) if (plain := _marked(answer, issuer)) else answer
+
+
+def marked_event(event: Event, issuer: str) -> Event:
+    """Relies on a signature's coming in one delta, as the vendor's SDK does."""
+    return as_event(plain) if (plain := _marked(event[1], issuer)) else event
+
+
+def _marked(members: Object, issuer: str) -> Object | None:
+    encoded = encode(members)
+    if not any(sign in encoded for sign in _SIGNS) or "choices" in members:
+        return None
+    plain = as_plain(members)
+    response = plain.get("response")
+    for name in _HOLDERS:
+        held = (response if isinstance(response, dict) else plain).get(name)
+        for node in _objects(held if isinstance(held, list) else [held]):
+            member = _STATE.get(str(node.get("type")), "")
+            if isinstance(value := node.get(member), str) and value:
+                kind = REDACTED if member == "data" else SIGNATURE
+                node[member] = str(Seal(digest(issuer), kind, value))
+    return plain
+
+
+def unmarked(api: str, fields: Object, issuer: str) -> Object:
+    """A copy with this issuer's state as it was issued, and without any other's.
+
+    State without a mark did not come through the gateway, and stays.
+    """
+    name = "input" if api == "responses" else "messages"
+    if not isinstance(fields.get(name), list):
+        return fields
+    fields, own = as_plain(fields), digest(issuer)
+    if api == "responses":
+        fields[name] = _own_items(fields[name], own)
+    elif api == "chat":
+        for message in _objects(fields[name]):
+            _clean_chat(message)
+    else:
+        _clean_messages(fields, own)
+    return fields
+
+
+def _objects(items: object) -> list[Object]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def _restore(node: object, own: str) -> bool:
+    """Returns whether the block or item may stay."""
+    if not isinstance(node, dict):
+        return True
+    member = _STATE.get(str(node.get("type")), "")
+    if (seal := read_seal(node.get(member))) is None:
+        return True
+    node[member] = seal.value
+    return seal.issuer == own and seal.kind in (SIGNATURE, REDACTED)
+
+
+def _own_items(items: list[object], own: str) -> list[object]:
+    kept = [item for item in items if _restore(item, own)]
+    if len(kept) < len(items):
+        # OpenAI refuses an item whose id it knows without the reasoning that came before it.
+        for item in _objects(kept):
+            if item.get("type") in ("message", "function_call", "custom_tool_call"):
+                item.pop("id", None)
+    return kept
+
+
+def _clean_chat(message: Object) -> None:
+    # No upstream that speaks this API issued any of it.
+    details = _objects(message.get("reasoning_details"))
+    if any(read_seal(detail.get("data")) for detail in details):
+        del message["reasoning_details"]
+        message.pop("reasoning_content", None)
+    calls = [(call, "id") for call in _objects(message.get("tool_calls"))]
+    for holder, name in ((message, "tool_call_id"), *calls):
+        if isinstance(holder.get(name), str):
+            holder[name] = split_id(holder[name])[0]
+
+
+def _clean_messages(fields: Object, own: str) -> None:
+    removed = False
+    for message in _objects(fields["messages"]):
+        if isinstance(content := message.get("content"), list):
+            message["content"] = [block for block in content if _restore(block, own)]
+            removed |= len(message["content"]) < len(content)
+    if removed:
+        messages = fields["messages"] = [
+            m for m in _objects(fields["messages"]) if m.get("content")
+        ]
+        if not can_think(messages) and fields.pop("thinking", None):
+            _drop_thinking_edits(fields)
+
+
+def _drop_thinking_edits(fields: Object) -> None:
+    """Anthropic refuses to clear thinking that is not switched on."""
+    if isinstance(management := fields.get("context_management"), dict):
+        edits = _objects(management.get("edits"))
+        kept = [edit for edit in edits if not str(edit.get("type")).startswith("clear_thinking")]
+        management["edits"] = kept

@@ -1,0 +1,1 @@
+"""Provider codecs: a request out, and its answer in."""

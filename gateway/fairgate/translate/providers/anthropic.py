@@ -1,0 +1,151 @@
+"""Requests to Anthropic's Messages API."""
+
+from collections.abc import Iterator
+
+from fairgate.translate.neutral import Media, Part, Prompt, Text, Thought, ToolCall, Turn
+from fairgate.translate.providers import base
+from fairgate.translate.providers.base import Request, Target, given
+from fairgate.translate.seals import REDACTED, SIGNATURE
+from fairgate.translate.turns import split_system
+from fairgate.wire.json import Object
+
+VERSION = "2023-06-01"
+DEFAULT_MAX_TOKENS = 8192  # the field is required
+MIN_BUDGET = 1024
+THOUGHTS = ("thinking", "redacted_thinking")
+_OPTIONS = {name: name for name in ("temperature", "top_p", "top_k")} | {"stop": "stop_sequences"}
+_JSON_MODE = "Answer with one JSON object and nothing else: no prose and no code fence."
+_EFFORTS = {"none": None, "minimal": "low"}
+
+
+def request(prompt: Prompt, target: Target, stream: bool) -> Request:
+    opening, turns = split_system(prompt.turns)
+    if prompt.format and prompt.format.schema is None:
+        opening = [*opening, Text(_JSON_MODE)]
+        prompt.dropped.append("response_format")  # asked for, but not enforced
+    body: Object = {"model": target.model}
+    body |= _tools(prompt) | given(system=[*_blocks(opening)]) | {"messages": _messages(turns)}
+    body["max_tokens"] = prompt.max_tokens or target.max_tokens or DEFAULT_MAX_TOKENS
+    body |= base.options(prompt, _OPTIONS)
+    schema = prompt.format.schema if prompt.format else None
+    effort = _EFFORTS.get(prompt.effort or "", prompt.effort)
+    config = given(
+        format=None if schema is None else {"type": "json_schema", "schema": schema},
+        effort=None if target.thinking_budgets else effort,
+    )
+    body |= given(output_config=config, stream=stream or None)
+    if prompt.thinking:
+        _think(body, prompt, target)
+    if target.cache_markers:
+        add_cache_markers(body)
+    return Request("/v1/messages", body, {"anthropic-version": VERSION})
+
+
+def _tools(prompt: Prompt) -> Object:
+    if not prompt.tools:
+        return {}
+    tools = [
+        given(
+            name=alias,
+            description=tool.description,
+            input_schema=tool.parameters(),
+            strict=tool.strict or None,
+        )
+        for alias, tool in prompt.tools
+    ]
+    kind = "tool" if prompt.forced else "any" if prompt.choice == "required" else prompt.choice
+    single = prompt.parallel is False and kind != "none"
+    choice = given(
+        type=kind or "auto", name=prompt.forced, disable_parallel_tool_use=single or None
+    )
+    return given(tools=tools, tool_choice=choice if kind or single else None)
+
+
+def _think(body: Object, prompt: Prompt, target: Target) -> None:
+    # The budget is part of `max_tokens`; half of that is left for the reply.
+    budget = max(MIN_BUDGET, min(base.budget_of(prompt), body["max_tokens"] // 2))
+    no_room = target.thinking_budgets and budget >= body["max_tokens"]
+    if no_room or prompt.choice == "required" or not can_think(body["messages"]):
+        prompt.dropped.append("thinking")
+        return
+    mode = {"type": "enabled", "budget_tokens": budget}
+    body["thinking"] = mode if target.thinking_budgets else {"type": "adaptive"}
+    for name in ("temperature", "top_p", "top_k"):  # refused beside thinking
+        if body.pop(name, None) is not None:
+            prompt.dropped.append(name)
+
+
+def can_think(messages: list[Object]) -> bool:
+    """Not once the assistant's turn, with all its tool calls, has begun without a thought."""
+    opens_with_thought = True
+    for message in reversed(messages):
+        content = message.get("content")
+        blocks = content if isinstance(content, list) else ()
+        kinds = [block.get("type") for block in blocks if isinstance(block, dict)]
+        if message.get("role") == "assistant":
+            opens_with_thought = bool(kinds) and kinds[0] in THOUGHTS
+        elif message.get("role") == "user" and "tool_result" not in kinds:
+            break
+    return opens_with_thought
+
+
+def add_cache_markers(body: Object) -> None:
+    """Marks the end of the fixed prefix, and of the last two user turns, unless the client marks.
+
+    The turn before the last is where the previous request wrote, however long the last one is.
+    """
+    users = [message["content"] for message in body["messages"] if message["role"] == "user"]
+    lists = [body.get("system", ()), *(message["content"] for message in body["messages"])]
+    blocks = [block for content in lists for block in content]
+    blocks += [inner for block in blocks for inner in block.get("content", ())]
+    if not any("cache_control" in block for block in blocks):
+        for content in filter(None, (body.get("system") or body.get("tools"), *users[-2:])):
+            content[-1]["cache_control"] = {"type": "ephemeral"}
+
+
+def _messages(turns: list[Turn]) -> list[Object]:
+    messages: list[Object] = []
+    for n, turn in enumerate(turns):
+        role, blocks = turn.role, [*_blocks(turn.parts)]
+        after_user = bool(messages) and messages[-1]["role"] == "user"
+        before_user = n + 1 < len(turns) and turns[n + 1].role == "user"
+        if role == "system" and (before_user or not after_user):
+            role = "user"  # a system turn may only stand between a user's and the assistant's
+        while blocks and blocks[-1]["type"] in THOUGHTS:
+            blocks.pop()  # a turn may not end on one
+        if blocks and messages and messages[-1]["role"] == role:
+            messages[-1]["content"] += blocks
+        elif blocks:
+            messages.append({"role": role, "content": blocks})
+    return messages
+
+
+def _blocks(parts: list[Part] | list[Text | Media]) -> Iterator[Object]:
+    for part in parts:
+        if isinstance(part, Text):
+            if part.text.strip():
+                yield given(type="text", text=part.text, cache_control=part.cache_control)
+        elif isinstance(part, Media):
+            yield _media(part)
+        elif isinstance(part, Thought):
+            if part.seal and part.seal.kind == SIGNATURE:
+                yield {"type": "thinking", "thinking": part.text, "signature": part.seal.value}
+            elif part.seal and part.seal.kind == REDACTED:
+                yield {"type": "redacted_thinking", "data": part.seal.value}
+        elif isinstance(part, ToolCall):
+            yield {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
+        else:
+            result = given(content=[*_blocks(part.content)], is_error=part.is_error or None)
+            yield {"type": "tool_result", "tool_use_id": part.id, **result}
+
+
+def _media(media: Media) -> Object:
+    if media.kind == "audio" or (
+        media.kind == "document" and media.mime not in ("", "application/pdf")
+    ):
+        raise base.refused(media)
+    inline = {"type": "base64", "media_type": media.mime, "data": media.data}
+    return {
+        "type": media.kind,
+        "source": {"type": "url", "url": media.url} if media.url else inline,
+    }

@@ -1,0 +1,65 @@
+"""A provider's signed state, marked with its issuer so that it is replayed to nobody else.
+
+The client keeps it, as `fg1.ISSUER.KIND[CHECK].VALUE`. Conversations outlive releases, so this
+form must stay readable. The mark proves nothing: the provider checks its own signature.
+"""
+
+import base64
+import hashlib
+import re
+import zlib
+
+from msgspec import Struct
+
+MARK = "fg1."
+SIGNATURE = "s"  # of the thought that it comes with
+REDACTED = "r"  # a thought that is all ciphertext
+ON_CALL = "c"  # Gemini's, of the next tool call
+ON_TEXT = "t"  # Gemini's, of any other part
+UNSIGNED = "u"  # of a thought that nobody signed; the value is the field that it came in
+
+ID_MARK = "__fg1_"
+_FORM = re.compile(r"fg1\.([0-9a-f]{12})\.([a-z])([0-9a-f]{8})?\.(.*)", re.DOTALL)
+
+
+class Seal(Struct, frozen=True, gc=False):
+    issuer: str  # a digest, since the client sees it
+    kind: str
+    value: str
+    check: str = ""  # of the signed text, where a client might lose or change that
+
+    def __str__(self) -> str:
+        return f"{MARK}{self.issuer}.{self.kind}{self.check}.{self.value}"
+
+    def covers(self, text: str) -> bool:
+        return self.check in ("", checksum(text))
+
+
+def digest(text: str, length: int = 12) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def read_seal(text: object) -> Seal | None:
+    match = _FORM.fullmatch(text) if isinstance(text, str) else None
+    return Seal(match[1], match[2], match[4], match[3] or "") if match else None
+
+
+def join_id(call_id: str, seal: Seal | None) -> str:
+    """The id is the one thing that every chat client sends back."""
+    if seal is None:
+        return call_id
+    return call_id + ID_MARK + base64.urlsafe_b64encode(str(seal).encode()).decode().rstrip("=")
+
+
+def split_id(text: str) -> tuple[str, Seal | None]:
+    call_id, mark, packed = text.partition(ID_MARK)
+    if not mark:
+        return text, None
+    try:
+        return call_id, read_seal(base64.urlsafe_b64decode(packed + "===").decode())
+    except ValueError:
+        return call_id, None
