@@ -25,7 +25,7 @@ def scopes_of(caller: Caller, tags: tuple[str, ...]) -> tuple[Scope, ...]:
 def make_claim(flight: Flight, config: Config) -> Claim:
     caller, call, prices = flight.caller, flight.call, flight.model.prices
     rpm, rates = caller.rpm or config.rate_limit_rpm, None
-    if rpm or caller.tpm or caller.max_inflight:
+    if (rpm or caller.tpm or caller.max_inflight) and not flight.ticketed:
         burst = caller.rpm or config.rate_limit_burst or rpm
         rates = Rates(rpm, burst, caller.tpm, caller.max_inflight)
     if flight.endpoint.usage is None:
@@ -61,7 +61,7 @@ def make_ask(flight: Flight) -> Ask:
         caller.key_id,
         model.engines,
         weight,
-        model.batch or caller.batch or flight.lowered,
+        (model.batch or caller.batch or flight.lowered) and not flight.ticketed,
         call.stream,
         len(call.public),
         prefix,

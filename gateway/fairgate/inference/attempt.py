@@ -1,23 +1,26 @@
 """One call to one upstream.
 
 An attempt runs in the upstream socket's callbacks, not in the handler's task: bytes are split
-into events, metered, patched and written to the client without a task switch. The handler only
+into events, metered, patched and pushed through its stages without a task switch. The handler only
 awaits `outcome`, and can then replace the attempt as long as the client has no content.
 """
 
 import asyncio
 from time import monotonic
 
+from fairgate.guard.stage import GuardStage
 from fairgate.inference.reply import Reply
 from fairgate.transport.connection import Piece, TransportError
 from fairgate.upstreams.upstream import Upstream
 from fairgate.wire import faults
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
-from fairgate.wire.faults import Fault
-from fairgate.wire.json import decode_members, encode
+from fairgate.wire.errors import ApiError
+from fairgate.wire.faults import Blame, Fault
+from fairgate.wire.json import decode_members
 from fairgate.wire.readers import Event, Reader
 from fairgate.wire.sse import EventSplitter, EventTooLarge
+from fairgate.wire.stages import Stage
 from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
 
 MAX_ERROR_BYTES = 64 * 1024
@@ -33,6 +36,9 @@ class Attempt:
         self.outcome: asyncio.Future[Fault | None] = asyncio.get_running_loop().create_future()
         self.status = 0  # the upstream's, once it has answered
         self.started_at = monotonic()
+        self.then: Stage = reply
+        self.guard: GuardStage | None = None  # the one stage that outlasts the upstream call
+        self.refusal: Fault | None = None  # a stage's
         self._endpoint = endpoint
         self._call = call
         self._reply = reply
@@ -43,6 +49,7 @@ class Attempt:
         self._size = 0
         self._usage: Usage | None = None
         self._open = False
+        self._paused = False  # by a stage
 
     def start(self, pieces: list[Piece]) -> None:
         self._exchange = self.upstream.server.origin.send(pieces, self)
@@ -50,15 +57,29 @@ class Attempt:
         self._open = True
 
     def abort(self, fault: Fault | None = None) -> None:
-        """Closes the upstream call at once. Does nothing if the attempt is over."""
+        """Closes the upstream call at once, and drops what its stages still hold."""
+        if self.guard is not None:
+            self.guard.close()
         if self._open:
             self._exchange.abort()
             self._end(fault)
 
     def fail(self, fault: Fault) -> None:
-        if self._open and not self._reply.has_content:
-            self._usage = Usage()  # nobody pays for a failure that gave them nothing
-        self.abort(fault)
+        """Does nothing once the upstream is done."""
+        if self._open:
+            if not self._reply.has_content:
+                self._usage = Usage()  # nobody pays for a failure that gave them nothing
+            self.abort(fault)
+
+    def refuse(self, error: ApiError) -> None:
+        """The upstream did its work, so that is charged and is not tried again."""
+        self.refusal = Fault(Blame.REQUEST, error)
+        self.abort(self.refusal)
+
+    def hold(self, held: bool) -> None:
+        if self._open and held != self._paused:
+            self._paused = held
+            self._on_pressure(self._reply.downstream.congested)
 
     def usage(self) -> Usage:
         """What the upstream has done for this request so far, as well as it is known."""
@@ -78,7 +99,7 @@ class Attempt:
             self.outcome.set_result(fault)
 
     def _on_pressure(self, congested: bool) -> None:
-        if congested:
+        if congested or self._paused:
             self._exchange.pause()
         else:
             self._exchange.resume()
@@ -129,8 +150,8 @@ class Attempt:
             self._usage = self._endpoint.usage(members.get("usage")) or Usage(
                 self._call.prompt_estimate, written, estimated=True
             )
-        self._reply.send_answer(encode(members))
         self._end(None)
+        self.then.answer(members)
 
     def _relay(self, reader: Reader, data: bytes) -> None:
         events, fault = self._held, None
@@ -150,10 +171,10 @@ class Attempt:
             self._size += len(data) if events else 0
             reader.started = self._size > MAX_HELD_BYTES
         if reader.started and (events or reader.finished):
-            self._reply.send_events(events, last=reader.finished)
+            self.then.events(events, last=reader.finished)
             events.clear()
         if fault is not None:
             self.fail(fault)
-        elif reader.finished:
+        elif reader.finished and self._open:
             self._exchange.finish()
             self._end(None)

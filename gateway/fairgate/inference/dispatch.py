@@ -13,6 +13,7 @@ from fairgate.admission.refusals import no_upstream
 from fairgate.fairshare.messages import Ask, Grant
 from fairgate.inference.asks import make_ask
 from fairgate.inference.attempt import Attempt
+from fairgate.inference.chain import add_stages
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
 from fairgate.inference.site import Site
@@ -58,8 +59,7 @@ class Dispatcher:
         raise fault.error
 
     async def _admit(self, flight: Flight, permit: Permit, ask: Ask) -> Lease:
-        # Counting tokens runs no model, so it takes no slot.
-        pool = flight.model.pool if flight.endpoint.usage else None
+        pool = flight.pool
         lease = flight.lease = await permit.acquire(pool, ask)
         flight.waited += lease.grant.waited
         flight.reply.on_content = lease.answering
@@ -73,7 +73,9 @@ class Dispatcher:
             attempt = self._start(flight, lease.grant)
             lease.on_revoke = partial(_reclaim, attempt, flight.endpoint)
             fault = await attempt.outcome
-            if fault is None or fault.blame in (Blame.REQUEST, Blame.RECLAIMED):
+            if fault is None:
+                return await _drain(flight, lease, attempt) if attempt.guard else attempt.refusal
+            if fault.blame in (Blame.REQUEST, Blame.RECLAIMED):
                 return fault
             if fault.blame is Blame.UPSTREAM:
                 self._cool(attempt.upstream, fault, flight)
@@ -97,6 +99,8 @@ class Dispatcher:
         size = len(body[0]) + len(body[1])
         head = upstream.head(flight.endpoint.path, size, reply.request_id, priority)
         attempt = Attempt(flight.endpoint, call, upstream, reply, flight.max_response_bytes)
+        if flight.screening or reply.transcript is not None:
+            add_stages(flight, attempt)
         attempt.start([head, *body])
         # The rest happens while the upstream works.
         if flight.attempt is None:
@@ -114,6 +118,15 @@ class Dispatcher:
         if server.quiet_until <= now:
             log.warning("%s on %s: %s", flight.reply.request_id, upstream.name, fault)
             server.quiet_until = now + cooldown
+
+
+async def _drain(flight: Flight, lease: Lease, attempt: Attempt) -> Fault | None:
+    """The engine is done, so its slot does not wait for the guardrails."""
+    assert attempt.guard is not None
+    flight.reply.on_content = None
+    lease.release(flight.used()[2])
+    await attempt.guard.drained()
+    return attempt.refusal
 
 
 def _reclaim(attempt: Attempt, endpoint: Endpoint) -> None:

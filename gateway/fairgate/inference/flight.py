@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fairgate.admission.leases import Lease, Permit
+from fairgate.guard.screening import Screening
 from fairgate.inference.attempt import Attempt
 from fairgate.inference.catalog import Model
 from fairgate.inference.isolation import Scope
@@ -10,6 +11,7 @@ from fairgate.inference.reply import Reply
 from fairgate.tenancy.authenticator import Caller
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.usage import Usage
 
 
 @dataclass(slots=True, eq=False)
@@ -24,7 +26,20 @@ class Flight:
     tags: tuple[str, ...]
     lowered: bool  # to batch, by its own header
     max_response_bytes: int
+    ticketed: bool = False  # a guardrail's call to its model
+    screening: Screening | None = None
     permit: Permit | None = None
     waited: float = 0.0  # in the queue, over all its stays
     lease: Lease | None = None
     attempt: Attempt | None = None  # the latest
+
+    @property
+    def pool(self) -> str | None:
+        """Where it takes a slot. Counting tokens runs no model, and a check must not queue."""
+        return self.model.pool if self.endpoint.usage and not self.ticketed else None
+
+    def used(self) -> tuple[Usage, int, float]:
+        """So far: the tokens, their cost, and what they count for in fair share."""
+        usage = self.attempt.usage() if self.attempt and self.endpoint.usage else Usage()
+        cost = self.model.prices.cost(usage)
+        return usage, cost, 0.0 if self.ticketed else self.model.prices.share_usage(usage, cost)

@@ -8,6 +8,9 @@ from sanic import Request
 
 from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission
+from fairgate.guard.screening import Screening
+from fairgate.guard.tickets import Ticket, is_ticket
+from fairgate.guard.values import Guards
 from fairgate.inference.asks import make_claim
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
@@ -27,7 +30,7 @@ from fairgate.web.incoming import (
     new_request_id,
     read_body,
 )
-from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.endpoints import CLASSIFY, Endpoint
 from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import decode_request
 from fairgate.wire.media import MediaRules
@@ -35,6 +38,8 @@ from fairgate.wire.rewrite import model_name, rewrite
 
 
 class Pipeline:
+    guards: Guards  # set before the first request
+
     def __init__(
         self,
         site: Callable[[], Site],
@@ -65,7 +70,8 @@ class Pipeline:
         except Exception as failure:
             error = as_api_error(failure)
             if flight is None or flight.attempt is None:
-                self._instruments.denied[(error.code,)] += 1
+                reason = "guardrail" if error.code == "guardrail_violation" else error.code
+                self._instruments.denied[(reason,)] += 1
                 leave_body_unsent(request)
             reply.fail(error)
         finally:
@@ -76,31 +82,55 @@ class Pipeline:
 
     async def _check(self, request: Request, endpoint: Endpoint, reply: Reply) -> Flight:
         """Every refusal that costs nothing. The body is read only for a known caller."""
-        address = client_address(request)
-        caller = await self._authenticator.authenticate(credential(request), address)
+        token = credential(request)
+        if ticket := self._ticket(token, endpoint):
+            caller, guarding = ticket.caller, None
+        else:
+            caller = await self._authenticator.authenticate(token, client_address(request))
         policies = self._site().policies
-        policy = policies.of(caller)
+        policy = policies.none if ticket else policies.of(caller)
         tags = policies.tags(caller, request.headers.getall(policies.tag_header, []))
         body = await read_body(request, policy.max_body_bytes)
         received_at, site = monotonic(), self._site()
         fields = decode_request(body)
-        model = site.catalog.find(model_name(fields), caller)
-        if endpoint.usage is not None:
-            policy.enforce(fields, tags)
+        if ticket:
+            model = site.catalog.find_for(model_name(fields), ticket)
+        else:
+            model = site.catalog.find(model_name(fields), caller)
+            guarding = self.guards.of(caller)
+            if endpoint.usage is not None:
+                policy.enforce(fields, tags)
         scope = site.isolation.scope(caller)
         media = MediaRules(model.media_hosts, scope.media_uuid)
         call = rewrite(endpoint, fields, model.extra_fields, media)
         reply.name_dropped(call.dropped)
         if error := self._trouble():
             raise error
-        if self.open_transcript and (transcript := self.open_transcript(caller.team)):
-            reply.transcript = transcript
-            transcript.request(body)
         terms = (tags, _asks_for_batch(request), policy.max_response_bytes)
-        return Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
+        flight = Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
+        if guarding:
+            review = guarding.review(reply.request_id, reply.headers)
+            flight.screening = Screening(guarding.plan, review, endpoint)
+        elif ticket:
+            flight.ticketed = True
+        elif (transcript := self._open_transcript(flight)) is not None:
+            transcript.request(body)
+        return flight
+
+    def _ticket(self, token: str, endpoint: Endpoint) -> Ticket | None:
+        if is_ticket(token, endpoint.path):
+            return self.guards.services.tickets.read(token, time())
+        if endpoint is CLASSIFY:
+            raise ApiError(404, "no_route", "There is no route 'POST /classify' for clients.")
+        return None
+
+    def _open_transcript(self, flight: Flight) -> Transcript | None:
+        if self.open_transcript:
+            flight.reply.transcript = self.open_transcript(flight.caller.team)
+        return flight.reply.transcript
 
     async def _run(self, flight: Flight) -> None:
-        """Limits, then a grant and the answer, all within the request's deadline."""
+        """Limits, guardrails, then a grant and the answer, all within the request's deadline."""
         call, reply, config = flight.call, flight.reply, self._site().config
         permit = flight.permit = await self._admission.enter(make_claim(flight, config))
         reply.headers.update(permit.headers)
@@ -111,11 +141,19 @@ class Pipeline:
         try:
             async with deadline:
                 self._deadlines.add(deadline)
+                if flight.screening:
+                    await self._screen(flight, flight.screening)
                 await self._dispatcher.run(flight, permit)
         except TimeoutError:
             raise self._out_of_time(config.limits.max_request_duration) from None
         finally:
             self._deadlines.discard(deadline)
+
+    async def _screen(self, flight: Flight, screening: Screening) -> None:
+        call = flight.call = await screening.check(flight.call)
+        if (transcript := self._open_transcript(flight)) is not None:
+            fields = {"model": call.model, **call.extras, **call.opted_in}
+            transcript.request(b"".join(call.body(fields)))
 
     def cut_short(self) -> None:
         """At shutdown: ends what still runs with an error that its client can retry."""

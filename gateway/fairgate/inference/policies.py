@@ -35,13 +35,13 @@ class Policies:
         self._of_team = {
             team: self._named[each.name] for each in config.policy for team in each.teams
         }
-        self._none = Policy(schema.Policy(name=""), config.limits)
+        self.none = Policy(schema.Policy(name=""), config.limits)
         self.tag_header = config.tags.header
         self._allowed_tags = frozenset(config.tags.allowed)
 
     def of(self, caller: Caller) -> Policy:
         """A key whose own policy has left the configuration falls back to its team's."""
-        return self._named.get(caller.policy) or self._of_team.get(caller.team, self._none)
+        return self._named.get(caller.policy) or self._of_team.get(caller.team, self.none)
 
     def tags(self, caller: Caller, header_lines: list[str]) -> tuple[str, ...]:
         if not header_lines:

@@ -5,7 +5,7 @@ failure is still a plain HTTP error. After that, errors travel in the stream.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
 from fairgate.fairshare.messages import Grant
@@ -13,6 +13,7 @@ from fairgate.inference.transcript import Transcript
 from fairgate.web.downstream import Downstream
 from fairgate.web.responses import request_id_headers
 from fairgate.wire.errors import ApiError
+from fairgate.wire.json import Object, encode
 from fairgate.wire.readers import Event
 from fairgate.wire.writers import Writer
 
@@ -48,21 +49,17 @@ class Reply:
         self._last_write = self._loop.time()
         self._timer = self._loop.call_later(keep_alive, self._keep_alive, writer, keep_alive)
 
-    def send_answer(self, body: bytes) -> None:
-        if self.transcript is not None:
-            self.transcript.answer(body)
-        self.downstream.respond(200, self.headers, body)
+    def answer(self, members: Object) -> None:
+        self.downstream.respond(200, self.headers, encode(members))
         self._complete(200)
 
-    def send_events(self, events: Iterable[Event], *, last: bool) -> None:
+    def events(self, events: list[Event], *, last: bool) -> None:
         assert self._writer is not None
         if not self.has_content:
             self.has_content = True
             if self.on_content is not None:
                 self.on_content()
         data = b"".join(map(self._writer.event, events))
-        if self.transcript is not None:
-            self.transcript.answer(data + self._writer.end() if last else data)
         if not last:
             return self._write(data)
         if not self.downstream.started:

@@ -13,7 +13,7 @@ from fairgate.tenancy.authenticator import Authenticator, Caller
 from fairgate.web.app import App
 from fairgate.web.incoming import client_address, credential
 from fairgate.web.responses import json_response
-from fairgate.wire.endpoints import ENDPOINTS, Endpoint
+from fairgate.wire.endpoints import CLASSIFY, ENDPOINTS, Endpoint
 
 
 def add_inference_routes(
@@ -26,7 +26,7 @@ def add_inference_routes(
     def handler(endpoint: Endpoint) -> Callable[[Request], Coroutine[Any, Any, None]]:
         return lambda request: pipeline.serve(request, endpoint)
 
-    for endpoint in ENDPOINTS:
+    for endpoint in (*ENDPOINTS, CLASSIFY):
         app.add_route(handler(endpoint), endpoint.path, ["POST"], name=endpoint.name, stream=True)
 
     async def caller(request: Request) -> Caller:

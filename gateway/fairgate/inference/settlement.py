@@ -6,7 +6,6 @@ from fairgate.accounting.ledger import Ledger
 from fairgate.accounting.record import Record
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
-from fairgate.wire.usage import Usage
 
 CLIENT_LEFT = 499
 
@@ -21,9 +20,7 @@ class Settlement:
         if attempt is not None:
             attempt.abort()
         now = monotonic()
-        usage = attempt.usage() if attempt and flight.endpoint.usage else Usage()
-        cost = model.prices.cost(usage)
-        share_usage = model.prices.share_usage(usage, cost)
+        usage, cost, share_usage = flight.used()
         if flight.permit is not None:
             flight.permit.settle(usage.prompt + usage.completion, cost)
         if lease is None:

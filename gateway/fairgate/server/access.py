@@ -3,6 +3,7 @@
 from sanic import Request
 
 from fairgate.config.schema import LOOPBACK, Config
+from fairgate.guard.tickets import is_ticket
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.web.app import App
 from fairgate.web.incoming import client_address, credential
@@ -30,6 +31,9 @@ class Access:
     def _check(self, request: Request) -> None:
         if request.route is None:
             return
+        door = self._app.ctx.ticket_door
+        if door and request.conn_info and request.conn_info.sockname == door:
+            return self._refuse_unless_ticket(request)
         first = request.route.parts[0]
         kind = first if first == "admin" or first in _MONITORING else "inference"
         if networks := self._allowed.get(kind):
@@ -40,6 +44,12 @@ class Access:
             address = client_address(request)
             self._authenticator.check_token(credential(request), self._metrics_token, address)
         elif not allowed:
+            self._refuse_unless_ticket(request)
+
+    @staticmethod
+    def _refuse_unless_ticket(request: Request) -> None:
+        # The sidecar may be on any network. Its ticket is verified before the body is read.
+        if not is_ticket(credential(request), request.path):
             raise ApiError(403, "forbidden_network", "This route does not answer your network.")
 
 

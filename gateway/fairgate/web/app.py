@@ -34,6 +34,7 @@ def create_app(name: str, limits: Limits) -> App:
     )
     app.ctx.draining = False
     app.ctx.proxies = None
+    app.ctx.ticket_door = None  # the address of the listener that takes only guard tickets
     apply_limits(app, limits)
     return app
 

@@ -25,10 +25,12 @@ class Listener:
             address.host, address.host
         )
         host = f"[{host}]" if ":" in host else host
-        self.url = f"{'https' if tls else 'http'}://{host}:{self._socket.getsockname()[1]}"
+        self.address = self._socket.getsockname()
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.address[1]}"
         self._server: Any = None
 
-    async def start(self, app: App) -> None:
+    async def start(self, app: App, *, beside: bool = False) -> None:
+        """With `beside`, another listener has started the application."""
         options: dict[str, Any] = {"start_serving": False}
         if self._tls:
             options["ssl_handshake_timeout"] = app.ctx.limits.read_header_timeout
@@ -40,7 +42,8 @@ class Listener:
             access_log=False,
             asyncio_server_kwargs=options,
         )
-        await self._server.startup()
+        if not beside:
+            await self._server.startup()
         await self._server.start_serving()
 
     async def drain(self, timeout: float) -> bool:

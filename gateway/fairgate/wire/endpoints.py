@@ -134,5 +134,16 @@ RESPONSES = Endpoint(
     reader=ResponsesReader,
     writer=ResponsesWriter,
 )
+# Only guardrails call it.
+CLASSIFY = Endpoint(
+    name="classify",
+    path="/classify",
+    public=_names("input"),
+    extras=_names("truncate_prompt_tokens truncation_side add_special_tokens use_activation"),
+    prompt_fields=("input",),
+    answer_field="data",
+    usage=chat_usage,
+    batched=True,
+)
 
 ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, COUNT_TOKENS, RESPONSES)

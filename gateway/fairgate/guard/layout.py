@@ -1,0 +1,93 @@
+"""Masking a text that is a JSON document so that it remains one.
+
+A text counts as JSON from an opening bracket or quote until something that JSON cannot hold. That
+depends only on what came before, so a stream is treated as its whole text is.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterable
+from enum import Enum
+from typing import NamedTuple
+
+OPENERS = ("{", "[", '"')
+
+_SPACE = re.compile(r"\s*")
+_STRING = re.compile(r'(?:[^"\\]++|\\["\\]?)*+')
+_GAP = re.compile(r"[\s{}\[\],:]*")
+_WORD = re.compile(r'[^\s{}\[\],:"]+')
+_VALUE = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|true|false|null")
+_VALUE_SO_FAR = re.compile(r"[-+.0-9Eaeflnrstu]+")
+
+
+class Within(Enum):
+    NOTHING_YET = 0
+    PROSE = 1
+    STRING = 2
+    STRUCTURE = 3  # a mask here replaces a number, and needs quotes
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    guardrail: str
+    category: str
+    within: Within = Within.PROSE
+
+
+class Layout:
+    def __init__(self) -> None:
+        self.within = Within.NOTHING_YET
+
+    def fit(self, text: str, spans: Iterable[Edit], *, last: bool) -> tuple[int, list[Edit]]:
+        """Reads on through `text`, whose `spans` are in order and apart.
+
+        Gives how far it got, which is short of a number that may go on, and the edits up to there.
+        """
+        waiting, edits, at = deque(spans), list[Edit](), 0
+        while at < len(text):
+            while waiting and waiting[0].end <= at:
+                waiting.popleft()
+            if self.within is Within.NOTHING_YET:
+                at = _end(_SPACE, text, at)
+                if at < len(text):
+                    self.within = Within.STRUCTURE if text[at] in OPENERS else Within.PROSE
+            elif self.within is not Within.STRUCTURE:
+                end = len(text) if self.within is Within.PROSE else _end(_STRING, text, at)
+                edits += self._clipped(waiting, at, end)
+                at = end
+                if end < len(text):
+                    at, self.within = end + 1, Within.STRUCTURE
+            elif text[at] == '"':
+                at, self.within = at + 1, Within.STRING
+            elif word := _WORD.match(text, at):
+                end = word.end()
+                if end == len(text) and not last and _VALUE_SO_FAR.fullmatch(word[0]):
+                    break
+                inside = self._clipped(waiting, at, end)
+                # Such as an IPv6 address in brackets, which only starts like a list of numbers.
+                final = waiting[len(inside) - 1] if inside else None
+                overruns = final is not None and at <= final.start and end < final.end
+                if overruns or not _VALUE.fullmatch(word[0]):
+                    self.within = Within.PROSE
+                else:
+                    edits += [edit._replace(start=at, end=end) for edit in inside[:1]]
+                    at = end
+            else:
+                at = _end(_GAP, text, at)
+        return at, edits
+
+    def _clipped(self, spans: Iterable[Edit], start: int, end: int) -> list[Edit]:
+        clipped = []
+        for span in spans:
+            if span.start >= end or start == end:
+                break
+            bounds = max(span.start, start), min(span.end, end)
+            clipped.append(Edit(*bounds, span.guardrail, span.category, self.within))
+        return clipped
+
+
+def _end(pattern: re.Pattern[str], text: str, at: int) -> int:
+    match = pattern.match(text, at)
+    assert match is not None
+    return match.end()

@@ -1,0 +1,154 @@
+"""Where a request's texts are: everywhere, but for the exceptions named here.
+
+Conversations are walked, to tell roles apart and to notice what cannot be read. Any other value is
+read as one JSON document.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from fairgate.guard.plans import Unreadable
+from fairgate.guard.slots import NameSlot, Slot
+from fairgate.wire.endpoints import RESPONSES, Endpoint
+from fairgate.wire.json import Object
+
+STRIPPED = "[Content that a guardrail cannot read was removed here.]"
+
+
+def _names(*groups: str) -> frozenset[str]:
+    return frozenset(" ".join(groups).split())
+
+
+_CONVERSATIONS = {"system": "system", "instructions": "system"} | dict.fromkeys(
+    ("messages", "input", "prompt"), "user"
+)
+_SCHEMAS = _names("tools functions response_format text output_config structured_outputs")
+# These steer the sampling, and their numbers are not shown to the model.
+_TOKEN_IDS = _names("logit_bias stop_token_ids allowed_token_ids")
+_NESTED = _names("content output summary tool_calls function function_call custom source")
+# vLLM goes by a part's keys, whatever its type.
+_MEDIA = {
+    **dict.fromkeys(("image_url", "image_embeds", "image_pil"), "an image"),
+    **dict.fromkeys(("audio", "audio_url", "audio_embeds", "input_audio"), "audio"),
+    **dict.fromkeys(("file", "file_data", "file_id", "file_url"), "a file"),
+    **dict.fromkeys(("video_url", "video_embeds"), "a video"),
+    **dict.fromkeys(("uuid", "prompt_embeds", "multi_modal_data"), "media"),
+}
+_CALLS = ("function", "custom_tool", "local_shell", "shell", "apply_patch", "tool_search")
+_RESULTS = _names("tool_result tool_search_output", *(f"{kind}_call_output" for kind in _CALLS))
+_BY_THE_MODEL = _names("reasoning web_search_call", *(f"{kind}_call" for kind in _CALLS))
+_READABLE = (_RESULTS | _BY_THE_MODEL) | _names(
+    "message text input_text output_text refusal reasoning_text summary_text function custom",
+    "thinking redacted_thinking tool_use tool_reference search_result document content",
+    "additional_tools compaction",
+)
+# Only the provider that sealed them can open them, and no model reads them as they are.
+_SEALED = {
+    "thinking": "signature",
+    "redacted_thinking": "data",
+    "reasoning": "encrypted_content",
+    "compaction": "encrypted_content",
+}
+_ROLES = {"system": "system", "developer": "system", "assistant": "assistant"} | dict.fromkeys(
+    ("tool", "function"), "tool"
+)
+_IDS = _names("id call_id tool_call_id tool_use_id status")
+_WORDS = (_READABLE | _NESTED | _IDS | set(_ROLES)) | _names("user role type name arguments input")
+
+
+class Prompt:
+    """`on_unreadable(what, place, fixed)` raises, or says whether to strip it."""
+
+    def __init__(
+        self, endpoint: Endpoint, on_unreadable: Callable[[str, str, bool], Unreadable]
+    ) -> None:
+        self.slots: list[Slot] = []  # in the order in which an engine reads them
+        self.asides: list[Slot] = []  # what is not part of the conversation
+        self.signed: list[tuple[list[Any], Object]] = []  # thinking blocks, with their lists
+        self.stripped = False
+        self._endpoint = endpoint
+        self._on_unreadable = on_unreadable
+
+    def read(self, fields: Object) -> None:
+        for name, value in fields.items():
+            if value is None or name in _TOKEN_IDS or isinstance(value, int | float):
+                continue
+            if name in _CONVERSATIONS:
+                self._conversation(fields, name)
+            elif name in _SCHEMAS:
+                slots = self.slots if name == "tools" else self.asides
+                slots.append(Slot(fields, name, "system", name))
+            elif name in _MEDIA:
+                self._on_unreadable(_MEDIA[name], name, True)
+            else:
+                slot = Slot(fields, name, "", name)
+                slot.role = "user" if " " in slot.text else ""  # a mere label is no message
+                self.asides.append(slot)
+
+    def _conversation(self, fields: Object, name: str) -> None:
+        items, role = fields[name], _CONVERSATIONS[name]
+        if type(items) is not list:
+            self._value(fields, name, role, name)
+        elif role == "user" and items and type(items[0]) in (int, list):
+            self._on_unreadable("token ids", name, True)
+        else:
+            for index in range(len(items)):
+                self._value(items, index, role, f"{name}[{index}]", is_turn=role == "user")
+
+    def _value(
+        self, holder: Any, key: str | int, role: str, place: str, *, is_turn: bool = False
+    ) -> None:
+        value = holder[key]
+        if type(value) is dict:
+            self._part(holder, key, role, place, is_turn)
+        elif type(value) is list:
+            for index in range(len(value)):
+                self._value(value, index, role, place)
+        elif value:
+            self.slots.append(Slot(holder, key, role, place))
+
+    def _part(self, holder: Any, key: str | int, role: str, place: str, is_turn: bool) -> None:
+        part = holder[key]
+        kind = str(part.get("type") or "")
+        if kind in _RESULTS:
+            role = "tool"
+        elif is_turn:
+            role = "assistant" if kind in _BY_THE_MODEL else _ROLES.get(str(part.get("role")), role)
+        what = _unreadable(part, kind)
+        if what and self._on_unreadable(what, place, False) == "strip":
+            holder[key], self.stripped = self._note(role, is_turn), True
+            return
+        if kind == "thinking" and part.get("signature") and type(holder) is list:
+            self.signed.append((holder, part))
+        sealed = _SEALED.get(kind)
+        for name, value in part.items():
+            if name == sealed or (what and (name in _MEDIA or name == "source")):
+                continue
+            if name in _NESTED:
+                self._value(part, name, role, place)
+            elif name in ("role", "type"):
+                if value and not (type(value) is str and value in _WORDS):
+                    self.slots.append(Slot(part, name, role, place))
+            elif value and value is not True:
+                self.slots.append(Slot(part, name, "" if name in _IDS else role, place))
+            if name not in _WORDS:
+                self.slots.append(NameSlot(part, name))
+
+    def _note(self, role: str, is_turn: bool) -> Object:
+        if is_turn:
+            return {"role": "assistant" if role == "assistant" else "user", "content": STRIPPED}
+        if self._endpoint is not RESPONSES:
+            return {"type": "text", "text": STRIPPED}
+        return {"type": "output_text" if role == "assistant" else "input_text", "text": STRIPPED}
+
+
+def _unreadable(part: Object, kind: str) -> str:
+    if not _MEDIA.keys().isdisjoint(part):
+        for name, what in _MEDIA.items():
+            if part.get(name) is not None:
+                return what
+    source = part.get("source")
+    if type(source) is dict and source.get("type") not in ("text", "content"):
+        return "an image" if kind == "image" else "a document"
+    # The type is not quoted, as nothing has checked it.
+    return "a block of an unknown type" if kind and kind not in _READABLE else ""

@@ -1,0 +1,233 @@
+"""One request's dealings with the sidecar. A call that fails is never taken for a clean text."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from time import monotonic, time
+from typing import TypeVar
+
+from fairgate.config.schema import MIB
+from fairgate.config.schema.guardrails import Guardrail
+from fairgate.contracts import guardrails as api
+from fairgate.guard.escapes import View
+from fairgate.guard.memory import Memory
+from fairgate.guard.plans import Checks, Unreadable, unavailable
+from fairgate.guard.scan import CLEAN, Findings, Scan
+from fairgate.guard.slots import Slot
+from fairgate.guard.tally import Books, Tally
+from fairgate.guard.tickets import Tickets
+from fairgate.sidecars.client import SidecarClient
+from fairgate.sidecars.instance import SidecarError
+from fairgate.tenancy.callers import Caller
+from fairgate.wire.errors import ApiError
+
+# Work on more characters than this leaves the event loop.
+INLINE_CHARS = 256 * 1024
+MAX_CALL_CHARS = MIB
+MAX_CALL_TEXTS = 4096
+
+T = TypeVar("T")
+
+
+@dataclass
+class Services:
+    sidecar: SidecarClient
+    books: Books
+    gateway_url: Callable[[], Awaitable[str]]
+    tickets: Tickets
+    memory: Memory
+
+
+async def aside(size: int, work: Callable[[], T]) -> T:
+    return await asyncio.to_thread(work) if size > INLINE_CHARS else work()
+
+
+class Review:
+    def __init__(self, services: Services, caller: Caller, scope: str, tally: Tally) -> None:
+        self.tally = tally
+        self._services = services
+        self._memory = services.memory  # a reload replaces it, with the guardrails
+        self._caller = caller
+        self._scope = scope
+        self._complete = True  # every masker has read every text
+
+    def unreadable(self, checks: Checks, what: str, place: str, *, fixed: bool) -> Unreadable:
+        """Raises if it is refused, as it is when it should be stripped and is `fixed` in place."""
+        if (guardrail := checks.strictest) is None:
+            return "allow"
+        if guardrail.unreadable == "refuse" or (fixed and guardrail.unreadable == "strip"):
+            self.tally.found(guardrail.name, "block", "unreadable")
+            message = f"The guardrail {guardrail.name} cannot read {what} in {place}."
+            raise ApiError(400, "guardrail_unreadable", message, param=place)
+        action = "mask" if guardrail.unreadable == "strip" else "allow"
+        self.tally.found(guardrail.name, action, "unreadable")
+        return guardrail.unreadable
+
+    async def find(self, checks: Checks, slots: Sequence[Slot], size: int) -> dict[str, Findings]:
+        """The findings of each whole text. Only those that the scope has not sent are scanned."""
+        memory, key = self._memory, self._memory.keyer(self._scope, *checks.maskers)
+        findings: dict[str, Findings] = {}
+        new: dict[str, bytes] = {}
+
+        def recall() -> list[Scan]:
+            for text in {slot.text: None for slot in slots}:
+                if known := memory.get(digest := key(text)):
+                    findings[text] = known
+                else:
+                    new[text] = digest
+            return [Scan(checks, text, closed=True) for text in new]
+
+        def learn() -> None:
+            for (text, digest), (_, found) in zip(new.items(), released, strict=True):
+                findings[text] = found
+                if self._complete:
+                    memory.put(digest, found)
+
+        scans = await aside(size, recall)
+        self._services.books.texts[("cache",)] += len(findings)
+        self._services.books.texts[("sidecar",)] += len(new)
+        released = await self.advance(checks, scans)
+        await aside(size if new else 0, learn)
+        return findings
+
+    async def advance(self, checks: Checks, scans: Sequence[Scan]) -> list[tuple[str, Findings]]:
+        released = []
+        for batch in _batches(scans):
+            released += await self._advance(checks, batch)
+        return released
+
+    async def _advance(self, checks: Checks, scans: list[Scan]) -> list[tuple[str, Findings]]:
+        if not checks.maskers:
+            released = [(scan.held, CLEAN) for scan in scans]
+            for scan in scans:
+                scan.held = ""
+            return released
+        # An escape costs as much to follow as a hundred plain characters.
+        size = sum(len(scan.held) + 100 * scan.held.count("\\") + 100 for scan in scans)
+        asked = await aside(size, lambda: [scan.ask() for scan in scans])
+        found = await self._find(checks, list(checks.maskers.values()), list(chain(*asked)))
+        size += 500 * sum(len(each.spans) for each in found)
+        answers = iter(found)
+        pairs = zip(scans, asked, strict=True)
+        return await aside(size, lambda: [s.hear([next(answers) for _ in a]) for s, a in pairs])
+
+    async def _find(
+        self, checks: Checks, maskers: list[Guardrail], texts: list[api.Text]
+    ) -> list[api.Found]:
+        if not maskers:
+            return [api.Found([], len(text.text)) for text in texts]
+        names, timeout = [each.name for each in maskers], max(each.timeout for each in maskers)
+        message = api.Find(names, texts, timeout, self._caller.team)
+        try:
+            answer = await self._call(checks, names, api.FIND, message, api.Findings)
+            if len(answer.texts) != len(texts) or not all(
+                _fits(text, found, names) for text, found in zip(texts, answer.texts, strict=True)
+            ):
+                raise SidecarError("its answer does not fit the texts", code="bad_answer")
+        except SidecarError as error:
+            strict = [each for each in maskers if each.on_error == "block"]
+            if strict == maskers:
+                raise self.failure(maskers, error.code) from None
+            # The fault may be with one that is allowed to fail.
+            self._complete = False
+            for each in maskers:
+                if each not in strict:
+                    self.tally.failed(each, error.code, closed=False)
+            return await self._find(checks, strict, texts)
+        return answer.texts
+
+    async def judge(
+        self,
+        checks: Checks,
+        classifiers: Sequence[Guardrail],
+        messages: list[api.Message],
+        completion: str = "",
+    ) -> None:
+        async def ask(guardrail: Guardrail) -> SidecarError | None:
+            name, timeout, way = guardrail.name, guardrail.timeout, await self._way(guardrail)
+            message = api.Judge(name, checks.stage, messages, completion, timeout, self._scope, way)
+            try:
+                verdict = await self._call(checks, [name], api.JUDGE, message, api.Verdict)
+            except SidecarError as error:
+                return error
+            for category in verdict.categories:
+                self.tally.judged(name, verdict.action or guardrail.action_for(category), category)
+            return None
+
+        errors = await asyncio.gather(*map(ask, classifiers))
+        failure = None
+        for guardrail, error in zip(classifiers, errors, strict=True):
+            if error and guardrail.on_error == "allow":
+                self.tally.failed(guardrail, error.code, closed=False)
+            elif error:
+                failure = self.failure([guardrail], error.code)
+        self.tally.enforce(checks.stage)
+        if failure:
+            raise failure
+
+    def count(self, checks: Checks, findings: Findings) -> bool:
+        """Whether one of them blocks."""
+        blocks = False
+        for (guardrail, category), count in findings.counts:
+            action = checks.treatment(guardrail, category)
+            self.tally.found(guardrail, action, category, count)
+            blocks |= action == "block"
+        return blocks
+
+    def failure(self, guardrails: Sequence[Guardrail], reason: str) -> ApiError:
+        for each in guardrails:
+            self.tally.failed(each, reason, closed=True)
+        names = ", ".join(each.name for each in guardrails)
+        return unavailable(f"The guardrail {names} could not check the text ({reason}).")
+
+    async def _way(self, guardrail: Guardrail) -> api.Way | None:
+        if guardrail.model is None:
+            return None
+        url, until = await self._services.gateway_url(), time() + guardrail.timeout
+        return api.Way(url, self._services.tickets.issue(self._caller, guardrail.model, until))
+
+    async def _call(
+        self,
+        checks: Checks,
+        names: list[str],
+        path: str,
+        message: api.Find | api.Judge,
+        answer: type[T],
+    ) -> T:
+        started = monotonic()
+        try:
+            return await self._services.sidecar.call(path, message, answer, timeout=message.timeout)
+        finally:
+            for name in names:
+                self._services.books.seconds.observe((name, checks.stage), monotonic() - started)
+
+
+def conversation(slots: Sequence[Slot]) -> list[api.Message]:
+    """The masked texts as classifiers get them: decoded, and joined message by message."""
+    turns: dict[tuple[str, str], list[str]] = {}
+    for slot in slots:
+        if slot.role:
+            turns.setdefault((slot.place, slot.role), []).append(View(slot.text).text)
+    return [api.Message(role, "\n".join(texts)) for (_, role), texts in turns.items()]
+
+
+def _batches(scans: Sequence[Scan]) -> Iterator[list[Scan]]:
+    batch: list[Scan] = []
+    size = 0
+    for scan in scans:
+        if batch and (size + len(scan.held) > MAX_CALL_CHARS or len(batch) == MAX_CALL_TEXTS):
+            yield batch
+            batch, size = [], 0
+        batch.append(scan)
+        size += len(scan.held)
+    if batch:
+        yield batch
+
+
+def _fits(text: api.Text, found: api.Found, guardrails: list[str]) -> bool:
+    least = text.start if text.growing else len(text.text)
+    return least <= found.settled <= len(text.text) and all(
+        text.start <= span.start < span.end <= found.settled and span.guardrail in guardrails
+        for span in found.spans
+    )

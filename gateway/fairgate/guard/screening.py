@@ -1,0 +1,94 @@
+"""The check of a request before a model sees it: maskers, then classifiers on what they left."""
+
+from msgspec.json import decode
+from msgspec.structs import replace
+
+from fairgate.contracts.guardrails import Message
+from fairgate.guard.placeholders import Vault, masked
+from fairgate.guard.plans import Plan, Unreadable
+from fairgate.guard.prompts import Prompt
+from fairgate.guard.review import Review, aside, conversation
+from fairgate.guard.scan import Findings
+from fairgate.guard.slots import Slot
+from fairgate.wire.call import Call
+from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.json import Object, encode
+
+
+class Screening:
+    """It also keeps what the check of the answer needs."""
+
+    def __init__(self, plan: Plan, review: Review, endpoint: Endpoint) -> None:
+        self.plan = plan
+        self.review = review
+        self.endpoint = endpoint
+        self.messages: list[Message] = []
+        self.values: dict[str, str] = {}  # to restore, by placeholder
+
+    async def check(self, call: Call) -> Call:
+        """Gives the same `call` if there is nothing to mask."""
+        try:
+            needed = self.plan.pre.all or self.plan.post.classifiers
+            return await self._check(call) if needed else call
+        finally:
+            self.review.tally.close(self.plan.pre)
+
+    async def _check(self, call: Call) -> Call:
+        checks, review = self.plan.pre, self.review
+        bodies = call.public, encode(call.extras), encode(call.opted_in)
+        size = sum(map(len, bodies))
+        prompt, groups = Prompt(self.endpoint, self._unreadable), list[Object]()
+
+        def read() -> None:
+            for body in bodies:
+                groups.append(decode(body))
+                prompt.read(groups[-1])
+
+        await aside(size, read)
+        changed = prompt.stripped
+        if checks.maskers:
+            slots = prompt.slots + prompt.asides
+            findings = await review.find(checks, slots, size)
+            changed |= await aside(size, lambda: self._mask(prompt, slots, findings))
+        # Counting tokens is free, so it must not run up a guard model's bill.
+        classifiers = [each for each in checks.classifiers if self.endpoint.usage or not each.model]
+        if classifiers or self.plan.post.classifiers:
+            self.messages = await aside(size, lambda: conversation(prompt.asides + prompt.slots))
+        if classifiers:
+            await review.judge(checks, classifiers, self.messages)
+        if not changed:
+            return call
+        return replace(call, public=encode(groups[0]), extras=groups[1], opted_in=groups[2])
+
+    def _unreadable(self, what: str, place: str, fixed: bool) -> Unreadable:
+        return self.review.unreadable(self.plan.pre, what, place, fixed=fixed)
+
+    def _mask(self, prompt: Prompt, slots: list[Slot], findings: dict[str, Findings]) -> bool:
+        checks, review = self.plan.pre, self.review
+        places = [slot.place for slot in slots if review.count(checks, findings[slot.text])]
+        review.tally.enforce("pre", places[0] if places else "")
+        vault = Vault(checks.restored) if checks.restored else None
+        altered: set[int] = set()
+        for slot in slots:
+            edits = findings[slot.text].edits
+            if vault and slot.role in ("assistant", "tool"):
+                edits = tuple(vault.with_known(slot.text, edits))
+            if edits or vault:
+                # Thinking is never restored, so its placeholders are our own from earlier turns.
+                text = masked(slot.text, edits, vault, disarm=not slot.is_thinking)
+                if text != slot.text:
+                    slot.put(text)
+                    altered.add(id(slot.holder))
+        _drop_signed(prompt, altered)
+        self.values = vault.values if vault else {}
+        return bool(altered)
+
+
+def _drop_signed(prompt: Prompt, altered: set[int]) -> None:
+    """A signed block goes to the model as it was signed, or not at all."""
+    dropped = altered & {id(block) for _, block in prompt.signed}
+    for blocks in {
+        id(each): each for each, block in prompt.signed if id(block) in dropped
+    }.values():
+        kept = [block for block in blocks if id(block) not in dropped]
+        blocks[:] = kept or [{"type": "text", "text": "[THINKING]"}]

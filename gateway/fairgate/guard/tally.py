@@ -1,0 +1,106 @@
+"""What one request's guardrails decided: its refusal, header, audit entries and metrics."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from fairgate.audit.events import Event
+from fairgate.config.schema.guardrails import Guardrail, Stage
+from fairgate.guard.plans import Checks
+from fairgate.telemetry.metrics import Metrics
+from fairgate.tenancy.callers import Caller
+from fairgate.wire.errors import ApiError
+
+HEADER = "x-fairgate-guard"
+_OUTCOMES = ("pass", "flagged", "error", "blocked")
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+class Books:
+    def __init__(self, metrics: Metrics, note: Callable[[Event], None]) -> None:
+        self.note = note
+        self.decisions = metrics.counter(
+            "guardrail_decisions_total", "Requests, by what a guardrail did.", "guard stage action"
+        )
+        self.errors = metrics.counter(
+            "guardrail_errors_total", "Requests that a guardrail could not check.", "guard outcome"
+        )
+        self.seconds = metrics.histogram(
+            "guardrail_seconds", "Time of a call to the sidecar.", "guard stage", _SECONDS
+        )
+        self.texts = metrics.counter(
+            "guardrail_texts_total", "Texts of requests, by whether they were new.", "source"
+        )
+
+
+class Tally:
+    """Findings add up until a stage ends, so that a stream is audited once and not per piece."""
+
+    def __init__(
+        self, books: Books, caller: Caller, request_id: str, headers: dict[str, str]
+    ) -> None:
+        self._headers = headers
+        self._books = books
+        self._caller = caller
+        self._request_id = request_id
+        self._found: Counter[tuple[str, str, str]] = Counter()  # by guardrail, action, category
+        self._failed: dict[tuple[str, str], str] = {}  # the reason, by guardrail and action
+
+    def found(self, guardrail: str, action: str, category: str, count: int = 1) -> None:
+        self._found[guardrail, action, category] += count
+        if action != "allow":
+            self._worsen("blocked" if action == "block" else "flagged")
+
+    def judged(self, guardrail: str, action: str, category: str) -> None:
+        """A stream's text is judged again and again as it grows."""
+        if (guardrail, action, category) not in self._found:
+            self.found(guardrail, action, category)
+
+    def failed(self, guardrail: Guardrail, reason: str, *, closed: bool) -> None:
+        self._failed[guardrail.name, "block" if closed else "allow"] = reason
+        self._worsen("error")
+
+    def enforce(self, stage: Stage, place: str = "") -> None:
+        blocked: dict[str, list[str]] = {}
+        for guardrail, action, category in self._found:
+            if action == "block":
+                blocked.setdefault(guardrail, []).append(category)
+        if blocked:
+            reasons = "; ".join(f"{name} ({', '.join(each)})" for name, each in blocked.items())
+            what = "request" if stage == "pre" else "model's output"
+            message = f"The {what} was blocked by the guardrail {reasons}."
+            raise ApiError(400, "guardrail_violation", message, param=place or None)
+
+    def close(self, checks: Checks) -> None:
+        books, stage = self._books, checks.stage
+        for (guardrail, action, category), count in self._found.items():
+            self._audit(guardrail, action, stage, category=category, count=count)
+        for (guardrail, action), reason in self._failed.items():
+            self._audit(guardrail, action, stage, category="error", reason=reason)
+            books.errors[guardrail, "blocked" if action == "block" else "allowed"] += 1
+        decided = {key[:2] for key in self._found}
+        named = {key[0] for key in (*decided, *self._failed)}
+        passed = {(each.name, "pass") for each in checks.all if each.name not in named}
+        for guardrail, action in decided | passed:
+            books.decisions[guardrail, stage, action] += 1
+        self._worsen("pass")
+        self._found.clear()
+        self._failed.clear()
+
+    def _worsen(self, outcome: str) -> None:
+        self._headers[HEADER] = max(
+            self._headers.get(HEADER, outcome), outcome, key=_OUTCOMES.index
+        )
+
+    def _audit(self, guardrail: str, action: str, stage: Stage, **detail: object) -> None:
+        caller = self._caller
+        event = Event(
+            kind="guardrail",
+            action=f"guardrail.{action}",
+            actor=f"key:{caller.key_id}",
+            target=guardrail,
+            org=caller.org,
+            team=caller.team,
+            request_id=self._request_id,
+            detail={"guardrail": guardrail, "stage": stage, **detail},
+        )
+        self._books.note(event)

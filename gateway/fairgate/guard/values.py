@@ -1,0 +1,107 @@
+"""Who is guarded, and the check of any JSON value, such as a tool's arguments or its result.
+
+A running gateway's `Guards` is `core.pipeline.guards`, from `add_guardrails` on. It follows
+reloads, so keep it, and ask `of(caller)` for each request.
+"""
+
+from collections.abc import Sequence
+
+from fairgate.config.schema import Config
+from fairgate.config.schema.guardrails import Guardrail, Stage
+from fairgate.guard.escapes import View
+from fairgate.guard.memory import Memory
+from fairgate.guard.placeholders import masked
+from fairgate.guard.plans import Checks, Plan, make_plan
+from fairgate.guard.review import Review, Services, aside, conversation
+from fairgate.guard.slots import Slot
+from fairgate.guard.tally import Tally
+from fairgate.guard.tickets import Tickets
+from fairgate.tenancy.callers import Caller
+
+MAX_PLANS = 10_000
+
+
+class Guarding:
+    """One caller's guardrails. Stage "pre" is for what goes toward a model, and "post" for what
+    a model wrote. A refusal is an `ApiError`, and is audited like every finding."""
+
+    def __init__(self, services: Services, plan: Plan, caller: Caller, scope: str) -> None:
+        self.plan = plan
+        self._services = services
+        self._caller = caller
+        self._scope = scope
+
+    def review(self, request_id: str, headers: dict[str, str]) -> Review:
+        tally = Tally(self._services.books, self._caller, request_id, headers)
+        return Review(self._services, self._caller, self._scope, tally)
+
+    async def check_value(
+        self, stage: Stage, value: object, *, request_id: str, role: str
+    ) -> object:
+        """The value, masked. Its keys, strings and numbers are all read, so take binary data out
+        first. At "post", a guardrail with `restore` only logs: it has put those values there."""
+        checks, review, box = self._checks(stage), self.review(request_id, {}), [value]
+        slot = Slot(box, 0, role)
+        size = len(slot.text)
+        try:
+            if checks.maskers:
+                found = (await review.find(checks, [slot], size))[slot.text]
+                spared = self.plan.pre.restored if stage == "post" else set()
+                for (name, category), count in found.counts:
+                    action = checks.treatment(name, category)
+                    action = "log" if action == "mask" and name in spared else action
+                    review.tally.found(name, action, category, count)
+                review.tally.enforce(stage)
+                if edits := [edit for edit in found.edits if edit.guardrail not in spared]:
+                    await aside(size, lambda: slot.put(masked(slot.text, edits)))
+            if checks.classifiers and stage == "pre":
+                messages = await aside(size, lambda: conversation([slot]))
+                await review.judge(checks, checks.classifiers, messages)
+            elif checks.classifiers:
+                completion = await aside(size, lambda: View(slot.text).text)
+                await review.judge(checks, checks.classifiers, [], completion)
+        finally:
+            review.tally.close(checks)
+        return box[0]
+
+    def keeps_unreadable(self, stage: Stage, what: str, place: str, *, request_id: str) -> bool:
+        """Applies `unreadable` to, say, "an image" in "the tool's result". False: strip it."""
+        checks, review = self._checks(stage), self.review(request_id, {})
+        try:
+            return review.unreadable(checks, what, place, fixed=False) == "allow"
+        finally:
+            review.tally.close(checks)
+
+    def _checks(self, stage: Stage) -> Checks:
+        return self.plan.pre if stage == "pre" else self.plan.post
+
+
+class Guards:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self._guardrails: Sequence[Guardrail] = ()
+        self._isolation = "team"
+        self._plans: dict[tuple[str, str, tuple[str, ...]], Plan | None] = {}
+
+    def configure(self, config: Config, master_key: str) -> None:
+        self.services.tickets = Tickets(master_key)
+        self._isolation = config.cache_isolation
+        if config.guardrail != self._guardrails:
+            self._guardrails = config.guardrail
+            self._plans.clear()
+            self.services.memory = Memory()
+
+    def of(self, caller: Caller) -> Guarding | None:
+        """Raises `ApiError` for a key that names a guardrail which is no longer configured."""
+        who = caller.org, caller.team, caller.guardrails
+        try:
+            plan = self._plans[who]
+        except KeyError:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[who] = make_plan(self._guardrails, caller)
+        if plan is None:
+            return None
+        scopes = {"key": f"key:{caller.key_id}", "team": f"team:{caller.team}"}
+        scope = scopes.get(self._isolation, f"org:{caller.org}")
+        return Guarding(self.services, plan, caller, scope)

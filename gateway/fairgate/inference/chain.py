@@ -1,0 +1,44 @@
+"""The stages between an attempt, which meters, and the reply, which writes.
+
+In order: guard, log, restore. A request gets only those that it needs, and each attempt gets its
+own. So whatever keeps an answer sees it masked, and never with its real values.
+"""
+
+from fairgate.guard.restoring import RestoreStage
+from fairgate.guard.stage import GuardStage
+from fairgate.inference.attempt import Attempt
+from fairgate.inference.flight import Flight
+from fairgate.inference.transcript import Transcript
+from fairgate.wire.json import Object, encode
+from fairgate.wire.readers import Event
+from fairgate.wire.stages import Stage
+from fairgate.wire.writers import Writer
+
+
+def add_stages(flight: Flight, attempt: Attempt) -> None:
+    """Builds the chain from its far end."""
+    endpoint, reply = flight.endpoint, flight.reply
+    screening = flight.screening if endpoint.reader else None  # no other answer has text
+    if screening and screening.values:
+        attempt.then = RestoreStage(endpoint, screening.values, attempt, attempt.then)
+    if reply.transcript is not None:
+        writer = endpoint.writer(flight.call, reply.request_id, 0)
+        attempt.then = _LogStage(reply.transcript, writer, attempt.then)
+    if screening and screening.plan.post.all:
+        attempt.then = attempt.guard = GuardStage(screening, attempt, attempt.then)
+
+
+class _LogStage:
+    def __init__(self, transcript: Transcript, writer: Writer, then: Stage) -> None:
+        self._transcript = transcript
+        self._writer = writer
+        self._then = then
+
+    def answer(self, members: Object) -> None:
+        self._transcript.answer(encode(members))
+        self._then.answer(members)
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        data = b"".join(map(self._writer.event, events))
+        self._transcript.answer(data + self._writer.end() if last else data)
+        self._then.events(events, last=last)

@@ -1,0 +1,24 @@
+"""The links of the chain that an answer passes through on its way to the client."""
+
+from typing import Protocol
+
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import Object
+from fairgate.wire.readers import Event
+
+
+class Stage(Protocol):
+    """It gets one `answer`, or `events` until the last. Members may still be raw bytes."""
+
+    def answer(self, members: Object) -> None: ...
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        """The list is the caller's, who may empty it."""
+
+
+class Source(Protocol):
+    """What a stage that holds things back can ask of the attempt that feeds it."""
+
+    def hold(self, held: bool) -> None: ...
+
+    def refuse(self, error: ApiError) -> None: ...
