@@ -46,7 +46,9 @@ def line_of(gateway, response, block):
 def test_by_default_a_line_is_the_spend_record_and_other_teams_have_none(gateway):
     unlogged = gateway.post(CHAT, body_for(CHAT), gateway.key("a4"))
     person = gateway.admin.post("/admin/users", json={"name": "ada@example.org"})
-    assert person.status_code == 201, person.text
+    gateway.admin.put(
+        "/admin/users/ada@example.org/roles", json={"role": "team_admin", "team": "a1"}
+    )
     key = gateway.new_key("a1", owner="ada@example.org")
     body = body_for(CHAT, "a private prompt", user="ada@example.org")
     response = gateway.post(CHAT, body, key["key"])

@@ -1,5 +1,6 @@
 """Running and reaching sidecars, with the exporter standing for all three."""
 
+import asyncio
 import re
 import signal
 import subprocess
@@ -11,6 +12,11 @@ import trustme
 from click.testing import CliRunner
 
 from fairgate.cli import main
+from fairgate.config.load import load_config
+from fairgate.contracts.exporter import STATUS
+from fairgate.sidecars import fleet
+from fairgate.sidecars.instance import SidecarError
+from fairgate.telemetry.metrics import Metrics
 from tests.support.exporting import (
     LOCAL,
     TOKEN,
@@ -87,6 +93,26 @@ def test_children_restart_with_back_off_and_end_with_a_killed_gateway(lab, model
     gateway.kill()
     until(lambda: has_ended(child), "the child's end", 10)
     assert "Traceback" not in gateway.output()
+
+
+async def test_a_child_that_hangs_is_replaced(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(fleet, "CHECK_SECONDS", 0.2)
+    monkeypatch.setattr(fleet, "HUNG_SECONDS", 1)
+    sidecars, others = fleet.Sidecars(Metrics()), set(psutil.Process().children())
+    exporter = sidecars["exporter"]
+    await sidecars.configure(load_config(write_config(tmp_path, model + LOCAL)).config, {})
+    watching = asyncio.create_task(sidecars.watch())
+    try:
+        [child], [hung] = set(psutil.Process().children()) - others, exporter.instances
+        child.suspend()
+        with pytest.raises(SidecarError, match="no answer within"):
+            await exporter.call(STATUS, {}, dict, timeout=0.1)
+        await asyncio.to_thread(until, lambda: exporter.instances not in ([], [hung]))
+        assert has_ended(child)
+        assert "local" in (await exporter.call(STATUS, {}, dict, timeout=30))["exports"]
+    finally:
+        watching.cancel()
+        await sidecars.close()
 
 
 def test_reloads_scale_children_and_fail_as_a_whole(lab, model):

@@ -1,11 +1,16 @@
 """Buckets: a real MinIO, and folders."""
 
+import base64
+import hashlib
 import os
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fairgate.objects import BucketError, Lock, first_version, open_location, s3
+from fairgate.objects import BucketError, Lock, first_version, open_location, opening, s3
+from tests.support.receivers import private_tls
+from tests.support.scripted import ScriptedUpstream, http_answer, send
 
 
 async def listed(bucket, prefix="", **options):
@@ -109,6 +114,27 @@ async def test_failures_say_what_is_wrong(minio, tmp_path):
         with pytest.raises(BucketError, match=expected):
             async with open_location(text, **minio.access() | access) as bucket:
                 await listed(bucket)
+
+
+async def test_an_upload_needs_a_trusted_server_and_carries_its_checksum(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "READER_ATTEMPTS", 1)
+    tls, ca_file = private_tls(tmp_path)
+    with closing(ScriptedUpstream(tls)) as server:
+        server.always(send(http_answer(200, b"")))
+
+        async def upload(ca_file):
+            access = {"access_key": "a", "secret_key": "s", "endpoint": server.url}
+            async with open_location("s3://name", ca_file=ca_file, **access) as bucket:
+                return await bucket.create("key", b"")
+
+        with pytest.raises(BucketError, match="certificate verify failed"):
+            await upload(None)
+        with pytest.raises(BucketError, match="cannot be read"):
+            await upload(tmp_path / "missing")
+        assert await upload(ca_file)
+    [request] = server.seen
+    assert base64.b64decode(request.headers["content-md5"]) == hashlib.md5(b"").digest()
+    assert request.headers["if-none-match"] == "*"
 
 
 @pytest.mark.parametrize("key", ["../x", "a/../../x", "{outside}/x", "link/x", "a//b", "", "a\0"])

@@ -160,7 +160,7 @@ class S3:
     def _address(self, version: Version) -> dict[str, str]:
         return {"Key": self._prefix + version.key, "VersionId": version.version_id}
 
-    async def _call(self, operation: str, expected: tuple[str, ...] = (), **fields: Any) -> Any:
+    async def _call(self, operation: str, expected: tuple[str, ...] = (), /, **fields: Any) -> Any:
         """An error with an expected code gives an empty answer."""
         with _explained(f"s3://{self._name}"):
             try:

@@ -1,5 +1,6 @@
 """An export's bucket, where a key means what was first written under it."""
 
+import logging
 from contextlib import aclosing
 from datetime import UTC, datetime, timedelta
 
@@ -9,11 +10,14 @@ from fairgate.objects import Bucket, BucketError, Lock, first_version
 
 MAX_MARKS = 64
 
+log = logging.getLogger("fairgate")
+
 
 class Destination:
     def __init__(self, export: Export, bucket: Bucket) -> None:
         self.export = export
         self._bucket = bucket
+        self._warned = False
         # For each prefix, the last key seen. Years of objects are listed once, not at each call.
         self._marks: dict[str, str] = {}
 
@@ -60,6 +64,9 @@ class Destination:
     def _lock(self) -> Lock | None:
         mode, retention = self.export.lock_mode, self.export.retention
         if mode is None or retention is None:
+            if self.export.kind == "s3" and not self._warned:
+                self._warned = True
+                log.warning('export "%s" has no lock_mode, so it locks nothing', self.export.name)
             return None
         # Dates travel in whole seconds, and the lock must not fall short.
         return Lock(mode, datetime.now(UTC) + timedelta(seconds=retention + 1))
