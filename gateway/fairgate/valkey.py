@@ -75,7 +75,8 @@ class Connection:
     async def _run(self, timeout: float) -> None:
         jobs = [asyncio.create_task(j) for j in (self._write(), self._read(), self._watch(timeout))]
         try:
-            await asyncio.wait([self.ended, *jobs], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [self.ended, *jobs]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             for job in jobs:
                 if job.done() and (error := job.exception()):
                     self.end(_reason(error))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fairgate.accounting.shares import ShareUsage
 from fairgate.admission.leases import Lease
-from fairgate.admission.policies import pool_policy
+from fairgate.admission.policies import Routes, pool_policy, routes_by_pool
 from fairgate.admission.refusals import no_upstream, refusal_error
 from fairgate.config.schema import Config
 from fairgate.fairshare.messages import Ask, Decision, Grant, PoolState, Reclaim, Refusal
@@ -23,7 +23,7 @@ class Grants:
         # One that leaves the configuration stays here, for its running requests and its usage.
         self._schedulers: dict[str, Scheduler] = {}
         self._pools: list[str] = []
-        self._routes: dict[str | None, dict[str, tuple[str, ...]]] = {}  # by pool, then model
+        self._routes: dict[str | None, Routes] = {}
         self._past: list[ShareUsage] = []
 
     def restore(self, past: Iterable[ShareUsage]) -> None:
@@ -37,11 +37,7 @@ class Grants:
         """
         now, down = monotonic(), down | drained
         self._pools = [pool.name for pool in config.pool]
-        self._routes = {pool: {} for pool in (None, *self._schedulers, *self._pools)}
-        for model in config.model:
-            listed = dict.fromkeys(upstream.engine for upstream in model.upstream)
-            engines = tuple(engine for engine in listed if engine not in drained)
-            self._routes[model.pool][model.name] = self._routes[None][model.name] = engines
+        self._routes = routes_by_pool(config, drained)
         self._unshared.configure(self._routes[None], down)
         policies = {pool.name: pool_policy(config, pool) for pool in config.pool}
         for name in policies.keys() - self._schedulers.keys():

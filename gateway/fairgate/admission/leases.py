@@ -5,13 +5,15 @@ again if the first is revoked. Whatever gives something back is synchronous, so 
 cannot skip it.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
 from msgspec import Struct
 
+from fairgate.accounting.shares import ShareUsage
 from fairgate.admission.rates import Rates
 from fairgate.budgets.book import Scope
+from fairgate.config.schema import Config
 from fairgate.fairshare.messages import Ask, Grant, PoolState
 
 
@@ -61,3 +63,11 @@ class Admission(Protocol):
     def set_health(self, engine: str, healthy: bool) -> None: ...
 
     def pools(self) -> list[PoolState]: ...
+
+
+class Configurable(Admission, Protocol):
+    """What the server needs of it, beyond what requests do."""
+
+    def restore(self, past: Iterable[ShareUsage]) -> None: ...
+
+    def configure(self, config: Config, down: set[str], drained: set[str]) -> None: ...

@@ -5,7 +5,7 @@ own estimate. So requests that stay within their holds overspend by less than on
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic, time
 from weakref import WeakKeyDictionary
 
@@ -31,19 +31,39 @@ class LocalAdmission(Grants):
         super().__init__()
         self.budgets = budgets
         self.limiter = RateLimiter()
-        self.lines: WeakKeyDictionary[Meter, _Line] = WeakKeyDictionary()
+        self.lines: WeakKeyDictionary[Meter, Line] = WeakKeyDictionary()
 
     async def enter(self, claim: Claim) -> Permit:
         return _LocalPermit(self, claim)
 
 
-class _Line:
+class Line:
     """The requests that wait for one budget's holds. Only the first of them keeps looking."""
 
     def __init__(self) -> None:
-        self.turn = asyncio.Lock()
+        self._turn = asyncio.Lock()
         self.length = 0
         self.size = 0
+
+    async def wait(
+        self, meter: Meter, patience: float, size: int, blocked: Callable[[], Awaitable[bool]]
+    ) -> float:
+        """Returns how long that took."""
+        if patience <= 0 or self.length >= MAX_HELD_WAITERS or self.size >= MAX_HELD_WAITING_BYTES:
+            raise budget_held(meter.view(time()))
+        started = monotonic()
+        self.length += 1
+        self.size += size
+        try:
+            async with asyncio.timeout(patience), self._turn:
+                while await blocked():  # noqa: ASYNC110  (time and edits make room too)
+                    await asyncio.sleep(HELD_POLL_SECONDS)
+        except TimeoutError:
+            return patience
+        finally:
+            self.length -= 1
+            self.size -= size
+        return monotonic() - started
 
 
 class _LocalPermit:
@@ -80,11 +100,7 @@ class _LocalPermit:
             admission.limiter.settle(claim.key, tokens - claim.prompt_estimate, monotonic())
         self._drop_holds()
         for meter in self._meters():
-            meter.follow(time())
-            owed = meter.owes_alert
-            meter.spent += meter.amount(tokens, cost)
-            if meter.owes_alert and not owed:
-                admission.budgets.attend()
+            admission.budgets.charge(meter, meter.amount(tokens, cost))
 
     def _meters(self) -> list[Meter]:
         claim = self._claim
@@ -102,22 +118,12 @@ class _LocalPermit:
         return blocker
 
     async def _wait_for_room(self, meter: Meter, patience: float, size: int) -> float:
-        """Returns how long that took."""
-        line, started = self._admission.lines.setdefault(meter, _Line()), monotonic()
-        if patience <= 0 or line.length >= MAX_HELD_WAITERS or line.size >= MAX_HELD_WAITING_BYTES:
-            raise budget_held(meter.view(time()))
-        line.length += 1
-        line.size += size
-        try:
-            async with asyncio.timeout(patience), line.turn:
-                while self._blocker() is meter:  # noqa: ASYNC110  (time and edits make room too)
-                    await asyncio.sleep(HELD_POLL_SECONDS)
-        except TimeoutError:
-            return patience
-        finally:
-            line.length -= 1
-            line.size -= size
-        return monotonic() - started
+        async def blocked() -> bool:
+            return self._blocker() is meter
+
+        return await self._admission.lines.setdefault(meter, Line()).wait(
+            meter, patience, size, blocked
+        )
 
     def _hold(self, meters: list[Meter]) -> None:
         for meter in meters:

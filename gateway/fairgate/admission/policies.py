@@ -1,7 +1,11 @@
 """A pool's settings, as its scheduler takes them."""
 
+from collections import defaultdict
+
 from fairgate.config.schema import Config, Pool
 from fairgate.fairshare.messages import Policy
+
+Routes = dict[str, tuple[str, ...]]  # each model's engines
 
 
 def pool_policy(config: Config, pool: Pool) -> Policy:
@@ -25,3 +29,13 @@ def pool_policy(config: Config, pool: Pool) -> Policy:
         max_waiting=pool.max_waiting,
         max_waiting_bytes=pool.max_waiting_bytes,
     )
+
+
+def routes_by_pool(config: Config, drained: set[str]) -> dict[str | None, Routes]:
+    """Under None are all models, since a request that runs no model takes no slot."""
+    routes: dict[str | None, Routes] = defaultdict(dict)
+    for model in config.model:
+        listed = dict.fromkeys(upstream.engine for upstream in model.upstream)
+        engines = tuple(engine for engine in listed if engine not in drained)
+        routes[model.pool][model.name] = routes[None][model.name] = engines
+    return routes

@@ -23,7 +23,7 @@ class Rates(Struct, frozen=True, gc=False):
     max_inflight: int = 0
 
 
-class _Key:
+class Buckets:
     __slots__ = ("at", "in_flight", "rates", "requests_taken", "tokens_taken")
 
     def __init__(self, rates: Rates, now: float) -> None:
@@ -60,33 +60,44 @@ class _Key:
         headers = self.headers() | {"retry-after": str(min(wait, MAX_RETRY_AFTER))}
         return ApiError(429, "rate_limit_exceeded", message, headers=headers)
 
+    def take(self, tokens: int, fold: int = 1) -> dict[str, str]:
+        """Returns the rate-limit headers, or raises a 429 and takes nothing.
+
+        A request counts `fold` times, where that many processes split the limits.
+        """
+        rates = self.rates
+        if rates.max_inflight and self.in_flight >= (rates.max_inflight // fold or 1):
+            raise self.refusal(f"{rates.max_inflight} requests in flight", 1)
+        if rates.rpm and (short := self.requests_taken + min(fold, rates.burst) - rates.burst) > 0:
+            raise self.refusal(f"{rates.rpm} requests a minute", 60 * short / rates.rpm)
+        tokens *= fold
+        # A prompt above the whole limit passes when the bucket is full, or it never would.
+        if rates.tpm and (short := self.tokens_taken + min(tokens, rates.tpm) - rates.tpm) > 0:
+            raise self.refusal(f"{rates.tpm} tokens a minute", 60 * short / rates.tpm)
+        self.in_flight += 1
+        self.requests_taken += fold if rates.rpm else 0
+        self.tokens_taken += tokens if rates.tpm else 0
+        return self.headers()
+
 
 class RateLimiter:
     def __init__(self) -> None:
-        self._keys: dict[str, _Key] = {}
+        self.keys: dict[str, Buckets] = {}
         self._sweep_at = _FIRST_SWEEP
 
     def take(self, key_id: str, rates: Rates, tokens: int, now: float) -> dict[str, str]:
-        """Returns the rate-limit headers, or raises a 429 and takes nothing."""
-        if (key := self._keys.get(key_id)) is None:
+        return self.of(key_id, rates, now).take(tokens)
+
+    def of(self, key_id: str, rates: Rates, now: float) -> Buckets:
+        if (key := self.keys.get(key_id)) is None:
             self._sweep(now)
-            key = self._keys[key_id] = _Key(rates, now)
+            key = self.keys[key_id] = Buckets(rates, now)
         key.refill(now)
         key.rates = rates
-        if rates.max_inflight and key.in_flight >= rates.max_inflight:
-            raise key.refusal(f"{rates.max_inflight} requests in flight", 1)
-        if rates.rpm and (short := key.requests_taken + 1 - rates.burst) > 0:
-            raise key.refusal(f"{rates.rpm} requests a minute", 60 * short / rates.rpm)
-        # A prompt above the whole limit passes when the bucket is full, or it never would.
-        if rates.tpm and (short := key.tokens_taken + min(tokens, rates.tpm) - rates.tpm) > 0:
-            raise key.refusal(f"{rates.tpm} tokens a minute", 60 * short / rates.tpm)
-        key.in_flight += 1
-        key.requests_taken += bool(rates.rpm)
-        key.tokens_taken += tokens if rates.tpm else 0
-        return key.headers()
+        return key
 
     def settle(self, key_id: str, tokens_beyond_estimate: int, now: float) -> None:
-        key = self._keys[key_id]
+        key = self.keys[key_id]
         key.refill(now)
         key.in_flight -= 1
         if key.rates.tpm:
@@ -94,9 +105,9 @@ class RateLimiter:
 
     def _sweep(self, now: float) -> None:
         """Forgets idle keys whose buckets are full, which changes nothing for them."""
-        if len(self._keys) >= self._sweep_at:
-            for key_id, key in list(self._keys.items()):
+        if len(self.keys) >= self._sweep_at:
+            for key_id, key in list(self.keys.items()):
                 key.refill(now)
                 if not (key.in_flight or key.requests_taken or key.tokens_taken):
-                    del self._keys[key_id]
-            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._keys))
+                    del self.keys[key_id]
+            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self.keys))

@@ -42,3 +42,11 @@ def budget_held(budget: BudgetView) -> ApiError:
         "running, and not yet spent. Try again when they have ended, or set a lower token limit."
     )
     return ApiError(429, "budget_held", message, headers={"retry-after": "5"})
+
+
+def budget_split(budget: BudgetView) -> ApiError:
+    message = (
+        f"The gateway's replicas cannot reach each other, and this one has used its part of what "
+        f"is left of the budget of {budget.label}. Try again shortly."
+    )
+    return ApiError(429, "budget_held", message, headers={"retry-after": "5"})

@@ -44,7 +44,7 @@ class Book:
             for unit, cap in caps.items():
                 budget = _daily_budget(key, unit, cap)
                 # One that starts at time 0 moves to the present day when it is first used.
-                meters.append(known.get(unit) or Meter(budget, 0))
+                meters.append(known.get(unit) or Meter(budget, 0, daily_cap=True))
                 meters[-1].define(budget)
 
     def of_scope(self, scope: Scope, now: float) -> list[Meter]:
@@ -56,7 +56,8 @@ class Book:
     def daily(self, key: str, now: float) -> list[Meter]:
         if key not in self._daily:
             self._daily[key] = [
-                Meter(_daily_budget(key, unit, cap), now) for unit, cap in self.daily_caps.items()
+                Meter(_daily_budget(key, unit, cap), now, daily_cap=True)
+                for unit, cap in self.daily_caps.items()
             ]
         return self._daily[key]
 

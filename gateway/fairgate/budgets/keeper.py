@@ -8,7 +8,7 @@ meter keeps the larger: no request is ever counted twice.
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -41,6 +41,9 @@ class BudgetKeeper:
         raise_alert: Callable[[Alert], Awaitable[bool]],
     ) -> None:
         self.book = Book()
+        # With replicas: tells them of an edit, and brings meters up to date with them.
+        self.on_edit: Callable[[], None] | None = None
+        self.read_shared: Callable[[Sequence[Meter]], Awaitable[None]] | None = None
         self._db = db
         self._ledger = ledger
         self._config = config
@@ -59,6 +62,13 @@ class BudgetKeeper:
     def attend(self) -> None:
         """Asks for a refresh, and for alerts that are due, ahead of their time."""
         self._wanted.set()
+
+    def charge(self, meter: Meter, amount: int) -> None:
+        meter.follow(time())
+        owed = meter.owes_alert
+        meter.spent += amount
+        if meter.owes_alert and not owed:
+            self.attend()
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -95,29 +105,36 @@ class BudgetKeeper:
 
     async def views(self) -> list[BudgetView]:
         await self.refresh()
-        now = time()
-        return [self.book.meters[identity].view(now) for identity in sorted(self.book.meters)]
+        return await self._views([self.book.meters[each] for each in sorted(self.book.meters)])
 
     async def put(self, actor: str, new: NewBudget) -> BudgetView:
-        return await self._changed(await rows.put_budget(self._db, actor, new))
+        return await self._edit(rows.put_budget(self._db, actor, new))
 
     async def increase(self, actor: str, wish: Increase) -> BudgetView:
-        return await self._changed(await rows.increase_budget(self._db, actor, wish))
+        return await self._edit(rows.increase_budget(self._db, actor, wish))
 
     async def delete(
         self, actor: str, kind: str, name: str, model: str, unit: str | None
     ) -> BudgetView:
-        return await self._changed(
-            await rows.delete_budget(self._db, actor, kind, name, model, unit)
-        )
+        return await self._edit(rows.delete_budget(self._db, actor, kind, name, model, unit))
 
-    async def _changed(self, budget: Budget) -> BudgetView:
+    async def _edit(self, writing: Awaitable[Budget]) -> BudgetView:
+        try:
+            budget = await writing
+        finally:  # one that failed may have committed all the same
+            if self.on_edit:
+                self.on_edit()
         before = self.book.meters.get(budget.identity)
         self.attend()  # a soft limit may be passed already, or the caller may leave
         await self.refresh()
-        return (self.book.meters.get(budget.identity) or before or Meter(budget, time())).view(
-            time()
-        )
+        meter = self.book.meters.get(budget.identity) or before or Meter(budget, time())
+        return (await self._views([meter]))[0]
+
+    async def _views(self, meters: list[Meter]) -> list[BudgetView]:
+        if self.read_shared:
+            await self.read_shared(meters)
+        now = time()
+        return [meter.view(now) for meter in meters]
 
     async def _count(self) -> None:
         now = time()

@@ -20,8 +20,10 @@ def period_around(now: float, period: Period) -> tuple[float, float]:
 
 
 class Meter:
-    def __init__(self, budget: Budget, now: float) -> None:
+    def __init__(self, budget: Budget, now: float, *, daily_cap: bool = False) -> None:
+        self.daily_cap = daily_cap  # from the configuration, beside any like budget in the store
         self.held = 0
+        self.held_elsewhere = 0  # by other replicas, when that was last heard
         self.define(budget)
         self._begin(now)
 
@@ -37,7 +39,7 @@ class Meter:
     def left(self, now: float) -> int:
         """What is not spent, whatever is held."""
         self.follow(now)
-        return self._limit(now) - self.spent
+        return self.limit(now) - self.spent
 
     def follow(self, now: float) -> None:
         if now >= self.ends:
@@ -57,14 +59,14 @@ class Meter:
             fields.update(increase=None, increase_expires_at=None)
         return BudgetView(
             **fields,
-            limit=exact(self._limit(now)),
+            limit=exact(self.limit(now)),
             spent=exact(self.spent),
-            held=exact(self.held),
+            held=exact(self.held + self.held_elsewhere),
             remaining=exact(max(left, 0)),
             resets_at=datetime.fromtimestamp(self.ends, UTC),
         )
 
-    def _limit(self, now: float) -> int:
+    def limit(self, now: float) -> int:
         return self._max + (self._increase if now < self._increase_ends else 0)
 
     def _begin(self, now: float) -> None:

@@ -57,7 +57,9 @@ class Fleet:
         self._choices = count(1)
         self.resize(capacities, capacity)
 
-    def resize(self, capacities: Mapping[str, int | None], capacity: int | None) -> None:
+    def resize(
+        self, capacities: Mapping[str, int | None], capacity: int | None, hands: int = 1
+    ) -> None:
         """Engines that state no capacity split what the others leave. `capacity` may be none."""
         self._capacity = capacity or 0
         stated = [slots for slots in capacities.values() if slots is not None]
@@ -70,7 +72,11 @@ class Fleet:
         for name, slots in capacities.items():
             part = (slots or rest) / total
             engine = self.engines.setdefault(name, Engine(name))
-            engine.resize(part, ceil(part * capacity) if capacity else inf)
+            engine.resize(part, max(1, ceil(part * capacity) // hands) if capacity else inf)
+
+    def include(self, name: str) -> Engine:
+        """One that is not known is taken for one that has left."""
+        return self.engines.get(name) or self.engines.setdefault(name, Engine(name))
 
     def in_service(self) -> list[Engine]:
         """When every check fails, the checks are the likelier fault, and nothing is scaled."""

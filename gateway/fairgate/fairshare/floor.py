@@ -27,6 +27,13 @@ class Floor:
         ticket.priority = self._priority(ticket)
         return self._place(ticket, (), now)
 
+    def adopt(self, ticket: Ticket, grant: Grant) -> None:
+        """It already runs. It counts from the next `start_over`."""
+        self.running[ticket.ask.id] = ticket
+        ticket.engine, ticket.priority, ticket.waited = grant.engine, grant.priority, grant.waited
+        ticket.placed = True
+        self._fleet.include(grant.engine).load += ticket.ask.weight
+
     def finish(self, ticket: Ticket) -> None:
         del self.running[ticket.ask.id]
         self._unplace(ticket)

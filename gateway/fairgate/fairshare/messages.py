@@ -21,6 +21,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     max_waiting: int = 10_000
     max_waiting_bytes: int = 2**29
     ceiling: int | None = None  # on the capacity, where engines come and go
+    part: tuple[int, int] = (0, 1)  # which of how many schedulers that split the pool this is
 
     @property
     def most_at_once(self) -> int:
@@ -66,6 +67,15 @@ class Reclaim(Struct, frozen=True, gc=False, tag=True):
 
 
 Decision = Grant | Refusal | Reclaim
+
+
+class Standing(Struct, frozen=True, gc=False):
+    """A request that another scheduler took in."""
+
+    ask: Ask
+    age: float
+    grant: Grant | None = None  # None while it waits
+    answering: bool = False
 
 
 class OrgState(Struct):

@@ -16,3 +16,18 @@ def apportion(capacity: int, shares: Mapping[str, Decimal]) -> dict[str, int]:
     for name in by_remainder[:left]:
         slots[name] += 1
     return slots
+
+
+def deal(slots: int, part: tuple[int, int], first: int = 0) -> int:
+    """One hand's count when the slots numbered from `first` are dealt out like cards."""
+    hand, hands = part
+    return len(range(first + (hand - first) % hands, first + slots, hands))
+
+
+def deal_reservations(reserved: Mapping[str, int], part: tuple[int, int]) -> dict[str, int]:
+    """All hands add up to each reservation, and each hand's fit in its part of the pool."""
+    mine, first = {}, 0
+    for name in sorted(reserved):
+        mine[name] = deal(reserved[name], part, first)
+        first += reserved[name]
+    return mine

@@ -14,7 +14,7 @@ Every method takes the time, and returns the decisions that the event caused, fo
 Call `tick` at `next_deadline`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import ceil, inf
 
 from msgspec.structs import replace
@@ -33,8 +33,9 @@ from fairgate.fairshare.messages import (
     PoolState,
     Reclaim,
     Refusal,
+    Standing,
 )
-from fairgate.fairshare.reservations import apportion
+from fairgate.fairshare.reservations import apportion, deal, deal_reservations
 from fairgate.fairshare.ticket import Ticket
 
 MAX_RETRY_AFTER = 60
@@ -55,19 +56,26 @@ class Scheduler:
         routes: Mapping[str, tuple[str, ...]],
         down: Collection[str],
         now: float,
+        gone: Iterable[str] = (),
+        found: Iterable[Standing] = (),
     ) -> list[Decision]:
-        """New shares, bounds or engines. `routes` gives each model's engines."""
+        """New shares, bounds or engines. `routes` gives each model's engines.
+
+        The requests that are `gone` make way for those `found`, before anything is granted.
+        """
         self.policy = policy
+        joining = self._exchange(gone, found, now)
         self._holds.expire(inf)
         self._accounts.set_shares(policy)
-        self._fleet.resize(policy.engines, policy.capacity)
+        self._fleet.resize(policy.engines, policy.capacity, policy.part[1])
         for name in policy.engines:
             self._fleet.set_health(name, name not in down)
         self._apportion()
-        for ticket in (*self._floor.running.values(), *self._line.tickets.values()):
+        waiters = sorted((*self._line.tickets.values(), *joining), key=lambda each: each.since)
+        for ticket in (*self._floor.running.values(), *waiters):
             ticket.ask = replace(ticket.ask, engines=routes.get(ticket.ask.model, ()))
         self._floor.start_over(policy.cancel_after, now)
-        waiters, self._line = self._line.tickets.values(), WaitingLine()
+        self._line = WaitingLine()
         decisions: list[Decision] = []
         for ticket in waiters:
             if ticket.ask.engines:
@@ -165,9 +173,28 @@ class Scheduler:
             self.policy.name, self._capacity, self._floor.load, len(line.tickets), line.size, orgs
         )
 
+    def _exchange(self, gone: Iterable[str], found: Iterable[Standing], now: float) -> list[Ticket]:
+        """Returns those of the found that wait."""
+        for request in gone:
+            if ticket := self._line.tickets.get(request):
+                self._line.remove(ticket)
+            elif ticket := self._floor.running.get(request):
+                self._floor.finish(ticket)
+        waiters = []
+        for each in sorted(found, key=lambda each: -each.age):
+            path = self._accounts.path(each.ask.org, each.ask.team, each.ask.key)
+            ticket = Ticket(each.ask, path, now - each.age)
+            ticket.answering = each.answering
+            if each.grant is None:
+                waiters.append(ticket)
+            else:
+                self._floor.adopt(ticket, each.grant)
+        return waiters
+
     def _apportion(self) -> None:
-        self._capacity = min(self._fleet.capacity(), self.policy.most_at_once)
-        reserved = apportion(self._capacity, self.policy.shares)
+        whole, part = min(self._fleet.capacity(), self.policy.most_at_once), self.policy.part
+        self._capacity = max(1, deal(whole, part))
+        reserved = deal_reservations(apportion(whole, self.policy.shares), part)
         for name, org in self._accounts.orgs.items():
             org.reserved = reserved.get(name, 0)
 

@@ -46,6 +46,6 @@ def test_idle_keys_are_forgotten_but_busy_ones_are_not():
     for number in range(50_000):
         limiter.take(str(number), rates, 0, number)
         limiter.settle(str(number), 0, number)
-    assert len(limiter._keys) <= 10_000
+    assert len(limiter.keys) <= 10_000
     with pytest.raises(ApiError, match="in flight"):
         limiter.take("k", rates, 0, 50_000)

@@ -1,0 +1,81 @@
+"""What replicas tell each other, as JSON. Two releases meet in an upgrade, so only add to it."""
+
+from msgspec import Raw, Struct
+
+from fairgate.fairshare.messages import Ask, Grant, Policy, PoolState, Reclaim, Refusal, Standing
+
+Used = tuple[str, str, str, float]  # organisation, team, key, decayed usage
+
+
+class Letter(Struct, gc=False):
+    sender: str  # a session; empty from Valkey itself
+    topic: str
+    body: Raw
+
+
+class Member(Struct):
+    since: int
+    pools: str  # with spaces between
+    ready: bool
+
+
+class Roster(Struct):
+    members: dict[str, Member] = {}  # by session
+    leases: dict[str, str] = {}
+
+    def serving(self, pool: str) -> set[str]:
+        members = self.members.items()
+        return {replica_of(session) for session, each in members if pool in each.pools.split()}
+
+
+def replica_of(name: str) -> str:
+    """Of a session or a request."""
+    return name.partition(".")[0]
+
+
+class View(Struct, frozen=True, tag=True):
+    """A pool as one replica sees it."""
+
+    policy: Policy
+    routes: dict[str, tuple[str, ...]]
+    down: frozenset[str]
+    since: float  # when it read these settings, in Unix time
+
+
+class Sync(Struct, tag=True):
+    """Replaces all that the holder knows of the sender."""
+
+    view: View
+    requests: list[Standing]
+    usage: list[Used]
+
+
+class Arrive(Struct, gc=False, tag=True):
+    ask: Ask
+
+
+class Answering(Struct, gc=False, tag=True):
+    id: str
+
+
+class Move(Struct, gc=False, tag=True):
+    id: str
+    tried: tuple[str, ...]
+
+
+class Leave(Struct, gc=False, tag=True):
+    id: str
+    used: float
+
+
+class Queued(Struct, gc=False, tag=True):
+    id: str
+
+
+Event = View | Sync | Arrive | Answering | Move | Leave
+Answer = Grant | Refusal | Reclaim | Queued
+
+
+class Report(Struct):
+    state: PoolState
+    usage: list[Used]  # of the keys that were charged since the last one

@@ -1,0 +1,181 @@
+"""One pool on one replica: its own requests' leases, and the way to whoever holds the scheduler."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
+from heapq import nlargest
+from itertools import count
+from time import monotonic
+from typing import Literal
+
+from msgspec.structs import replace
+
+from fairgate.fairshare.messages import Ask, PoolState
+from fairgate.fairshare.scheduler import Scheduler
+from fairgate.replicas.holder import Holder
+from fairgate.replicas.lease import SharedLease
+from fairgate.replicas.link import Link
+from fairgate.replicas.messages import (
+    Answer,
+    Arrive,
+    Event,
+    Report,
+    Sync,
+    View,
+    replica_of,
+)
+from fairgate.replicas.usage import Usage
+from fairgate.replicas.views import route_name
+
+MAX_SYNCED_KEYS = 10_000
+REPORT_SECONDS = 1.0  # when nothing happens; usage still decays
+
+# This replica's session and the holder's; or None while there is no holder.
+Term = tuple[str, str] | Literal["alone"] | None
+
+
+class SharedPool:
+    def __init__(self, link: Link, view: View, cooling: Mapping[str, float]) -> None:
+        self.view = view
+        self.usage = Usage(view.policy.half_life)
+        self.leases: dict[str, SharedLease] = {}
+        self.holder: Holder | None = None
+        self._link = link
+        self._name = view.policy.name
+        self._cooling = cooling
+        self._numbers = count()
+        self._term: Term = None
+        self._sessions: dict[str, str] = {}  # from which each replica has synchronised
+        self._state: PoolState | None = None
+        self._report_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
+        self._topics = {kind: f"{kind} {self._name}" for kind in ("event", "answers", "report")}
+        link.listen(self._topics["event"], Event, self._on_event)
+        link.listen(self._topics["answers"], list[Answer], self._on_answers)
+        link.listen(self._topics["report"], Report, self._on_report)
+        link.on_change.append(self._follow)
+        link.serve(self._name)
+        self._follow()
+
+    def see(self, view: View) -> None:
+        if view != self.view:
+            self.view = view
+            self.send(view)
+
+    def ask(self, ask: Ask) -> SharedLease:
+        # A new id each time, so that a late answer to a request's earlier ask finds nobody.
+        replica = self._link.replica
+        name, route = f"{replica}.{next(self._numbers)}", route_name(replica, ask.model)
+        lease = self.leases[name] = SharedLease(
+            self, replace(ask, id=name, engines=(), model=route)
+        )
+        self.send(Arrive(lease.ask))
+        return lease
+
+    def send(self, event: Event) -> None:
+        """With no holder it is dropped: the next one is told how things then stand."""
+        self._link.shared()
+        if self.holder is not None:
+            self._carry_out(self.holder.hear(self._link.replica, event, monotonic()))
+        elif isinstance(self._term, tuple):
+            self._link.post(self._topics["event"], event, self._term[1])
+
+    def state(self) -> PoolState:
+        if self.holder is not None and self.holder.scheduler is not None:
+            return self.holder.scheduler.state(monotonic())
+        return self._state or Scheduler(self.view.policy).state(monotonic())
+
+    def report(self) -> None:
+        now = monotonic()
+        if self.holder and now >= self._report_at and (report := self.holder.report(now)):
+            self._report_at = now + REPORT_SECONDS
+            self._link.post(self._topics["report"], report)
+            self._take(report)
+
+    def close(self) -> None:
+        self.report()
+        self.holder = self._term = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _follow(self) -> None:
+        link = self._link
+        term: Term = None
+        if link.state == "alone":
+            term = "alone"
+        elif link.state == "shared" and (holder := link.roster.leases.get(self._name)):
+            term = (link.session, holder)
+        if term != self._term:
+            self._begin(term)
+        elif self.holder is not None and term != "alone":
+            replicas = link.roster.serving(self._name)
+            self._sessions = {r: session for r, session in self._sessions.items() if r in replicas}
+            self._carry_out(self.holder.keep(replicas, monotonic()))
+
+    def _begin(self, term: Term) -> None:
+        link, now = self._link, monotonic()
+        if self.holder is not None and (report := self.holder.report(now)):
+            self._take(report)
+        self._term, self.holder, self._sessions = term, None, {}
+        if term is None:
+            return
+        usage = self.usage.rows(now)
+        if term == "alone":
+            self.holder = Holder({link.replica}, self._cooling, link.part)
+        elif term[1] == link.session:
+            self.holder = Holder(link.roster.serving(self._name), self._cooling)
+        else:
+            usage = nlargest(MAX_SYNCED_KEYS, usage, key=lambda row: row[3])
+        leases = [lease for lease in self.leases.values() if not lease.revoked]
+        moves = [lease.moving for lease in leases if lease.moving]
+        self.send(Sync(self.view, [lease.standing(now) for lease in leases], usage))
+        for move in moves:
+            self.send(move)
+
+    def _on_event(self, sender: str, event: Event) -> None:
+        if self.holder is not None:
+            if isinstance(event, Sync):
+                self._sessions[replica_of(sender)] = sender
+            self._carry_out(self.holder.hear(replica_of(sender), event, monotonic()))
+
+    def _on_answers(self, sender: str, answers: list[Answer]) -> None:
+        if self._term == (self._link.session, sender):
+            self._hand_out(answers)
+
+    def _on_report(self, sender: str, report: Report) -> None:
+        if self._term == (self._link.session, sender):
+            self._take(report)
+
+    def _take(self, report: Report) -> None:
+        self._state = report.state
+        self.usage.merge(report.usage, monotonic())
+
+    def _hand_out(self, answers: list[Answer]) -> None:
+        for answer in answers:
+            if lease := self.leases.get(answer.id):
+                lease.hear(answer)
+
+    def _carry_out(self, answers: list[Answer]) -> None:
+        self._report_at = 0.0
+        by_replica = defaultdict(list)
+        for answer in answers:
+            by_replica[replica_of(answer.id)].append(answer)
+        own = by_replica.pop(self._link.replica, [])
+        for replica, theirs in by_replica.items():
+            # To the session that told of them: a newer one has moved on, and will say where to.
+            self._link.post(self._topics["answers"], theirs, self._sessions[replica])
+        self._hand_out(own)
+        scheduler = self.holder and self.holder.scheduler
+        due = scheduler.next_deadline() if scheduler else None
+        if due is not None and (self._timer is None or due < self._due):
+            if self._timer is not None:
+                self._timer.cancel()
+            delay = max(due - monotonic(), 0.001)
+            self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._tick), due
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._link.shared()
+        if self.holder is not None:
+            self._carry_out(self.holder.tick(monotonic()))
