@@ -1,0 +1,1 @@
+"""People: their browser sessions, access tokens, single sign-on and provisioning."""
