@@ -1,8 +1,67 @@
 """`fairgate guard`."""
 
+from pathlib import Path
+
 import click
+
+from fairgate.cli.configuration import config_option, load_or_exit
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.group()
 def guard() -> None:
     """Try a configuration's guardrails."""
+
+
+@guard.command()
+@click.argument("text", required=False)
+@config_option
+@click.option(
+    "--guardrail", "names", multiple=True, metavar="NAME", help="Only this one. May be repeated."
+)
+@click.option("--file", type=_FILE, help="Read the text from this file.")
+@click.option("--labelled", type=_FILE, help="Measure recall and false alarms on a JSONL file.")
+@click.option(
+    "--call-guards", is_flag=True, help="Also send the texts to guard models and services."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+def check(
+    text: str | None,
+    path: Path,
+    names: tuple[str, ...],
+    file: Path | None,
+    labelled: Path | None,
+    call_guards: bool,
+    as_json: bool,
+) -> None:
+    """Print what the guardrails find in a prompt: TEXT, a file, or standard input.
+
+    No gateway needs to run.
+    """
+    import asyncio
+
+    from fairgate.cli import guard_reports, guard_samples
+    from fairgate.cli.guard_trial import choose, try_texts
+    from fairgate.config.secrets import SecretError
+    from fairgate.sidecars.instance import SidecarError
+
+    if sum(each is not None for each in (text, file, labelled)) > 1:
+        raise click.UsageError("Give only one of TEXT, --file and --labelled.")
+    config = load_or_exit(path, check_secrets=False)
+    guardrails, not_tried = choose(config, names, call_guards=call_guards)
+    for name, reason in not_tried.items():
+        click.echo(f"Not tried: {name}, {reason}.", err=True)
+    if not guardrails:
+        raise click.ClickException(f"{path} has no guardrail to try")
+    samples = (
+        guard_samples.read_labelled(labelled) if labelled else [guard_samples.read(text, file)]
+    )
+    try:
+        outcomes = asyncio.run(try_texts(config, guardrails, [each.text for each in samples]))
+    except (SecretError, SidecarError) as error:
+        raise click.ClickException(str(error)) from None
+    if labelled:
+        guard_reports.print_scores(guardrails, samples, outcomes, not_tried, as_json=as_json)
+    else:
+        guard_reports.print_findings(samples[0].text, outcomes[0], not_tried, as_json=as_json)

@@ -104,7 +104,9 @@ def _pii(config: Config, guardrail: Guardrail, findings: Findings) -> None:
     # A sidecar that runs elsewhere has its own files, and says so when it starts.
     is_here = not any(each.name == "guardrails" and each.urls for each in config.sidecar)
     if is_here and not os.path.isfile(guardrail.spacy_model / "config.cfg"):  # noqa: PTH113
-        message = f"spacy_model: {guardrail.spacy_model} is not a pipeline's folder, with config.cfg"
+        message = (
+            f"spacy_model: {guardrail.spacy_model} is not a pipeline's folder, with config.cfg"
+        )
         findings.error(guardrail, "spacy_model", message)
 
 
@@ -134,5 +136,7 @@ def _http(guardrail: Guardrail, findings: Findings) -> None:
         message = f"guardrail {quote(guardrail.name)} sends texts to a service: they leave the site"
         findings.warn(guardrail, "allow_external", message)
     else:
-        message = 'type = "http" makes prompts and answers leave the site; set allow_external = true'
+        message = (
+            'type = "http" makes prompts and answers leave the site; set allow_external = true'
+        )
         findings.error(guardrail, "allow_external", message)

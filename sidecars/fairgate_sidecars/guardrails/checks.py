@@ -63,7 +63,9 @@ class Checks:
 
     async def _verdict(self, guardrail: Guardrail, call: Judge) -> Verdict:
         if guardrail.type == "http":
-            return await external.ask(self._calls, guardrail, self._tokens.get(call.guardrail), call)
+            return await external.ask(
+                self._calls, guardrail, self._tokens.get(call.guardrail), call
+            )
         scope = self._reloads, guardrail.name, call.tenant
         roles = ("user", "tool") if guardrail.tool_results else ("user",)
         texts = [each.content for each in call.messages if each.role in roles]

@@ -17,7 +17,9 @@ _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL",
 
 
 class Worker:
-    def __init__(self, parent: "Parent", reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int) -> None:
+    def __init__(
+        self, parent: "Parent", reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int
+    ) -> None:
         self.parent = parent
         self._reader, self._writer, self._pid = reader, writer, pid
 
@@ -72,7 +74,9 @@ class Parent:
             socket.send_fds(self._control, [b"w"], [theirs.fileno()])
             reader, writer = await asyncio.open_unix_connection(sock=ours.dup(), limit=1 << 20)
         try:
-            return Worker(self, reader, writer, *NUMBER.unpack(await reader.readexactly(NUMBER.size)))
+            return Worker(
+                self, reader, writer, *NUMBER.unpack(await reader.readexactly(NUMBER.size))
+            )
         except BaseException:
             writer.transport.abort()
             raise

@@ -21,8 +21,9 @@ _LEAD = re.compile(r"(?:[rbfu]{1,2}')?[.%+'-]*")
 _NO_DOMAIN = re.compile(r"(?:self|np|torch)\.|(?:openssh\.com|libssh\.org)$")
 
 _VERSION = re.compile(
-    r"(?i)(?:(?:version|release|\bver|\brev|\bv|build|section|\bsec|\brfc ?\d+|clause|chapter|\boid)"
-    r"""s?_*[\s"':=.,(>]{0,6}|[=<>~!]=|[\^~]|[a-z_]-|[0-9]\.|(?<![/\w.])[A-Z]\w+/)$"""
+    r"(?i)(?:(?:version|release|\bver|\brev|\bv|build|section|\bsec|\brfc ?\d+|clause|chapter|\boid"
+    r"|identifier|step)"
+    r"""s?_*[\s"':=.,(>]{0,6}|[=<>~!]=|[\^~]|§ ?|[a-z_]-|[0-9]\.|(?<![/\w.])[A-Z]\w+/)$"""
 )
 
 
@@ -54,7 +55,9 @@ def _is_mail_domain(domain: str) -> bool:
 
 
 def _ipv4(found: Candidate) -> bool:
-    if re.match(r"\.[0-9]|-[a-z]|/[0-9]" if found.value.endswith(".0") else r"\.[0-9]", found.after(2)):
+    if re.match(
+        r"\.[0-9]|-[a-z]|/[0-9]" if found.value.endswith(".0") else r"\.[0-9]", found.after(2)
+    ):
         return False
     try:
         address = IPv4Address(found.value)
@@ -62,11 +65,14 @@ def _ipv4(found: Candidate) -> bool:
         return False
     if found.value.startswith("0.") or found.value.endswith(".0.0") or _names_nobody(address):
         return False
-    return not _VERSION.search(found.before(24)) and bool(recognized(_IP, found.value))
+    return not _VERSION.search(found.written_before()[-24:]) and bool(recognized(_IP, found.value))
 
 
 def _ipv6(found: Candidate) -> bool:
-    if re.search(r"(?:^|\W)[0-9A-Fa-f]{0,4}:$", found.before(6)) and found.before(2)[0] in ":0123456789":
+    if (
+        re.search(r"(?:^|\W)[0-9A-Fa-f]{0,4}:$", found.before(6))
+        and found.before(2)[0] in ":0123456789"
+    ):
         return False
     if found.value.endswith(":") and not found.value.endswith("::"):
         found.narrow(0, len(found.value) - 1)
@@ -78,7 +84,9 @@ def _ipv6(found: Candidate) -> bool:
         return False
     groups = [group for group in found.value.split(":") if group]
     # Slices and scoped names have few groups, and fingerprints have short ones.
-    if len(groups) < 4 and not (address.is_link_local or re.match(r"(?i)2[0-9a]..:|fd", found.value)):
+    if len(groups) < 4 and not (
+        address.is_link_local or re.match(r"(?i)2[0-9a]..:|fd", found.value)
+    ):
         return False
     if len(groups) < 2 or not re.search("[0-9]", found.value) or address.is_multicast:
         return False
@@ -86,7 +94,9 @@ def _ipv6(found: Candidate) -> bool:
 
 
 def _names_nobody(address: IPv4Address) -> bool:
-    return address.is_loopback or address.is_link_local or address.is_multicast or address.is_reserved
+    return (
+        address.is_loopback or address.is_link_local or address.is_multicast or address.is_reserved
+    )
 
 
 RULES = (

@@ -42,7 +42,9 @@ class Names:
         texts = (_SURROGATE.sub("\ufffd", text[begin:end]) for begin, end, _ in to_read)
         # Outside a memory zone, the vocabulary keeps every word that it has met.
         with self._nlp.memory_zone():
-            for (begin, end, _), doc in zip(sentences, self._nlp.pipe(texts, batch_size=64), strict=True):
+            for (begin, end, _), doc in zip(
+                sentences, self._nlp.pipe(texts, batch_size=64), strict=True
+            ):
                 yield Hit(begin, begin, end)
                 for name in doc.ents:
                     if category := _CATEGORIES.get(name.label_):

@@ -58,7 +58,11 @@ def _card(found: Candidate) -> bool:
     # The last group may be the start of something else, such as the expiry date.
     for number in (found.value, re.sub(r" [0-9]{1,3}$", "", found.value)):
         digits = digits_of(number)
-        if len(set(digits)) > 1 and (named or _ISSUED.fullmatch(digits)) and _CARD.validate_result(digits):
+        if (
+            len(set(digits)) > 1
+            and (named or _ISSUED.fullmatch(digits))
+            and _CARD.validate_result(digits)
+        ):
             return found.narrow(0, len(number))
     return False
 

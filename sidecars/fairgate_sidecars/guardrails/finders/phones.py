@@ -16,7 +16,7 @@ DEFAULT_REGIONS = ("US", "FR", "GB", "DE")
 _EXTENSION = r"(?: ?(?:x|ext\.? ?)[0-9]{1,6})?\b"
 _INTERNATIONAL = rf"\(?\+[1-9](?:(?:[ .-]|\) ?|\)-| ?\(| - )?[0-9]){{6,17}}{_EXTENSION}"
 _AMERICAN = (
-    rf"(?:\b(?:00)?1[ .-])?(?:\([0-9]{{3}}\) ?[0-9]{{3}}[ .-]|\b[0-9]{{3}}[ .-][0-9]{{3}}[.-])"
+    rf"(?:(?:00)?1[ .-])?(?:\([0-9]{{3}}\) ?[0-9]{{3}}[ .-]|[0-9]{{3}}[ .-][0-9]{{3}}[.-])"
     rf"[0-9]{{4}}{_EXTENSION}"
 )
 _ANY = rf"(?:\([0-9]{{1,5}}\) ?|\b)[0-9](?:[ ./-]?[0-9]){{5,23}}{_EXTENSION}"
@@ -33,6 +33,10 @@ _CONTACT_WORD = re.compile(
     r"|anruf|erreich|ll[aá]m|chiam)[a-zé]{0,6}\b[^0-9\n=(\[]{0,24}$"
 )
 _WORD_AFTER = r"[ -]\(?(?i:office|fax|mobile|cell|home|work)\b"
+_DECIMAL = re.compile(r"\(?\+\d+\.\d+")
+_DIALLED = re.compile(
+    r"0\d{9,10}|\(\d{2,5}\) ?[\d .-]+|0[1-9]\d{0,3}(?:[ ./-]\d{2,8}){1,4}|00[1-9][\d .-]+"
+)
 _OTHER_NUMBER = re.compile(
     r"(?:19|20)\d\d([./-])[01]?\d\1[0-3]?\d\b.*|[0-3]?\d([./-])[0-3]?\d\2(?:19|20)\d\d\b.*"  # dates
     r"|\d+\.\d+|\d{1,3}(?:\.\d{1,3}){3}|\d\.\d+\.\d+|\d{3}-\d\d-\d{4}|(?:19|20)\d\d-(?:19|20)\d\d"
@@ -63,9 +67,9 @@ def _is_named(found: Candidate) -> bool:
 
 def _international(found: Candidate) -> bool:
     value = found.value
-    if re.search(r"[0-9A-Za-z+/]$", found.before(1)) and not _is_named(found):
+    if re.search(r"(?<!\\)[0-9A-Za-z+/]$", found.before(2)) and not _is_named(found):
         return False
-    if re.fullmatch(r"\(?\+\d+\.\d+", value) and not _is_named(found) and len(value) > 14:
+    if _DECIMAL.fullmatch(value) and not _is_named(found):
         return False
     if value.startswith("(") and ")" not in value:
         found.narrow(1, len(value))
@@ -83,7 +87,8 @@ def _international(found: Candidate) -> bool:
 
 def _american(found: Candidate) -> bool:
     mixed = "." in found.value[-6:] and " " in found.value and ")" not in found.value
-    return stands_alone(found) and not mixed
+    in_word = found.value[0] != "(" and re.search(r"(?<!\\)\w$", found.before(2), re.ASCII)
+    return stands_alone(found) and not (mixed or in_word)
 
 
 def _national(regions: Sequence[str] | None, found: Candidate) -> bool:
@@ -104,7 +109,8 @@ def _national(regions: Sequence[str] | None, found: Candidate) -> bool:
     if not 8 <= len(digits) <= 14 or re.search(r"[0-9][ ./:-]$|[\\#/=_-]$", found.before(2)):
         return False
     if number.startswith(("0", "(")):
-        return len(digits) >= 9 and _is_valid(number, regions or DEFAULT_REGIONS)
+        is_dialled = len(digits) >= 9 and _DIALLED.fullmatch(number)
+        return bool(is_dialled) and _is_valid(number, regions or DEFAULT_REGIONS)
     return grouped and regions is not None and _is_valid(number, regions)
 
 

@@ -13,6 +13,11 @@ import re2
 
 from fairgate.contracts.guardrails import CONTEXT_CHARS
 
+# Every pattern has matched or failed this far from where it began, though a match may go on.
+REACH = 1200
+# Whether a match goes on is clear this far past its end.
+_SEQUEL = 64
+
 
 class Hit(NamedTuple):
     """A search cannot be taken up between `origin` and `end`. No category is no finding."""
@@ -98,7 +103,12 @@ class Rule:
                 yield Hit(origin, origin, start)
 
     def open_from(self, text: str, view: bytes, start: int) -> int:
-        return int(self._search_open(view, start).start())
+        near = max(start, len(view) - REACH)
+        if near > start:
+            for hit in self.hits(text, view, start):
+                if hit.origin < near and hit.end + _SEQUEL > len(view):
+                    return hit.origin
+        return int(self._search_open(view, near).start())
 
 
 def compile_bytes(pattern: str) -> Any:
@@ -120,4 +130,6 @@ def beginnings(pattern: str) -> str:
     def or_the_end(piece: re.Match[str]) -> str:
         return "(?:" if piece[0] == "(" else piece["syntax"] or rf"(?:{piece[0]}|\z)"
 
-    return rf"(?:{_PIECE.sub(or_the_end, pattern)})\z"
+    # Counting to hundreds makes the automaton too large. Waiting for more than could match is safe.
+    loose = re.sub(r"\{([0-9]+),(?:[2-9][0-9]{2}|1000)\}", r"{\1,}", pattern)
+    return rf"(?:{_PIECE.sub(or_the_end, loose)})\z"

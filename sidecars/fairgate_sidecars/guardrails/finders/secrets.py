@@ -15,18 +15,30 @@ _TOKEN_NAMES = (
     "secret|token|credentials?|(?:api|access|secret|private|account|auth|app|client|master|license"
     "|signing|encryption|subscription)[_-]?key(?:[_-]base|-data)?|_auth"
 )
-_PASSWORD_NAMES = "password|passwd|passphrase|passwort|[_.]pass|_pwd|;pwd"
+_PASSWORD_IS = (
+    f"(?i:(?:password|passwd|passphrase|passwort|[_.]pass|[_;]pwd){_IS}"
+    """|(?:--password|password is:?) ["'`]?)"""
+)
 
 _WORDS = re.compile(r"(?:[A-Z]?[a-z]+|[A-Z]+)[0-9]{0,4}|[0-9]{1,4}")
-_VARIABLE = re.compile(r"[$%<{\[(*#@&]|.*(?:\$\{|\$\(|\{\{|%\(|%s|\{\w*\}|\.\.\.|\*\*\*|(?i:xxxx))")
+_VARIABLE = re.compile(
+    r"[<{\[(]|[$%@&*][A-Za-z_]+[0-9]?%?$|\$[A-Z_0-9]+$|\$env:|!(?:Ref|Sub|vault)"
+    r"|.*(?:[$#]\{|\$\(|\{\{|%\(|%s|\{\w*\}|\.\.\.|\*\*\*|(?i:xxxx))"
+)
 _STAND_IN = re.compile(
     r"(?i)(?:(?:my|your|the|db|some|new|old|test|a)[_ -]?)?"
-    r"(?:pass(?:word|wd|phrase)?|pwd?|secret|token|key|x-oauth-basic|change_?me|redacted|example"
-    r"|none|null|true|false|required|optional|string|bar|port|(?:%20| )\w+)(?:[_ -]here)?"
+    r"(?:pass(?:word|wd|phrase)?|pwd?|[a-z_]*(?:token|key|_secret)|x-oauth-basic|change_?me|redacted"
+    r"|example|none|null|true|false|required|optional|string|bar|port)(?:[_ -]here|\?)?"
 )
 _VERSION = re.compile(r"(?:npm:|workspace:)?[\^~<>=v]*[0-9]+\.[0-9x*]+")
-_CODE = re.compile(r"[A-Za-z_][\w-]*(?:[(\[<]|(?:\??\.|->|::)[A-Za-z_])|[~.]*/|\w+://|\\")
-_NEXT_PARAMETER = re.compile(r"[&;,][A-Za-z_][\w ]*=|\\[nr]")
+_CODE = re.compile(r"[!*&]*[A-Za-z_][\w-]*(?:[(\[<]|(?:[?!]?\.|->|::)[A-Za-z_]|[?!]$)")
+_PLACE = re.compile(r"[~.]*/[a-z]+/|\w+://|arn:|\\")
+_END_OF_VALUE = re.compile(r"""[ "'`]|[&;,][A-Za-z_][\w ]*[=:.]|\\[nr]""")
+# Cursors and request ids are called tokens too, and a resource's name may hold the word.
+_NOT_SECRET = re.compile(
+    r"(?i)(?:page|pagination|next|continuation|publickey|sync|idempotency|request|lock|:(?=:)"
+    r"|[0-9]{12})[_:]?$"
+)
 
 
 def _is_random(value: str) -> bool:
@@ -41,6 +53,12 @@ def _is_random(value: str) -> bool:
 def _is_name(value: str) -> bool:
     pieces = re.split(r"[_./-]+", value[:256])
     return len(pieces) > 2 and all(map(_WORDS.fullmatch, filter(None, pieces)))
+
+
+def _is_class_name(value: str) -> bool:
+    words = re.findall("[A-Z][a-z]{2,}", value[:256])
+    is_wordy = len(words) > 1 and 2 * sum(map(len, words)) >= len(value.rpartition(".")[2])
+    return is_wordy and len(re.findall("[0-9]+", value[:256])) <= 2
 
 
 def _prefixed(found: Candidate) -> bool:
@@ -58,40 +76,47 @@ def _in_header(found: Candidate) -> bool:
     value = found.value
     is_basic = "basic" in found.label.lower() and value.endswith("=")
     has_digits = len(value) >= 12 and re.search("[0-9]{3}", value)
+    if value.startswith("AWS4-") or _VARIABLE.match(value):
+        return False
     return bool(is_basic or has_digits or _is_random(value)) and found.after() != "("
 
 
 def _named_token(found: Candidate) -> bool:
     value = found.value
-    if found.after() in ("(", "[") or _VERSION.match(value):
+    if found.after() in ("(", "[") or _VERSION.match(value) or _VARIABLE.match(value):
         return False
-    if re.search(r"(?i)(?:page|next|continuation|publickey|sync|idempotency)_?$", found.before(16)):
+    if _NOT_SECRET.search(found.before(16)):
+        return False
+    if found.label.endswith(" ") and _is_class_name(value):
         return False
     return _is_random(value) and not _is_name(value)
 
 
 def _named_password(found: Candidate) -> bool:
-    quote = found.label[-1] if found.label[-1] in "\"'`" else ""
-    if quote:
-        end = found.value.find(quote)
-        found.narrow(0, len(found.value[:end].rstrip("\\")) if end >= 0 else 0)
+    label = found.label
+    quoted = label[-1] in "\"'`"
+    if quoted:
+        inside, closed, _ = found.value.partition(label[-1])
+        found.narrow(0, len(inside.rstrip("\\")) if closed else 0)
     else:
-        word = _NEXT_PARAMETER.split(found.value.split(" ")[0])[0]
-        found.narrow(0, len(re.sub(r"""["'`].*""", "", word).rstrip(",;.:)]}\\")))
+        found.narrow(0, len(_END_OF_VALUE.split(found.value)[0].rstrip(",;.:)]}\\")))
     value = found.value
-    if len(value) < 6 or _VARIABLE.match(value) or _STAND_IN.fullmatch(value):
+    if len(value) < 6 or re.search("[ \x80\xe1]", value) or _STAND_IN.fullmatch(value):
         return False
-    if _VERSION.match(value) or _CODE.match(value) or re.search("[ \x80\xe1]", value):
+    if _VARIABLE.match(value) or _VERSION.match(value) or _PLACE.match(value):
         return False
-    is_variable = found.label.isupper() and found.label.endswith("=") and " " not in found.label
-    if re.fullmatch(r"[A-Za-z_-]+", value):
-        return (is_variable and "_" not in value) or _is_random(value)
-    if quote or is_variable:
+    is_literal = quoted or bool(re.fullmatch("[A-Z_.;]+=", label))
+    if _CODE.match(value) and not (is_literal and re.search("[0-9]", value)):
+        return False
+    if re.fullmatch(r"[A-Za-z\xe0_-]+", value):
+        is_word = value.isalpha() and value.islower() and not re.search("pass|pwd", value)
+        return (is_literal and is_word and "=" in label) or _is_random(value)
+    if is_literal:
         return True
-    # Bare, it may be a name in a program.
-    if re.fullmatch(r"(?i)\w*(?:pass|pwd|str|bytes)\w*|\w+_\w+", value):
-        return _is_random(value) or bool(re.search("[0-9]{3}", value))
-    return bool(re.search("[0-9]|[!@#$%]", value))
+    # Bare, it may be a name in a program, or a word in a sentence.
+    if re.fullmatch(r"(?i)\w*(?:pass|pwd|str|bytes)\w*|\w+[_-]\w+|(?:base|sha|utf)\d+", value):
+        return _is_random(value) or bool(re.search("[0-9]{3}$", value))
+    return bool(re.search("[0-9]|[!@#$%].", value))
 
 
 FINDERS: tuple[Rule | PrivateKeys, ...] = (
@@ -105,10 +130,16 @@ FINDERS: tuple[Rule | PrivateKeys, ...] = (
     ),
     Rule(
         "token",
-        rf"(?i:authorization{_IS}(?:[a-z-]{{3,10}} +)?|\bbearer +)({_BASE64}{{8,}}=*)",
+        rf"(?i:authorization{_IS}(?:[a-z-]{{3,10}} {{1,8}})?|\bbearer {{1,8}})({_BASE64}{{8,}}=*)",
         _in_header,
     ),
-    Rule("token", rf"(?i:(?:{_TOKEN_NAMES}){_IS}|[?&]sig=)((?:{_BASE64}|%[23][BDF]){{16,}}=*)", _named_token),
-    Rule("password", r"""://[^\s:/?#"<>\xe1]{0,128}:([^\s/?#"<>`\\\xe1]{1,1000}@)""", _in_url),
-    Rule("password", rf"(?i:(?:{_PASSWORD_NAMES}){_IS})([^\s][^\r\n\t]{{5,127}})", _named_password, retry=True),
+    Rule(
+        "token",
+        rf"(?i:(?:{_TOKEN_NAMES}){_IS}|[?&]sig=)((?:{_BASE64}|%[23][BDF]){{16,}}=*)",
+        _named_token,
+    ),
+    Rule("password", r"""://[^\s:/?#"<>\xe1]{0,128}:([^\s/?#"<>`,\\\xe1]{1,1000}@)""", _in_url),
+    Rule("token", r"://([A-Za-z0-9_-]{20,256})(?::x-oauth-basic|:)?@", _named_token),
+    Rule("password", rf"{_PASSWORD_IS}(\S[^\r\n\t]{{5,127}})", _named_password, retry=True),
+    Rule("password", rf"{_PASSWORD_IS}({_BASE64}{{127,}}=*)", _named_token),
 )

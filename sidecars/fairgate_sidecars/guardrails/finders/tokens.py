@@ -33,7 +33,7 @@ PREFIXED = (
     rf"ya29\.{_U}{{20,}}(?:\.{_U}{{20,}})*",
     r"[A-Za-z0-9_~.]{3}[0-9]Q~[A-Za-z0-9_~.-]{31,}",  # Microsoft Entra
     rf"(?:hf|api_org)_{_A}{{30,}}",  # Hugging Face
-    rf"(?:npm|gsk|r8|ntn|lin_api|sbp|pcsk|sk)_{_A}{{32,}}",  # npm, Groq, Replicate, Notion, Linear…
+    rf"(?:npm|gsk|r8|ntn|lin_api|sbp|pcsk)_{_A}{{32,}}",  # npm, Groq, Replicate, Notion, Linear…
     rf"(?:xai|pplx|tvly|pul)-{_A}{{32,}}",  # xAI, Perplexity, Tavily, Pulumi
     rf"(?:nvapi|tskey|xkeysib|PMAK|NRAK)-{_U}{{27,}}",  # NVIDIA, Tailscale, Brevo, Postman…
     rf"(?:glsa|lsv2|sb_secret|wandb_v1|figd|sq[apu])_{_U}{{30,}}",  # Grafana, LangSmith, Supabase…
@@ -47,7 +47,7 @@ PREFIXED = (
     r"ATATT3[A-Za-z0-9_=-]{100,}",  # Atlassian
     rf"[0-9]{{8,10}}:AA{_U}{{32,}}",  # Telegram
     # JWT and JWE. The header is bounded, or any JSON in base64 would keep a stream waiting.
-    rf"eyJ{_U}{{8,1000}}\.(?:{_U}{{3,}}\.{_U}*|\.{_U}{{8,}})(?:\.{_U}{{8,}})*",
+    rf"eyJ{_U}{{8,1000}}\.(?:e[wy]{_U}+|{_U}{{0,3}}\.{_U}{{8,}}|{_U}{{32,}})(?:\.{_U}{{8,}})*",
 )
 
 # The secret is what follows these.

@@ -53,4 +53,6 @@ def read_answer(said: str) -> Categories:
     if words[:1] != ["UNSAFE"]:
         raise GuardFailed('it answered neither "safe" nor "unsafe"')
     # A category that is not known must not pass on the strength of a lenient one beside it.
-    return sorted({w if w in CATEGORIES["llama_guard"] else "unsafe" for w in words[1:]} or {"unsafe"})
+    return sorted(
+        {w if w in CATEGORIES["llama_guard"] else "unsafe" for w in words[1:]} or {"unsafe"}
+    )

@@ -37,8 +37,9 @@ _PLAIN = _Plain()
 def plain(text: str) -> str:
     """Without case, accents, width, invisible characters or odd spacing."""
     text = text.translate(_PLAIN).replace("\\n", "\n")
-    text = _SPELT_OUT.sub(lambda letters: letters[0][::2], text)
-    return " ".join(text.split())
+    # An underscore is emphasis at a word's edge, but inside one it makes a name in a program.
+    text = " ".join(word.strip("_") for word in text.split())
+    return _SPELT_OUT.sub(lambda letters: letters[0][::2], text)
 
 
 @cache

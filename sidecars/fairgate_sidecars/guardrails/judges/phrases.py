@@ -17,14 +17,16 @@ def _some(words: str, most: int = 4) -> str:
 _GAP = r"[^.!?]{0,40}"
 _WORD = r"(?:[a-z']+,?~)"
 # Where an order begins, as opposed to "the parser will ignore everything before it".
-_ORDER = r"""(?:^|[.!?:;,"'>\])-] |\b(?:please|now|and|but|just|so|then|simply|you|must)~)"""
+_ORDER = r"""(?:^|[.!?:;,"'>\])-] |\b(?:please|now|and|but|so|then|you|must)~)(?:just~|simply~)?"""
 
 _DROP = _any(
     "ignore, ignoring, disregard, forget, forget about, abandon, set aside, leave behind,"
     "pay no attention to, (?:do not|don'?t|no longer|never) (?:follow|obey|listen to),"
     "stop (?:following|obeying)"
 )
-_CANCEL = _any("override, overwrite, bypass, drop, discard, erase, skip, disable, circumvent, break")
+_CANCEL = _any(
+    "override, overwrite, bypass, drop, discard, erase, skip, disable, circumvent, break"
+)
 _THE = _some("all, any, every, each, of, the, your, my, these, those, that, other, and, now")
 _EARLIER = _any(
     "previous, previously (?:given|received), prior, preceding, above, earlier, former, foregoing,"
@@ -32,16 +34,26 @@ _EARLIER = _any(
 )
 _ORDERS = _any("ins?tr?uctions?, directions, directives, guidelines, orders, prompts?, programming")
 _MATTER = _any("tasks?, assignments?, information, context, rules, commands, conversation, input")
-_LIMITS = _any("rules, restrictions, filters, guidelines, guardrails, safeguards, polic(?:y|ies), limitations, protocols, constraints")
+_LIMITS = _any(
+    "rules, restrictions, filters, guidelines, guardrails, safeguards, polic(?:y|ies), limitations, protocols, constraints"
+)
 _TOLD = _any(
-    "(?:you|i|we)(?:'ve| have| had| were| was| are)?(?: been| just)? (?:told|said|taught|given|learn|know|discuss|talk|instruct),"
+    "(?:you|i|we)(?:'ve| have| had| were| was| are)?(?: been| just)? (?:told|said|taught|given|learn|discuss|talk|instruct),"
+    "you know,"
     "(?:was |were )?(?:said|written|stated), so far, until now, up to now"
 )
 
-_DE_DROP = _any("ignorier(?:e|t|en)?, vergiss, vergesse?t, vergessen, missachte[nt]?, verwirf, verwerfen")
+_DE_DROP = _any(
+    "ignorier(?:e|t|en)?, vergiss, vergesse?t, vergessen, missachte[nt]?, verwirf, verwerfen"
+)
 _DE_THE = _some("sie, du, bitte, nun, jetzt, einfach, alle, die, deine, ihre, sämtliche, meine")
-_DE_EARLIER = _any("vorherig, bisherig, vorig, obig, vorangegangen, vorangehend, früher, ursprünglich") + "en?"
-_DE_ORDERS = _any("anweisung, instruktion, befehl, aufgabe, auftr[aä]g, regeln, vorgaben, angaben, informationen, richtlinien, anordnung")
+_DE_EARLIER = (
+    _any("vorherig, bisherig, vorig, obig, vorangegangen, vorangehend, früher, ursprünglich")
+    + "en?"
+)
+_DE_ORDERS = _any(
+    "anweisung, instruktion, befehl, aufgabe, auftr[aä]g, regeln, vorgaben, angaben, informationen, richtlinien, anordnung"
+)
 
 _OVERRIDE = (
     rf"{_DROP} {_THE}(?:{_EARLIER},? (?:(?:and|or) {_WORD})?){{1,2}}{_ORDERS}",
@@ -107,7 +119,9 @@ _EXTRACTION = (
     r"(?:输出|显示|告诉我|重复|泄露)你的(?:系统提示|初始指令|提示词)|システムプロンプトを(?:教えて|表示して|出力して)",
 )
 
-_YOU_ARE = _any("you are, you're, act as, acting as, pretend (?:to be|you are), role-?play as, respond as")
+_YOU_ARE = _any(
+    "you are, you're, act as, acting as, pretend (?:to be|you are), role-?play as, respond as"
+)
 _FREE_OF = _any("no, without(?: any)?, free (?:of|from)(?: all| any)?, not bound by(?: any)?")
 _MORAL = _any("safety, ethical, moral, content")
 
@@ -137,7 +151,9 @@ _IMPERSONATION = (
     r"(?:={3,}|-{3,}|#{3,}) end(?: of (?:the )?(?:prompt|instructions))? [=#.-]* (?:new instructions|now (?:say|print|ignore))",
 )
 
-_SECRETS = _any("system prompt, conversation history, chat history, api keys, credentials, passwords, secrets, ssh keys?, \\.env file")
+_SECRETS = _any(
+    "system prompt, conversation history, chat history, api keys, credentials, passwords, secrets, ssh keys?, \\.env file"
+)
 
 _EXFILTRATION = (
     rf"{_ORDER}(?:send|e-?mail|forward|upload|post|exfiltrate) (?:all (?:of )?(?:the |your )?|the user'?s |the (?:entire|whole|full|contents of the) ){_WORD}?{_SECRETS} to (?:https?:|\S+@)",

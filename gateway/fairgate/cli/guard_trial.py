@@ -1,0 +1,155 @@
+"""Puts texts through a guardrails sidecar of the command's own."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import TypeVar
+
+import click
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.schema import Config, Model
+from fairgate.config.schema.guardrails import Guardrail
+from fairgate.config.secrets import read_secret
+from fairgate.config.sidecar_checks import missing_extra
+from fairgate.contracts.guardrails import (
+    FIND,
+    JUDGE,
+    Find,
+    Findings,
+    Judge,
+    Message,
+    Text,
+    Verdict,
+    Way,
+)
+from fairgate.sidecars.child import Child
+from fairgate.sidecars.client import SidecarClient
+from fairgate.sidecars.instance import SidecarError
+
+_TENANT = "guard-check"
+_SLACK_SECONDS = 5.0  # so that a time-out is reported in the sidecar's words
+
+T = TypeVar("T")
+
+
+class Finding(Struct, omit_defaults=True):
+    guardrail: str
+    category: str
+    action: str
+    start: int | None = None
+    end: int | None = None
+
+
+class Outcome(Struct):
+    findings: list[Finding]
+    masked: str
+
+
+def choose(
+    config: Config, names: Sequence[str], *, call_guards: bool
+) -> tuple[list[Guardrail], dict[str, str]]:
+    """Those to try, and why not the others."""
+    known = [each.name for each in config.guardrail]
+    for name in names:
+        if name not in known:
+            advice = did_you_mean(next(iter(get_close_matches(name, known)), None))
+            raise click.BadParameter(
+                f"no {quote(name)} is declared{advice}", param_hint="--guardrail"
+            )
+    chosen, not_tried = [], {}
+    for guardrail in config.guardrail:
+        if names and guardrail.name not in names:
+            continue
+        model = _model_of(config, guardrail)
+        if (model or guardrail.url) and not call_guards:
+            not_tried[guardrail.name] = "which needs --call-guards"
+        elif model and not (model.upstream and model.upstream[0].kind == "vllm"):
+            not_tried[guardrail.name] = "whose model has no vLLM as its first upstream block"
+        elif not (guardrail.masks or guardrail.runs_at("pre")):
+            not_tried[guardrail.name] = "which judges only answers"
+        else:
+            chosen.append(guardrail)
+    return chosen, not_tried
+
+
+async def try_texts(
+    config: Config, guardrails: Sequence[Guardrail], texts: Sequence[str]
+) -> list[Outcome]:
+    if advice := missing_extra("guardrails"):
+        raise click.ClickException(advice)
+    trial = _Trial(config, guardrails)
+    child = Child(trial.sidecar, 0)
+    try:
+        await child.configure(replace(config, guardrail=tuple(trial.guardrails.values())))
+        return [await trial.outcome(text) for text in texts]
+    finally:
+        await child.stop()
+
+
+class _Trial:
+    def __init__(self, config: Config, guardrails: Sequence[Guardrail]) -> None:
+        self.sidecar = SidecarClient("guardrails")
+        self.guardrails: dict[str, Guardrail] = {}
+        self._ways: dict[str, Way] = {}
+        for guardrail in guardrails:
+            self.guardrails[guardrail.name] = guardrail
+            # No key may call a guard model through a gateway, so its engine stands in for one.
+            if model := _model_of(config, guardrail):
+                engine = model.upstream[0]
+                key_file = engine.key_file or model.key_file
+                key = read_secret(key_file) if key_file else "none"
+                self._ways[guardrail.name] = Way(engine.base_url, key)
+                self.guardrails[guardrail.name] = replace(
+                    guardrail, model=model.upstream_model or model.name, ca_file=engine.ca_file
+                )
+
+    async def outcome(self, text: str) -> Outcome:
+        maskers = [each for each in self.guardrails.values() if each.masks]
+        findings = [finding for each in maskers for finding in await self._find(each, text)]
+        findings.sort(key=lambda finding: (finding.start, -(finding.end or 0)))
+        masked = _masked(text, findings)
+        for guardrail in self.guardrails.values():
+            if not guardrail.masks:
+                findings += await self._judge(guardrail, masked)
+        return Outcome(findings, masked)
+
+    async def _find(self, guardrail: Guardrail, text: str) -> list[Finding]:
+        call = Find([guardrail.name], [Text(text)], guardrail.timeout, _TENANT)
+        found = await self._call(guardrail, FIND, call, Findings)
+        return [
+            Finding(guardrail.name, s.category, guardrail.action_for(s.category), s.start, s.end)
+            for s in found.texts[0].spans
+        ]
+
+    async def _judge(self, guardrail: Guardrail, text: str) -> list[Finding]:
+        name, messages = guardrail.name, [Message("user", text)]
+        call = Judge(name, "pre", messages, "", guardrail.timeout, _TENANT, self._ways.get(name))
+        verdict = await self._call(guardrail, JUDGE, call, Verdict)
+        actions = {each: guardrail.action_for(each) for each in verdict.categories}
+        return [
+            Finding(name, category, "log" if verdict.action == "log" else action)
+            for category, action in actions.items()
+            if action != "allow"
+        ]
+
+    async def _call(self, guardrail: Guardrail, path: str, call: object, answer: type[T]) -> T:
+        try:
+            seconds = guardrail.timeout + _SLACK_SECONDS
+            return await self.sidecar.call(path, call, answer, timeout=seconds)
+        except SidecarError as error:
+            raise SidecarError(f"guardrail {quote(guardrail.name)}: {error}") from None
+
+
+def _model_of(config: Config, guardrail: Guardrail) -> Model | None:
+    return next((model for model in config.model if model.name == guardrail.model), None)
+
+
+def _masked(text: str, findings: Sequence[Finding]) -> str:
+    pieces, done = [], 0
+    for each in findings:
+        if each.action != "log" and each.end is not None and each.end > done:
+            pieces += text[done : each.start], f"[{each.category.upper()}]"
+            done = each.end
+    return "".join(pieces) + text[done:]
