@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import subprocess
 import sys
 from contextlib import suppress
@@ -39,11 +38,10 @@ async def open_with_dsn(dsn, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("store_settings", ["sqlite", "memory", "postgres"], indirect=True)
-async def test_a_change_commits_and_is_logged_or_does_neither(db, caplog):
+async def test_a_change_commits_and_is_logged_or_does_neither(db):
     async def fail():
         raise LookupError
 
-    caplog.set_level(logging.INFO, "fairgate.changes")
     await add_orgs(db, "a")
     with pytest.raises(LookupError):
         await add_orgs(db, "b", then=fail)
@@ -54,11 +52,10 @@ async def test_a_change_commits_and_is_logged_or_does_neither(db, caplog):
     await add_orgs(db, "e")
 
     assert await orgs(db) == ["a", "e"]
-    assert len(caplog.messages) == 2
-    assert caplog.messages[0] == (
-        'change {"actor":"ada","action":"org.created","target":"a",'
-        '"before":null,"after":{"names":["a"]}}'
-    )
+    assert await db.fetch("SELECT seq, actor, action, detail FROM audit_entries ORDER BY seq") == [
+        (1, "ada", "org.created", '{"before":null,"after":{"names":["a"]}}'),
+        (2, "ada", "org.created", '{"before":null,"after":{"names":["e"]}}'),
+    ]
 
 
 async def test_first_starts_at_the_same_moment_all_succeed(store_settings, tmp_path):

@@ -11,7 +11,7 @@ ORIGIN = "0" * 64
 _length = Packing(">Q").pack
 
 
-class Entry(Struct, gc=False, forbid_unknown_fields=True):
+class Entry(Struct, gc=False, forbid_unknown_fields=True, tag_field="v", tag=1):
     """The fields are hashed in this order, which is also that of the table's columns."""
 
     seq: int

@@ -1,13 +1,12 @@
 """What is reported to the audit log."""
 
-from typing import Literal
-
 from msgspec import Struct
 
-Kind = Literal["admin", "auth", "scim", "system", "guardrail", "tool"]
+from fairgate.config.schema.audit import Kind as Kind
 
 # Stands where an entry must not hold the real value.
 WITHHELD = "[withheld]"
+PRUNED = "audit.pruned"
 
 
 class Event(Struct, frozen=True, kw_only=True):

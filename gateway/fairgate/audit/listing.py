@@ -1,7 +1,8 @@
-"""Entries for people to read, with the names and addresses that have not been erased."""
+"""Entries for people to read, with the addresses that have not been erased."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,7 +16,9 @@ from fairgate.store import Database, storable
 Text = Annotated[str, Meta(max_length=1024)]
 Moment = Annotated[datetime, Meta(tz=True)]
 
-_EQUAL = ("kind", "target", "org", "team", "request_id", "status")
+_DETAIL = msgspec.json.Decoder(float_hook=Decimal)
+_TARGET = """(STRPOS(e.target, ?) > 0 OR STRPOS(e.detail, '"subject":"' || ? || '"') > 0)"""
+_EQUAL = ("kind", "org", "team", "request_id", "status")
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -25,7 +28,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     kind: Kind | None = None
     action: Text | None = None  # or change
     actor: Text | None = None  # an id, or a user's name
-    target: Text | None = None
+    target: Text | None = None  # a part of it, or the id of what a request changed
     org: Text | None = None
     team: Text | None = None
     request_id: Text | None = None
@@ -54,13 +57,16 @@ class Listed(Struct):
     hash: str
 
 
-async def list_entries(db: Database, wanted: Filter, orgs: Collection[str] | None) -> list[Listed]:
-    """Only the entries of `orgs`, unless that is None."""
+async def list_entries(
+    db: Database, wanted: Filter, orgs: Collection[str] | None, user_id: str | None = None
+) -> list[Listed]:
+    """Only the entries of `orgs`, unless that is None. `user_id` is who `wanted.actor` names."""
     descending = wanted.order == "desc"
     conditions = {f"e.{name} = ?": getattr(wanted, name) for name in _EQUAL} | {
         "e.seq <= ?" if descending else "e.seq >= ?": wanted.from_,
         "(e.action = ? OR e.change = ?)": wanted.action,
-        "(e.actor = ? OR u.name = ?)": wanted.actor,
+        "e.actor = ?": user_id or wanted.actor,
+        _TARGET: wanted.target,
         "e.time_ms >= ?": wanted.since and int(wanted.since.timestamp() * 1000),
         "e.time_ms < ?": wanted.until and int(wanted.until.timestamp() * 1000),
         "e.org = ANY(?)": None if orgs is None else list(orgs),
@@ -70,20 +76,20 @@ async def list_entries(db: Database, wanted: Filter, orgs: Collection[str] | Non
         return []
     where = " AND ".join(sql.replace("?", f"${n}") for n, sql in enumerate(given, 1))
     rows = await db.scan(
-        f"SELECT u.name, a.address, {', '.join(f'e.{name}' for name in ENTRIES.columns)}"
-        " FROM audit_entries e LEFT JOIN users u ON u.id = e.actor"
+        f"SELECT a.address, {', '.join(f'e.{name}' for name in ENTRIES.columns)}"
+        " FROM audit_entries e"
         f" LEFT JOIN audit_addresses a ON a.id = e.address_id WHERE {where or 'TRUE'}"
         f" ORDER BY e.seq {'DESC' if descending else 'ASC'} LIMIT {wanted.limit}",
         *given.values(),
     )
-    return [_listed(Entry(*row[2:]), row[0], row[1]) for row in rows]
+    return [_listed(Entry(*row[1:]), row[0]) for row in rows]
 
 
-def _listed(e: Entry, name: str | None, address: str | None) -> Listed:
+def _listed(e: Entry, address: str | None) -> Listed:
     try:
-        detail = msgspec.json.decode(e.detail)
+        detail = _DETAIL.decode(e.detail)
     except msgspec.DecodeError:  # a damaged entry must not hide the page that it is on
         detail = e.detail
     time = datetime.fromtimestamp(e.time_ms / 1000, UTC)
-    what = (e.kind, e.action, e.change, e.actor, name, e.target, e.org, e.team, e.request_id)
+    what = (e.kind, e.action, e.change, e.actor, None, e.target, e.org, e.team, e.request_id)
     return Listed(e.seq, time, *what, address, e.status, detail, e.hash)

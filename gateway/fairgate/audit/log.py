@@ -53,11 +53,14 @@ class AuditLog:
         except StoreError:
             self.note(event)
 
+    async def flush(self) -> None:
+        """Until nothing waits. If this is cancelled, so is the writing."""
+        if self._writer is not None and not self._writer.done():
+            await self._writer
+
     async def close(self) -> None:
-        """Gives what waits one commit's time."""
-        if self._writer is not None:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._writer, COMMIT_SECONDS)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.flush(), RETRY_SECONDS)
         if self._notes:
             log.error("%d audit entries could not be written and are lost", len(self._notes))
 

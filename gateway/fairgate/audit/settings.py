@@ -18,8 +18,28 @@ Settings = dict[str, tuple[Any, str]]
 
 # Any other free text may be a prompt, a pattern for a secret or a person's address.
 _HARMLESS = frozenset(
-    "name teams orgs models model upstream_model pool require allowed header extra_fields"
-    " media_hosts export anchor bucket prefix region vault_prefix namespace entities".split()
+    [
+        "name",
+        "kind",
+        "teams",
+        "orgs",
+        "model",
+        "upstream_model",
+        "pool",
+        "require",
+        "allowed",
+        "header",
+        "extra_fields",
+        "media_hosts",
+        "destination",
+        "anchor",
+        "bucket",
+        "prefix",
+        "region",
+        "vault_prefix",
+        "actions",
+        "phone_regions",
+    ]
 )
 
 

@@ -3,6 +3,7 @@
 import click
 
 from fairgate.cli.admin import COMMANDS as ADMIN_COMMANDS
+from fairgate.cli.audit import audit
 from fairgate.cli.calibrate import calibrate
 from fairgate.cli.configuration import check_config, init
 from fairgate.cli.demo import demo
@@ -36,6 +37,7 @@ for command in (
     simulate,
     export,
     statement,
+    audit,
     vllm_plugin,
     sidecar,
     guard,

@@ -1,6 +1,7 @@
 """From the `store` block to a database that is ready for use."""
 
 import asyncio
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +26,17 @@ async def open_database(settings: schema.Store, state_dir: Path) -> Database:
         await db.close()
         raise
     return db
+
+
+async def open_existing(settings: schema.Store, state_dir: Path) -> Database:
+    """For a reader that must neither create nor migrate what it inspects."""
+    if settings.kind == "memory":
+        raise StoreError('a store of kind "memory" can be read only by its own gateway')
+    if settings.kind == "sqlite" and not await asyncio.to_thread(
+        os.path.isfile, path := sqlite_path(state_dir)
+    ):
+        raise StoreError(f"there is no database at {path}")
+    return Database(await _driver(settings, state_dir))
 
 
 async def _driver(settings: schema.Store, state_dir: Path) -> Driver:

@@ -191,6 +191,8 @@ ROWS = [
     Row("DELETE /teams/{team}", ORG_ADMINS, lambda w: at(team=w.office.team())),
     Row("GET /teams/{team}/models", SEE_TEAM | MEMBER, lambda w: at(team="optics")),
     Row("PUT /teams/{team}/models", TEAM_ADMINS, lambda w: at({"models": ["m"]}, team="optics")),
+    Row("GET /teams/{team}/tools", SEE_TEAM | MEMBER, lambda w: at(team="optics")),
+    Row("PUT /teams/{team}/tools", ORG_ADMINS, lambda w: at({"tools": ["*"]}, team="optics")),
     Row("GET /teams/{team}/projects", SEE_TEAM | MEMBER, lambda w: at(team="optics")),
     Row(
         "POST /teams/{team}/projects",
@@ -237,6 +239,13 @@ ROWS = [
     Row("GET /usage.csv", ANYONE, shows=lambda w: TEAMS_SHOWN),
     Row("GET /statement", SEE_ALL, lambda w: at(query={"allocated": "100"})),
     Row("GET /fairshare", ANYONE, shows=lambda w: {"north": SEE_ORG, "south": SEE_SOUTH}),
+    Row(
+        "GET /audit",
+        SEE_SOUTH | ORG_ADMINS,
+        lambda w: at(query={"action": "key.created"}),
+        lambda w: {w.shared: SEE_ALL | ORG_ADMINS, w.foreign: SEE_SOUTH},
+    ),
+    Row("POST /audit/verify", SEE_ALL),
     Row("GET /upstreams", SEE_ALL),
     Row("PUT /upstreams/{name}/drain", ROOT, lambda w: at(name="u0")),
     Row("DELETE /upstreams/{name}/drain", ROOT, lambda w: at(name="u0")),

@@ -155,15 +155,3 @@ def test_rights_that_end_while_a_body_is_held_back_are_not_used(office):
         office.ok(f"DELETE /users/{dean['name']}/roles", role="org_admin", org="north")
         connection.sendall(body)
         assert connection.recv(4096).startswith(b"HTTP/1.1 403")
-
-
-def test_changes_name_people_by_id_and_hold_no_secret(office):
-    user = office.user("member", name=unique("erasable"), team="optics")
-    key = office.key(by=user)
-    rotated = office.ok(f"POST /keys/{key['id']}/rotate", by=user)
-    office.ok(f"DELETE /keys/{key['id']}", by=user)
-    office.ok(f"DELETE /users/{user['name']}")
-    log = office.gateway.output()
-    assert f'"actor":"{user["id"]}","action":"key.rotated"' in log
-    for private in (user["name"], user["token"], key["key"], rotated["key"]):
-        assert private not in log

@@ -1,0 +1,91 @@
+"""Opens what `fairgate audit verify` was pointed at. Nothing is written."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from fairgate.audit.checkpoints import MAX_BYTES, Checkpoint, decode_checkpoint
+from fairgate.audit.verify.database import verify_database
+from fairgate.audit.verify.export import verify_export
+from fairgate.audit.verify.objects import newest_checkpoint
+from fairgate.audit.verify.verdict import Progress, Report, Unchecked
+from fairgate.config.schema import Config, SecretRef, Store
+from fairgate.config.secrets import read_secret
+from fairgate.config.text import Unreadable, decode_text, read_bounded
+from fairgate.objects import open_bucket, open_location
+from fairgate.store.opening import open_existing
+
+
+async def check_export(
+    location: str,
+    keys: Sequence[str],
+    start: int,
+    progress: Progress,
+    *,
+    endpoint: str | None,
+    region: str | None,
+    access_key_file: SecretRef | None,
+    secret_key_file: SecretRef | None,
+    ca_file: Path | None,
+) -> Report:
+    async with open_location(
+        location,
+        endpoint=endpoint,
+        region=region,
+        access_key=_secret(access_key_file, "AWS_ACCESS_KEY_ID"),
+        secret_key=_secret(secret_key_file, "AWS_SECRET_ACCESS_KEY"),
+        ca_file=ca_file,
+    ) as bucket:
+        return await verify_export(bucket, keys, start, progress)
+
+
+async def check_database(
+    path: Path | None,
+    state_dir: Path | None,
+    keys: Sequence[str],
+    choice: str | None,
+    progress: Progress,
+) -> Report:
+    config = None
+    if path is not None:
+        from fairgate.config.load import load_config
+
+        config = load_config(path, check_secrets=False).config
+    if config and config.audit.signing_key_file and not keys:
+        raise Unchecked("This log is signed. Give its public key with --public-key.")
+    anchor = await _anchor(config, choice)
+    folder = state_dir or (config.state_dir if config else Path())
+    db = await open_existing(config.store if config else Store(), folder)
+    try:
+        return await verify_database(
+            db, keys, anchor, progress, kept=choice not in (None, "export")
+        )
+    finally:
+        await db.close()
+
+
+async def _anchor(config: Config | None, choice: str | None) -> Checkpoint | None:
+    exports = [each for each in config.export if each.name == config.audit.anchor] if config else []
+    if choice == "none" or (choice is None and not exports):
+        return None
+    if choice not in (None, "export"):
+        return _kept_anchor(Path(str(choice).removeprefix("file:")))
+    if not exports:
+        raise Unchecked("The configuration has no anchor in its audit block.")
+    async with open_bucket(exports[0]) as bucket:
+        if newest := await newest_checkpoint(bucket):
+            return newest
+    raise Unchecked(f'The export "{exports[0].name}" holds no checkpoint.')
+
+
+def _kept_anchor(path: Path) -> Checkpoint:
+    try:
+        return decode_checkpoint(decode_text(read_bounded(path, 4 * MAX_BYTES)))
+    except Unreadable as error:
+        raise Unchecked(f"Cannot read {path}: {error}.") from None
+    except ValueError as error:
+        raise Unchecked(f"{path} is not a checkpoint: {error}.") from None
+
+
+def _secret(ref: SecretRef | None, variable: str) -> str | None:
+    return read_secret(ref) if ref else os.environ.get(variable) or None

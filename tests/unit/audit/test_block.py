@@ -1,0 +1,37 @@
+import pytest
+
+from fairgate.config.diagnostics import ConfigError
+from fairgate.config.load import load_config
+from tests.support.processes import model_block, write_config
+
+KEY = 'signing_key_file = "audit.key"\n'
+
+
+def load(folder, settings):
+    blocks = (
+        model_block("m", "http://127.0.0.1:1") + 'export "archive" {\nkind = "file"\npath = "a"\n}'
+    )
+    path = write_config(folder, f"{blocks}\naudit {{\n{settings}\n}}")
+    return load_config(path, check_secrets=False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ('anchor = "archive"', "anchor needs signing_key_file"),
+        ('retention = { system = "24h" }', "retention needs signing_key_file"),
+        (KEY + 'anchor = "archiv"', 'did you mean "archive"'),
+        (KEY + 'anchor_max_lag = "1m"', "needs anchor"),
+        (KEY + 'retention = { system = "23h" }', "at least 24h"),
+        (KEY + 'retention = { tools = "24h" }', "no kind of entry"),
+    ],
+)
+def test_a_mistake_gets_one_message(tmp_path, settings, message):
+    with pytest.raises(ConfigError, match=message) as refusal:
+        load(tmp_path, settings)
+    assert len(refusal.value.diagnostics) == 1
+
+
+def test_a_retention_that_could_never_apply_is_pointed_out(tmp_path):
+    warnings = load(tmp_path, KEY + 'retention = { tool = "24h" }').warnings
+    assert any("nothing is pruned" in warning.message for warning in warnings)
