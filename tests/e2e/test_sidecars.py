@@ -15,7 +15,8 @@ from fairgate.cli import main
 from fairgate.config.load import load_config
 from fairgate.contracts.exporter import STATUS
 from fairgate.sidecars import fleet
-from fairgate.sidecars.instance import SidecarError
+from fairgate.sidecars.client import SidecarClient
+from fairgate.sidecars.instance import Instance, SidecarError
 from fairgate.telemetry.metrics import Metrics
 from tests.support.exporting import (
     LOCAL,
@@ -28,6 +29,7 @@ from tests.support.exporting import (
     sidecar_block,
 )
 from tests.support.processes import FAIRGATE, bearer, client, free_port, model_block, write_config
+from tests.support.scripted import http_answer, send
 from tests.support.waiting import until
 from tests.support.wire import CHAT, body_for
 
@@ -203,6 +205,22 @@ def test_sidecars_on_their_own_with_tls_and_tokens(lab, model):
     assert gateway.metric("sidecar_healthy") == 1
     assert plain.stop() == 0
     assert "Traceback" not in gateway.output() + plain.output()
+
+
+async def test_a_call_that_must_not_be_repeated_never_is(lab):
+    server, sidecar = lab.scripted(), SidecarClient("mcp")
+    server.always(send(http_answer(200, b"{}")))
+    sidecar.instances += [Instance(server.url, TOKEN) for _ in range(2)]
+    for instance in sidecar.instances:  # which leaves each with a pooled connection
+        await sidecar.call("/v1/warm", {}, dict, timeout=30, on=instance)
+    server.will(send(close=True), send(close=True))
+    with pytest.raises(SidecarError) as caught:
+        await sidecar.call_once("/v1/once", {}, bytearray().extend, timeout=30)
+    assert caught.value.sent
+    assert await sidecar.call("/v1/again", {}, dict, timeout=30) == {}
+    assert [seen.path for seen in server.seen[2:]] == ["/v1/once", "/v1/again", "/v1/again"]
+    for instance in sidecar.instances:
+        instance.close()
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,9 @@ def check_exports(config: Config, findings: Findings) -> None:
             findings.error(block, "name", f"invalid {kind} name: use {NAME_RULE}")
     for export in config.export:
         _export(export, findings)
+        unlocked = export.kind == "s3" and export.lock_mode is None and findings.usable(export)
+        if unlocked and export.name == config.audit.anchor:
+            findings.warn(export, "lock_mode", "without lock_mode, audit anchors are not locked")
     listing = [block for block in config.logging if findings.sure(block, "teams")]
     check_declared(config, findings, listing, "teams")
     _teams(config, findings)

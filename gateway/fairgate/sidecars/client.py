@@ -61,7 +61,9 @@ class SidecarClient:
             async with asyncio.timeout(timeout):
                 for instance in [only] if only else self.in_order():
                     try:
-                        return await instance.request(path, body, on_data, MAX_ANSWER_BYTES)
+                        return await instance.request(
+                            path, body, on_data, MAX_ANSWER_BYTES, resend=start_over is not None
+                        )
                     except SidecarError as error:
                         if error.sent and (error.status or start_over is None):
                             raise

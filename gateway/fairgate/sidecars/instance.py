@@ -42,7 +42,13 @@ class Instance:
         self._prefix = "".join(url.partition("//")[2].partition("/")[1:]).encode()
 
     async def request(
-        self, path: str, body: bytes | None, on_data: Callable[[bytes], None], max_bytes: int
+        self,
+        path: str,
+        body: bytes | None,
+        on_data: Callable[[bytes], None],
+        max_bytes: int,
+        *,
+        resend: bool = True,
     ) -> None:
         """Returns when a 200 has been passed on whole. Cancelling closes the connection."""
         method = b"GET" if body is None else b"POST"
@@ -53,7 +59,7 @@ class Instance:
         parts = (method, self._prefix, path.encode(), self._origin.authority, self.token.encode())
         answer = _Answer(on_data, max_bytes)
         pieces = [head % (*parts, len(body or b"")), body or b""]
-        exchange = self._origin.send(pieces, answer)
+        exchange = self._origin.send(pieces, answer, resend=resend)
         self.in_flight += 1
         try:
             await answer.done

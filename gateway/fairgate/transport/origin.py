@@ -40,9 +40,14 @@ class Origin:
         self._idle: dict[Connection, float] = {}  # oldest first
         self._sweep: asyncio.TimerHandle | None = None
 
-    def send(self, pieces: Sequence[Piece], receiver: Receiver) -> "Exchange":
-        """Starts a request whose bytes, head included, are `pieces`. Never blocks."""
-        return Exchange(self, pieces, receiver)
+    def send(
+        self, pieces: Sequence[Piece], receiver: Receiver, *, resend: bool = True
+    ) -> "Exchange":
+        """Starts a request whose bytes, head included, are `pieces`. Never blocks.
+
+        With `resend`, it is sent again if a pooled connection seems to have been closed already.
+        """
+        return Exchange(self, pieces, receiver, resend)
 
     def take_idle(self) -> Connection | None:
         # Newest first, so that a burst's extra connections age out.
@@ -104,7 +109,9 @@ class Origin:
 class Exchange:
     """One request and its answer. After `abort` or `finish`, its receiver hears nothing more."""
 
-    def __init__(self, origin: Origin, pieces: Sequence[Piece], receiver: Receiver) -> None:
+    def __init__(
+        self, origin: Origin, pieces: Sequence[Piece], receiver: Receiver, resend: bool
+    ) -> None:
         self.sent = False
         self._origin = origin
         self._pieces = pieces
@@ -116,7 +123,7 @@ class Exchange:
         if self._connection is None:
             self._connect()
         else:
-            self._stale_until = monotonic() + STALE_SECONDS
+            self._stale_until = monotonic() + STALE_SECONDS if resend else 0.0
             self._send(self._connection)
 
     def pause(self) -> None:

@@ -72,6 +72,13 @@ def test_one_mistake_gives_one_message(tmp_path, settings, message):
     assert message in line
 
 
+@pytest.mark.parametrize("lock", ["", 'lock_mode = "GOVERNANCE"\nretention = "1h"'])
+def test_an_anchor_without_a_lock_is_a_warning(tmp_path, lock):
+    audit = 'audit {\n anchor = "s3"\n signing_key_file = "audit.key"\n}'
+    loaded = load_config(write_config(tmp_path, s3_with(lock) + audit), check_secrets=False)
+    assert any("not locked" in str(warning) for warning in loaded.warnings) == (not lock)
+
+
 def test_the_page_s_example_loads_and_reaches_a_child_unchanged(tmp_path):
     page = (Path(__file__).parents[3] / "docs" / "exports.md").read_text()
     vault = 'vault {\n address = "https://vault.example.org"\n token_file = "env:TOKEN"\n}\n'
