@@ -1,9 +1,10 @@
 """Translation between client APIs and providers, through one neutral form. No I/O, no clock.
 
 `api` is an endpoint's name: chat, completions, embeddings, messages or responses. `fields` is the
-decoded request after the media rules, with `stream` in it; nothing here changes it.
+decoded request after the media rules, with `stream` in it; nothing here changes it. Toward
+Anthropic it should still have its cache markers and billing line, which others are spared here.
 
-For each attempt, if not `is_native(api, target.kind, fields)`:
+For each attempt, if not `is_native(api, target, fields)`:
 
     made = plan(api, fields, target)      # ApiError: a 400 that names what has no match
     POST made.path with made.headers, the upstream's key and encode(made.body)

@@ -7,6 +7,7 @@ from fairgate.translate.seals import (
     MARK,
     REDACTED,
     SIGNATURE,
+    UNSIGNED,
     Seal,
     digest,
     read_seal,
@@ -23,7 +24,8 @@ _STATE = {
     "reasoning": "encrypted_content",
 }
 _HOLDERS = ("content_block", "delta", "item", "content", "output")
-_SIGNS = (b'"signature"', b'"redacted_thinking"', b'"encrypted_content"')
+_SIGNS = (b'"signature"', b'"redacted_thinking"', b'"reasoning"')
+_AS_IT_WAS = "item"  # the value of the seal on reasoning that came without state
 
 
 def has_marks(body: bytes) -> bool:
@@ -53,6 +55,9 @@ def _marked(members: Object, issuer: str) -> Object | None:
             if isinstance(value := node.get(member), str) and value:
                 kind = REDACTED if member == "data" else SIGNATURE
                 node[member] = str(Seal(digest(issuer), kind, value))
+            elif member == "encrypted_content":
+                # OpenAI would look for this item in its store, and fail.
+                node[member] = str(Seal(digest(issuer), UNSIGNED, _AS_IT_WAS))
     return plain
 
 
@@ -85,6 +90,9 @@ def _restore(node: object, own: str) -> bool:
         return True
     member = _STATE.get(str(node.get("type")), "")
     if (seal := read_seal(node.get(member))) is None:
+        return True
+    if seal == Seal(own, UNSIGNED, _AS_IT_WAS):
+        del node[member]
         return True
     node[member] = seal.value
     return seal.issuer == own and seal.kind in (SIGNATURE, REDACTED)

@@ -52,11 +52,13 @@ _NATIVE = {
 }
 
 
-def is_native(api: str, kind: str, fields: Object) -> bool:
-    """Whether this kind of upstream takes the request in the client's own API."""
-    if kind == "vllm":
+def is_native(api: str, target: Target, fields: Object) -> bool:
+    """Whether the upstream takes the request in the client's own API."""
+    if api == "responses" and api in target.drop:
+        return False  # many servers copy only the chat API
+    if target.kind == "vllm":
         return api != "responses" or not needs_chat(fields)
-    return api in _NATIVE.get(kind, ())
+    return api in _NATIVE.get(target.kind, ())
 
 
 class Plan(ABC):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fairgate.translate import failures
 from fairgate.translate.clients.base import Encoder, Ending
 from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said
-from fairgate.translate.providers.base import Decoder
+from fairgate.translate.providers.base import PIECE_BYTES, Decoder
 from fairgate.translate.seals import ID_MARK, digest
 from fairgate.wire import faults
 from fairgate.wire.json import Object
@@ -31,7 +31,13 @@ class Relay:
         self._ids: set[str] = set()
         self._in_call = False
         self._bare_call = False
-        self.written = 0  # characters
+        self._written = 0  # characters that stand for tokens
+        self._overhead = 0
+
+    @property
+    def size(self) -> int:
+        """About how much of the answer the two codecs may have in memory."""
+        return self._written + self._overhead + self.decoder.held
 
     def write(self, pieces: Iterable[Piece]) -> Iterator[Object]:
         for piece in pieces:
@@ -46,8 +52,10 @@ class Relay:
             if isinstance(piece, Called):
                 piece.id = self._id_for(piece)
                 self._in_call = self._bare_call = True
-            elif isinstance(piece, Said | Mused | Arguments):
-                self.written += len(piece.text)
+            if isinstance(piece, Said | Mused | Arguments):
+                self._written += len(piece.text)
+            else:
+                self._overhead += PIECE_BYTES + len(repr(piece))
             yield from self._encoder.write(piece)
 
     def close(self) -> Iterator[Object]:
@@ -65,7 +73,9 @@ class Relay:
         known = self.decoder.usage or Usage(self._prompt_estimate, estimated=True)
         if not known.estimated:
             return known
-        return replace(known, completion=max(known.completion, -(-self.written // BYTES_PER_TOKEN)))
+        return replace(
+            known, completion=max(known.completion, -(-self._written // BYTES_PER_TOKEN))
+        )
 
     def _next(self) -> Iterator[Object]:
         if not self.started:

@@ -42,7 +42,6 @@ class Stream:
         self._wants_usage = wants_usage
         self._splitter = (LineSplitter if relay.decoder.json_lines else EventSplitter)(max_bytes)
         self._sequence = 0
-        self._unspoken = 0  # bytes since the last event, of which a decoder may be holding some
 
     @property
     def started(self) -> bool:
@@ -62,9 +61,8 @@ class Stream:
     def _read(self, chunk: bytes) -> Iterator[Object]:
         relay = self._relay
         for _, data in () if self.finished else self._splitter.feed(chunk):
-            self._unspoken += len(data)
             yield from relay.write(relay.decoder.event(data))
-            if max(relay.written, self._unspoken) > self._max_bytes:
+            if relay.size > self._max_bytes:
                 raise faults.broken(f"its answer exceeds {self._max_bytes} bytes")
             if relay.decoder.done:
                 yield from self._close()
@@ -87,7 +85,6 @@ class Stream:
     def _guarded(self, events: Iterator[Object]) -> Iterator[Event]:
         try:
             for event in events:
-                self._unspoken = 0
                 if self._api == "responses":
                     event["sequence_number"] = self._sequence
                     self._sequence += 1

@@ -4,7 +4,7 @@ import re
 
 from fairgate.translate.neutral import Media, Part, Text, Thought, ToolCall, ToolResult, Turn
 from fairgate.translate.seals import ON_CALL, digest
-from fairgate.wire.errors import invalid, quoted
+from fairgate.wire.errors import ApiError, invalid, quoted
 from fairgate.wire.prefix import with_stable_prefix
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -23,8 +23,12 @@ def arranged(turns: list[Turn], issuer: str, *, plain_ids: bool) -> list[Turn]:
     for turn in merged:
         _seal_calls(turn, issuer)
     if not (merged := [turn for turn in merged if turn.parts]):
-        raise invalid("messages", "The conversation has no content.")
+        raise no_content()
     return merged
+
+
+def no_content() -> ApiError:
+    return invalid("messages", "The conversation has no content.")
 
 
 def _belongs(part: Part, issuer: str) -> bool:

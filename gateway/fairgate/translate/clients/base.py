@@ -58,7 +58,7 @@ def new_prompt(request: Node, stop: str = "stop") -> Prompt:
         request.raw(name)
     if request.get("n", int) not in (None, 1):
         raise untranslatable("n", "More than one choice")
-    given = {name: request.get(name, kind) for name, kind in _OPTIONS.items()}
+    given: Object = {name: request.get(name, kind) for name, kind in _OPTIONS.items()}
     given["stop"] = request.strings(stop) or None
     options = {name: value for name, value in given.items() if value is not None}
     return Prompt(options=options, parallel=request.get("parallel_tool_calls", bool))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fairgate.translate.clients.base import Encoder, Ending
 from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Sealed
-from fairgate.translate.seals import UNSIGNED, join_id
+from fairgate.translate.seals import join_id
 from fairgate.wire.json import Object
 from fairgate.wire.usage import Usage
 
@@ -36,7 +36,7 @@ class ChatEncoder(Encoder):
             case Mused(text):
                 self._unsealed += len(text)
                 yield self._delta({"reasoning_content": text})
-            case Sealed(seal) if seal.kind != UNSIGNED:
+            case Sealed(seal):
                 # The text is not repeated here, where guardrails would not look for it.
                 detail = {"index": self._seals, "type": "reasoning.encrypted", "data": str(seal)}
                 yield self._delta({"reasoning_details": [detail | {"length": self._unsealed}]})

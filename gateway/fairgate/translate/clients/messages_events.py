@@ -1,5 +1,6 @@
 """Answers of the Messages API."""
 
+import re
 from collections.abc import Iterator
 
 from fairgate.translate.clients.base import Encoder, Ending
@@ -7,6 +8,7 @@ from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Se
 from fairgate.translate.seals import ON_TEXT, Seal
 from fairgate.wire.json import Object
 
+_NOT_IN_IDS = re.compile(r"[^A-Za-z0-9_-]")
 _REASONS = {
     "stop": "end_turn",
     "tool_calls": "tool_use",
@@ -52,7 +54,7 @@ class MessagesEncoder(Encoder):
                 if seal:
                     yield from self._sign(seal)
                 yield from self._leave()
-                name = self._tools.find(name).name
+                call_id, name = _NOT_IN_IDS.sub("_", call_id), self._tools.find(name).name
                 yield from self._enter("tool_use", id=call_id, name=name, input={})
             case Arguments(text):
                 yield self._delta("input_json_delta", partial_json=text)

@@ -26,7 +26,8 @@ def needs_chat(fields: Object) -> bool:
     return any(tool.get("type") in ("namespace", "custom", _SEARCH) for tool in tools) or any(
         item.get("type") not in _NATIVE_ITEMS
         or item.get("namespace")
-        or item.get("encrypted_content")
+        # Marked state is `unmarked` before it reaches an engine.
+        or (item.get("encrypted_content") and not read_seal(item["encrypted_content"]))
         for item in items
     )
 

@@ -74,6 +74,7 @@ class ChatFolder(Folder):
             head["object"] = "chat.completion.chunk"
         for choice in answer["choices"]:
             index = choice.get("index", 0)
+            ending: Object
             if (message := choice.pop("message", None)) is None:
                 content, ending = {"text": choice["text"]}, {"text": ""}
             else:

@@ -64,7 +64,11 @@ class MessagesFolder(Folder):
     def unfold(answer: Object) -> Iterator[Object]:
         ending = {name: answer[name] for name in _ENDING if name in answer}
         usage = answer.get("usage") or {}
-        opening = {"content": [], "usage": usage | {"output_tokens": 0}, **dict.fromkeys(ending)}
+        opening: Object = {
+            "content": [],
+            "usage": usage | {"output_tokens": 0},
+            **dict.fromkeys(ending),
+        }
         yield {"type": "message_start", "message": answer | opening}
         for index, block in enumerate(answer["content"]):
             deltas = [*_take_deltas(block)]

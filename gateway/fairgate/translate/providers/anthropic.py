@@ -6,7 +6,7 @@ from fairgate.translate.neutral import Media, Part, Prompt, Text, Thought, ToolC
 from fairgate.translate.providers import base
 from fairgate.translate.providers.base import Request, Target, given
 from fairgate.translate.seals import REDACTED, SIGNATURE
-from fairgate.translate.turns import split_system
+from fairgate.translate.turns import no_content, split_system
 from fairgate.wire.json import Object
 
 VERSION = "2023-06-01"
@@ -68,8 +68,9 @@ def _think(body: Object, prompt: Prompt, target: Target) -> None:
     if no_room or prompt.choice == "required" or not can_think(body["messages"]):
         prompt.dropped.append("thinking")
         return
-    mode = {"type": "enabled", "budget_tokens": budget}
-    body["thinking"] = mode if target.thinking_budgets else {"type": "adaptive"}
+    fixed = {"type": "enabled", "budget_tokens": budget}
+    adaptive = {"type": "adaptive", "display": "summarized"}  # some models show none unasked
+    body["thinking"] = fixed if target.thinking_budgets else adaptive
     for name in ("temperature", "top_p", "top_k"):  # refused beside thinking
         if body.pop(name, None) is not None:
             prompt.dropped.append(name)
@@ -117,6 +118,8 @@ def _messages(turns: list[Turn]) -> list[Object]:
             messages[-1]["content"] += blocks
         elif blocks:
             messages.append({"role": role, "content": blocks})
+    if not messages:
+        raise no_content()
     return messages
 
 

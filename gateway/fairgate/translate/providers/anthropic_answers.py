@@ -98,6 +98,7 @@ class AnthropicDecoder(Decoder):
 
     def _block(self, block: _Block) -> Iterator[Piece]:
         self._signature += block.signature or ""
+        self.held += len(block.signature or "")
         if block.text:
             yield Said(block.text)
         elif block.thinking:

@@ -12,6 +12,7 @@ from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
 from fairgate.wire.usage import Usage
 
+PIECE_BYTES = 256  # what a call or a seal is taken to occupy, beside its text
 # Thinking tokens for each effort, where one side speaks of budgets and the other of efforts.
 BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
 
@@ -47,6 +48,7 @@ class Decoder(ABC):
         self.done = False
         self.usage: Usage | None = None  # `estimated` until the provider has given its last count
         self.reasoning_tokens = 0
+        self.held = 0  # the size of what it has kept back, which counts toward the answer's limit
 
     @abstractmethod
     def event(self, data: bytes) -> Iterator[Piece]: ...

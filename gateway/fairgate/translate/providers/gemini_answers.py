@@ -98,7 +98,6 @@ class GeminiDecoder(Decoder):
             self._thinking = True
             yield Mused(part.text)
         if call := part.function_call:
-            self._thinking &= not signature  # the call's seal closes the thought
             yield from self._end_thought()
             seal = Seal(self._issuer, ON_CALL, signature) if signature else None
             yield Called(call.id, call.name, seal)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fairgate.translate import failures
 from fairgate.translate.clients.free_text import as_object
 from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Sealed
-from fairgate.translate.providers.base import Decoder
+from fairgate.translate.providers.base import PIECE_BYTES, Decoder
 from fairgate.translate.seals import UNSIGNED, Seal
 from fairgate.wire.json import Object, encode
 from fairgate.wire.usage import Count, chat_usage
@@ -120,6 +120,7 @@ class OpenAIDecoder(Decoder):
             yield from self._end_thought()
         if text and self._by_index:
             self._late_text.append(text)
+            self.held += len(text)
         elif text:
             yield Said(text)
         for call in message.tool_calls or ():
@@ -139,14 +140,18 @@ class OpenAIDecoder(Decoder):
         ):
             pending = self._by_index[call.index] = _Pending(call.id or "")
             self._waiting.append(pending)
+            self.held += PIECE_BYTES + len(pending.id)
         named = bool(function.name and not pending.name)
         pending.name = pending.name or function.name or ""
         text = function.arguments or ""
-        pending.arguments.append(text if isinstance(text, str) else encode(text).decode())
+        text = text if isinstance(text, str) else encode(text).decode()
+        pending.arguments += [text] if text else []
         if pending is self._live:
-            yield Arguments(pending.arguments[-1])
+            yield Arguments(text)
         elif named and self._waiting[0] is pending and self._live_is_whole():
             yield from self._start(self._waiting.pop(0))
+        else:
+            self.held += len(text) + (len(pending.name) if named else 0)
 
     def _live_is_whole(self) -> bool:
         return self._live is None or as_object("".join(self._live.arguments)) is not None
