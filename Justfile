@@ -43,6 +43,10 @@ bench-reports *args:
 bench-outage *args:
     python -m tests.bench.outage {{ args }}
 
+# Stop MinIO for a minute and kill the exporter under load, then count the request logs
+bench-export-outage *args:
+    python -m tests.bench.export_outage {{ args }}
+
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}
