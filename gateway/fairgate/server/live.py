@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from fairgate.admission.local import LocalAdmission
+from fairgate.admission.leases import Configurable
 from fairgate.config.schema import Config, Discover
 from fairgate.inference.catalog import Catalog
 from fairgate.inference.isolation import Isolation
@@ -37,7 +37,7 @@ class Live:
         self,
         config: Config,
         secrets: Secrets,
-        admission: LocalAdmission,
+        admission: Configurable,
         sidecars: Sidecars,
         tasks: Tasks,
     ) -> None:
@@ -47,6 +47,9 @@ class Live:
         self.on_change: list[Callable[[], None]] = []
         # Run before a reload takes effect. One that raises calls the reload off.
         self.before_reload: list[Callable[[Config], Awaitable[None]]] = []
+        # With replicas: tells them of a drain; counts their requests on an upstream's URL.
+        self.on_drain: Callable[[set[str], bool], None] = lambda engines, draining: None
+        self.inflight_elsewhere: Callable[[str], int] = lambda url: 0
         self._admission = admission
         self._sidecars = sidecars
         self._tasks = tasks
@@ -57,7 +60,9 @@ class Live:
         await self.reload(self.config, self.secrets)
 
     async def reload(self, config: Config, secrets: Secrets) -> None:
-        config = self._keep_what_is_fixed(config)
+        config, changed = keep_what_is_fixed(self.config, config)
+        if changed:
+            log.warning("changes to %s take effect at the next start", ", ".join(changed))
         sources = {model.discover for model in config.model if model.discover}
         await asyncio.gather(*map(self._look_up, sources))
         for prepare in self.before_reload:
@@ -80,11 +85,18 @@ class Live:
             log.info("secrets have changed, and the new ones are in use")
 
     def states(self) -> list[UpstreamState]:
-        return self.roster.states()
+        states = self.roster.states()
+        for state in states:
+            state.inflight += self.inflight_elsewhere(state.url)
+        return states
 
     def drain(self, name: str, model: str | None, *, draining: bool) -> None:
         engines = self.roster.engines_named(name, model)
-        self.roster.drained = self.roster.drained - engines | (engines if draining else set())
+        self.on_drain(engines, draining)
+        self.set_drained(self.roster.drained - engines | (engines if draining else set()))
+
+    def set_drained(self, engines: set[str]) -> None:
+        self.roster.drained = engines
         self._apply()
 
     def close(self) -> None:
@@ -104,18 +116,6 @@ class Live:
         )
         for callback in self.on_change:
             callback()
-
-    def _keep_what_is_fixed(self, config: Config) -> Config:
-        old = self.config
-        changed = [name for name in FIXED_AT_START if getattr(config, name) != getattr(old, name)]
-        if config.limits.max_header_bytes != old.limits.max_header_bytes:
-            changed.append("limits.max_header_bytes")
-        if changed:
-            log.warning("changes to %s take effect at the next start", ", ".join(changed))
-        limits = replace(config.limits, max_header_bytes=old.limits.max_header_bytes)
-        return replace(
-            config, limits=limits, **{name: getattr(old, name) for name in FIXED_AT_START}
-        )
 
     async def _watch(self, sources: set[Discover]) -> None:
         async def follow(source: Discover) -> None:
@@ -148,3 +148,13 @@ class Live:
         if found != known:
             log.info("upstreams in %s: %s", place, ", ".join(up.name for up in found) or "none")
         return found != known
+
+
+def keep_what_is_fixed(old: Config, config: Config) -> tuple[Config, list[str]]:
+    """Also names the settings whose changes that leaves out."""
+    changed = [name for name in FIXED_AT_START if getattr(config, name) != getattr(old, name)]
+    if config.limits.max_header_bytes != old.limits.max_header_bytes:
+        changed.append("limits.max_header_bytes")
+    limits = replace(config.limits, max_header_bytes=old.limits.max_header_bytes)
+    fixed = {name: getattr(old, name) for name in FIXED_AT_START}
+    return replace(config, limits=limits, **fixed), changed

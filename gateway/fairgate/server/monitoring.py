@@ -8,7 +8,7 @@ from sanic import HTTPResponse, Request
 from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission
 from fairgate.fairshare.messages import OrgState
-from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics
+from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics, always
 from fairgate.upstreams.roster import UpstreamState
 from fairgate.web.app import App
 from fairgate.web.responses import document, json_response
@@ -83,7 +83,7 @@ def sample_upstreams(metrics: Metrics, states: Callable[[], list[UpstreamState]]
 
 def sample_ledger(metrics: Metrics, ledger: Ledger) -> None:
     def sample(name: str, text: str, read: Callable[[], float]) -> None:
-        metrics.sampled(f"accounting_{name}", text, "", lambda: [((), read())])
+        metrics.sampled(f"accounting_{name}", text, "", lambda: [((), read())], always)
 
     sample("queue_length", "Records not yet in the store.", lambda: ledger.stats().queued)
     sample("written_total", "Records stored.", lambda: ledger.stats().written)

@@ -15,7 +15,9 @@ log = logging.getLogger("fairgate")
 
 
 class Tasks:
-    def __init__(self) -> None:
+    def __init__(self, leads: Callable[[], bool] = lambda: True) -> None:
+        """`leads` is true on one replica at a time."""
+        self._leads = leads
         self._named: dict[str, asyncio.Task[None]] = {}
         self._all: set[asyncio.Task[None]] = set()
 
@@ -45,6 +47,12 @@ class Tasks:
                 await asyncio.sleep(min(seconds or 1, 1))
 
         self.run(name, loop())
+
+    def repeat_on_one(
+        self, name: str, interval: Callable[[], float | None], job: Callable[[], Awaitable[object]]
+    ) -> None:
+        """As `repeat`, on one replica. Runs can overlap when another takes over."""
+        self.repeat(name, lambda: interval() if self._leads() else None, job)
 
     async def close(self) -> None:
         for task in self._all:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
+from msgspec import Struct
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -20,8 +21,14 @@ from prometheus_client.registry import Collector
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_OF_EACH_PROCESS = ("process_resident_memory_bytes", "process_virtual_memory_bytes")
+
 Labels = tuple[object, ...]
 Samples = Callable[[], Iterable[tuple[Labels, float]]]
+
+
+def always() -> bool:
+    return True
 
 
 class Histogram:
@@ -35,11 +42,22 @@ class Histogram:
         self.sums[labels] += value
 
 
+class Family(Struct):
+    """One metric of one process, in a form that can be sent to another."""
+
+    name: str
+    text: str
+    kind: str
+    summed: bool
+    samples: list[tuple[str, dict[str, str], float]]
+
+
 class Metrics(Collector):
     """Label values must come from the configuration or the store, never from a request."""
 
     def __init__(self) -> None:
         self._families: list[Callable[[], Metric]] = []
+        self._summed = dict.fromkeys(_OF_EACH_PROCESS, always)
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -49,8 +67,20 @@ class Metrics(Collector):
         self.sampled(name, text, labels, values.items)
         return values
 
-    def sampled(self, name: str, text: str, labels: str, samples: Samples) -> None:
-        """A value that is read at each scrape: a counter if its name says so, else a gauge."""
+    def sampled(
+        self,
+        name: str,
+        text: str,
+        labels: str,
+        samples: Samples,
+        summed: Callable[[], bool] | None = None,
+    ) -> None:
+        """A value that is read at each scrape: a counter if its name says so, else a gauge.
+
+        Among workers a gauge is the highest of theirs, or their sum while `summed` says so.
+        """
+        if summed is not None:
+            self._summed[f"fairgate_{name}"] = summed
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
 
         def family() -> Metric:
@@ -80,3 +110,48 @@ class Metrics(Collector):
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def snapshot(self) -> list[Family]:
+        summed = {name for name, applies in self._summed.items() if applies()}
+        return [
+            Family(
+                metric.name,
+                metric.documentation,
+                metric.type,
+                metric.type != "gauge" or metric.name in summed,
+                [(sample.name, sample.labels, float(sample.value)) for sample in metric.samples],
+            )
+            for metric in self._registry.collect()
+        ]
+
+
+def combine(*snapshots: list[Family]) -> list[Family]:
+    by_name: dict[str, list[Family]] = defaultdict(list)
+    for snapshot in snapshots:
+        for family in snapshot:
+            by_name[family.name].append(family)
+    combined = []
+    for families in by_name.values():
+        values: dict[tuple[str, tuple[tuple[str, str], ...]], list[float]] = defaultdict(list)
+        for family in families:
+            for name, labels, value in family.samples:
+                values[name, tuple(labels.items())].append(value)
+        first, summed = families[0], all(family.summed for family in families)
+        samples = [
+            (name, dict(labels), sum(each) if summed else max(each))
+            for (name, labels), each in values.items()
+        ]
+        combined.append(Family(first.name, first.text, first.kind, summed, samples))
+    return combined
+
+
+def render(families: list[Family]) -> bytes:
+    class Fixed(Collector):
+        def collect(self) -> Iterator[Metric]:
+            for family in families:
+                metric = Metric(family.name, family.text, family.kind)
+                for sample in family.samples:
+                    metric.add_sample(*sample)
+                yield metric
+
+    return generate_latest(Fixed())

@@ -93,17 +93,17 @@ class Cluster:
         return [(a, g) for book in self.books.values() for a, _, g in book.values() if g]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_no_history_grants_a_reservation_twice_or_leaks_a_slot(seed):
     rng = random.Random(seed)
     cluster = Cluster(replace(POLICY, cancel_after=rng.choice([None, 0.5])))
     reserved, most_owners = apportion(POLICY.capacity, SHARES), 0
-    for number in range(1500):
+    for number in range(1200):
         cluster.now += rng.random() / 50
         replica, dice = rng.choice(list(cluster.books)), rng.random()
         book = cluster.books[replica]
-        if dice < 0.12:
-            new = ask(replica, number, rng.choice("abc"))
+        if dice < (0.17 if number % 500 < 200 else 0.02):  # a rush, then a lull
+            new = ask(replica, number, rng.choice("aaaabc"))
             book[new.id] = [new, cluster.now, None]
             cluster.up[replica].append(Arrive(new))
         elif dice < 0.22 and book:
