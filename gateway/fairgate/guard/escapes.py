@@ -9,9 +9,10 @@ import re
 from bisect import bisect_right
 from functools import cached_property
 
-from fairgate.wire.errors import ApiError
+from fairgate.guard.plans import uncheckable
 
 MAX_LAYERS = 16
+MAX_BACKSLASHES = 1_000_000
 
 _ESCAPE = re.compile(
     r'\\(?:["\\/bfnrt]|u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|u[0-9a-fA-F]{4})'
@@ -27,13 +28,14 @@ class View:
     def __init__(self, source: str, layers: int | None = None) -> None:
         self.text = source
         self._sources: list[str] = []
+        if len(source) > MAX_BACKSLASHES and source.count("\\") > MAX_BACKSLASHES:
+            raise uncheckable(f"a text has more than {MAX_BACKSLASHES} backslashes")
         while "\\" in self.text and len(self._sources) != layers:
             decoded = _ESCAPE.sub(_decode, self.text)
             if len(decoded) == len(self.text):
                 break
             if len(self._sources) == MAX_LAYERS:
-                message = f"A text is escaped more than {MAX_LAYERS} times, and cannot be checked."
-                raise ApiError(400, "guardrail_unreadable", message)
+                raise uncheckable(f"a text is escaped more than {MAX_LAYERS} times")
             self._sources.append(self.text)
             self.text = decoded
         self._length = len(source)

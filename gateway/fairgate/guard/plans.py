@@ -48,6 +48,10 @@ def make_plan(guardrails: Sequence[Guardrail], caller: Caller) -> Plan | None:
     return Plan(chosen) if chosen else None
 
 
+def uncheckable(reason: str) -> ApiError:
+    return ApiError(400, "guardrail_unreadable", f"The guardrails cannot check this: {reason}.")
+
+
 def unavailable(message: str, *, retry: bool = True) -> ApiError:
     advice = {"retry-after": "1"} if retry else {"x-should-retry": "false"}
     headers = {"x-fairgate-guard": "error", **advice}

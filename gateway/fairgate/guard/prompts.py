@@ -7,11 +7,12 @@ read as one JSON document.
 from collections.abc import Callable
 from typing import Any
 
-from fairgate.guard.plans import Unreadable
+from fairgate.guard.plans import Unreadable, uncheckable
 from fairgate.guard.slots import NameSlot, Slot
 from fairgate.wire.endpoints import RESPONSES, Endpoint
 from fairgate.wire.json import Object
 
+MAX_TEXTS = 200_000
 STRIPPED = "[Content that a guardrail cannot read was removed here.]"
 
 
@@ -71,7 +72,8 @@ class Prompt:
 
     def read(self, fields: Object) -> None:
         for name, value in fields.items():
-            if value is None or name in _TOKEN_IDS or isinstance(value, int | float):
+            is_known = name in self._endpoint.public or name in self._endpoint.extras
+            if value is None or name in _TOKEN_IDS or (is_known and isinstance(value, int | float)):
                 continue
             if name in _CONVERSATIONS:
                 self._conversation(fields, name)
@@ -99,6 +101,8 @@ class Prompt:
         self, holder: Any, key: str | int, role: str, place: str, *, is_turn: bool = False
     ) -> None:
         value = holder[key]
+        if len(self.slots) + (len(value) if type(value) in (dict, list) else 0) > MAX_TEXTS:
+            raise uncheckable(f"it has more than {MAX_TEXTS} texts")
         if type(value) is dict:
             self._part(holder, key, role, place, is_turn)
         elif type(value) is list:

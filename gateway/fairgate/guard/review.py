@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from time import monotonic, time
@@ -28,6 +29,8 @@ MAX_CALL_CHARS = MIB
 MAX_CALL_TEXTS = 4096
 
 T = TypeVar("T")
+# Not the default ones, which name look-ups and reloads wait for.
+_THREADS = ThreadPoolExecutor(4, "guard")
 
 
 @dataclass
@@ -40,7 +43,9 @@ class Services:
 
 
 async def aside(size: int, work: Callable[[], T]) -> T:
-    return await asyncio.to_thread(work) if size > INLINE_CHARS else work()
+    if size <= INLINE_CHARS:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 
 class Review:

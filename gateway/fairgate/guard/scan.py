@@ -54,6 +54,7 @@ class _Lens:
             if not _MASK.fullmatch(asked.text, span.start, span.end)
         ]
         self.cursor += origin(found.settled - asked.start)
+        del self.view  # its offsets can be many times the text
         self.context = asked.text[max(0, found.settled - CONTEXT_CHARS) : found.settled]
         return spans
 
@@ -126,6 +127,7 @@ def _counted(spans: list[Edit]) -> tuple[tuple[tuple[str, str], int], ...]:
     ends: dict[tuple[str, str], int] = {}
     for span in spans:
         kind = span.guardrail, span.category
-        counts[kind] += span.start >= ends.get(kind, 0)  # both lenses may have seen it
-        ends[kind] = max(span.end, ends.get(kind, 0))
+        if span.start >= ends.get(kind, 0):  # both lenses may have seen it
+            counts[kind] += 1
+            ends[kind] = span.end
     return tuple(counts.items())

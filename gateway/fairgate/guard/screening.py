@@ -27,6 +27,7 @@ class Screening:
 
     async def check(self, call: Call) -> Call:
         """Gives the same `call` if there is nothing to mask."""
+        self.review.tally.begin()
         try:
             needed = self.plan.pre.all or self.plan.post.classifiers
             return await self._check(call) if needed else call

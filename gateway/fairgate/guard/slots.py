@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from fairgate.wire.errors import ApiError
+from fairgate.guard.plans import uncheckable
 from fairgate.wire.json import Object, encode
 
 
@@ -34,8 +34,7 @@ class Slot:
         try:
             value = json.loads(text, object_pairs_hook=_with_every_key)
         except (ValueError, RecursionError):
-            message = "A JSON value cannot be masked without breaking it."
-            raise ApiError(400, "guardrail_unreadable", message) from None
+            raise uncheckable("a mask would break a JSON value") from None
         self.holder[self.key] = value if isinstance(old, dict | list) else value[0]
 
 

@@ -45,6 +45,9 @@ class Tally:
         self._found: Counter[tuple[str, str, str]] = Counter()  # by guardrail, action, category
         self._failed: dict[tuple[str, str], str] = {}  # the reason, by guardrail and action
 
+    def begin(self) -> None:
+        self._headers[HEADER] = "pass"
+
     def found(self, guardrail: str, action: str, category: str, count: int = 1) -> None:
         self._found[guardrail, action, category] += count
         if action != "allow":
@@ -72,17 +75,17 @@ class Tally:
 
     def close(self, checks: Checks) -> None:
         books, stage = self._books, checks.stage
-        for (guardrail, action, category), count in self._found.items():
+        found = dict(self._found)  # a cancelled request's thread may still be adding to it
+        for (guardrail, action, category), count in found.items():
             self._audit(guardrail, action, stage, category=category, count=count)
         for (guardrail, action), reason in self._failed.items():
             self._audit(guardrail, action, stage, category="error", reason=reason)
             books.errors[guardrail, "blocked" if action == "block" else "allowed"] += 1
-        decided = {key[:2] for key in self._found}
+        decided = {key[:2] for key in found}
         named = {key[0] for key in (*decided, *self._failed)}
         passed = {(each.name, "pass") for each in checks.all if each.name not in named}
         for guardrail, action in decided | passed:
             books.decisions[guardrail, stage, action] += 1
-        self._worsen("pass")
         self._found.clear()
         self._failed.clear()
 

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic, time
 
+from msgspec.structs import replace
 from sanic import Request
 
 from fairgate.accounting.ledger import Ledger
-from fairgate.admission.leases import Admission
+from fairgate.admission.leases import Admission, Permit
 from fairgate.guard.screening import Screening
 from fairgate.guard.tickets import Ticket, is_ticket
 from fairgate.guard.values import Guards
-from fairgate.inference.asks import make_claim
+from fairgate.inference.asks import make_ask, make_claim
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
@@ -132,8 +133,12 @@ class Pipeline:
     async def _run(self, flight: Flight) -> None:
         """Limits, guardrails, then a grant and the answer, all within the request's deadline."""
         call, reply, config = flight.call, flight.reply, self._site().config
-        permit = flight.permit = await self._admission.enter(make_claim(flight, config))
+        claim = make_claim(flight, config)
+        permit = flight.permit = await self._admission.enter(claim)
         reply.headers.update(permit.headers)
+        if flight.ticketed:
+            # Budgets are charged but not asked: the request under check may hold all their room.
+            permit = await self._admission.enter(replace(claim, scopes=()))
         if call.stream:
             writer = flight.endpoint.writer(call, reply.request_id, int(time()))
             reply.expect_events(writer, config.limits.stream_keep_alive)
@@ -142,14 +147,17 @@ class Pipeline:
             async with deadline:
                 self._deadlines.add(deadline)
                 if flight.screening:
-                    await self._screen(flight, flight.screening)
+                    await self._screen(flight, flight.screening, permit)
                 await self._dispatcher.run(flight, permit)
         except TimeoutError:
             raise self._out_of_time(config.limits.max_request_duration) from None
         finally:
             self._deadlines.discard(deadline)
 
-    async def _screen(self, flight: Flight, screening: Screening) -> None:
+    async def _screen(self, flight: Flight, screening: Screening, permit: Permit) -> None:
+        if screening.plan.pre.classifiers:
+            # They can cost, so budgets are asked first, with a lease that is in no pool's queue.
+            (await permit.acquire(None, make_ask(flight))).release(0)
         call = flight.call = await screening.check(flight.call)
         if (transcript := self._open_transcript(flight)) is not None:
             fields = {"model": call.model, **call.extras, **call.opted_in}

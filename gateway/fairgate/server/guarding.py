@@ -1,11 +1,8 @@
 """Guardrails in a running gateway."""
 
 import asyncio
-import logging
-from urllib.parse import urlsplit
 
 from fairgate.config.schema import Address
-from fairgate.config.schema.guardrails import Guardrail
 from fairgate.guard.memory import Memory
 from fairgate.guard.review import Services
 from fairgate.guard.tally import Books
@@ -14,31 +11,19 @@ from fairgate.guard.values import Guards
 from fairgate.server.core import Core
 from fairgate.web.listener import Listener
 
-log = logging.getLogger("fairgate")
-
 
 async def add_guardrails(core: Core) -> None:
     live, door = core.live, _Door(core)
     core.stack.push_async_callback(door.close)
     books, tickets = Books(core.metrics, core.audit.note), Tickets(live.secrets.master_key)
     guards = Guards(Services(core.sidecars["guardrails"], books, door.url, tickets, Memory()))
-    warned: set[tuple[str, str | None]] = set()
 
     def follow_configuration() -> None:
         guards.configure(live.config, live.secrets.master_key)
-        for guardrail in live.config.guardrail:
-            if guardrail.type == "http" and (guardrail.name, guardrail.url) not in warned:
-                warned.add((guardrail.name, guardrail.url))
-                _warn(guardrail)
 
     follow_configuration()
     live.on_change.append(follow_configuration)
     core.pipeline.guards = guards
-
-
-def _warn(guardrail: Guardrail) -> None:
-    host = urlsplit(guardrail.url or "").hostname
-    log.warning("guardrail %s sends prompts and answers off site, to %s", guardrail.name, host)
 
 
 class _Door:

@@ -3,7 +3,7 @@
 import json
 
 CACHED = {"cache_control": {"type": "ephemeral"}}
-SOURCE = 'import re\n\n@app.post("/login")\ndef login(password: str):\n    return re.split(r"\\s+\\n", a)\n'
+SOURCE = '\n@app.post("/in")\ndef login(password: str):\n    return split(r"\\s+\\n", a)\n'
 PARAMETERS = {
     "$schema": "http://json-schema.org/draft-07/schema#",
     "type": "object",

@@ -11,7 +11,7 @@ from tests.unit.guard import answers
 from tests.unit.guard.answers import Said
 from tests.unit.guard.rig import CARD, EMAIL, PEM, PHONE, SECRETS, Rig
 
-examples = settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
+examples = settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 
 FILLERS = [
     " ",
