@@ -78,6 +78,7 @@ class Prompt(Struct):
     max_tokens: int | None = None
     format: Format | None = None
     thinking: bool | None = None
+    adaptive: bool = False  # the model need not think
     effort: str | None = None
     budget: int | None = None
     dropped: list[str] = []

@@ -60,7 +60,7 @@ class FakeOllama(base.Fake):
             {"id": f"call_{n}", "function": {"index": n, "name": name, "arguments": arguments}}
             for n, (name, arguments) in enumerate(self.plan_calls(names, answered=answered))
         ]
-        said = {"thinking": base.THOUGHT} if calls and body.get("think") else {}
+        said = {"thinking": base.THOUGHT} if calls and body.get("think", True) else {}
         said["content"] = base.PREAMBLE if calls else self.text
         ending = {"done": True, "done_reason": "stop", "prompt_eval_count": 100, "eval_count": 20}
 

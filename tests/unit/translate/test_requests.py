@@ -1,59 +1,16 @@
-"""What reaches a provider, what is dropped and what is refused."""
-
-import copy
-import itertools
+"""What reaches a provider, and what is dropped."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from fairgate import translate
-from fairgate.wire.errors import ApiError
 from fairgate.wire.json import encode
 from tests.support.providers import FAKES, talk
+from tests.support.providers.asking import CHOICES, DATA, media, refusal, says, sent, turns
 
 APIS = ("chat", "messages", "responses")
 each_api = pytest.mark.parametrize("api", APIS)
 each_kind = pytest.mark.parametrize("kind", FAKES)
-DATA = "aGVsbG8h"
 BILLING = "x-anthropic-billing-header: cc_version=2.1; cch={};"
-
-
-def sent(api, kind, fields=None, **rules):
-    return talk.accepted(FAKES[kind](), api, talk.hello(api, **fields or {}), **rules)
-
-
-def refusal(api, kind, fields):
-    with pytest.raises(ApiError) as caught:
-        translate.plan(api, talk.hello(api, **fields), talk.target(kind))
-    assert caught.value.status == 400
-    return caught.value
-
-
-def turns(api, *messages):
-    return {"input" if api == "responses" else "messages": list(messages)}
-
-
-def says(role, content):
-    return {"role": role, "content": content}
-
-
-def media(api, mime):
-    url, image = f"data:{mime};base64,{DATA}", mime.startswith("image")
-    if api == "messages":
-        source = {"type": "base64", "media_type": mime, "data": DATA}
-        return {"type": "image" if image else "document", "source": source}
-    if api == "chat":
-        return (
-            {"type": "image_url", "image_url": {"url": url}}
-            if image
-            else {"type": "file", "file": {"file_data": url}}
-        )
-    return (
-        {"type": "input_image", "image_url": url}
-        if image
-        else {"type": "input_file", "file_data": url}
-    )
 
 
 @each_api
@@ -125,16 +82,6 @@ def test_results_follow_their_calls_under_valid_unique_ids(kind):
     ]
     body = str(sent("chat", kind, {"messages": history}).body)
     assert body.index("for functions") < body.index("for xxx") < body.index("Mind")
-
-
-CHOICES = {
-    "chat": ["auto", "none", "required", {"type": "function", "function": {"name": "b"}}],
-    "messages": [
-        *({"type": kind} for kind in ("auto", "none", "any")),
-        {"type": "tool", "name": "b"},
-    ],
-    "responses": ["auto", "none", "required", {"type": "function", "name": "b"}],
-}
 
 
 @each_api
@@ -242,6 +189,8 @@ def test_reasoning_as_an_effort_or_a_budget():
     assert sent("chat", "ollama", low).body["think"] == "low"
     assert sent("chat", "ollama", {"think": False}).body["think"] is False
     assert "think" not in sent("chat", "ollama", low, drop=frozenset(["reasoning"])).body
+    made = sent("messages", "ollama", talk.opening("messages"))
+    assert ("think" in made.body, made.dropped) == (False, ["output_config.effort"])
     budget = {"thinking": {"type": "enabled", "budget_tokens": 4000}}
     assert sent("messages", "openai", budget).body["reasoning_effort"] == "medium"
 
@@ -292,112 +241,3 @@ def test_a_models_name_cannot_change_geminis_path():
     target = translate.Target("gemini", "../x?key=1 \r\n", "i")
     path = translate.plan("chat", talk.hello("chat"), target).path
     assert path == "/v1beta/models/..%2Fx%3Fkey%3D1%20%0D%0A:generateContent"
-
-
-BAD_CALL = {
-    "role": "assistant",
-    "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "[1]"}}],
-}
-AUDIO = {"type": "input_audio", "input_audio": {"data": DATA, "format": "wav"}}
-
-
-@pytest.mark.parametrize(
-    ("api", "kind", "fields", "param"),
-    [
-        ("chat", "gemini", {"n": 2}, "n"),
-        ("chat", "gemini", {"logprobs": True}, "logprobs"),
-        ("chat", "gemini", {"modalities": ["audio"]}, "modalities"),
-        ("chat", "gemini", {"temperature": "hot"}, "temperature"),
-        ("chat", "gemini", {"tool_choice": "required"}, "tool_choice"),
-        ("chat", "gemini", {"tool_choice": CHOICES["chat"][-1]}, "tool_choice"),
-        (
-            "chat",
-            "gemini",
-            {"messages": [BAD_CALL]},
-            "messages[0].tool_calls[0].function.arguments",
-        ),
-        (
-            "chat",
-            "gemini",
-            {"messages": [says("tool", "x") | {"tool_call_id": "a"}]},
-            "messages[0]",
-        ),
-        ("chat", "gemini", {"messages": [says("user", "")]}, "messages"),
-        ("chat", "anthropic", {"messages": [says("user", " ")]}, "messages"),
-        ("chat", "anthropic", {"messages": [says("user", [AUDIO])]}, "messages[0].content[0]"),
-        ("messages", "openai", {"tools": [{"type": "web_search_20250305"}]}, "tools[0]"),
-        ("messages", "openai", {"mcp_servers": [{}]}, "mcp_servers"),
-        ("responses", "ollama", {"input": [{"type": "item_reference"}]}, "input[0]"),
-        ("responses", "ollama", {"tools": [{"type": "local_shell"}]}, "tools[0]"),
-        ("completions", "ollama", {"prompt": ["a", "b"]}, "prompt"),
-        ("completions", "ollama", {"suffix": "a"}, "suffix"),
-        ("embeddings", "ollama", {"input": [1, 2]}, "input"),
-    ],
-)
-def test_a_refusal_names_its_place(api, kind, fields, param):
-    error = refusal(api, kind, fields)
-    assert error.param == param
-
-
-def _rich_requests():
-    for api, kind in itertools.product(APIS, ("anthropic", "gemini")):
-        fields = talk.opening(api) | {"tool_choice": CHOICES[api][0], "stop": ["x"]}
-        fields = talk.continued(api, fields, talk.exchange(FAKES[kind](), api, fields)[0])
-        parts = [media(api, mime) for mime in ("image/png", "text/plain")]
-        fields["input" if api == "responses" else "messages"] += [
-            says("user", parts),
-            says("system", "x"),
-        ]
-        yield api, fields
-    yield from ((api, talk.hello(api)) for api in ("completions", "embeddings"))
-
-
-def _places(node):
-    if isinstance(node, dict | list):
-        for key in list(node) if isinstance(node, dict) else range(len(node)):
-            yield node, key
-            yield from _places(node[key])
-
-
-KNOWN = (
-    "type text content role system assistant tool custom namespace tools name json_schema object "
-    "response_format output_config format schema tool_result reasoning thinking allowed_tools "
-    "data: data:text/plain;base64,/w== x__fg1_é cache_control source url"
-)
-WORDS = st.sampled_from(KNOWN.split())
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(-1, 1) | WORDS | st.text(max_size=2),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
-    max_leaves=4,
-)
-
-
-@pytest.fixture(scope="module")
-def rich_requests():
-    return list(_rich_requests())
-
-
-@settings(max_examples=100, deadline=None)
-@given(
-    st.integers(0, 7),
-    st.lists(st.tuples(st.integers(0, 999), st.none() | WORDS, VALUES), max_size=3),
-)
-def test_a_mangled_request_is_translated_or_gets_a_400(rich_requests, which, changes):
-    api, fields = copy.deepcopy(rich_requests[which])
-    for number, new_key, value in changes:
-        places = list(_places(fields))
-        holder, key = places[number % len(places)]
-        holder[new_key if new_key and isinstance(holder, dict) else key] = copy.deepcopy(value)
-    before = encode(fields)
-    for kind in ("gemini", "ollama") if api == "embeddings" else (*FAKES, "vllm"):
-        target = talk.target(kind, cache_markers=True)
-        status = 400
-        try:
-            encode(translate.plan(api, fields, target).body)
-        except ApiError as error:
-            status = error.status
-        assert status == 400
-        translate.unmarked(api, fields, target.issuer)
-    translate.needs_chat(fields)
-    assert translate.estimate_tokens(fields) > 0
-    assert encode(fields) == before

@@ -44,6 +44,7 @@ def _read_output(prompt: Prompt, request: Node) -> None:
     thinking, config = request.child("thinking"), request.child("output_config")
     if kind := thinking.text("type"):
         prompt.thinking = kind != "disabled"
+        prompt.adaptive = kind == "adaptive"
         prompt.budget = thinking.count("budget_tokens")
     effort = config.one_of("effort", EFFORTS)
     prompt.effort = None if prompt.thinking is False else effort

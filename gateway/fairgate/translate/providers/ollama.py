@@ -41,6 +41,10 @@ def request(prompt: Prompt, target: Target, stream: bool) -> Request:
     base.drop_tool_hints(prompt)
     options = base.options(prompt, {name: name for name in _OPTIONS.split()})
     options |= given(num_predict=prompt.max_tokens, num_ctx=target.context_window or None)
+    if prompt.adaptive:
+        # A model that can think does so unasked; one that cannot would refuse the request.
+        prompt.dropped += ["output_config.effort"] if prompt.effort else []
+        prompt.thinking = prompt.effort = None
     effort = prompt.effort
     body = given(
         model=target.model,
