@@ -82,13 +82,14 @@ async def test_a_secret_is_neither_stored_nor_logged_nor_listed(keys, db, caplog
 
     listing = msgspec.json.encode(await keys.list(team=None, after=None, limit=10)).decode()
     rows = str(await db.fetch("SELECT * FROM api_keys JOIN key_secrets ON key_id = id"))
-    for text in (listing, rows, caplog.text):
+    logged = caplog.text + str(await db.fetch("SELECT * FROM audit_entries"))
+    for text in (listing, rows, logged):
         assert secret[:8] not in text
         assert "short" not in text
     assert digest_of(secret).hex() in rows
-    assert digest_of(secret).hex() not in listing + caplog.text
+    assert digest_of(secret).hex() not in listing + logged
     assert re.search(r'"created_at":"\d{4}-\d\d-\d\dT[\d:.]+Z"', listing)
-    assert caplog.text.count('"key.revoked"') == 1
+    assert logged.count("key.revoked") == 1
 
 
 async def test_a_given_secret_is_registered_once_and_stays_revoked(keys):

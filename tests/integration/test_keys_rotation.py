@@ -74,13 +74,14 @@ async def site(db, vault, tmp_path, monkeypatch):
     return made
 
 
-async def test_replicas_rotate_a_due_key_once_and_the_old_secret_lasts_the_grace(site, caplog):
+async def test_replicas_rotate_a_due_key_once_and_the_old_secret_lasts_the_grace(site, db, caplog):
     caplog.set_level(logging.INFO, "fairgate")
     await asyncio.gather(site.check(), site.check(), site.check())
     second = site.delivered()
     assert await site.working(site.first, second) == [True, True]
-    assert caplog.text.count('"key.rotated"') == 1
-    assert second not in caplog.text
+    query = "SELECT actor, team FROM audit_entries WHERE action = 'key.rotated'"
+    assert await db.fetch(query) == [("schedule", "optics")]
+    assert second not in caplog.text + str(await db.fetch("SELECT * FROM audit_entries"))
 
     await site.schedule(site.key, every="25h")
     await site.check(hours_later=24)
@@ -91,12 +92,13 @@ async def test_replicas_rotate_a_due_key_once_and_the_old_secret_lasts_the_grace
     assert await site.secrets_stored() == 3
 
 
-async def test_a_refused_write_is_undone_and_tried_again(site, caplog):
-    caplog.set_level(logging.INFO, "fairgate")
+async def test_a_refused_write_is_undone_and_tried_again(site, db):
     site.give_rights("read")
     await site.check()
     await site.check(hours_later=2)
-    assert caplog.text.count('"key.rotation_failed"') == 2
+    assert (
+        len(await db.fetch("SELECT 1 FROM audit_entries WHERE action = 'key.rotation_failed'")) == 2
+    )
     assert (await site.working(site.first), await site.secrets_stored()) == ([True], 1)
     site.give_rights("patch", "create")
     await site.check()

@@ -39,18 +39,20 @@ class Visit:
         self.wording = Wording(self.route, self.inputs)
         self.cause = Cause(partial(self.event, self.route.status))
 
-    def place(self) -> tuple[str, str]:
+    def place(self, status: int) -> tuple[str, str]:
         """The organisation and team concerned, or else the caller's only organisation."""
         if self.call is None:
             return "", ""
         for scope in self.call.scopes:
             if scope.org:
                 return scope.org, scope.team or ""
+        if status == 403 and self.call.scopes:
+            return "", ""  # it must not show whether the thing is another's or does not exist
         orgs = {role.org or "" for role in self.call.principal.roles}
         return orgs.pop() if len(orgs) == 1 else "", ""
 
     def event(self, status: int, more: dict[str, object]) -> Event:
-        org, team = self.place()
+        org, team = self.place(status)
         roles = self.call.principal.roles if self.call else ()
         return Event(
             kind="admin",
@@ -88,7 +90,7 @@ class Recorder:
             with suppress(StoreError):
                 if error:
                     await visit.wording.look_up_users(self._db)
-                    await visit.wording.look_up_things(self._db, visit.place()[0])
+                    await visit.wording.look_up_things(self._db, visit.place(status)[0])
                 return await self._log.append(visit.event(status, more))
         self._log.note(visit.event(status, more))
 

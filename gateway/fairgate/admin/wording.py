@@ -17,15 +17,16 @@ from fairgate.audit.events import WITHHELD
 from fairgate.store import Database, storable
 
 _USERS = "SELECT name, id FROM users WHERE name = ANY($1)"
+_IN_TEAM = "x JOIN teams t ON t.name = x.team"
 _THINGS = " UNION ".join(
-    f"SELECT {column} FROM {table} WHERE {column} = ANY($1)"
-    for table, column in (
-        ("orgs", "name"),
-        ("teams", "name"),
-        ("projects", "name"),
-        ("projects", "team || '/' || name"),
-        ("api_keys", "id"),
-        ("admin_tokens", "id"),
+    f"SELECT {name}, {org} FROM {table} WHERE {name} = ANY($1)"
+    for table, name, org in (
+        ("orgs", "name", "name"),
+        ("teams", "name", "org"),
+        (f"projects {_IN_TEAM}", "x.name", "t.org"),
+        (f"projects {_IN_TEAM}", "x.team || '/' || x.name", "t.org"),
+        (f"api_keys {_IN_TEAM}", "x.id", "t.org"),
+        ("admin_tokens", "id", "''"),
     )
 )
 
@@ -43,10 +44,11 @@ class Wording:
         names = [text for text, personal in self._texts() if personal]
         self._user_ids = {row[0]: row[1] for row in await db.fetch(_USERS, names)} if names else {}
 
-    async def look_up_things(self, db: Database, *more: str) -> None:
+    async def look_up_things(self, db: Database, org: str) -> None:
+        """Only those of `org`, or its admins could probe for the names of other organisations."""
         texts = [text for text, personal in self._texts() if not personal]
-        rows = await db.fetch(_THINGS, [*texts, *filter(storable, more)])
-        self._known = {row[0] for row in rows}
+        rows = await db.fetch(_THINGS, [*texts, *filter(storable, [org])])
+        self._known = {name for name, owner in rows if not org or owner in (org, "")}
 
     def accept(self, accepted: bool) -> None:
         self._known = None if accepted else set()

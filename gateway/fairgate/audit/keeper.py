@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from time import time
+from typing import Protocol
 
 from fairgate.audit.anchor import Anchor, AnchorMismatch
 from fairgate.audit.pruning import prune
@@ -21,8 +21,11 @@ from fairgate.store import Database
 # Between looks at an export that is behind. The pause doubles from the first to the second.
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 10.0
 
-# An alert's kind, what makes it a new one of its kind, and its subject.
-Alarm = Callable[[str, object, str], Awaitable[None]]
+
+class Alarm(Protocol):
+    async def __call__(self, kind: str, occasion: object, subject: str, **details: object) -> None:
+        """Of the alerts of one kind and occasion, only the first is raised."""
+
 
 log = logging.getLogger("fairgate.audit")
 
@@ -46,7 +49,7 @@ class Keeper:
         self.settings, self.key, self._previous = config.audit, key, previous
         export = next((each for each in config.export if each.name == config.audit.anchor), None)
         if export != (self.anchor and self.anchor.export):
-            self.anchor = export and Anchor(self._db, self._exports, export)
+            self.anchor = Anchor(self._db, self._exports, export) if export else None
             self.waiting_since = None
             self._news.set()
 
@@ -124,12 +127,19 @@ class Keeper:
             return str(error)
         except AnchorMismatch as error:
             subject = f'The audit log contradicts the export "{anchor.export.name}": {error}'
-            await self._alarm("audit_anchor_mismatch", error, subject)
+            await self._alarm("audit_anchor_mismatch", error, subject, export=anchor.export.name)
             return str(error)
         return ""
 
     async def _report_lag(self, anchor: Anchor, since: float, trouble: str) -> None:
         name, waited = anchor.export.name, time() - since
         subject = f'An audit checkpoint has not reached the export "{name}" in {waited:.0f} s'
+        subject += f": {trouble}" if trouble else ""
         occasion = (name, anchor.arrived.hash if anchor.arrived else since)
-        await self._alarm("audit_anchor_lag", occasion, f"{subject}: {trouble}".rstrip(": "))
+        await self._alarm(
+            "audit_anchor_lag",
+            occasion,
+            subject,
+            export=name,
+            anchored_through=anchor.arrived and anchor.arrived.seq,
+        )

@@ -86,9 +86,9 @@ async def add_audit(core: Core) -> None:
     tasks.repeat("reporting lost audit entries", lambda: LOSS_SECONDS, report_losses)
 
 
-async def _alarm(core: Core, kind: str, occasion: object, subject: str) -> None:
+async def _alarm(core: Core, kind: str, occasion: object, subject: str, **details: object) -> None:
     key = f"{kind}:{sha256(repr(occasion).encode()).hexdigest()[:32]}"
-    await core.courier.raise_alert(Alert(key, kind, subject, {}))
+    await core.courier.raise_alert(Alert(key, kind, subject, details))
 
 
 def _sample(core: Core, keeper: Keeper) -> None:

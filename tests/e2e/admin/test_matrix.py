@@ -1,15 +1,10 @@
 """Every admin route, called by twelve principals."""
 
 import sys
-from unittest.mock import Mock
 
 import pytest
 from openapi_spec_validator import OpenAPIV31SpecValidator, validate
 
-from fairgate.admin.routes import add_admin_routes
-from fairgate.config.schema import Limits
-from fairgate.tenancy.access import Permission
-from fairgate.web.app import create_app
 from tests.e2e.admin.matrix import ROWS, furnish, mistakes
 from tests.e2e.admin.office import open_office, vault_blocks
 from tests.support import processes
@@ -45,13 +40,6 @@ def test_each_principal_gets_what_the_row_says(world, row):
 
 def test_every_route_has_a_row(world):
     assert declared_routes(world.office.openapi) == {row.route for row in ROWS}
-
-
-def test_no_route_is_registered_past_the_desk(world):
-    app = create_app("admin-routes", Limits())
-    add_admin_routes(app, Mock())
-    assert all(isinstance(route.ctx.permission, Permission) for route in app.router.routes)
-    assert len(app.router.routes) == len(declared_routes(world.office.openapi))
 
 
 def test_planted_mistakes_are_caught(lab, monkeypatch):

@@ -1,6 +1,7 @@
 """What admin requests leave in the log, and who may read it."""
 
 import json
+import socket
 
 import pytest
 
@@ -132,6 +133,36 @@ def test_an_organisations_admins_see_its_entries_and_little_of_outsiders(office)
     assert office.ok("GET /audit", by=admin, org="south") == []
     assert office.ok("GET /audit", by=admin, actor=outsider["name"]) == []
     assert len(office.ok("GET /audit", actor=outsider["name"])) == 1
+
+
+def test_refusals_do_not_tell_an_admin_what_exists_elsewhere(office):
+    org = office.org()
+    team, admin = office.team(org), office.user("org_admin", org=org)
+
+    def traces(guess):
+        start = office.ok("GET /audit", order="desc", limit=1)[0]["seq"] + 1
+        office.call("POST /teams", {"name": "x", "org": guess}, by=admin)
+        office.call("PUT /budgets", {"kind": "org", "name": guess, "max_cost": 1}, by=admin)
+        office.call(f"DELETE /orgs/{guess}", by=admin)
+        office.call("POST /keys", {"team": team, "project": guess}, by=admin)
+        seen = office.ok("GET /audit", by=admin, **{"from": start})
+        return [(entry["target"], entry["detail"]["body"]) for entry in seen]
+
+    expected = [("/admin/keys", {"team": team, "project": "[withheld]"})]
+    assert traces("south") == traces("nowhere") == expected
+
+
+def test_a_client_that_leaves_is_recorded(office):
+    request_id = unique("left")
+    with socket.create_connection(("127.0.0.1", office.gateway.port)) as client:
+        client.sendall(
+            f"POST /admin/orgs HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {MASTER_KEY}\r\n"
+            f"X-Request-Id: {request_id}\r\nExpect: 100-continue\r\n"
+            "Content-Length: 9\r\n\r\n".encode()
+        )
+        assert b" 100 " in client.recv(100)
+    (entry,) = until(lambda: office.ok("GET /audit", request_id=request_id))
+    assert (entry["actor"], entry["status"]) == ("master", 499)
 
 
 def test_filters_and_pages(office):
