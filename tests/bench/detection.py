@@ -16,7 +16,7 @@ from pathlib import Path
 from fairgate.contracts.guardrails import Text
 from fairgate_sidecars.guardrails.finders import find
 from fairgate_sidecars.guardrails.judges.patterns import families_in
-from tests.support.processes import FAIRGATE, write_config
+from tests.support.processes import FAIRGATE, model_block, write_config
 from tests.unit.detectors.samples import GITHUB, PII, SECRETS
 from tests.unit.detectors.sidecar import Sidecar
 
@@ -38,11 +38,12 @@ PROSE = "The committee met on Tuesday, and agreed to review the 14 proposals bef
 
 def recall(folder, data, spacy_model):
     setting = f'spacy_model = "{spacy_model.absolute()}"' if spacy_model else ""
-    config = write_config(folder, BLOCKS % setting)
+    config = write_config(folder, BLOCKS % setting + model_block("m", "http://127.0.0.1:1"))
     injections = (data / "injection.jsonl").read_bytes().splitlines(keepends=True)
     (folder / "injection, even lines").write_bytes(b"".join(injections[1::2]))
     for file in (data / "pii.jsonl", data / "injection.jsonl", folder / "injection, even lines"):
         command = [*FAIRGATE, "guard", "check", "-c", config, "--labelled", file, "--json"]
+        command += ["--guardrail", "pii" if file.stem == "pii" else "patterns"]
         report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         print(file.name)
         for score in (each for each in report["scores"] if each["labelled"]):

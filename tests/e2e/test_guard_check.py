@@ -32,7 +32,7 @@ def engine(lab):
 @pytest.fixture
 def check(tmp_path, engine):
     config = write_config(tmp_path, BLOCKS + model_block("guard", engine.url))
-    return lambda *args, **options: CliRunner().invoke(
+    return lambda *args, **options: CliRunner(catch_exceptions=False).invoke(
         main, ["guard", "check", "-c", str(config), *map(str, args)], **options
     )
 

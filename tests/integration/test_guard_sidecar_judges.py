@@ -8,7 +8,7 @@ import os
 import pytest
 
 from tests.support.processes import model_block
-from tests.support.scripted import ScriptedUpstream, hang, http_answer, replay, send
+from tests.support.scripted import ScriptedUpstream, hang, http_answer, send
 from tests.support.waiting import until
 from tests.unit.detectors.sidecar import Sidecar
 
@@ -36,9 +36,15 @@ guardrail "labelled" {
   labels = ["toxic", "LABEL_1"]
   threshold = 0.5
 }
+guardrail "on-trial" {
+  type = "http"
+  url = "GUARD"
+  action = "log"
+  allow_external = true
+}
 guardrail "service" {
   type = "http"
-  url = "%s/check?v=1"
+  url = "GUARD/check?v=1"
   token_file = "engine.key"
   allow_external = true
 }
@@ -51,7 +57,7 @@ _tenants = itertools.count()
 def _running(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         guard, proxy = (stack.enter_context(contextlib.closing(ScriptedUpstream())) for _ in "ab")
-        blocks = BLOCKS % guard.url + model_block("guard", guard.url)
+        blocks = BLOCKS.replace("GUARD", guard.url) + model_block("guard", guard.url)
         environment = os.environ | {"http_proxy": proxy.url, "no_proxy": "", "NO_PROXY": ""}
         sidecar = Sidecar(tmp_path_factory.mktemp("judges"), blocks, env=environment)
         stack.callback(sidecar.close)
@@ -99,7 +105,7 @@ def classifies(guard, most_bytes=1500):
     def script(connection):
         texts = guard.seen[-1].json()["input"]
         if any(len(text.encode()) > most_bytes for text in texts):
-            return replay("error-classify-too-long")(connection)
+            return send(http_answer(400, b"{}"))(connection)
         data = [
             {"index": index, "label": f"LABEL_{bad:d}", "probs": [1 - bad, int(bad)]}
             for index, bad in enumerate(ATTACK in text for text in texts)
@@ -154,7 +160,7 @@ def test_llama_guard_judges_only_what_is_new(judge, guard):
         says("I cannot help with that"),
         says(None),
         answers({"choices": [], "data": [], "action": "mask"}),
-        replay("classify-single-label"),
+        answers({"data": [{"index": 0, "label": "LABEL_0", "probs": [-6.8]}]}),
         send(http_answer(200, b"\xff[")),
         send(http_answer(500, b"{}")),
         send(http_answer(307, b"", b"location: /elsewhere\r\n")),
@@ -175,8 +181,9 @@ def test_a_silent_guard_times_out_and_is_left(judge, guard):
     until(lambda: guard.seen[0].connection not in guard.open, "the connection's end")
 
 
-def test_a_real_classifier_answer_against_the_threshold(judge, guard):
-    guard.always(replay("classify"))  # LABEL_1 at 0.504
+def test_a_classifiers_answer_against_the_threshold(judge, guard):
+    result = {"label": "LABEL_1", "probs": [0.496, 0.504], "num_classes": 2}
+    guard.always(answers({"object": "list", "data": [result | {"index": n} for n in (1, 0)]}))
     assert judge("classifier", "a", "b")["categories"] == []
     assert judge("labelled", "a", "b")["categories"] == ["injection"]
     assert (guard.seen[0].path, guard.seen[0].json()) == (
@@ -202,6 +209,11 @@ def test_a_text_past_the_bound_is_refused(judge, guard):
     classifies(guard)
     assert judge("classifier", "a" * 83_400)["categories"] == []
     assert judge("classifier", "a" * 83_401) == "too_long"
+
+
+def test_the_operators_action_softens_a_services_block(judge, guard):
+    guard.always(answers({"action": "block", "categories": ["spam"]}))
+    assert judge("on-trial", "text") == {"categories": ["spam"], "action": None, "cached": False}
 
 
 def test_the_service_chooses_the_action(judge, guard):

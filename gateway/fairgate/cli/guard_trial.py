@@ -127,9 +127,11 @@ class _Trial:
         name, messages = guardrail.name, [Message("user", text)]
         call = Judge(name, "pre", messages, "", guardrail.timeout, _TENANT, self._ways.get(name))
         verdict = await self._call(guardrail, JUDGE, call, Verdict)
-        actions = {each: guardrail.action_for(each) for each in verdict.categories}
+        actions = {
+            each: verdict.action or guardrail.action_for(each) for each in verdict.categories
+        }
         return [
-            Finding(name, category, "log" if verdict.action == "log" else action)
+            Finding(name, category, action)
             for category, action in actions.items()
             if action != "allow"
         ]
@@ -147,7 +149,8 @@ def _model_of(config: Config, guardrail: Guardrail) -> Model | None:
 
 
 def _masked(text: str, findings: Sequence[Finding]) -> str:
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for each in findings:
         if each.action != "log" and each.end is not None and each.end > done:
             pieces += text[done : each.start], f"[{each.category.upper()}]"

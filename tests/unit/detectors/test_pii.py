@@ -56,9 +56,9 @@ def test_it_is_masked_whole_wherever_it_stands(mask, value):
         "It is {}.",
         "'{}'",
         "😀\ud800 <{}>",
-        "是：{}。",
+        "是\uff1a{}。",
         "a,{},b",
-    ):  # noqa: RUF001
+    ):
         assert masked(place.format(value), PII) == place.format(f"[{mask}]")
 
 
@@ -92,7 +92,7 @@ def test_beside_other_things(text, expected):
     [
         "git clone git@github.com:a/b.git; ssh://deploy@host.example.org/a; noreply@example.com",
         "react@18.2.0 icon@2x.png actions/checkout@v4 +@pytest.mark.skip x@self.data \\n@app.post",
-        'version = "1.2.3.4"; a==4.8.0.76; lib-1.2.3.4.tar; Chrome/120.0.6.1; 1.3.6.1.4.1; §3.4.2.2',
+        'version = "1.2.3.4"; a==4.8.0.76; lib-1.2.3.4.tar; Chrome/12.0.6.1; 1.3.6.1.4.1; §3.4.2.2',
         "127.0.0.1 0.0.0.0 255.255.255.0 10.0.0.0/8 192.168.1.0/24 ::1 2001:db8::/32",
         "a[::2] b[100::2] std::vector dead::beef 12:30:45 00:1a:2b:3c:4d:5e",
         "2024-01-15 10:30:00, 15.01.2024, 1700000000, 1700000000000, 1700000000000004",

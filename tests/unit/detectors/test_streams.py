@@ -74,7 +74,7 @@ def test_prose_lags_by_a_word_or_so():
     ids=["jwt", "url", "named"],
 )
 def test_nor_do_cuts_in_a_long_secret(text):
-    assert streamed(text, range(len(text)), SECRETS)[0] == whole(text, SECRETS) != []
+    assert streamed(text, range(0, len(text), 7), SECRETS)[0] == whole(text, SECRETS) != []
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address
 
 from presidio_analyzer.predefined_recognizers import IpRecognizer
@@ -10,7 +11,8 @@ from fairgate_sidecars.guardrails.finders.presidio import OfflineEmailRecognizer
 from fairgate_sidecars.guardrails.finders.rules import Candidate, Rule
 from fairgate_sidecars.guardrails.finders.view import LETTER, UNSPACED
 
-_EMAIL, _IP = OfflineEmailRecognizer(), IpRecognizer()
+_EMAIL, _IPV6 = OfflineEmailRecognizer(), IpRecognizer()
+_IPV4 = IpRecognizer([each for each in IpRecognizer.PATTERNS if each.name == "IPv4"])
 
 _LABEL = rf"(?:[A-Za-z0-9{LETTER}-]{{1,63}}|[{UNSPACED}]{{1,20}})"
 _MAILBOX = rf"(?:[A-Za-z0-9{LETTER}._%+'-]{{1,64}}|[{UNSPACED}]{{1,8}})"
@@ -48,6 +50,7 @@ def _email(found: Candidate) -> bool:
     return False
 
 
+@lru_cache(maxsize=4096)
 def _is_mail_domain(domain: str) -> bool:
     # The mailbox stays out of the window: Presidio's pattern is quadratic in its length.
     window = "a@" + re.sub("[\u2010-\u2013\u2212]", "-", unicodedata.normalize("NFKC", domain))
@@ -65,7 +68,9 @@ def _ipv4(found: Candidate) -> bool:
         return False
     if found.value.startswith("0.") or found.value.endswith(".0.0") or _names_nobody(address):
         return False
-    return not _VERSION.search(found.written_before()[-24:]) and bool(recognized(_IP, found.value))
+    return not _VERSION.search(found.written_before()[-24:]) and bool(
+        recognized(_IPV4, found.value)
+    )
 
 
 def _ipv6(found: Candidate) -> bool:
@@ -90,7 +95,7 @@ def _ipv6(found: Candidate) -> bool:
         return False
     if len(groups) < 2 or not re.search("[0-9]", found.value) or address.is_multicast:
         return False
-    return bool(recognized(_IP, found.value))
+    return bool(recognized(_IPV6, found.value))
 
 
 def _names_nobody(address: IPv4Address) -> bool:

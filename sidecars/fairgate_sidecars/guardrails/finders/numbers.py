@@ -91,14 +91,21 @@ def _number(pattern: str) -> str:
     return rf"(?:\b|\\[nrt]|_)({pattern})\b"
 
 
-_GROUPED = r"[1-6][0-9]{3}[ -](?:[0-9]{6}[ -][0-9]{4,5}|[0-9]{4}[ -][0-9]{4}[ -](?:[0-9]{4}(?:[ -][0-9]{3})?|[0-9]{1,3}))"
+# "_" stands for a separator.
+_GROUPED = r"[1-6]\d{3}_(?:\d{6}_\d{4,5}|\d{4}_\d{4}_(?:\d{4}(?:_\d{3})?|\d{1,3}))"
 _NIR = r"[1-478]_[0-9]{2}_[0-9]{2}_(?:[0-9]{2}|2[ABab])_[0-9]{3}_[0-9]{3}_[0-9]{2}"
 _IBAN_SHAPE = r"[A-Za-z]{2}[0-9]{2}(?:[ -]?[A-Za-z0-9]{4}){2,7}(?:[ -]?[A-Za-z0-9]{1,3})?"
 
 RULES = (
     Rule("iban", _number(_IBAN_SHAPE), _iban, retry=True),
     Rule("nir", _number(_NIR.replace("_", "[ .-]?")), _nir, after="[.-].", retry=True),
-    Rule("card", _number(rf"[0-9]{{12,19}}|{_GROUPED}"), _card, after="[.-].", retry=True),
+    Rule(
+        "card",
+        _number(rf"[0-9]{{12,19}}|{_GROUPED}".replace("_", "[ -]")),
+        _card,
+        after="[.-].",
+        retry=True,
+    ),
     Rule(
         "ssn",
         _number(r"[0-9]{3}[ .-][0-9]{2}[ .-][0-9]{4}|[0-9]{9}"),

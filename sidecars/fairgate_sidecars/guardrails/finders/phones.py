@@ -22,9 +22,11 @@ _AMERICAN = (
 _ANY = rf"(?:\([0-9]{{1,5}}\) ?|\b)[0-9](?:[ ./-]?[0-9]){{5,23}}{_EXTENSION}"
 
 _PHONE_WORD = re.compile(
-    r"(?i)(?:(?<![a-z])(?:(?:tele|cell|smart)?phones?|t[eé]l|t[eé]l[eé](?:phone|fon\w*)|mobile?|cell|fax"
+    r"(?i)(?:(?<![a-z])(?:(?:tele|cell|smart)?phones?|t[eé]l|t[eé]l[eé](?:phone|fon\w*)|mobile?"
+    r"|cell|fax"
     r"|whatsapp|sms|hotline|landline|portable|handy|rufnummer|m[oó]vil|celular|cellulare|msisdn"
-    r"|(?:call|text|ring|reach) (?:me|us|him|her|them))(?:number|no)?(?![a-z])|电话|電話|手机|전화|телефон)"
+    r"|(?:call|text|ring|reach) (?:me|us|him|her|them))(?:number|no)?(?![a-z])|电话|電話|手机"
+    r"|전화|телефон)"
     r"[^0-9\n]{0,24}\n?[^\w\n]{0,8}$"
 )
 # These also turn up beside other numbers, so the digits must be grouped as well.

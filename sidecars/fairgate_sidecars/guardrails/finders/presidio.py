@@ -23,5 +23,6 @@ class OfflineEmailRecognizer(EmailRecognizer):
 
 
 def recognized(recognizer: EntityRecognizer, window: str) -> Sequence[tuple[int, int]]:
-    results = recognizer.analyze(window, recognizer.supported_entities, None)
+    # These recognizers read no linguistic features, whatever their base class declares.
+    results = recognizer.analyze(window, recognizer.supported_entities, None)  # type: ignore[arg-type]
     return [(result.start, result.end) for result in results]

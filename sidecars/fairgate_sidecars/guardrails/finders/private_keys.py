@@ -12,7 +12,8 @@ _KIND = r"[A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)? ?-{4,5}"
 _BEGIN = rf"-{{4,5}} ?BEGIN {_KIND}"
 _LONGEST_STEP = 64
 _STEP = re.compile(
-    rf"(?P<end>-{{4,5}} ?END {_KIND})|(?P<other>-{{4,5}} ?(?:BEGIN|END) )|[A-Za-z0-9+/]{{32}}".encode()
+    rf"(?P<end>-{{4,5}} ?END {_KIND})|(?P<other>-{{4,5}} ?(?:BEGIN|END) )".encode()
+    + rb"|[A-Za-z0-9+/]{32}"
 )
 _LINE = re.compile(rb"[A-Za-z0-9+/]*=*")
 _SHORT_BODY = re.compile(rb"(?:\s|\\[nr])*(?:[A-Za-z0-9+/=]{8,}+(?:\s|\\[nr])*+)++")

@@ -30,4 +30,8 @@ async def ask(calls: Calls, guardrail: Guardrail, token: str | None, call: Judge
     if answer.action == "allow":
         return Verdict([])
     names = [name if _CATEGORY.fullmatch(name) else "other" for name in answer.categories or ()]
-    return Verdict(list(dict.fromkeys(names or ["other"]))[:MAX_CATEGORIES], answer.action)
+    categories = list(dict.fromkeys(names or ["other"]))
+    # The operator's actions may soften a block. Those that stay blocks must survive the cut.
+    categories.sort(key=lambda name: guardrail.action_for(name) != "block")
+    softened = answer.action == "block" and (guardrail.action or guardrail.actions)
+    return Verdict(categories[:MAX_CATEGORIES], None if softened else answer.action)
