@@ -20,6 +20,11 @@ class BudgetChoice(Struct, frozen=True):
     unit: Unit | None = None
 
 
+class BudgetQuery(Page, frozen=True, kw_only=True):
+    kind: Kind | None = None
+    name: str | None = None
+
+
 class BudgetPage(Struct):
     budgets: list[BudgetView]
     next: str | None
@@ -29,9 +34,11 @@ def add_budget_routes(desk: Desk, backend: Backend) -> None:
     db = backend.db
 
     @desk.route("GET /admin/budgets", Permission.READ_BUDGETS, scoped=True)
-    async def list_budgets(call: AdminCall, query: Page) -> BudgetPage:
+    async def list_budgets(call: AdminCall, query: BudgetQuery) -> BudgetPage:
         """Lists budgets, with what is spent and the limit that is in effect."""
-        visible = await _visible(db, call, await backend.budgets.views())
+        views = await backend.budgets.views()
+        wanted = [b for b in views if query.kind in (None, b.kind) and query.name in (None, b.name)]
+        visible = await _visible(db, call, wanted)
         return BudgetPage(*query.pick(visible, lambda budget: " ".join(budget.identity)))
 
     @desk.route("PUT /admin/budgets", Permission.WRITE_BUDGETS, scoped=True)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -12,11 +12,11 @@ from sanic import HTTPResponse, Request
 
 from fairgate.admin.calls import AdminCall, forbidden
 from fairgate.admin.declarations import Document, Handler, NoQuery, Route, declare
-from fairgate.admin.inputs import body_of, query_of
+from fairgate.admin.inputs import body_of, from_texts, query_of
 from fairgate.admin.recording import CLIENT_LEFT, Recorder, Visit
 from fairgate.audit.changes import cause
 from fairgate.store import Database, StoreError
-from fairgate.tenancy.access import EVERYWHERE, Permission
+from fairgate.tenancy.access import EVERYWHERE, Permission, Principal
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.tokens import find_principal
 from fairgate.web.app import App, as_api_error
@@ -86,6 +86,33 @@ class Desk:
 
         return register
 
+    async def call(
+        self, request: Request, principal: Principal, line: str, given: Mapping[str, object]
+    ) -> Any:
+        """A route's answer without HTTP, checked and audited alike. A refusal is an `ApiError`.
+
+        `given` holds the path's parts, and the fields of the body or else of the query.
+        """
+        route = next(each for each in self.routes if f"{each.method} {each.path}" == line)
+        fields = dict(given)
+        inputs: dict[str, Any] = {name: fields.pop(name) for name in route.parts}
+        visit = Visit(route, new_request_id(), client_address(request), inputs)
+        status, code = CLIENT_LEFT, "client_left"
+        try:
+            call = _permit(visit, principal)
+            if (shape := route.body or route.query) is not NoQuery:
+                inputs["body" if route.body else "query"] = from_texts("field", fields, shape)
+            answer = await self._handle(visit, call)
+            status, code = route.status, ""
+            return answer
+        except Exception as failure:
+            error = as_refusal(failure)
+            status, code = error.status, error.code
+            raise error from None
+        finally:
+            if route.audited:
+                await _to_the_end(self._recorder.finish(visit, status, code))
+
     async def _serve(self, route: Route, request: Request, parts: dict[str, str]) -> HTTPResponse:
         visit = request.ctx.visit = _visit(route, request, parts)
         status, code = CLIENT_LEFT, "client_left"
@@ -93,7 +120,7 @@ class Desk:
             response = await self._answer(visit, request)
             status, code = response.status, ""
         except Exception as failure:
-            error = _as_refusal(failure)
+            error = as_refusal(failure)
             status, code = error.status, error.code
             leave_body_unsent(request)
             response = document(error.body(visit.request_id), "application/json", error.status)
@@ -121,11 +148,13 @@ class Desk:
             inputs["body"] = await body_of(request, route.body)
             # A body can be held back for a minute, and the caller's rights may have ended since.
             call = await self._admit(visit, request)
-        if route.audited:
-            answer = await _to_the_end(self._handle_audited(visit, call))
-        else:
-            answer = await asyncio.wait_for(route.handler(call, **inputs), MAX_SECONDS)
+        answer = await self._handle(visit, call)
         return answer if isinstance(answer, HTTPResponse) else json_response(answer, route.status)
+
+    async def _handle(self, visit: Visit, call: AdminCall) -> object:
+        if visit.route.audited:
+            return await _to_the_end(self._handle_audited(visit, call))
+        return await asyncio.wait_for(visit.route.handler(call, **visit.inputs), MAX_SECONDS)
 
     async def _handle_audited(self, visit: Visit, call: AdminCall) -> object:
         """Runs as a task of its own, so the cause ends with it."""
@@ -135,16 +164,20 @@ class Desk:
         return await asyncio.wait_for(visit.route.handler(call, **visit.inputs), MAX_SECONDS)
 
     async def _admit(self, visit: Visit, request: Request) -> AdminCall:
-        route = visit.route
         principal = await self._authenticator.authenticate_admin(
             credential(request), visit.address, self._find_principal
         )
-        call = visit.call = AdminCall(principal, route.needs)
-        if not route.scoped:
-            call.require(EVERYWHERE)
-        elif route.method != "GET" and not principal.may_somewhere(route.needs):
-            raise forbidden(route.needs)
-        return call
+        return _permit(visit, principal)
+
+
+def _permit(visit: Visit, principal: Principal) -> AdminCall:
+    route = visit.route
+    call = visit.call = AdminCall(principal, route.needs)
+    if not route.scoped:
+        call.require(EVERYWHERE)
+    elif route.method != "GET" and not principal.may_somewhere(route.needs):
+        raise forbidden(route.needs)
+    return call
 
 
 def _visit(route: Route, request: Request, parts: dict[str, str]) -> Visit:
@@ -165,7 +198,7 @@ async def _to_the_end(work: Coroutine[Any, Any, object]) -> object:
         raise
 
 
-def _as_refusal(error: Exception) -> ApiError:
+def as_refusal(error: Exception) -> ApiError:
     if not isinstance(error, StoreError | TimeoutError):
         return as_api_error(error)
     log.warning("an admin request failed: %s", str(error) or "the store timed out")

@@ -1,6 +1,7 @@
 """Bodies and query strings as structs, or a 400 that names the field."""
 
 import re
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
@@ -40,9 +41,14 @@ def query_of(request: Request, shape: type[S]) -> S:
             raise invalid(name[:80], f"The parameter {quoted(name)} is given more than once.")
     known = {field.encode_name for field in structs.fields(shape)}
     wanted = {name: value for name, (value,) in given.items() if value or name not in known}
-    _check_names("parameter", list(wanted), shape)
+    return from_texts("parameter", wanted, shape)
+
+
+def from_texts(noun: str, given: Mapping[str, object], shape: type[S]) -> S:
+    """For a query string or a form, where a number is a text too."""
+    _check_names(noun, list(given), shape)
     try:
-        return msgspec.convert(wanted, shape, strict=False)
+        return msgspec.convert(given, shape, strict=False)
     except msgspec.ValidationError as error:
         raise _named(error) from None
 

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from fairgate.admin.backend import Backend
 from fairgate.admin.calls import AdminCall
 from fairgate.admin.desk import Desk
-from fairgate.admin.paging import Page
+from fairgate.admin.key_search import KeyQuery, search_keys
 from fairgate.admin.teams import permitted_team
 from fairgate.config.schema import Config
 from fairgate.store import Database
@@ -25,10 +25,6 @@ class CreatedKey(Key, frozen=True):
     """`key` is the secret, which is never shown again."""
 
     key: str
-
-
-class KeyQuery(Page, frozen=True, kw_only=True):
-    team: str | None = None
 
 
 class KeyPage(Struct):
@@ -53,12 +49,10 @@ def add_key_routes(desk: Desk, backend: Backend) -> None:
 
     @desk.route("GET /admin/keys", Permission.READ_KEYS, scoped=True)
     async def list_keys(call: AdminCall, query: KeyQuery) -> KeyPage:
-        """Lists keys, oldest first, without their secrets."""
+        """Lists keys, oldest first by default, without their secrets."""
         if query.team and call.reach is None and not await find_team(db, query.team):
             raise missing("team", query.team, "team")
-        after, limit = query.window
-        found = await keys.list(team=query.team, after=after, limit=limit, reach=call.reach)
-        return KeyPage(*query.cut(found, lambda key: key.id))
+        return KeyPage(*query.cut(await search_keys(db, query, call.reach), lambda key: key.id))
 
     @desk.route("POST /admin/keys", Permission.CREATE_KEYS, scoped=True, status=201)
     async def create_key(call: AdminCall, body: NewKey) -> CreatedKey:
