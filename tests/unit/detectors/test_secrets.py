@@ -43,6 +43,7 @@ def test_the_gateways_own_keys():
         ("Authorization: Bearer {}", noise(30), "TOKEN"),
         ("-H 'authorization: Basic {}'", "dXNlcjpwYXNzMQ==", "TOKEN"),
         ('{{"x-api-key": "{}"}}', noise(32, HEX), "TOKEN"),
+        ("api_key: '{}'", "abcdef1234567890abcdef", "TOKEN"),
         ("aws_secret_access_key = {}", noise(20) + "/" + noise(19), "TOKEN"),
         ("AccountName=a;AccountKey={};", noise(86) + "==", "TOKEN"),
         ("//registry.example.org/:_authToken={}", noise(36), "TOKEN"),

@@ -113,6 +113,8 @@ def _national(regions: Sequence[str] | None, found: Candidate) -> bool:
     if number.startswith(("0", "(")):
         is_dialled = len(digits) >= 9 and _DIALLED.fullmatch(number)
         return bool(is_dialled) and _is_valid(number, regions or DEFAULT_REGIONS)
+    if regions is None and re.fullmatch(r"\d{3} \d{3} \d{4}", number):
+        return _is_valid(number, ["US"])
     return grouped and regions is not None and _is_valid(number, regions)
 
 

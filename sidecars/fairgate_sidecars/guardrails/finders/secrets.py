@@ -89,7 +89,8 @@ def _named_token(found: Candidate) -> bool:
         return False
     if found.label.endswith(" ") and _is_class_name(value):
         return False
-    return _is_random(value) and not _is_name(value)
+    has_digits = value.isalnum() and not value.isdigit() and re.search("[0-9]{4}", value)
+    return bool(has_digits) or (_is_random(value) and not _is_name(value))
 
 
 def _named_password(found: Candidate) -> bool:
