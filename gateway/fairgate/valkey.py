@@ -1,7 +1,8 @@
 """Connections to Valkey or Redis. Every wait is bounded, and no message holds any part of the URL.
 
 One connection carries many commands at once and keeps their order. That costs far less than a
-pool, and lets a command be sent without waiting for it.
+pool, and lets a command be sent without waiting for it. redis-py connects, with TLS and the login.
+Its way of writing and reading would double what a replica spends on a request, so that is here.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from fairgate.config.valkey_checks import Endpoint, parse_url
 RETRY_SECONDS = 1.0
 # A time-out is counted in looks, so that a process which was itself stalled blames nobody.
 _LOOKS = 4
+_REFUSED = "the server refused a command: "
 
 Argument = bytes | str | int | float
 
@@ -29,31 +31,33 @@ class ValkeyError(Exception):
     """Valkey is away, too slow, or refused a command. The command may still have run."""
 
 
-class Connection:
+class Connection(asyncio.Protocol):
     """Ends for good at its first fault, which then fails every command."""
 
     def __init__(self, wire: Any, timeout: float) -> None:
-        # Gets each message of a subscription.
-        self.on_message: Callable[[bytes], None] | None = None
-        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # and why
-        self._wire = wire
-        self._unsent: list[tuple[Argument, ...]] = []
-        self._wanted = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self.on_message: Callable[[bytes], None] | None = None  # for a subscription
+        self.ended: asyncio.Future[str] = self._loop.create_future()  # and why
+        self._unsent: list[bytes] = []
+        self._unread = bytearray()
         self._awaited: deque[Callable[[Any], None] | None] = deque()
-        self._answers = 0
-        self._task = asyncio.create_task(self._run(timeout))
+        self._heard = False
+        self._transport = wire._writer.transport
+        self._transport.set_protocol(self)
+        self._task = asyncio.create_task(self._watch(wire, timeout))
 
     def send(self, *command: Argument, then: Callable[[Any], None] | None = None) -> None:
         """`then` is called once, with the answer or with a `ValkeyError`."""
         if not self.ended.done():
-            self._unsent.append(command)
+            if not self._unsent:
+                self._loop.call_soon(self._flush)
+            self._unsent.append(_pack(command))
             self._awaited.append(then)
-            self._wanted.set()
         elif then is not None:
             then(ValkeyError(self.ended.result()))
 
     async def call(self, *command: Argument) -> Any:
-        future = asyncio.get_running_loop().create_future()
+        future = self._loop.create_future()
         self.send(
             *command, then=lambda answer: None if future.done() else future.set_result(answer)
         )
@@ -64,6 +68,7 @@ class Connection:
     def end(self, reason: str) -> None:
         if not self.ended.done():
             self.ended.set_result(reason)
+            self._transport.abort()
             while self._awaited:
                 if then := self._awaited.popleft():
                     then(ValkeyError(reason))
@@ -72,50 +77,66 @@ class Connection:
         self.end("the connection was closed")
         await asyncio.wait([self._task])
 
-    async def _run(self, timeout: float) -> None:
-        jobs = [asyncio.create_task(j) for j in (self._write(), self._read(), self._watch(timeout))]
-        try:
-            ends: list[asyncio.Future[Any]] = [self.ended, *jobs]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            for job in jobs:
-                if job.done() and (error := job.exception()):
-                    self.end(_reason(error))
-        finally:
-            self.end("the connection was closed")
-            for job in jobs:
-                job.cancel()
-            await asyncio.gather(*jobs, return_exceptions=True)
-            await self._wire.disconnect(nowait=True)
-
-    async def _write(self) -> None:
-        while await self._wanted.wait() and not self.ended.done():
-            self._wanted.clear()
-            commands, self._unsent = self._unsent, []
-            await self._wire.send_packed_command(self._wire.pack_commands(commands), False)
-
-    async def _read(self) -> None:
-        from redis.exceptions import ResponseError
-
-        while True:
+    def data_received(self, data: bytes) -> None:
+        self._heard, unread, done = True, self._unread, 0
+        unread += data
+        while done < len(unread) and not self.ended.done():
             try:
-                answer = await self._wire.read_response(disconnect_on_error=False)
-            except ResponseError as error:
-                answer = ValkeyError(_reason(error))
-            if self.ended.done():
-                return
-            self._answers += 1
+                answer, done = _parse(unread, done)
+            except EOFError:
+                break
             if self.on_message and isinstance(answer, list) and answer[0] == b"message":
                 self.on_message(answer[2])
             elif then := self._awaited.popleft():
                 then(answer)
+        del unread[:done]
 
-    async def _watch(self, timeout: float) -> None:
-        silent = 0
-        while silent < _LOOKS:
-            waiting, answers = bool(self._awaited), self._answers
-            await asyncio.sleep(timeout / _LOOKS)
-            silent = silent + 1 if waiting and answers == self._answers else 0
-        raise TimeoutError
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.end("the connection was lost")
+
+    def _flush(self) -> None:
+        commands, self._unsent = self._unsent, []
+        if not self._transport.is_closing():
+            self._transport.write(b"".join(commands))
+
+    async def _watch(self, wire: Any, timeout: float) -> None:
+        try:
+            silent = 0
+            while silent < _LOOKS and not self.ended.done():
+                waiting, self._heard = bool(self._awaited), False
+                await asyncio.wait([self.ended], timeout=timeout / _LOOKS)
+                silent = silent + 1 if waiting and not self._heard else 0
+        finally:
+            self.end("the server does not answer")
+            with suppress(Exception):
+                await wire.disconnect(nowait=True)
+
+
+def _pack(command: tuple[Argument, ...]) -> bytes:
+    parts = [each if isinstance(each, bytes) else str(each).encode() for each in command]
+    return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(p), p) for p in parts]))
+
+
+def _parse(data: bytearray, start: int) -> tuple[Any, int]:
+    """One value of RESP2, and where it ends. Raises `EOFError` if some of it is still to come."""
+    if (end := data.find(b"\r\n", start)) < 0:
+        raise EOFError
+    kind, text, end = chr(data[start]), data[start + 1 : end], end + 2
+    if kind == "+":
+        return bytes(text), end
+    if kind == "-":
+        return ValkeyError(_REFUSED + text[:200].decode(errors="replace")), end
+    if (number := int(text)) < 0 or kind == ":":
+        return number if kind == ":" else None, end
+    if kind == "$":
+        if len(data) < end + number + 2:
+            raise EOFError
+        return bytes(data[end : end + number]), end + number + 2
+    items = []
+    for _ in range(number):
+        item, end = _parse(data, end)
+        items.append(item)
+    return items, end
 
 
 class Valkey:
@@ -186,7 +207,7 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, exceptions.AuthenticationError):
         return "the server refused the user or the password"
     if isinstance(error, exceptions.ResponseError):
-        return f"the server refused a command: {str(error)[:200]}"
+        return _REFUSED + str(error)[:200]
     match error.__context__ if isinstance(error, exceptions.RedisError) else error:
         case TimeoutError():
             return "the server does not answer"

@@ -16,6 +16,7 @@ from fairgate.budgets.definitions import Budget
 from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.config import schema
 from fairgate.fairshare.messages import Ask
+from fairgate.replicas import asking
 from fairgate.replicas.admission import SharedAdmission
 from fairgate.replicas.link import Link
 from fairgate.replicas.peers import Peers
@@ -126,7 +127,7 @@ async def test_limits_answer_as_in_one_process(three, seed):
             permit, estimate = permits.pop()
             permit.settle(0, 0)
             alone.settle("k", -estimate, monotonic())
-            await asyncio.gather(*(r.link.ask("budgets", [], ["look"]) for r in three))
+            await asyncio.gather(*(asking.ask(r.link, "budgets", [], ["look"]) for r in three))
             continue
         tokens = rng.randint(0, 2)
         got = await outcome(rng.choice(three).enter(rates, tokens))

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import trustme
+import uvloop
 from msgspec.structs import replace
 
 from fairgate.config.schema import SecretRef
@@ -23,6 +24,14 @@ async def test_commands_keep_their_order_and_a_refusal_fails_only_its_own(server
     with pytest.raises(ValkeyError, match="refused a command"):
         await client.call("HGET", key, "field")
     assert await client.call("GET", key) == b"50"
+    await client.close()
+
+
+async def test_values_of_every_kind_and_size_come_back(server):
+    client, large = Valkey(server.settings()), b"\r\n$-1\r\n\xff" * 500_000
+    await client.call("MSET", "large", large, "empty", "", "é", 1.5)
+    assert await client.call("MGET", "empty", "large", "none", "é") == [b"", large, None, b"1.5"]
+    assert await client.call("EVAL", "return {-1, {}, {0}}", 0) == [-1, [], [0]]
     await client.close()
 
 
@@ -58,13 +67,17 @@ async def test_a_failure_says_why_without_the_url(server, tmp_path, url, why):
     assert "hunter2" not in str(caught.value)
 
 
-async def test_tls_trusts_the_ca_file_and_no_stranger(tmp_path):
+def test_tls_trusts_the_ca_file_and_no_stranger(tmp_path):
     authority, pem, ca_file = trustme.CA(), tmp_path / "server.pem", tmp_path / "ca.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     authority.cert_pem.write_to_path(ca_file)
-    with ValkeyServer(find_valkey(), tls=(pem, pem)) as secure:
+
+    async def connect(secure):
         client = Valkey(secure.settings(ca_file=ca_file))
         assert await client.call("PING") == b"PONG"
         await client.close()
         with pytest.raises(ValkeyError, match="TLS handshake failed"):
             await Valkey(secure.settings()).call("PING")
+
+    with ValkeyServer(find_valkey(), tls=(pem, pem)) as secure:
+        uvloop.run(connect(secure))  # the gateway's loop, which has a TLS of its own

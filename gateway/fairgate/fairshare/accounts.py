@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from math import exp2, inf, log2
 
-from fairgate.fairshare.messages import Policy
+from fairgate.fairshare.messages import OrgState, Policy
 
 # Stands in for a share of zero when ordering. With zero itself, its holder would never be first.
 TINY_SHARE = 0.001
@@ -105,3 +105,19 @@ class Accounts:
             return None
         share = org.share / sum(other.share for other in self.orgs.values())
         return share * sum(other.usage(now) for other in self.orgs.values()) / usage
+
+    def states(self, queued: Mapping[Org, int], now: float) -> list[OrgState]:
+        return [
+            OrgState(
+                org=org.name,
+                share=float(org.stated_share),
+                reserved=org.reserved,
+                inflight=org.in_flight,
+                borrowing=org.in_flight - org.own,
+                queued=queued.get(org, 0),
+                usage=org.usage(now),
+                level_fairshare=self.level_fairshare(org, now),
+                rank=self.rank(org),
+            )
+            for org in self.orgs.values()
+        ]

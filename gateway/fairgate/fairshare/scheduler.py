@@ -28,7 +28,6 @@ from fairgate.fairshare.messages import (
     Ask,
     Decision,
     Grant,
-    OrgState,
     Policy,
     PoolState,
     Reclaim,
@@ -154,21 +153,8 @@ class Scheduler:
         return min((each for each in deadlines if each is not None), default=None)
 
     def state(self, now: float) -> PoolState:
-        orgs = [
-            OrgState(
-                org=org.name,
-                share=float(org.stated_share),
-                reserved=org.reserved,
-                inflight=org.in_flight,
-                borrowing=org.in_flight - org.own,
-                queued=self._line.by_org.get(org, 0),
-                usage=org.usage(now),
-                level_fairshare=self._accounts.level_fairshare(org, now),
-                rank=self._accounts.rank(org),
-            )
-            for org in self._accounts.orgs.values()
-        ]
         line = self._line
+        orgs = self._accounts.states(line.by_org, now)
         return PoolState(
             self.policy.name, self._capacity, self._floor.load, len(line.tickets), line.size, orgs
         )

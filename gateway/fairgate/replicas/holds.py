@@ -16,6 +16,7 @@ from fairgate.admission.refusals import budget_spent, budget_split
 from fairgate.budgets.definitions import Identity
 from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.budgets.meter import Meter
+from fairgate.replicas.asking import ask
 from fairgate.replicas.link import Link
 from fairgate.valkey import Argument
 
@@ -60,7 +61,7 @@ class SharedHolds:
         meters = list(amounts)
         while await self._link.decided():
             command = self._command("if room", meters, hold=amounts)
-            if answer := await self._link.ask("budgets", *command, undo):
+            if answer := await ask(self._link, "budgets", *command, undo):
                 blocker = self._learn(meters, answer)
                 if blocker is not None:
                     self.require_unspent(meters)
@@ -113,7 +114,9 @@ class SharedHolds:
         for start in range(0, len(meters), METERS_PER_COMMAND):
             some = meters[start : start + METERS_PER_COMMAND]
             shared = await self._link.decided()
-            if shared and (answer := await self._link.ask("budgets", *self._command("look", some))):
+            if shared and (
+                answer := await ask(self._link, "budgets", *self._command("look", some))
+            ):
                 self._learn(some, answer)
             else:
                 for meter in some:

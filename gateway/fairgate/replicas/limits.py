@@ -10,6 +10,7 @@ from time import monotonic
 from msgspec.structs import astuple
 
 from fairgate.admission.rates import Buckets, RateLimiter, Rates
+from fairgate.replicas.asking import ask
 from fairgate.replicas.link import Link
 
 # A client can be quicker with its next request than another replica is with the end of its last.
@@ -32,7 +33,7 @@ class SharedLimits:
 
         while await link.decided():
             args = ("take", *astuple(rates), 1, 1, tokens)
-            if (answer := await link.ask("rates", [self._key(key)], args, undo)) is None:
+            if (answer := await ask(link, "rates", [self._key(key)], args, undo)) is None:
                 continue
             whole = Buckets(rates, 0)
             _, in_flight, whole.requests_taken, whole.tokens_taken = map(float, answer.split())

@@ -116,30 +116,6 @@ class Link:
         head = ("EVALSHA", self._scripts[script], len(keys) + 1, self._members)
         self._send((*head, *keys, self.session, *args), then)
 
-    async def ask(
-        self,
-        script: str,
-        keys: Sequence[str],
-        args: Sequence[Argument],
-        undo: Callable[[bytes], None] | None = None,
-    ) -> bytes | None:
-        """As `run`. If the caller is cancelled, `undo` gets the answer instead."""
-        future: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
-
-        def deliver(answer: bytes | None) -> None:
-            if not future.done():
-                future.set_result(answer)
-            elif answer and undo:
-                undo(answer)
-
-        self.run(script, keys, args, deliver)
-        try:
-            return await future
-        except asyncio.CancelledError:
-            if not future.cancelled():
-                deliver(future.result())
-            raise
-
     def _send(self, command: tuple[Argument, ...], then: Callable[[Any], None] | None) -> None:
         commands = self._commands
         assert commands is not None
