@@ -97,7 +97,7 @@ def test_a_private_key(key):
         f"-----BEGIN CERTIFICATE-----\n{noise(64)}\n-----END CERTIFICATE-----",
         'password = os.environ["DB_PASSWORD"]; token = get_token_from_keyring2(user)',
         "connect(password=password, api_key=settings.OPENAI_API_KEY_V2)",
-        "def load(password: Optional[str], private_key: Ed25519PrivateKey): ...",
+        "def load(password: Optional[str], private_key: MLDSA44Ed25519PrivateKey): ...",
         "password: ${{ secrets.PASSWORD }}\nPASSWORD=$DB_PASSWORD\nsecret: <your-secret-here>",
         "postgres://user:${PASSWORD}@db postgres://user:password@db http://localhost:80/a@b",
         'headers = {"Authorization": f"Bearer {token}"}  # bearer authentication',

@@ -56,6 +56,8 @@ def _is_name(value: str) -> bool:
 
 
 def _is_class_name(value: str) -> bool:
+    if value.endswith(("Key", "Token", "Secret")):
+        return True
     words = re.findall("[A-Z][a-z]{2,}", value[:256])
     is_wordy = len(words) > 1 and 2 * sum(map(len, words)) >= len(value.rpartition(".")[2])
     return is_wordy and len(re.findall("[0-9]+", value[:256])) <= 2
