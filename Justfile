@@ -47,6 +47,10 @@ bench-outage *args:
 bench-export-outage *args:
     python -m tests.bench.export_outage {{ args }}
 
+# Measure the detectors' speed; add `--data DIR` for recall and false alarms
+bench-detection *args:
+    python -m tests.bench.detection {{ args }}
+
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}
