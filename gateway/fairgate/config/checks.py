@@ -12,6 +12,7 @@ from fairgate.config.fields import walk_values
 from fairgate.config.findings import Findings
 from fairgate.config.guardrail_checks import check_guardrails
 from fairgate.config.hcl.arithmetic import as_decimal
+from fairgate.config.identity_checks import check_identity
 from fairgate.config.mcp_checks import check_mcp
 from fairgate.config.names import MODEL_NAME_RULE, NAME_PATTERN, NAME_RULE, is_model_name
 from fairgate.config.pool_checks import check_pools
@@ -75,6 +76,7 @@ def check(config: Config, findings: Findings) -> None:
     check_exports(config, findings)
     check_guardrails(config, findings)
     check_mcp(config, findings)
+    check_identity(config, findings)
     check_sidecars(config, findings)
     _omissions(config, findings)
 

@@ -9,9 +9,12 @@ from fairgate.config.schema import Block, Config
 
 
 def check_declared(
-    config: Config, findings: Findings, blocks: Iterable[Block], field: Literal["teams", "orgs"]
+    config: Config,
+    findings: Findings,
+    blocks: Iterable[Block],
+    field: Literal["teams", "orgs", "team", "org"],
 ) -> None:
-    """That an org block declares every name in this list of each block."""
+    """That an org block declares every name in this field of each block."""
     sure = findings.sure(config, "org") and all(
         findings.sure(org, "name", "team") and all(findings.sure(t, "name") for t in org.team)
         for org in config.org
@@ -20,10 +23,11 @@ def check_declared(
         return
     # An organisation without teams has one of its own name.
     teams = [each.name for org in config.org for each in org.team or (org,)]
-    noun, names = ("team", teams) if field == "teams" else ("org", [o.name for o in config.org])
+    noun, names = ("team", teams) if "team" in field else ("org", [o.name for o in config.org])
     known = dict.fromkeys(names)
     for block in blocks:
-        for index, name in enumerate(getattr(block, field)):
+        named = getattr(block, field)
+        for index, name in [(None, named)] if isinstance(named, str) else enumerate(named or ()):
             if name not in known:
                 advice = did_you_mean(findings.report.closest(name, known))
                 advice = advice or "; declare it in an org block"

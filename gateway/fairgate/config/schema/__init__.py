@@ -25,6 +25,7 @@ from fairgate.config.schema.base import Url as Url
 from fairgate.config.schema.base import Vault as Vault
 from fairgate.config.schema.exports import Export, Logging
 from fairgate.config.schema.guardrails import Guardrail
+from fairgate.config.schema.identity import Jwt, Scim, Sso
 from fairgate.config.schema.mcp import Mcp, McpServer
 from fairgate.config.schema.sidecars import Sidecar
 from fairgate.config.schema.valkey import Valkey as Valkey
@@ -218,6 +219,9 @@ class Config(Block, frozen=True, kw_only=True):
     health: Health = Health()
     audit: Audit = Audit()
     mcp: Mcp = Mcp()
+    jwt: Jwt | None = None
+    sso: Sso | None = None
+    scim: Scim | None = None
     org: tuple[Org, ...] = ()
     pool: tuple[Pool, ...] = ()
     model: tuple[Model, ...] = ()
