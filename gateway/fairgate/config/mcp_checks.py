@@ -1,7 +1,8 @@
 """Rules for tool servers."""
 
 from fairgate.config.findings import Findings
-from fairgate.config.schema import Config, McpServer
+from fairgate.config.schema import Config
+from fairgate.config.schema.mcp import McpServer
 from fairgate.config.values import is_confidential
 from fairgate.contracts.mcp import SERVER_NAME
 

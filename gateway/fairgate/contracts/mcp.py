@@ -100,11 +100,7 @@ class Bound(Struct):
 
 
 class Call(Struct):
-    """The sidecar must begin its answer before it contacts the server.
-
-    A kept connection that closes at once and in silence is taken for one that was already dead,
-    and the gateway then sends the call again.
-    """
+    """It is sent once. A refusal with a status below 500 says that no server has seen it."""
 
     server: str
     tool: str

@@ -3,8 +3,44 @@
 from fairgate.admin.tools import add_tool_routes
 from fairgate.server.core import Core
 from fairgate.tools.allowlists import ToolAllowlists
+from fairgate.tools.calls import Calls
+from fairgate.tools.catalog import Catalog
+from fairgate.tools.changes import ChangeWatch
+from fairgate.tools.endpoint import McpEndpoint
+from fairgate.tools.trail import Instruments
 
 
 async def add_tools(core: Core) -> None:
-    allowlists = ToolAllowlists(core.backend.db)
-    add_tool_routes(core.desk, core.backend, allowlists)
+    backend, live, sidecar = core.backend, core.live, core.sidecars["mcp"]
+    allowlists = ToolAllowlists(backend.db)
+    add_tool_routes(core.desk, backend, allowlists)
+
+    catalog = Catalog(sidecar, ChangeWatch(backend.db, core.audit))
+    catalog.configure(live.config)
+    live.on_change.append(lambda: catalog.configure(live.config))
+    core.stack.push_async_callback(catalog.close)
+
+    endpoint = McpEndpoint(
+        config=backend.config,
+        max_body_bytes=lambda caller: live.site.policies.of(caller).max_body_bytes,
+        authenticator=backend.authenticator,
+        admission=backend.admission,
+        audit=core.audit,
+        sidecar=sidecar,
+        catalog=catalog,
+        allowlists=allowlists,
+        calls=Calls(sidecar, catalog, allowlists, core.pipeline.guards.of),
+        instruments=Instruments(core.metrics),
+    )
+    methods = ["POST", "GET", "DELETE"]
+    core.app.add_route(lambda r: endpoint.serve(r), "/mcp", methods, name="mcp", stream=True)
+    core.metrics.sampled(
+        "tool_server_up",
+        "Whether a server gave its tool list when it was last asked.",
+        "server",
+        lambda: [
+            ((name,), shelf.failure is None)
+            for name, shelf in catalog.shelves.items()
+            if shelf.tools or shelf.failure
+        ],
+    )

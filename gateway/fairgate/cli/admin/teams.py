@@ -24,7 +24,7 @@ _MODELS: Columns = {"models": _models}
 
 @click.group()
 def teams() -> None:
-    """Manage teams and the models that they may use."""
+    """Manage teams, and the models and MCP tools that they may use."""
 
 
 @teams.command("list")
@@ -85,3 +85,36 @@ def clear(admin: Client, out: Output, team: str) -> None:
     """Allow every model."""
     answer = admin.call("PUT", path("teams", team, "models"), {"models": []})
     out.done(answer, f"{team} may use every model.")
+
+
+@teams.group("tools")
+def tool_list() -> None:
+    """Allow a team some MCP tools."""
+
+
+@tool_list.command("list")
+@click.argument("team")
+@admin_command
+def list_tools(admin: Client, out: Output, team: str) -> None:
+    """Show which tools a team may call, and the configured servers."""
+    columns: Columns = {"tools": lambda it: it.get("tools") or "(none)", "servers": "servers"}
+    out.record(admin.call("GET", path("teams", team, "tools")), columns)
+
+
+@tool_list.command("set")
+@click.argument("team")
+@click.argument("patterns", nargs=-1, required=True)
+@admin_command
+def set_tools(admin: Client, out: Output, team: str, patterns: tuple[str, ...]) -> None:
+    """Allow these tools and no others. A pattern is server.tool, 'server.*' or '*'."""
+    answer = admin.call("PUT", path("teams", team, "tools"), {"tools": patterns})
+    out.done(answer, f"{team} may call only {', '.join(patterns)}.")
+
+
+@tool_list.command("clear")
+@click.argument("team")
+@admin_command
+def clear_tools(admin: Client, out: Output, team: str) -> None:
+    """Allow no tool."""
+    answer = admin.call("PUT", path("teams", team, "tools"), {"tools": []})
+    out.done(answer, f"{team} may call no tool.")

@@ -1,0 +1,1 @@
+"""The MCP sidecar: it reads what clients send, and alone talks to the tool servers."""
