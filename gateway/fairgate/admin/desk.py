@@ -20,7 +20,13 @@ from fairgate.tenancy.access import EVERYWHERE, Permission, Principal
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.tokens import find_principal
 from fairgate.web.app import App, as_api_error
-from fairgate.web.incoming import client_address, credential, leave_body_unsent, new_request_id
+from fairgate.web.incoming import (
+    client_address,
+    credential,
+    leave_body_unsent,
+    new_request_id,
+    read_body,
+)
 from fairgate.web.responses import document, json_response, request_id_headers
 from fairgate.wire.errors import ApiError
 
@@ -148,6 +154,8 @@ class Desk:
             inputs["body"] = await body_of(request, route.body)
             # A body can be held back for a minute, and the caller's rights may have ended since.
             call = await self._admit(visit, request)
+        elif request.headers.getone("content-length", None) == "0":
+            await read_body(request, 0)  # or Sanic logs an error for the body that is not there
         answer = await self._handle(visit, call)
         return answer if isinstance(answer, HTTPResponse) else json_response(answer, route.status)
 

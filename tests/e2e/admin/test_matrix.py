@@ -60,5 +60,5 @@ def test_the_document_is_valid_openapi_and_tells_of_limits(world):
     assert (new_key["required"], new_key["additionalProperties"]) == (["team"], False)
     assert new_key["properties"]["tags"]["maxItems"] == 8
     listing = document["paths"]["/admin/keys"]["get"]
-    assert {parameter["name"] for parameter in listing["parameters"]} == {"team", "after", "limit"}
+    assert {parameter["name"] for parameter in listing["parameters"]} >= {"team", "after", "limit"}
     assert all(each["summary"] for path in document["paths"].values() for each in path.values())

@@ -149,6 +149,7 @@ def test_two_replicas_write_one_chain_and_one_export(lab, site, postgres):
     assert verdicts(both(site, gateways[0], site.public)) == {"intact"}
     assert outsider.verify(site.objects(), site.public) == last
     assert [gateway.metric("alerts_raised_total") for gateway in gateways] == [0, 0]
+    assert "ERROR" not in gateways[1].output()
 
 
 def test_a_key_is_private_and_never_overwritten(site):

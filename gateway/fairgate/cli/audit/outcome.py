@@ -67,7 +67,8 @@ def _lines(report: Report) -> Iterator[str]:
 def _roughly(seconds: float) -> str:
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     unit, size = next((each for each in units if seconds >= 2 * each[1]), ("seconds", 1))
-    return f"{max(seconds, 0) // size:.0f} {unit}"
+    count = int(max(seconds, 0) // size)
+    return f"{count} {unit[:-1] if count == 1 else unit}"
 
 
 class _Meter:

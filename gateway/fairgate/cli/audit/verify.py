@@ -43,7 +43,7 @@ def _public_key(given: str) -> str:
 @click.option(
     "--from",
     "start",
-    type=click.IntRange(1, 2**62),
+    type=click.IntRange(1),
     metavar="SEQ",
     help="The checkpoint at which the export starts, if not at the first entry.",
 )
