@@ -51,6 +51,10 @@ bench-export-outage *args:
 bench-detection *args:
     python -m tests.bench.detection {{ args }}
 
+# Verify a million audit entries, from each kind of store and export
+bench-audit *args:
+    python -m tests.bench.audit {{ args }}
+
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}

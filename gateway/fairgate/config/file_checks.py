@@ -13,6 +13,7 @@ from fairgate.config.findings import Findings
 from fairgate.config.schema import MIB, Block, Config, SecretRef, Tls, Vault
 from fairgate.config.schema.identity import Scim
 from fairgate.config.secrets import SecretError, read_secret, read_secret_bytes
+from fairgate.config.signing_keys import read_signing_key
 from fairgate.config.text import Unreadable, read_regular
 from fairgate.config.vault.answer import VaultUnavailable
 
@@ -89,6 +90,9 @@ def _check_secret(block: Block, field: Field, ref: SecretRef, findings: Findings
 
 
 def _secret_problem(key: str, ref: SecretRef) -> str | None:
+    if key.endswith("signing_key_file"):
+        read_signing_key(ref)
+        return None
     if key == "cache_salt_key_file":
         size = len(read_secret_bytes(ref))
         if size < MIN_SALT_KEY_BYTES:
