@@ -44,9 +44,9 @@ class Puppet(ScriptedUpstream):
     """A small tool server. `on[method]` replaces its behaviour: given the request and the socket,
     it returns the bytes to send."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.sessions = set()
-        super().__init__()
+        super().__init__(tls)
 
     def reset(self):
         super().reset()

@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import json
 import signal
+import ssl
 import threading
 
 import psutil
 import pytest
+import trustme
 
 from tests.support.processes import FAIRGATE, Process, write_config
 from tests.support.scripted import hang
@@ -29,7 +31,7 @@ from tests.support.waiting import until
 @pytest.fixture
 def puppets():
     with contextlib.ExitStack() as stack:
-        yield lambda: stack.enter_context(contextlib.closing(Puppet()))
+        yield lambda tls=None: stack.enter_context(contextlib.closing(Puppet(tls)))
 
 
 def test_without_the_audit_log_no_call_is_made(lab, postgres, puppets):
@@ -154,3 +156,35 @@ def test_servers_come_change_and_go(lab, puppets):
     reload("")
     assert agent.post("tools/list").status_code == 404
     assert "Traceback" not in gateway.output()
+
+
+def test_only_the_configured_server_is_reached_whatever_its_era(lab, puppets, monkeypatch):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(ca_file := lab.path("ca.pem"))
+    server, proxy = puppets(tls), puppets()
+    for name in ("http_proxy", "https_proxy", "all_proxy"):
+        monkeypatch.setenv(name, proxy.url)
+    monkeypatch.setenv("no_proxy", "")
+    gateway = lab.gateway(
+        server_block("s", server.url, None, f'ca_file = "{ca_file}"')
+        + server_block("untrusted", server.url)
+        + 'mcp {\nlist_ttl = "1ms"\nlist_wait = "1m"\n}\n'
+        + 'trusted_proxies = ["127.0.0.1"]\nroutes {\ninference { allow = ["127.0.0.1"] }\n}'
+    )
+    allow(gateway, "a1", "*")
+    agent = Agent(gateway.url, gateway.key())
+    assert list(agent.tools()) == ["s.t"]
+    assert agent.result("s.t")
+    assert "certificate was refused" in agent.call("untrusted.t").json()["error"]["message"]
+    assert agent.call("s.t", headers={"x-forwarded-for": "192.0.2.1"}).status_code == 403
+
+    server.on["server/discover"] = lambda r, _: answer(r, {"supportedVersions": [MODERN]})
+    server.on["initialize"] = lambda r, _: answer(
+        r, None, 404, error={"code": -32601, "message": ""}
+    )
+    server.sessions.clear()
+    until(lambda: agent.tools() and server.requests("tools/list")[-1].headers.get("mcp-method"))
+    assert agent.result("s.t")
+    spoken = [seen.headers["mcp-protocol-version"] for seen in server.requests("tools/call")]
+    assert (spoken, proxy.seen, proxy.open) == ([LEGACY, MODERN], [], {})
