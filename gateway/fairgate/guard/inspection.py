@@ -74,7 +74,7 @@ class Inspection:
     ) -> None:
         review, checks = self._review, self._checks
         for text, (piece, findings) in zip(texts, released, strict=True):
-            review.count(checks, findings)
+            review.count(checks, findings.counts)
             text.masked.append(masked(piece, findings.edits))
             if piece:
                 self._said[text] = None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from hashlib import blake2b
+from hashlib import sha256
 
 from fairgate.guard.scan import Findings
 
@@ -23,7 +23,7 @@ class Memory:
         self._weight = 0
 
     def keyer(self, *scope: str) -> Callable[[str], bytes]:
-        start = blake2b(repr(scope).encode(), digest_size=16, key=self._secret)
+        start = sha256(self._secret + repr(scope).encode())
 
         def key(text: str) -> bytes:
             digest = start.copy()

@@ -128,7 +128,7 @@ class Prompt:
         for name, value in part.items():
             if name == sealed or (what and (name in _MEDIA or name == "source")):
                 continue
-            if name in _NESTED:
+            if name in _NESTED and type(value) is not str:
                 self._value(part, name, role, place)
             elif name in ("role", "type"):
                 if value and not (type(value) is str and value in _WORDS):

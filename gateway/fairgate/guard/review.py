@@ -14,7 +14,7 @@ from fairgate.contracts import guardrails as api
 from fairgate.guard.escapes import View
 from fairgate.guard.memory import Memory
 from fairgate.guard.plans import Checks, Unreadable, unavailable
-from fairgate.guard.scan import CLEAN, Findings, Scan
+from fairgate.guard.scan import CLEAN, Counts, Findings, Scan
 from fairgate.guard.slots import Slot
 from fairgate.guard.tally import Books, Tally
 from fairgate.guard.tickets import Tickets
@@ -24,7 +24,7 @@ from fairgate.tenancy.callers import Caller
 from fairgate.wire.errors import ApiError
 
 # Work on more characters than this leaves the event loop.
-INLINE_CHARS = 256 * 1024
+INLINE_CHARS = 512 * 1024
 MAX_CALL_CHARS = MIB
 MAX_CALL_TEXTS = 4096
 
@@ -108,8 +108,8 @@ class Review:
             for scan in scans:
                 scan.held = ""
             return released
-        # An escape costs as much to follow as a hundred plain characters.
-        size = sum(len(scan.held) + 100 * scan.held.count("\\") + 100 for scan in scans)
+        # Each escape, text and span is as much work as that many plain characters.
+        size = sum(len(scan.held) + 100 * scan.held.count("\\") + 500 for scan in scans)
         asked = await aside(size, lambda: [scan.ask() for scan in scans])
         found = await self._find(checks, list(checks.maskers.values()), list(chain(*asked)))
         size += 500 * sum(len(each.spans) for each in found)
@@ -171,12 +171,12 @@ class Review:
         if failure:
             raise failure
 
-    def count(self, checks: Checks, findings: Findings) -> bool:
+    def count(self, checks: Checks, counts: Counts, times: int = 1) -> bool:
         """Whether one of them blocks."""
         blocks = False
-        for (guardrail, category), count in findings.counts:
+        for (guardrail, category), count in counts:
             action = checks.treatment(guardrail, category)
-            self.tally.found(guardrail, action, category, count)
+            self.tally.found(guardrail, action, category, count * times)
             blocks |= action == "block"
         return blocks
 

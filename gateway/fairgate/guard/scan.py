@@ -19,12 +19,14 @@ MAX_UNSETTLED = 64 * 1024
 # `password=[PASSWORD_1]` hides nothing more by being masked again.
 _MASK = re.compile(r"\[[A-Z][A-Z_]{1,31}(?:_[0-9]{1,6})?\]")
 
+Counts = tuple[tuple[tuple[str, str], int], ...]  # by guardrail and category
+
 
 class Findings(NamedTuple):
     """It holds no text, and so may be cached."""
 
     edits: tuple[Edit, ...] = ()
-    counts: tuple[tuple[tuple[str, str], int], ...] = ()  # by guardrail and category
+    counts: Counts = ()
 
 
 CLEAN = Findings()
@@ -122,7 +124,7 @@ def _moved(span: Edit, by: int) -> Edit:
     return span._replace(start=span.start - by, end=span.end - by)
 
 
-def _counted(spans: list[Edit]) -> tuple[tuple[tuple[str, str], int], ...]:
+def _counted(spans: list[Edit]) -> Counts:
     counts: Counter[tuple[str, str]] = Counter()
     ends: dict[tuple[str, str], int] = {}
     for span in spans:

@@ -1,5 +1,7 @@
 """The check of a request before a model sees it: maskers, then classifiers on what they left."""
 
+from collections import Counter
+
 from msgspec.json import decode
 from msgspec.structs import replace
 
@@ -37,7 +39,8 @@ class Screening:
     async def _check(self, call: Call) -> Call:
         checks, review = self.plan.pre, self.review
         bodies = call.public, encode(call.extras), encode(call.opted_in)
-        size = sum(map(len, bodies))
+        # Many small values are more work than their bytes say.
+        size = sum(len(each) + 32 * each.count(b",") + 128 * each.count(b"{") for each in bodies)
         prompt, groups = Prompt(self.endpoint, self._unreadable), list[Object]()
 
         def read() -> None:
@@ -66,8 +69,11 @@ class Screening:
 
     def _mask(self, prompt: Prompt, slots: list[Slot], findings: dict[str, Findings]) -> bool:
         checks, review = self.plan.pre, self.review
-        places = [slot.place for slot in slots if review.count(checks, findings[slot.text])]
-        review.tally.enforce("pre", places[0] if places else "")
+        repeats = Counter(findings[slot.text].counts for slot in slots)
+        blocking = [counts for counts, n in repeats.items() if review.count(checks, counts, n)]
+        if blocking:
+            first = next(slot for slot in slots if findings[slot.text].counts == blocking[0])
+            review.tally.enforce("pre", first.place)
         vault = Vault(checks.restored) if checks.restored else None
         altered: set[int] = set()
         for slot in slots:

@@ -6,6 +6,8 @@ reloads, so keep it, and ask `of(caller)` for each request.
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from fairgate.config.schema import Config
 from fairgate.config.schema.guardrails import Guardrail, Stage
 from fairgate.guard.escapes import View
@@ -31,9 +33,13 @@ class Guarding:
         self._caller = caller
         self._scope = scope
 
-    def review(self, request_id: str, headers: dict[str, str]) -> Review:
-        tally = Tally(self._services.books, self._caller, request_id, headers)
-        return Review(self._services, self._caller, self._scope, tally)
+    def review(
+        self, request_id: str, headers: dict[str, str], tags: tuple[str, ...] = ()
+    ) -> Review:
+        """Guard models are charged under the request's `tags`, as the request itself is."""
+        caller = replace(self._caller, tags=tags) if tags else self._caller
+        tally = Tally(self._services.books, caller, request_id, headers)
+        return Review(self._services, caller, self._scope, tally)
 
     async def check_value(
         self, stage: Stage, value: object, *, request_id: str, role: str

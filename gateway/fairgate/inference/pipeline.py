@@ -110,7 +110,7 @@ class Pipeline:
         terms = (tags, _asks_for_batch(request), policy.max_response_bytes)
         flight = Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
         if guarding:
-            review = guarding.review(reply.request_id, reply.headers)
+            review = guarding.review(reply.request_id, reply.headers, tags)
             flight.screening = Screening(guarding.plan, review, endpoint)
         elif ticket:
             flight.ticketed = True

@@ -130,9 +130,23 @@ def test_keys_that_get_the_same_mask_keep_their_values():
     assert Rig().mask({EMAIL: 1, "pierre@example.org": 2}) == {"[EMAIL]": 1, "[EMAIL] 2": 2}
 
 
-def test_endless_layers_are_refused():
-    with pytest.raises(ApiError, match="escaped more than 16 times"):
-        Rig().mask("\\" + "u005c" * 17)
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        ("\\" + "u005c" * 17, "escaped more than 16 times"),
+        ("\\" * 1_000_001, "backslashes"),
+        (["a"] * 200_001, "more than 200000 texts"),
+    ],
+    ids=["layers", "escapes", "texts"],
+)
+def test_what_would_be_endless_work_is_refused(content, reason):
+    with pytest.raises(ApiError, match=reason):
+        Rig().send(CHAT, turns(content))
+
+
+def test_a_large_request_is_masked_over_several_calls():
+    said = [f"{number} {EMAIL} {'word ' * 80_000}" for number in range(3)]
+    assert contents(Rig().send(CHAT, turns(*said))) == [t.replace(EMAIL, "[EMAIL]") for t in said]
 
 
 @pytest.mark.parametrize(("path", "part"), UNREADABLE)
