@@ -16,7 +16,6 @@ from fairgate.config.transfer import config_from_json
 from fairgate.contracts.supervision import Orders, Report
 from fairgate.objects import BucketError
 from fairgate.sidecars.child import STOP_SECONDS
-from fairgate.telemetry.logs import configure_logging
 from fairgate.web.process import run_until_signalled
 from fairgate_sidecars.host import Host
 
@@ -92,5 +91,4 @@ def _outlive_briefly(parent: int) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # reloads come from the gateway
     threading.Thread(target=_outlive_briefly, args=(os.getppid(),), daemon=True).start()
-    configure_logging()
     run_until_signalled(_main)

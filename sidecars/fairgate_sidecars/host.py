@@ -13,9 +13,10 @@ from sanic import HTTPResponse, Request
 from fairgate.config.schema import MIB, Address, Config, Tls
 from fairgate.config.secrets import forget_cached_secrets
 from fairgate.config.values import is_loopback
+from fairgate.telemetry.logs import configure_logging
 from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics
 from fairgate.web.app import create_app
-from fairgate.web.incoming import client_address, credential, read_body
+from fairgate.web.incoming import adopt_request_id, client_address, credential, read_body
 from fairgate.web.listener import Listener
 from fairgate.web.responses import document, json_response
 from fairgate.wire.errors import ApiError
@@ -31,6 +32,7 @@ class Host:
     """`instance` tells processes of one sidecar apart, and is the same after a restart."""
 
     def __init__(self, name: str, config: Config, token: str, instance: int) -> None:
+        configure_logging(config.log, name)
         self.name = name
         self.config = config
         self.token = token
@@ -50,6 +52,7 @@ class Host:
 
         async def serve(request: Request) -> HTTPResponse | None:
             self._authenticate(request)
+            adopt_request_id(request)
             try:
                 message = decode(await read_body(request, MAX_BODY_BYTES))
             except (ValueError, RecursionError) as error:
@@ -64,6 +67,7 @@ class Host:
         forget_cached_secrets()
         for take in self.on_reload:
             await take(config)
+        configure_logging(config.log, self.name)
         self.config = config
 
     @asynccontextmanager

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from fairgate.config.schema import Address, Config, SecretRef, Tls
 from fairgate.config.secrets import SecretError, forget_cached_secrets, read_secret
-from fairgate.telemetry.logs import configure_logging
 from fairgate.web.process import on_hangup, run_until_signalled
 from fairgate_sidecars.host import Host
 
@@ -46,7 +45,6 @@ def run(
             reloading.cancel()
             await asyncio.gather(reloading, return_exceptions=True)
 
-    configure_logging()
     run_until_signalled(main)
 
 

@@ -11,6 +11,7 @@ from fairgate.cli.doctor import doctor
 from fairgate.cli.eval import evaluate
 from fairgate.cli.export import export
 from fairgate.cli.guard import guard
+from fairgate.cli.migrate import migrate
 from fairgate.cli.serve import serve
 from fairgate.cli.sidecar import sidecar
 from fairgate.cli.simulate import simulate
@@ -32,6 +33,7 @@ for command in (
     serve,
     init,
     check_config,
+    migrate,
     doctor,
     calibrate,
     simulate,

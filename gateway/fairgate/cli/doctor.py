@@ -65,19 +65,21 @@ def probe_options(*, seconds: int) -> Callable[[Command], Command]:
 def doctor(
     path: Path, max_concurrency: int, timeout: int, yes: bool, as_json: bool, no_load: bool
 ) -> None:
-    """Check that each upstream is set up as the gateway needs.
+    """Check that each upstream, and state_dir, is set up as the gateway needs.
 
     It names the fix for each fault, and exits with 1 if a check failed. Testing priorities and
     preemption fills each idle engine for a few seconds.
     """
     from fairgate.probes import reports
     from fairgate.probes.doctor import Doctor
+    from fairgate.probes.storage import check_state_dir
     from fairgate.probes.targets import Bounds
 
-    bounds = Bounds(max_concurrency, timeout)
-    examiner = Doctor(load_or_exit(path), bounds, may_load=not no_load)
+    bounds, config = Bounds(max_concurrency, timeout), load_or_exit(path)
+    examiner = Doctor(config, bounds, may_load=not no_load)
     if _give_notice(examiner, bounds):
         ask_to_go_on(yes=yes)
+    own = [check_state_dir(config)]
     done: list[Examination] = []
 
     async def examine() -> None:
@@ -87,8 +89,12 @@ def doctor(
                 click.echo("\n".join(reports.examination_lines(examination)))
 
     run_probes(examine)
-    failed = any(finding.status == "failed" for each in done for finding in each.checks)
-    click.echo(to_json({"ok": not failed, "upstreams": done}) if as_json else reports.summary(done))
+    findings = [*own, *(finding for each in done for finding in each.checks)]
+    failed = any(finding.status == "failed" for finding in findings)
+    if as_json:
+        click.echo(to_json({"ok": not failed, "gateway": own, "upstreams": done}))
+    else:
+        click.echo("\n".join([*reports.gateway_lines(own), reports.summary(done, own)]))
     raise SystemExit(int(failed))
 
 

@@ -13,9 +13,11 @@ from fairgate.cli.whereabouts import noted
 from fairgate.config.schema import Config
 from fairgate.config.secrets import SecretError
 from fairgate.server.gateway import Gateway, run_gateway
+from fairgate.server.workers import Supervisor, Worker
 from fairgate.sidecars.instance import SidecarError
 from fairgate.store import StoreError
 from fairgate.telemetry.logs import configure_logging
+from fairgate.valkey import ValkeyError
 from fairgate.web.process import on_hangup, run_until_signalled
 
 
@@ -24,18 +26,37 @@ def run(
     load_again: Callable[[], Config],
     when_ready: Callable[[Config, Gateway], Awaitable[None]],
     path: Path | None = None,
+    worker: Worker | None = None,
 ) -> None:
     async def main(stop: asyncio.Event) -> None:
         hangup = asyncio.Event()
         on_hangup(hangup.set)  # before anything slow: unhandled, the signal would end the process
-        async with run_gateway(config) as gateway:
-            with noted(config.state_dir, gateway.url, path):
+        async with run_gateway(config, worker) as gateway:
+            with noted(config.state_dir, gateway.admin_url, path):
                 await when_ready(config, gateway)
                 gateway.reload_on(hangup, load_again)
-                await stop.wait()
+                await (worker.serve_until(stop) if worker else stop.wait())
 
-    configure_logging()
+    configure_logging(config.log)
     run_until_signalled(main)
+
+
+def run_workers(config: Config, count: int, load_again: Callable[[], Config], path: Path) -> None:
+    async def stay_silent(config: Config, gateway: Gateway) -> None:
+        """The supervisor speaks once all are ready."""
+
+    def work(config: Config, worker: Worker) -> int:
+        try:
+            with explain_failures():
+                run(config, load_again, stay_silent, path, worker)
+        except click.ClickException as error:
+            error.show()
+            return 1
+        return 0
+
+    configure_logging(config.log)
+    if not Supervisor(config, count, load_again, work).run(_say_where):
+        raise click.ClickException("a worker could not start")
 
 
 def load_again(path: Path) -> Config:
@@ -48,7 +69,11 @@ def load_again(path: Path) -> Config:
 
 
 async def announce(config: Config, gateway: Gateway) -> None:
-    click.echo(f"Fairgate is listening on {gateway.url}")
+    _say_where(gateway.url)
+
+
+def _say_where(url: str) -> None:
+    click.echo(f"Fairgate is listening on {url}")
 
 
 @contextmanager
@@ -56,7 +81,7 @@ def explain_failures() -> Iterator[None]:
     """What an operator can mend is a sentence, not a traceback."""
     try:
         yield
-    except (SecretError, SidecarError, StoreError) as error:
+    except (SecretError, SidecarError, StoreError, ValkeyError) as error:
         raise click.ClickException(str(error)) from None
     except OSError as error:
         advice = ". Choose another with --listen." if error.errno == errno.EADDRINUSE else ""

@@ -1,4 +1,4 @@
-"""Where a gateway listens, noted in its state folder for as long as it runs.
+"""Where a gateway's admin API listens, noted in its state folder for as long as it runs.
 
 Each process locks a note of its own. The system drops the lock however the process ends, so a
 note without one is stale: its port may be anybody's by now.

@@ -13,6 +13,7 @@ from fairgate.config.findings import Findings
 from fairgate.config.guardrail_checks import check_guardrails
 from fairgate.config.hcl.arithmetic import as_decimal
 from fairgate.config.identity_checks import check_identity
+from fairgate.config.listener_checks import check_listeners
 from fairgate.config.mcp_checks import check_mcp
 from fairgate.config.names import MODEL_NAME_RULE, NAME_PATTERN, NAME_RULE, is_model_name
 from fairgate.config.pool_checks import check_pools
@@ -69,6 +70,7 @@ def check(config: Config, findings: Findings) -> None:
     _store(config, findings)
     check_valkey(config, findings)
     _health(config, findings)
+    check_listeners(config, findings)
     check_requests(config, findings)
     check_vault(config, findings)
     check_alerts(config, findings)

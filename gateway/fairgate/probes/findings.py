@@ -17,7 +17,7 @@ Check = Literal[
 ]
 Status = Literal["ok", "warning", "failed", "unknown", "skipped"]
 
-CHECKS: tuple[Check, ...] = get_args(Check)
+CHECKS: tuple[Check, ...] = get_args(Check)  # of each upstream
 CACHE_CHECKS: tuple[Check, ...] = ("cached_tokens", "salt")
 LOAD_CHECKS: tuple[Check, ...] = ("priority", "preemption", "slots")
 
@@ -25,7 +25,7 @@ POLICY_FIX = "Start vLLM with --scheduling-policy priority."
 
 
 class Finding(Struct, frozen=True):
-    check: Check
+    check: Check | Literal["state_dir"]
     status: Status
     detail: str
     fix: str | None = None

@@ -11,7 +11,7 @@ from click import style
 from fairgate.probes.calibration import EngineCapacity, PoolCapacity
 from fairgate.probes.capacity import Cause
 from fairgate.probes.doctor import Examination
-from fairgate.probes.findings import Status, counted
+from fairgate.probes.findings import Finding, Status, counted
 
 _STATUSES: dict[Status, tuple[str, str | None]] = {
     "ok": ("ok", "green"),
@@ -32,8 +32,17 @@ _FIX_INDENT = " " * 11
 def examination_lines(examination: Examination) -> Iterator[str]:
     names = f"model {_quoted(examination.model)}, upstream {_quoted(examination.upstream)}"
     yield style(f"{names} ({examination.url})", bold=True)
+    yield from _finding_lines(examination.checks)
+
+
+def gateway_lines(checks: list[Finding]) -> Iterator[str]:
+    yield style("this machine", bold=True)
+    yield from _finding_lines(checks)
+
+
+def _finding_lines(checks: list[Finding]) -> Iterator[str]:
     # Checks that share one reason share one line.
-    groups = groupby(examination.checks, lambda each: (each.status, each.detail, each.fix))
+    groups = groupby(checks, lambda each: (each.status, each.detail, each.fix))
     for (status, detail, fix), findings in groups:
         word, colour = _STATUSES[status]
         checks = ", ".join(finding.check.replace("_", " ") for finding in findings)
@@ -45,8 +54,9 @@ def examination_lines(examination: Examination) -> Iterator[str]:
     yield ""
 
 
-def summary(examinations: list[Examination]) -> str:
+def summary(examinations: list[Examination], own: list[Finding]) -> str:
     tally = Counter(finding.status for each in examinations for finding in each.checks)
+    tally.update(finding.status for finding in own if finding.status in ("warning", "failed"))
     return (
         f"{counted(len(examinations), 'upstream')}: {tally['ok']} ok, "
         f"{counted(tally['warning'], 'warning')}, {tally['failed']} failed, "

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from time import time
@@ -15,7 +14,6 @@ from fairgate.admin.backend import Backend
 from fairgate.admin.desk import Desk
 from fairgate.admin.recording import Recorder
 from fairgate.admin.routes import add_admin_routes
-from fairgate.admission.local import LocalAdmission
 from fairgate.alerts.courier import Courier
 from fairgate.audit.log import AuditLog
 from fairgate.budgets.keeper import BudgetKeeper
@@ -23,17 +21,22 @@ from fairgate.config.schema import Config
 from fairgate.inference.pipeline import Pipeline
 from fairgate.inference.routes import add_inference_routes
 from fairgate.inference.usage import OwnUsage
+from fairgate.replicas.exclusion import claim_store
 from fairgate.server import monitoring
 from fairgate.server.access import Access
 from fairgate.server.auditing import add_audit
 from fairgate.server.core import Core
 from fairgate.server.exporting import add_exports
 from fairgate.server.guarding import add_guardrails
+from fairgate.server.listeners import Listeners
 from fairgate.server.live import Live
 from fairgate.server.reloading import Reloader
+from fairgate.server.replicating import Replication
 from fairgate.server.secrets import Secrets, read_secrets
 from fairgate.server.tasks import Tasks
 from fairgate.server.tooling import add_tools
+from fairgate.server.workers import Worker
+from fairgate.server.workers_metrics import WorkerMetrics
 from fairgate.sidecars.fleet import Sidecars
 from fairgate.store import Database, open_database
 from fairgate.telemetry.metrics import Metrics
@@ -42,14 +45,9 @@ from fairgate.tenancy.keys import Keys
 from fairgate.tenancy.rotation import rotate_due_keys
 from fairgate.tenancy.tenants import ensure_tenants
 from fairgate.web.app import apply_limits, create_app
-from fairgate.web.listener import Listener
 from fairgate.wire.errors import ApiError
 
-# After the drain: time for the error events of what was cut short to reach their clients.
-LAST_WORDS_SECONDS = 1.0
 PRUNE_SECONDS = 3600.0
-
-log = logging.getLogger("fairgate")
 
 
 class Gateway:
@@ -58,7 +56,6 @@ class Gateway:
         self.keys = Keys(db)
         self._db = db
         self._audit = AuditLog(db)
-        self._tasks = Tasks()
         self._metrics = Metrics()
         self._authenticator = Authenticator(self.keys, **_authentication(config, secrets))
         journal_dir = None if config.store.kind == "memory" else config.state_dir / "journal"
@@ -70,7 +67,10 @@ class Gateway:
         self._budgets = BudgetKeeper(
             db, self._ledger, lambda: self.config, self._courier.raise_alert
         )
-        self._admission = LocalAdmission(self._budgets)
+        self._replication = Replication(config, self._budgets)
+        self._admission = self._replication.admission
+        self._tasks = Tasks(self._replication.peers.leads)
+        self._workers: WorkerMetrics | None = None
         self._sidecars = Sidecars(self._metrics)
         self._live = Live(config, secrets, self._admission, self._sidecars, self._tasks)
         self._pipeline = Pipeline(
@@ -90,7 +90,10 @@ class Gateway:
         """`load` may block. If anything is wrong, the old configuration stays."""
         self._tasks.run("reloading", self._reloader.run(asked, load))
 
-    async def serve(self, listener: Listener, stack: AsyncExitStack) -> None:
+    async def serve(
+        self, listener: Listeners, stack: AsyncExitStack, worker: Worker | None
+    ) -> None:
+        self.admin_url = listener.admin_url
         stack.push_async_callback(self._audit.close)
         stack.push_async_callback(self._authenticator.close)
         await ensure_tenants(self._db, self.config.org)
@@ -107,9 +110,15 @@ class Gateway:
         await self._live.start()
         for add in (add_exports, add_audit, add_guardrails, add_tools):
             await add(core)
+        if worker is not None:
+            self._workers = WorkerMetrics(self._metrics, worker)
+            await self._workers.start(stack)
+        await self._replication.start(core)
         self._start_jobs()
-        await listener.start(core.app)
-        stack.push_async_callback(self._drain, listener)
+        await listener.start(core.app, self._trouble)
+        stack.push_async_callback(
+            lambda: listener.drain(self.config.limits, self._pipeline.cut_short)
+        )
 
     def _assemble(self, stack: AsyncExitStack) -> Core:
         live, authenticator = self._live, self._authenticator
@@ -123,9 +132,9 @@ class Gateway:
         stack.callback(recorder.end_window)
         desk = Desk(app, self._db, authenticator, recorder)
         add_admin_routes(desk, backend)
-        monitoring.add_monitoring_routes(app, self._metrics, self._trouble)
-        monitoring.sample_pools(self._metrics, self._admission)
-        monitoring.sample_upstreams(self._metrics, live.states)
+        monitoring.add_monitoring_routes(app, self._scrape, self._trouble, self._replication.health)
+        monitoring.sample_pools(self._metrics, self._admission, self._replication.alone)
+        monitoring.sample_upstreams(self._metrics, live.roster.states)
         monitoring.sample_ledger(self._metrics, self._ledger)
 
         def follow_configuration() -> None:
@@ -135,7 +144,8 @@ class Gateway:
 
         live.on_change.append(follow_configuration)
         services = (self._pipeline, self._sidecars, self._courier, self._metrics, self._tasks)
-        return Core(self.url, app, desk, backend, live, *services, self._audit, stack)
+        peers = self._replication.peers
+        return Core(self.url, app, desk, backend, live, *services, self._audit, peers, stack)
 
     def _start_jobs(self) -> None:
         tasks, db = self._tasks, self._db
@@ -147,15 +157,18 @@ class Gateway:
             lambda: self.config.vault.cache_ttl if self.config.vault else None,
             self._live.refresh_secrets,
         )
-        tasks.repeat(
+        tasks.repeat_on_one(
             "key rotation",
             lambda: self.config.key_rotation.check_interval if self.config.key_rotation else None,
             lambda: rotate_due_keys(db, self._authenticator, self.config),
         )
         if retention := self.config.store.usage_retention:
-            tasks.repeat(
+            tasks.repeat_on_one(
                 "pruning", lambda: PRUNE_SECONDS, lambda: prune_usage(db, retention, time())
             )
+
+    async def _scrape(self) -> bytes:
+        return await self._workers.render() if self._workers else self._metrics.render()
 
     def _trouble(self) -> ApiError | None:
         """Why no request can be served just now, if there is a reason."""
@@ -168,16 +181,6 @@ class Gateway:
         message = f"{what} at the moment, so requests are refused."
         return ApiError(503, code, message, headers={"retry-after": "5"})
 
-    async def _drain(self, listener: Listener) -> None:
-        timeout = self.config.limits.drain_timeout
-        try:
-            if not await listener.drain(timeout):
-                log.warning("ending the requests that outlasted drain_timeout (%g s)", timeout)
-        finally:
-            self._pipeline.cut_short()
-            await listener.drain(LAST_WORDS_SECONDS)
-            await listener.close()
-
 
 def _authentication(config: Config, secrets: Secrets) -> dict[str, Any]:
     return {
@@ -188,16 +191,17 @@ def _authentication(config: Config, secrets: Secrets) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def run_gateway(config: Config) -> AsyncIterator[Gateway]:
+async def run_gateway(config: Config, worker: Worker | None = None) -> AsyncIterator[Gateway]:
     """Serves for as long as the block lasts, then drains."""
     async with AsyncExitStack() as stack:
-        listener = Listener(config.listen, config.tls)
+        listener = worker.listener if worker else Listeners(config)
         stack.push_async_callback(listener.close)
         secrets = read_secrets(config)
         db = await open_database(config.store, config.state_dir)
         stack.push_async_callback(db.close)
+        await stack.enter_async_context(claim_store(config))
         gateway = Gateway(listener.url, config, secrets, db)
-        await gateway.serve(listener, stack)
+        await gateway.serve(listener, stack, worker)
         # What exists by now lives for good, and the collector need not walk it again.
         gc.collect()
         gc.freeze()

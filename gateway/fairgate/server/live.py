@@ -24,7 +24,7 @@ from fairgate.upstreams.listings import Listed, look_up
 from fairgate.upstreams.roster import Roster, UpstreamState
 
 # What the listener, the store and the journal took at the start.
-FIXED_AT_START = ("listen", "tls", "state_dir", "store", "valkey", "fairshare")
+FIXED_AT_START = ("listen", "admin_listen", "tls", "state_dir", "store", "valkey", "fairshare")
 LOOK_UP_SECONDS = 10.0
 
 log = logging.getLogger("fairgate")

@@ -9,6 +9,7 @@ from fairgate.config.schema import Config
 from fairgate.config.secrets import forget_cached_secrets
 from fairgate.server.core import Core
 from fairgate.server.secrets import read_secrets
+from fairgate.telemetry.logs import configure_logging
 from fairgate.tenancy.tenants import ensure_tenants
 
 log = logging.getLogger("fairgate")
@@ -39,6 +40,7 @@ class Reloader:
             self._outcomes[("failed",)] += 1
             log.error("reload failed, and the running configuration stays:\n%s", error)
         else:
+            configure_logging(config.log)
             backend.budgets.attend()
             await record_reload(backend.db, core.audit, core.live.config)
             self._outcomes[("ok",)] += 1

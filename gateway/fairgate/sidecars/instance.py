@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from fairgate.telemetry.logs import serving_id
 from fairgate.transport.connection import TransportError
 from fairgate.transport.origin import Origin
 
@@ -54,11 +55,11 @@ class Instance:
         method = b"GET" if body is None else b"POST"
         head = (
             b"%b %b%b HTTP/1.1\r\nhost: %b\r\nauthorization: Bearer %b\r\n"
-            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
+            b"x-request-id: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
         )
         parts = (method, self._prefix, path.encode(), self._origin.authority, self.token.encode())
         answer = _Answer(on_data, max_bytes)
-        pieces = [head % (*parts, len(body or b"")), body or b""]
+        pieces = [head % (*parts, serving_id().encode(), len(body or b"")), body or b""]
         exchange = self._origin.send(pieces, answer, resend=resend)
         self.in_flight += 1
         try:

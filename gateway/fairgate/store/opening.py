@@ -1,7 +1,6 @@
 """From the `store` block to a database that is ready for use."""
 
 import asyncio
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +18,7 @@ def sqlite_path(state_dir: Path) -> Path:
 
 async def open_database(settings: schema.Store, state_dir: Path) -> Database:
     """Connect, and bring the schema up to date."""
-    db = Database(await _driver(settings, state_dir))
+    db = await connect(settings, state_dir)
     try:
         await migrate(db)
     except BaseException:
@@ -32,10 +31,20 @@ async def open_existing(settings: schema.Store, state_dir: Path) -> Database:
     """For a reader that must neither create nor migrate what it inspects."""
     if settings.kind == "memory":
         raise StoreError('a store of kind "memory" can be read only by its own gateway')
-    if settings.kind == "sqlite" and not await asyncio.to_thread(
-        os.path.isfile, path := sqlite_path(state_dir)
-    ):
-        raise StoreError(f"there is no database at {path}")
+    if await asyncio.to_thread(is_yet_to_be_made, settings, state_dir):
+        raise StoreError(f"there is no database at {sqlite_path(state_dir)}")
+    return await connect(settings, state_dir)
+
+
+def is_yet_to_be_made(settings: schema.Store, state_dir: Path) -> bool:
+    try:
+        return settings.kind == "sqlite" and not sqlite_path(state_dir).is_file()
+    except OSError as error:
+        raise StoreError(f"cannot read {sqlite_path(state_dir)}: {error.strerror}") from error
+
+
+async def connect(settings: schema.Store, state_dir: Path) -> Database:
+    """Whatever its schema is."""
     return Database(await _driver(settings, state_dir))
 
 

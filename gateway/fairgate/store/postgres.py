@@ -13,12 +13,14 @@ import asyncpg
 
 from fairgate.store.database import Lane, Row, Session, Table, in_dialect
 from fairgate.store.errors import DataRejected, StoreError
+from fairgate.store.migrate import NoSuchTable, TableBusy
 
 POOL_SIZES: dict[Lane, int] = {"read": 4, "write": 3, "report": 2, "poll": 1}
 CONNECT_TIMEOUT = 5.0
 
 # SQLSTATE classes: bad data, a broken constraint, a value past a size limit.
 _REJECTIONS = ("22", "23", "54")
+_KINDS = {"42P01": NoSuchTable, "55P03": TableBusy, "40P01": TableBusy}
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
 
@@ -123,8 +125,9 @@ def _converted_errors() -> Iterator[None]:
     except _FAILURES as error:
         # Only the first line: the detail after it quotes rows.
         message = "PostgreSQL: " + (str(error).partition("\n")[0] or type(error).__name__)
-        rejected = (getattr(error, "sqlstate", None) or "").startswith(_REJECTIONS)
-        raise (DataRejected if rejected else StoreError)(message) from None
+        state = getattr(error, "sqlstate", None) or ""
+        kind = DataRejected if state.startswith(_REJECTIONS) else _KINDS.get(state, StoreError)
+        raise kind(message) from None
 
 
 def _reason(error: Exception) -> str:

@@ -16,6 +16,7 @@ from typing import TypeVar, get_args
 
 from fairgate.store.database import Lane, Row, Session, Table, in_dialect
 from fairgate.store.errors import DataRejected, StoreError
+from fairgate.store.migrate import NoSuchTable
 
 T = TypeVar("T")
 
@@ -103,7 +104,8 @@ class _Connection:
         except (sqlite3.IntegrityError, sqlite3.DataError, OverflowError, UnicodeError) as error:
             raise DataRejected(f"SQLite refused a value: {error}") from error
         except sqlite3.Error as error:
-            raise StoreError(f"SQLite: {error}") from error
+            kind = NoSuchTable if str(error).startswith("no such table") else StoreError
+            raise kind(f"SQLite: {error}") from error
 
     def _connected(self) -> sqlite3.Connection:
         if self._db is None:

@@ -1,6 +1,7 @@
 """What handlers read from a request. Routes are declared with `stream=True`, so that the caller
 is authenticated before any of the body is read."""
 
+import re
 from random import getrandbits
 from time import time_ns
 from typing import Any
@@ -8,16 +9,30 @@ from typing import Any
 from sanic import Request
 from sanic.exceptions import BadRequest, PayloadTooLarge
 
+from fairgate.telemetry.logs import serving, serving_id
 from fairgate.web.networks import forwarded_client
 from fairgate.wire.errors import ApiError
 
 # A piece costs about 130 bytes until it is joined, and a client can send them a byte at a time.
 MAX_PIECES = 4096
 
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+
 
 def new_request_id() -> str:
-    """Unique, not secret. The time comes first so that the store's index only ever appends."""
-    return f"req_{time_ns() // 1_000_000:012x}{getrandbits(64):016x}"
+    """Unique, not secret, and one for each request, however often it is asked for.
+
+    The time comes first so that the store's index only ever appends.
+    """
+    return serving_id() or f"req_{time_ns() // 1_000_000:012x}{getrandbits(64):016x}"
+
+
+def adopt_request_id(request: Request) -> str:
+    """The caller's own `X-Request-Id` becomes the request's id, if it is plain."""
+    given: str = request.headers.getone("x-request-id", "")
+    if (current := serving.get()) and _PLAIN_ID.fullmatch(given):
+        current.id = given
+    return new_request_id()
 
 
 def credential(request: Request) -> str:

@@ -30,7 +30,8 @@ def find_local(config: Path | None, state_dir: Path | None) -> LocalGateway:
     certificate = loaded.tls.cert_file if loaded.tls else None
     if url := running_url(loaded.state_dir, config or DEFAULT_CONFIG):
         return LocalGateway(url, loaded.master_key_file, certificate)
-    host = _EVERY_INTERFACE.get(loaded.listen.host, loaded.listen.host)
+    listen = loaded.admin_listen or loaded.listen
+    host = _EVERY_INTERFACE.get(listen.host, listen.host)
     # A file that merely lies in this folder must not send a secret over the network.
     if config is None and not is_loopback(host):
         raise Failure(
@@ -38,7 +39,7 @@ def find_local(config: Path | None, state_dir: Path | None) -> LocalGateway:
             f"-c {DEFAULT_CONFIG}; otherwise give --url and a token.",
             Exit.USAGE,
         )
-    url = _url("https" if loaded.tls else "http", Address(host, loaded.listen.port))
+    url = _url("https" if loaded.tls else "http", Address(host, listen.port))
     return LocalGateway(url, loaded.master_key_file, certificate)
 
 

@@ -1,7 +1,6 @@
 """Setting the demo up: its engine, configuration, gateway and keys."""
 
 import asyncio
-import logging
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from fairgate.cli import snippets
 from fairgate.cli.demo.story import CAPACITY, MODEL, Institution, tell
 from fairgate.cli.quickstart import made_secret
 from fairgate.config import schema
+from fairgate.config.schema.log import Log
 from fairgate.config.secrets import read_secret
 from fairgate.inference.isolation import Isolation
 from fairgate.server.gateway import Gateway, run_gateway
@@ -43,7 +43,7 @@ def play(listen: schema.Address | None, seconds: float | None, traffic: bool) ->
                     await asyncio.wait_for(stop.wait(), seconds)
                 task.cancel()
 
-    configure_logging(logging.WARNING)
+    configure_logging(Log(level="warning"))
     with TemporaryDirectory(prefix="fairgate-demo-") as folder, _engine() as engine_url:
         config = _configure(Path(folder), engine_url, listen or _usual_address())
         run_until_signalled(main)

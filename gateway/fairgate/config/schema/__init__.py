@@ -26,6 +26,7 @@ from fairgate.config.schema.base import Vault as Vault
 from fairgate.config.schema.exports import Export, Logging
 from fairgate.config.schema.guardrails import Guardrail
 from fairgate.config.schema.identity import Jwt, Scim, Sso
+from fairgate.config.schema.log import Log
 from fairgate.config.schema.mcp import Mcp, McpServer
 from fairgate.config.schema.sidecars import Sidecar
 from fairgate.config.schema.valkey import Valkey as Valkey
@@ -130,6 +131,7 @@ class Limits(Block, frozen=True, kw_only=True):
     connect_timeout: Seconds = Seconds(5)
     stream_keep_alive: Seconds = Seconds(15)
     max_request_duration: Seconds = Seconds(3600)
+    drain_delay: Seconds | None = None
     drain_timeout: Seconds = Seconds(25)
 
 
@@ -190,6 +192,7 @@ class Alerts(Block, frozen=True, kw_only=True):
 
 class Config(Block, frozen=True, kw_only=True):
     listen: Address = Address("127.0.0.1", 8080)
+    admin_listen: Address | None = None
     state_dir: Path = Path(".fairgate")
     master_key_file: SecretRef
     metrics_token_file: SecretRef | None = None
@@ -207,6 +210,7 @@ class Config(Block, frozen=True, kw_only=True):
     # The most output tokens of one sequence that a request holds against its budgets.
     budget_hold_tokens: Annotated[int, Meta(ge=1, le=10**7)] = 4096
     tls: Tls | None = None
+    log: Log = Log()
     routes: Routes = Routes()
     tags: Tags = Tags()
     vault: Vault | None = None
