@@ -55,6 +55,10 @@ bench-detection *args:
 bench-audit *args:
     python -m tests.bench.audit {{ args }}
 
+# Measure what the gateway adds to an MCP tool call
+bench-tools *args:
+    python -m tests.bench.tools {{ args }}
+
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}
