@@ -59,6 +59,10 @@ bench-audit *args:
 bench-tools *args:
     python -m tests.bench.tools {{ args }}
 
+# Measure what guardrails add to a request
+bench-guardrails *args:
+    python -m tests.bench.guardrails {{ args }}
+
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}
