@@ -25,6 +25,7 @@ from fairgate.budgets.definitions import Budget, BudgetView, Increase, Kind, New
 from fairgate.budgets.meter import Meter, period_around
 from fairgate.config.schema import Config
 from fairgate.store import Database, StoreError
+from fairgate.store.database import Row
 
 REFRESH_TIMEOUT = 30.0
 STALE_AFTER_REFRESHES = 3
@@ -48,6 +49,7 @@ class BudgetKeeper:
         self._ledger = ledger
         self._config = config
         self._raise_alert = raise_alert
+        self._rows: dict[Row, Budget] = {}
         self._refreshing = asyncio.Lock()
         self._refreshed_at = monotonic()
         self._wanted = asyncio.Event()
@@ -93,8 +95,10 @@ class BudgetKeeper:
     async def refresh(self) -> None:
         try:
             async with asyncio.timeout(REFRESH_TIMEOUT), self._refreshing:
-                budgets = await rows.load_budgets(self._db)
-                self.book.define(budgets, time())
+                budgets = await rows.load_budgets(self._db, self._rows)
+                if budgets != self._rows:
+                    self._rows = budgets
+                    self.book.define(budgets.values(), time())
                 self.book.cap_keys(_daily_caps(self._config()))
                 if budgets or self.book.daily_caps:
                     await self._ledger.flush()

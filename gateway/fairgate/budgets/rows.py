@@ -1,5 +1,6 @@
 """Budgets in the store."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -17,8 +18,10 @@ _COLUMNS = "kind, name, model, unit, period, max_cost, soft_limit, increase, inc
 _OF_SCOPE = "kind = $1 AND name = $2 AND model = $3"
 
 
-async def load_budgets(db: Database) -> list[Budget]:
-    return [_budget(row) for row in await db.fetch(f"SELECT {_COLUMNS} FROM budgets")]
+async def load_budgets(db: Database, known: Mapping[Row, Budget]) -> dict[Row, Budget]:
+    """Decoding is slow, so a row that is `known` keeps the budget that it had."""
+    rows = await db.fetch(f"SELECT {_COLUMNS} FROM budgets")
+    return {row: known.get(row) or _budget(row) for row in rows}
 
 
 async def put_budget(db: Database, actor: str, new: NewBudget) -> Budget:

@@ -38,6 +38,13 @@ if TYPE_CHECKING:
     type=click.Path(file_okay=False, path_type=Path),
     help="Where the database, the journal and made secrets are kept.  [default: .fairgate]",
 )
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 64),
+    default=1,
+    show_default=True,
+    help="Processes that share the port. More than one need a valkey block.",
+)
 def serve(
     path: Path | None,
     urls: "tuple[BaseUrl, ...]",
@@ -45,6 +52,7 @@ def serve(
     capacity: int | None,
     listen: "Address | None",
     state_dir: Path | None,
+    workers: int,
 ) -> None:
     """Run the gateway.
 
@@ -54,7 +62,7 @@ def serve(
     from msgspec.structs import replace
 
     from fairgate.cli import quickstart
-    from fairgate.cli.running import announce, explain_failures, load_again, run
+    from fairgate.cli.running import announce, explain_failures, load_again, run, run_workers
 
     if path is None and not urls and DEFAULT_CONFIG.exists():
         path = DEFAULT_CONFIG
@@ -71,8 +79,15 @@ def serve(
         return with_flags(quickstart.configure(urls, key, capacity, folder))
 
     with explain_failures():
-        if path is None:
+        config = with_flags(load_or_exit(path)) if path else None
+        if workers > 1 and not (config and config.valkey):
+            raise click.ClickException(
+                "--workers needs a valkey block in the configuration. Without shared state, each "
+                "process would grant every reservation, rate limit and budget in full."
+            )
+        if path is None or config is None:
             run(discovered(), discovered, quickstart.welcome)
+        elif workers > 1:
+            run_workers(config, workers, lambda: with_flags(load_again(path)), path)
         else:
-            config = with_flags(load_or_exit(path))
             run(config, lambda: with_flags(load_again(path)), announce, path)

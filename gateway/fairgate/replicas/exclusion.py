@@ -87,7 +87,7 @@ class _DatabaseLock:
                     self._connection = await asyncpg.connect(dsn)
                     await self._connection.execute(_KEEP_ALIVE)
                 sql = "SELECT true" if self._held else self._sql
-                self._held = await self._connection.fetchval(sql)
+                self._held = bool(await self._connection.fetchval(sql))
         except Exception as error:  # its text may quote the DSN
             self.release()
             raise StoreError(f"cannot lock the database ({type(error).__name__})") from None

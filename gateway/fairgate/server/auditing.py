@@ -28,7 +28,7 @@ log = logging.getLogger("fairgate.audit")
 
 
 async def add_audit(core: Core) -> None:
-    live, db, tasks = core.live, core.backend.db, Tasks()
+    live, db, tasks = core.live, core.backend.db, Tasks(core.peers.leads)
     keeper = Keeper(db, Exports(core.sidecars["exporter"]), partial(_alarm, core))
     secrets, reported = live.secrets, 0
 
@@ -82,7 +82,7 @@ async def add_audit(core: Core) -> None:
     _sample(core, keeper)
     start_signing()
     tasks.run("anchoring the audit log", keeper.run_anchor())
-    tasks.repeat("pruning the audit log", prune_interval, keeper.prune)
+    tasks.repeat_on_one("pruning the audit log", prune_interval, keeper.prune)
     tasks.repeat("reporting lost audit entries", lambda: LOSS_SECONDS, report_losses)
 
 

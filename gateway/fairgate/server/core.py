@@ -8,6 +8,7 @@ from fairgate.admin.desk import Desk
 from fairgate.alerts.courier import Courier
 from fairgate.audit.log import AuditLog
 from fairgate.inference.pipeline import Pipeline
+from fairgate.replicas.peers import Peers
 from fairgate.server.live import Live
 from fairgate.server.tasks import Tasks
 from fairgate.sidecars.fleet import Sidecars
@@ -31,4 +32,5 @@ class Core:
     metrics: Metrics
     tasks: Tasks
     audit: AuditLog
+    peers: Peers
     stack: AsyncExitStack

@@ -1,6 +1,6 @@
 """`/healthz` and `/metrics`, and the metrics that are read from live state at each scrape."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from math import inf
 
 from sanic import HTTPResponse, Request
@@ -16,26 +16,32 @@ from fairgate.wire.errors import ApiError
 
 
 def add_monitoring_routes(
-    app: App, metrics: Metrics, trouble: Callable[[], ApiError | None]
+    app: App,
+    render: Callable[[], Awaitable[bytes]],
+    trouble: Callable[[], ApiError | None],
+    sharing: Callable[[], dict[str, object]],
 ) -> None:
     @app.route("/healthz", methods=["GET", "HEAD"], ignore_body=True)
     async def healthz(request: Request) -> HTTPResponse:
         if error := trouble():
-            return json_response({"status": error.code}, 503)
-        return json_response({"status": "ok"})
+            return json_response(sharing() | {"status": error.code}, 503)
+        return json_response({"status": "ok"} | sharing())
 
     @app.get("/metrics")
     async def scrape(request: Request) -> HTTPResponse:
-        return document(metrics.render(), CONTENT_TYPE)
+        return document(await render(), CONTENT_TYPE)
 
 
-def sample_pools(metrics: Metrics, admission: Admission) -> None:
-    def gauge(name: str, text: str, read: Callable[[OrgState], float]) -> None:
+def sample_pools(metrics: Metrics, admission: Admission, alone: Callable[[], bool]) -> None:
+    """A replica shows the whole pool. While it is `alone` it shows its part, and parts add up."""
+
+    def gauge(name: str, text: str, read: Callable[[OrgState], float], adds: bool = True) -> None:
         metrics.sampled(
             name,
             text,
             "pool org",
             lambda: (((p.pool, org.org), read(org)) for p in admission.pools() for org in p.orgs),
+            alone if adds else None,
         )
 
     gauge("reserved", "Slots guaranteed.", lambda org: org.reserved)
@@ -45,40 +51,50 @@ def sample_pools(metrics: Metrics, admission: Admission) -> None:
         "borrowed_fraction",
         "The part of the slots held that is borrowed.",
         lambda org: org.borrowing / (org.inflight or 1),
+        adds=False,
     )
     gauge("queue_length", "Requests waiting in the gateway.", lambda org: org.queued)
-    gauge("fairshare_usage", "Decayed usage.", lambda org: org.usage)
+    gauge("fairshare_usage", "Decayed usage.", lambda org: org.usage, adds=False)
     gauge(
         "fairshare_level",
         "Share over usage; above 1 is under-served.",
         lambda org: inf if org.level_fairshare is None else org.level_fairshare,
+        adds=False,
     )
     metrics.sampled(
         "capacity",
         "Slots on healthy upstreams.",
         "pool",
         lambda: (((pool.pool,), pool.capacity) for pool in admission.pools()),
+        alone,
     )
     metrics.sampled(
         "queue_bytes",
         "Size of the waiting requests.",
         "pool",
         lambda: (((pool.pool,), pool.queued_bytes) for pool in admission.pools()),
+        alone,
     )
 
 
 def sample_upstreams(metrics: Metrics, states: Callable[[], list[UpstreamState]]) -> None:
-    def gauge(name: str, text: str, read: Callable[[UpstreamState], float]) -> None:
+    def gauge(name: str, text: str, read: Callable[[UpstreamState], float], adds: bool) -> None:
         metrics.sampled(
             name,
             text,
             "model upstream",
             # By label, as an upstream that has left may share its name with its successor.
             lambda: {(each.model, each.name): read(each) for each in reversed(states())}.items(),
+            always if adds else None,
         )
 
-    gauge("upstream_healthy", "1 while it passes its health check.", lambda each: each.healthy)
-    gauge("upstream_inflight", "Sequences sent to it.", lambda each: each.inflight)
+    gauge(
+        "upstream_healthy",
+        "1 while it passes its health check.",
+        lambda each: each.healthy,
+        adds=False,
+    )
+    gauge("upstream_inflight", "Sequences sent to it.", lambda each: each.inflight, adds=True)
 
 
 def sample_ledger(metrics: Metrics, ledger: Ledger) -> None:

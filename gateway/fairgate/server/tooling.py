@@ -12,7 +12,8 @@ from fairgate.tools.trail import Instruments
 
 async def add_tools(core: Core) -> None:
     backend, live, sidecar = core.backend, core.live, core.sidecars["mcp"]
-    allowlists = ToolAllowlists(backend.db)
+    allowlists = ToolAllowlists(backend.db, lambda: core.peers.announce("tools"))
+    core.peers.on_change("tools", allowlists.forget)
     add_tool_routes(core.desk, backend, allowlists)
 
     catalog = Catalog(sidecar, ChangeWatch(backend.db, core.audit))

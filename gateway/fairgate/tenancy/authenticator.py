@@ -32,6 +32,7 @@ class Authenticator:
     def __init__(
         self, keys: Keys, *, master_key: str, cache_ttl: float, failures_per_minute: int
     ) -> None:
+        self.on_change: Callable[[], None] = lambda: None  # tells the other replicas
         self._cache = KeyCache(keys, cache_ttl)
         self._failures = FailureLimit(failures_per_minute)
         self._master = digest_of(master_key)
@@ -81,6 +82,15 @@ class Authenticator:
             yield
         finally:
             self._cache.outdate(affected)
+            self.on_change()
+
+    def outdate_all(self) -> None:
+        """After a change that another replica has made."""
+        self._cache.outdate(lambda _: True)
+
+    def doubt_all(self) -> None:
+        """Each key is looked up again, but is still served if the store fails."""
+        self._cache.doubt()
 
     async def close(self) -> None:
         """Ends the look-ups still in flight."""

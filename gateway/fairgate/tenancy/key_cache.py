@@ -70,6 +70,10 @@ class KeyCache:
             if affected(entry.credential.caller):
                 entry.fresh_until = entry.usable_until = 0.0
 
+    def doubt(self) -> None:
+        for entry in self.valid.values():
+            entry.fresh_until = 0.0
+
     def set_ttl(self, ttl: float) -> None:
         if ttl < self._ttl:
             latest = monotonic() + ttl

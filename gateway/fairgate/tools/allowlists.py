@@ -1,6 +1,6 @@
 """Which tools a team may call: `*`, `server.*` or `server.tool`. Without a list, none."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 
 from fairgate.audit.changes import change
@@ -27,8 +27,10 @@ class Allowed:
 
 
 class ToolAllowlists:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, announce: Callable[[], None]) -> None:
+        """`announce` tells the other replicas of a change."""
         self._db = db
+        self._announce = announce
         self._cache: dict[str, tuple[float, Allowed]] = {}
 
     async def of(self, team: str) -> Allowed:
@@ -51,8 +53,12 @@ class ToolAllowlists:
                     pack(chosen),
                 )
         finally:
-            self._cache = {}  # even after a failure, since it may have committed
+            self.forget()  # even after a failure, since it may have committed
+            self._announce()
         return chosen
+
+    def forget(self) -> None:
+        self._cache = {}
 
 
 async def patterns_of(source: Source, team: str) -> tuple[str, ...]:
