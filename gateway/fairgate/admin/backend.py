@@ -7,6 +7,7 @@ from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission
 from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.config.schema import Config
+from fairgate.identity.sessions import Sessions
 from fairgate.store import Database
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.keys import Keys
@@ -23,3 +24,4 @@ class Backend:
     keys: Keys
     budgets: BudgetKeeper
     upstreams: UpstreamControl
+    sessions: Sessions

@@ -23,6 +23,7 @@ class AdminCall:
     needs: Permission
     # The first that has an organisation decides whose admins see the request's audit entry.
     scopes: list[Scope] = field(default_factory=list)
+    bearer: str = field(default="", repr=False)  # empty for a session
 
     @property
     def actor(self) -> str:

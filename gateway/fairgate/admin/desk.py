@@ -15,6 +15,7 @@ from fairgate.admin.declarations import Document, Handler, NoQuery, Route, decla
 from fairgate.admin.inputs import body_of, from_texts, query_of
 from fairgate.admin.recording import CLIENT_LEFT, Recorder, Visit
 from fairgate.audit.changes import cause
+from fairgate.identity.sessions import Sessions
 from fairgate.store import Database, StoreError
 from fairgate.tenancy.access import EVERYWHERE, Permission, Principal
 from fairgate.tenancy.authenticator import Authenticator
@@ -39,12 +40,18 @@ log = logging.getLogger("fairgate")
 
 class Desk:
     def __init__(
-        self, app: App, db: Database, authenticator: Authenticator, recorder: Recorder
+        self,
+        app: App,
+        db: Database,
+        authenticator: Authenticator,
+        recorder: Recorder,
+        sessions: Sessions,
     ) -> None:
         self.routes: list[Route] = []
         self._app = app
         self._db = db
         self._recorder = recorder
+        self._sessions = sessions
         self._find_principal = partial(find_principal, db)
         self._authenticator = authenticator
 
@@ -172,15 +179,20 @@ class Desk:
         return await asyncio.wait_for(visit.route.handler(call, **visit.inputs), MAX_SECONDS)
 
     async def _admit(self, visit: Visit, request: Request) -> AdminCall:
+        bearer = credential(request)
+        if not bearer and (session := await self._sessions.find(request)):
+            if visit.route.method != "GET":
+                session.check(request)
+            return _permit(visit, session.principal)
         principal = await self._authenticator.authenticate_admin(
-            credential(request), visit.address, self._find_principal
+            bearer, visit.address, self._find_principal
         )
-        return _permit(visit, principal)
+        return _permit(visit, principal, bearer)
 
 
-def _permit(visit: Visit, principal: Principal) -> AdminCall:
+def _permit(visit: Visit, principal: Principal, bearer: str = "") -> AdminCall:
     route = visit.route
-    call = visit.call = AdminCall(principal, route.needs)
+    call = visit.call = AdminCall(principal, route.needs, bearer=bearer)
     if not route.scoped:
         call.require(EVERYWHERE)
     elif route.method != "GET" and not principal.may_somewhere(route.needs):

@@ -7,6 +7,7 @@ from fairgate.admin.desk import Desk
 from fairgate.admin.keys import add_key_routes, add_rotation_routes
 from fairgate.admin.openapi import add_openapi_route
 from fairgate.admin.orgs import add_org_routes
+from fairgate.admin.people import add_people_routes
 from fairgate.admin.reports import add_report_routes
 from fairgate.admin.roles import add_role_routes
 from fairgate.admin.teams import add_project_routes, add_team_routes
@@ -17,6 +18,7 @@ from fairgate.admin.users import add_token_routes, add_user_routes
 def add_admin_routes(desk: Desk, backend: Backend) -> None:
     add_user_routes(desk, backend)
     add_token_routes(desk, backend.db)
+    add_people_routes(desk, backend)
     add_role_routes(desk, backend)
     add_org_routes(desk, backend)
     add_team_routes(desk, backend)

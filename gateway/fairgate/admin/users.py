@@ -8,6 +8,7 @@ from fairgate.admin.backend import Backend
 from fairgate.admin.calls import AdminCall
 from fairgate.admin.desk import Desk
 from fairgate.admin.paging import Page
+from fairgate.identity.scim.entitlements import reconcile
 from fairgate.store import Database
 from fairgate.tenancy import tokens, users
 from fairgate.tenancy.access import EVERYWHERE, Permission, Principal, Scope
@@ -64,7 +65,10 @@ def add_user_routes(desk: Desk, backend: Backend) -> None:
         """Creates a user. For a proxy admin, this also enables a disabled one."""
         known = await users.find_user(db, body.name)
         if known and known.disabled_at and call.may(EVERYWHERE, Permission.DISABLE_USERS):
-            return await users.enable_user(db, call.actor, known)
+            enabled = await users.enable_user(db, call.actor, known)
+            if scim := backend.config().scim:
+                await reconcile(db, scim, [known.id])
+            return enabled
         return await users.create_user(db, call.actor, body.name)
 
     @desk.route("DELETE /admin/users/{user}", Permission.DISABLE_USERS)

@@ -83,19 +83,22 @@ class SignOn(Protocol):
     @property
     def origin(self) -> str: ...
 
+    async def end_session_url(self) -> str | None:
+        """Where a browser signs out of the provider."""
+
     async def claimed_roles(self, secret: str, grounds: Grounds) -> list[Role] | None:
         """None when the provider no longer stands for this session."""
 
 
 class Sessions:
-    def __init__(self, db: Database, master_digest: Callable[[], bytes]) -> None:
+    def __init__(self, db: Database, master_key: Callable[[], str]) -> None:
         self.sign_on: SignOn | None = None
         self._db = db
-        self._master_digest = master_digest
+        self._master_key = master_key
 
     async def find(self, request: Request) -> BrowserSession | None:
         secret = read_cookie(request, _COOKIE)
-        grounds = await _grounds(self._db, secret, is_ticket=False) if secret else None
+        grounds = await find_grounds(self._db, secret, is_ticket=False) if secret else None
         if grounds is None:
             return None
         claimed, origin = list[Role](), own_origin(request)
@@ -104,7 +107,7 @@ class Sessions:
             if not sign_on or (roles := await sign_on.claimed_roles(secret, grounds)) is None:
                 return None
             claimed, origin = roles, sign_on.origin
-        if (principal := await self._principal(self._db, secret, grounds, claimed)) is None:
+        if (principal := await self._principal(secret, grounds, claimed)) is None:
             return None
         csrf_token = hmac.digest(secret.encode(), b"csrf", "sha256").hex()
         ends, by_sso = moment(grounds.expires_ms), bool(grounds.issuer)
@@ -117,7 +120,7 @@ class Sessions:
             query = "SELECT id FROM admin_tokens WHERE secret_sha256 = $1 AND user_id = $2"
             if token := await find_row(store, query, digest_of(bearer).hex(), principal.id):
                 grounds = Grounds(principal.id, ends, token_id=token[0])
-            elif hmac.compare_digest(digest_of(bearer), self._master_digest()):
+            elif hmac.compare_digest(digest_of(bearer), digest_of(self._master_key())):
                 grounds = Grounds(MASTER.id, ends, master_proof=self._proof(ticket))
             else:
                 message = "A sign-in ticket takes the master key or an admin token, not a session."
@@ -128,8 +131,8 @@ class Sessions:
     async def redeem(self, request: Request, ticket: str) -> str | None:
         """Returns a `Set-Cookie` value."""
         # Read first, so that wrong tickets never take the store's write lock.
-        grounds = await _grounds(self._db, ticket, is_ticket=True)
-        if grounds is None or await self._principal(self._db, ticket, grounds, []) is None:
+        grounds = await find_grounds(self._db, ticket, is_ticket=True)
+        if grounds is None or await self._principal(ticket, grounds, []) is None:
             return None
         secret, ends = new_secret(""), now_ms() + TICKET_SESSION_SECONDS * 1000
         proof = grounds.master_proof and self._proof(secret)
@@ -148,13 +151,13 @@ class Sessions:
         return cookie_header(request, _COOKIE, "", 0, session.origin)
 
     async def _principal(
-        self, db: Database, secret: str, grounds: Grounds, claimed: list[Role]
+        self, secret: str, grounds: Grounds, claimed: list[Role]
     ) -> Principal | None:
         if grounds.master_proof:
             current = hmac.compare_digest(grounds.master_proof, self._proof(secret))
             return MASTER if current else None
         user = await find_row(
-            db,
+            self._db,
             "SELECT name FROM users WHERE id = $1 AND disabled_ms IS NULL AND ($2 = ''"
             " OR EXISTS (SELECT 1 FROM admin_tokens WHERE id = $2 AND revoked_ms IS NULL))",
             grounds.actor,
@@ -162,12 +165,12 @@ class Sessions:
         )
         if user is None:
             return None
-        roles = {*await roles_of(db, grounds.actor, in_force=True), *claimed}
+        roles = {*await roles_of(self._db, grounds.actor, in_force=True), *claimed}
         return Principal(grounds.actor, user[0], tuple(sorted(roles, key=role_order)))
 
     def _proof(self, secret: str) -> str:
         # Keyed with the cookie, so that the store holds nothing to guess the master key against.
-        return hmac.digest(secret.encode(), self._master_digest(), "sha256").hex()
+        return hmac.digest(secret.encode(), digest_of(self._master_key()), "sha256").hex()
 
 
 async def start_session(
@@ -197,7 +200,7 @@ def auth_event(
     )
 
 
-async def _grounds(db: Database, secret: str, *, is_ticket: bool) -> Grounds | None:
+async def find_grounds(db: Database, secret: str, *, is_ticket: bool) -> Grounds | None:
     rows = await db.fetch(
         f"SELECT {_COLUMNS} FROM sessions WHERE sha256 = $1 AND is_ticket = $2 AND expires_ms > $3",
         digest_of(secret).hex(),

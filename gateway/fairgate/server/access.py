@@ -35,6 +35,7 @@ class Access:
         if door and request.conn_info and request.conn_info.sockname == door:
             return self._refuse_unless_ticket(request)
         first = request.route.parts[0]
+        first = "admin" if first == "scim" else first
         kind = first if first == "admin" or first in _MONITORING else "inference"
         if networks := self._allowed.get(kind):
             allowed = client_address(request) in networks

@@ -18,6 +18,7 @@ from fairgate.alerts.courier import Courier
 from fairgate.audit.log import AuditLog
 from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.config.schema import Config
+from fairgate.identity.sessions import Sessions
 from fairgate.inference.pipeline import Pipeline
 from fairgate.inference.routes import add_inference_routes
 from fairgate.inference.usage import OwnUsage
@@ -28,6 +29,7 @@ from fairgate.server.auditing import add_audit
 from fairgate.server.core import Core
 from fairgate.server.exporting import add_exports
 from fairgate.server.guarding import add_guardrails
+from fairgate.server.identifying import add_identity
 from fairgate.server.listeners import Listeners
 from fairgate.server.live import Live
 from fairgate.server.reloading import Reloader
@@ -108,7 +110,7 @@ class Gateway:
         core = self._assemble(stack)
         self._reloader = Reloader(core)
         await self._live.start()
-        for add in (add_exports, add_audit, add_guardrails, add_tools):
+        for add in (add_exports, add_audit, add_guardrails, add_tools, add_identity):
             await add(core)
         if worker is not None:
             self._workers = WorkerMetrics(self._metrics, worker)
@@ -127,10 +129,11 @@ class Gateway:
         usage = OwnUsage(self._db, self._ledger, self._budgets.book)
         add_inference_routes(app, self._pipeline, lambda: live.site.catalog, usage, authenticator)
         parts = (self._db, self._ledger, self._admission, authenticator, self.keys)
-        backend = Backend(lambda: self.config, *parts, self._budgets, live)
+        sessions = Sessions(self._db, lambda: live.secrets.master_key)
+        backend = Backend(lambda: self.config, *parts, self._budgets, live, sessions)
         recorder = Recorder(self._db, self._audit)
         stack.callback(recorder.end_window)
-        desk = Desk(app, self._db, authenticator, recorder)
+        desk = Desk(app, self._db, authenticator, recorder, sessions)
         add_admin_routes(desk, backend)
         monitoring.add_monitoring_routes(app, self._scrape, self._trouble, self._replication.health)
         monitoring.sample_pools(self._metrics, self._admission, self._replication.alone)

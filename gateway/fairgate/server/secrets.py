@@ -16,6 +16,8 @@ class Secrets:
     sidecar_tokens: dict[SecretRef, str]
     signing_key: SigningKey | None
     previous_signing_key: SigningKey | None
+    client_secret: str | None
+    scim_token: str | None
 
 
 def read_secrets(config: Config) -> Secrets:
@@ -25,6 +27,7 @@ def read_secrets(config: Config) -> Secrets:
     keys |= {upstream.key_file for model in config.model for upstream in model.upstream}
     tokens = {sidecar.token_file for sidecar in config.sidecars_needed().values()}
     signing, previous = config.audit.signing_key_file, config.audit.previous_signing_key_file
+    client = config.sso.client_secret_file if config.sso else None
     return Secrets(
         master_key=read_secret(config.master_key_file),
         metrics_token=read_secret(token) if token else None,
@@ -33,4 +36,6 @@ def read_secrets(config: Config) -> Secrets:
         sidecar_tokens={ref: read_secret(ref) for ref in tokens if ref is not None},
         signing_key=read_signing_key(signing) if signing else None,
         previous_signing_key=read_signing_key(previous) if previous else None,
+        client_secret=read_secret(client) if client else None,
+        scim_token=read_secret(config.scim.token_file) if config.scim else None,
     )

@@ -25,6 +25,7 @@ class Permission(Enum):
     READ_USERS = "read users or their roles"
     CREATE_USERS = "create users"
     DISABLE_USERS = "disable or enable users"
+    PERSONAL_DATA = "export or erase a person's data"
     MANAGE_TOKENS = "manage admin tokens"
     GRANT_ROLES = "grant or remove members and viewers"
     GRANT_ADMINS = "grant or remove administrators"

@@ -11,7 +11,7 @@ from fairgate.tenancy.access import MASTER, Principal
 from fairgate.tenancy.callers import Caller, Credential
 from fairgate.tenancy.credentials import TOKEN_PREFIX, digest_of
 from fairgate.tenancy.failures import FailureLimit
-from fairgate.tenancy.key_cache import KeyCache
+from fairgate.tenancy.key_cache import Finder, KeyCache
 from fairgate.tenancy.keys import Keys
 from fairgate.wire.errors import ApiError
 
@@ -36,6 +36,8 @@ class Authenticator:
         self._cache = KeyCache(keys, cache_ttl)
         self._failures = FailureLimit(failures_per_minute)
         self._master = digest_of(master_key)
+        # With a jwt block: checks a token's signature and claims, and says how to look it up.
+        self.verify_token: Callable[[str], Awaitable[Finder | None]] | None = None
 
     def reconfigure(self, *, master_key: str, cache_ttl: float, failures_per_minute: int) -> None:
         """Cached keys and counted failures are kept."""
@@ -52,7 +54,7 @@ class Authenticator:
         else:
             if entry is None:
                 self._screen(secret, digest, address)
-            credential = await self._resolve(digest, address)
+            credential = await self._resolve(secret, digest, address)
         if credential.allowlists and not credential.allows(address):
             raise ApiError(403, "address_not_allowed", _WRONG_NETWORK)
         return credential.caller
@@ -96,9 +98,13 @@ class Authenticator:
         """Ends the look-ups still in flight."""
         await self._cache.close()
 
-    async def _resolve(self, digest: bytes, address: str) -> Credential:
+    async def _resolve(self, secret: str, digest: bytes, address: str) -> Credential:
+        find = None
+        if self.verify_token and secret.count(".") == 2:
+            if (find := await self.verify_token(secret)) is None:
+                raise self._failure(digest, address, _WRONG_KEY)
         try:
-            credential = await self._cache.resolve(digest)
+            credential = await self._cache.resolve(digest, find)
         except StoreError:
             message = "The key cannot be checked at the moment. Try again shortly."
             raise ApiError(

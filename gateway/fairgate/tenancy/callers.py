@@ -1,31 +1,40 @@
 """The one query behind a key's requests."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 from msgspec import Struct
 
 from fairgate.store import Database
+from fairgate.store.database import Row
 from fairgate.tenancy.rows import now_ms, unpack
 from fairgate.web.networks import Networks
 
 # Disabling something revokes its keys. Its flag is read all the same: no key may outlive it.
 _FIND = """
-SELECT k.id, t.org, k.team, k.class, k.project, k.owner_id, k.tags, k.policy, t.models,
-       k.guardrails, k.rpm, k.tpm, k.max_inflight, k.expires_ms, s.expires_ms,
+SELECT k.id, t.org, t.name, k.class, p.name, k.owner_id, k.tags, k.policy, t.models,
+       k.guardrails, k.rpm, k.tpm, k.max_inflight, k.expires_ms, {secret_ends},
        lo.cidrs, lt.cidrs, lk.cidrs
-FROM key_secrets s
-JOIN api_keys k ON k.id = s.key_id
-JOIN teams t ON t.name = k.team
+FROM {keys}
+JOIN teams t ON t.name = {team}
 JOIN orgs o ON o.name = t.org
-LEFT JOIN projects p ON p.team = k.team AND p.name = k.project
+LEFT JOIN projects p ON p.team = t.name AND p.name = {project}
 LEFT JOIN users u ON u.id = k.owner_id
 LEFT JOIN allowlists lo ON lo.kind = 'org' AND lo.name = t.org
-LEFT JOIN allowlists lt ON lt.kind = 'team' AND lt.name = k.team
+LEFT JOIN allowlists lt ON lt.kind = 'team' AND lt.name = t.name
 LEFT JOIN allowlists lk ON lk.kind = 'key' AND lk.name = k.id
-WHERE s.sha256 = $1
+WHERE {chosen} = $1
 AND COALESCE(k.revoked_ms, t.disabled_ms, o.disabled_ms, p.disabled_ms, u.disabled_ms) IS NULL
 """
+_BY_SECRET = _FIND.format(
+    keys="key_secrets s JOIN api_keys k ON k.id = s.key_id",
+    chosen="s.sha256",
+    secret_ends="s.expires_ms",
+    team="k.team",
+    project="k.project",
+)
+_BY_ID = _FIND.format(keys="api_keys k", chosen="k.id", secret_ends="NULL", team="$2", project="$3")
 
 
 class Caller(Struct, frozen=True, gc=False):
@@ -56,7 +65,17 @@ class Credential(Struct, frozen=True, gc=False):
 
 
 async def find_credential(db: Database, digest: bytes) -> Credential | None:
-    rows = await db.fetch(_FIND, digest.hex())
+    return _credential(await db.fetch(_BY_SECRET, digest.hex()))
+
+
+async def find_key_credential(
+    db: Database, key_id: str, team: str, project: str | None
+) -> Credential | None:
+    """For an access token, which says itself where it belongs."""
+    return _credential(await db.fetch(_BY_ID, key_id, team, project))
+
+
+def _credential(rows: Sequence[Row]) -> Credential | None:
     if not rows:
         return None
     key_id, org, team, class_, project, owner_id, tags, policy, models, *rest = rows[0]

@@ -5,6 +5,8 @@ import secrets
 
 KEY_PREFIX = "fg-"
 TOKEN_PREFIX = "fga-"
+# Of the id of a key that has no secret, and stands for a person's access tokens.
+JWT_KEY_PREFIX = "jwt-"
 
 
 def new_secret(prefix: str = KEY_PREFIX) -> str:

@@ -6,7 +6,8 @@ Valid keys and misses are in separate maps, so no number of wrong keys can push 
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic, time
 
 from msgspec import Struct
@@ -25,6 +26,8 @@ STALE_SECONDS = 900.0
 STALE_PATIENCE = 1.0
 # After a failure those requests do not wait at all, for this long or until a look-up succeeds.
 SUSPICION_SECONDS = 10.0
+
+Finder = Callable[[], Awaitable[Credential | None]]
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +51,16 @@ class KeyCache:
         self._changes = 0
         self._suspect_until = 0.0
 
-    async def resolve(self, digest: bytes) -> Credential | None:
-        """None for a wrong key. Raises `StoreError` when there is no telling."""
-        if self.misses.get(digest, 0.0) > monotonic():
+    async def resolve(self, digest: bytes, find: Finder | None = None) -> Credential | None:
+        """None for a wrong key. Raises `StoreError` when there is no telling.
+
+        `find` stands in for the look-up by digest. Its misses are not believed: they can end.
+        """
+        if find is None and self.misses.get(digest, 0.0) > monotonic():
             return None
+        find = find or partial(self._keys.find, digest)
         while True:
-            answered = await self._store_answers(digest)
+            answered = await self._store_answers(digest, find)
             entry = self.valid.get(digest)
             if (entry is None and answered) or (entry and entry.credential.deadline <= time()):
                 return None
@@ -91,13 +98,13 @@ class KeyCache:
         entry = self.valid.get(digest)
         return entry if entry and monotonic() < entry.usable_until else None
 
-    async def _store_answers(self, digest: bytes) -> bool:
+    async def _store_answers(self, digest: bytes, find: Finder) -> bool:
         lookup = self._lookups.get(digest)
         if lookup is None:
             if len(self._lookups) >= MAX_LOOKUPS:
                 return False
             # A task of its own, so that one client leaving does not fail the others who wait.
-            lookup = self._lookups[digest] = asyncio.create_task(self._look_up(digest))
+            lookup = self._lookups[digest] = asyncio.create_task(self._look_up(digest, find))
         has_fallback = self._usable(digest) is not None
         if has_fallback and monotonic() < self._suspect_until:
             return False
@@ -107,10 +114,10 @@ class KeyCache:
             return False
         return not lookup.cancelled() and lookup.result()
 
-    async def _look_up(self, digest: bytes) -> bool:
+    async def _look_up(self, digest: bytes, find: Finder) -> bool:
         try:
             async with asyncio.timeout(LOOKUP_TIMEOUT):
-                found = await self._find(digest)
+                found = await self._find(find)
         except (StoreError, TimeoutError) as error:
             self._suspect_store(str(error) or "it did not answer")
             if entry := self.valid.get(digest):
@@ -123,10 +130,10 @@ class KeyCache:
         self._remember(digest, found)
         return True
 
-    async def _find(self, digest: bytes) -> Credential | None:
+    async def _find(self, find: Finder) -> Credential | None:
         while True:
             changes = self._changes
-            found = await self._keys.find(digest)
+            found = await find()
             # An answer that was on its way during a change may be from before it.
             if found is None or changes == self._changes:
                 return found

@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from fairgate.audit.events import WITHHELD
 from fairgate.store.database import Row
 from fairgate.tenancy.access import Scope
+from fairgate.tenancy.credentials import JWT_KEY_PREFIX
 from fairgate.tenancy.fields import duration_text, missing
 from fairgate.tenancy.rows import Source, find_row, moment, moment_or_none, now_ms, to_ms, unpack
 from fairgate.wire.errors import ApiError
@@ -74,7 +75,10 @@ async def get_key(source: Source, key_id: str) -> Key:
 
 
 async def active_key(source: Source, key_id: str) -> Key:
+    """One whose secret can be replaced."""
     key = await get_key(source, key_id)
+    if key.id.startswith(JWT_KEY_PREFIX):
+        raise ApiError(409, "key_has_no_secret", "This key stands for a person's access tokens.")
     if key.revoked_at:
         raise ApiError(409, "key_revoked", "This key has been revoked.")
     if key.expires_at and to_ms(key.expires_at) <= now_ms():

@@ -87,6 +87,9 @@ class Keys:
         async with change(self._db, actor=actor, action="key.revoked", target=key_id) as made:
             made.before = (await get_key(made.session, key_id)).for_the_log()
             await revoke_keys(made.session, "id = $1", key_id)
+            # By its own id, the key of a person's access tokens is revoked as well.
+            query = "UPDATE api_keys SET revoked_ms = $2 WHERE id = $1 AND revoked_ms IS NULL"
+            await made.session.execute(query, key_id, now_ms())
             key = await get_key(made.session, key_id)
             made.after = key.for_the_log()
         return key

@@ -4,7 +4,12 @@ from typing import Literal
 
 from fairgate.store import Session
 from fairgate.tenancy.access import PERMISSIONS, Permission
+from fairgate.tenancy.credentials import JWT_KEY_PREFIX
 from fairgate.tenancy.rows import now_ms
+
+# A role is held by grant or provisioning, or by a claim at the last sign-in.
+ROLE_TABLES = ("roles", "claimed_roles")
+STANDS_FOR_TOKENS = f"id LIKE '{JWT_KEY_PREFIX}%'"
 
 _KEY_HOLDERS = ", ".join(
     f"'{role}'" for role, granted in PERMISSIONS.items() if Permission.CREATE_KEYS in granted
@@ -13,22 +18,28 @@ _KEY_HOLDERS = ", ".join(
 
 def may_own_keys(user_id: str, team: str) -> str:
     """An SQL condition. The arguments are expressions."""
-    return (
-        f"EXISTS (SELECT 1 FROM roles r JOIN teams t ON t.name = {team}"
+    holds = (
+        f"EXISTS (SELECT 1 FROM {table} r JOIN teams t ON t.name = {team}"
         f" WHERE r.user_id = {user_id} AND r.role IN ({_KEY_HOLDERS})"
         " AND r.org IN ('', t.org) AND r.team IN ('', t.name))"
+        for table in ROLE_TABLES
     )
+    return f"({' OR '.join(holds)})"
 
 
 async def revoke_keys(session: Session, condition: str, *args: object) -> None:
-    """`condition` selects from `api_keys`. Their targets in Vault become free."""
+    """`condition` selects from `api_keys`. Their targets in Vault become free.
+
+    The key of a person's access tokens is spared: it follows them from team to team, and is of no
+    use while its team or its owner is disabled.
+    """
     await session.execute(
         f"DELETE FROM key_schedules WHERE key_id IN (SELECT id FROM api_keys WHERE {condition})",
         *args,
     )
     await session.execute(
         f"UPDATE api_keys SET revoked_ms = ${len(args) + 1}"
-        f" WHERE revoked_ms IS NULL AND ({condition})",
+        f" WHERE revoked_ms IS NULL AND NOT {STANDS_FOR_TOKENS} AND ({condition})",
         *args,
         now_ms(),
     )

@@ -55,15 +55,17 @@ async def grant_role(db: Database, actor: str, user: User, role: Role) -> None:
         elif role.org:
             await active_org(made.session, role.org)
         held = await roles_of(made.session, user.id)
-        if role in held:
-            return
-        if len(held) >= MAX_ROLES:
+        if role not in held and len(held) >= MAX_ROLES:
             raise too_many(f"A user can hold at most {MAX_ROLES} roles.")
-        await made.session.execute(
-            "INSERT INTO roles (user_id, role, org, team) VALUES ($1, $2, $3, $4)",
+        # Granting a provisioned role by hand makes it outlast the group.
+        if not await made.session.fetch(
+            "INSERT INTO roles (user_id, role, org, team) VALUES ($1, $2, $3, $4)"
+            " ON CONFLICT (user_id, role, org, team) DO UPDATE SET by_hand = TRUE"
+            " WHERE NOT roles.by_hand RETURNING 1",
             user.id,
             *_columns(role),
-        )
+        ):
+            return
         made.after = role
 
 
@@ -72,11 +74,14 @@ async def remove_role(db: Database, actor: str, user: User, role: Role) -> None:
     async with change(db, actor=actor, action="role.removed", target=user.id) as made:
         if role not in await roles_of(made.session, user.id):
             raise ApiError(404, "role_not_found", "The user does not hold this role.")
-        await made.session.execute(
-            "DELETE FROM roles WHERE user_id = $1 AND role = $2 AND org = $3 AND team = $4",
+        if not await made.session.fetch(
+            "DELETE FROM roles WHERE user_id = $1 AND role = $2 AND org = $3 AND team = $4"
+            " AND NOT provisioned RETURNING 1",
             user.id,
             *_columns(role),
-        )
+        ):
+            message = "This role comes from a group at the identity provider. Remove it there."
+            raise ApiError(409, "role_provisioned", message)
         await revoke_stranded_keys(made.session, "owner_id = $1", user.id)
         made.before = role
 

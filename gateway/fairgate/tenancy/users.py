@@ -7,11 +7,11 @@ from datetime import datetime
 from msgspec import Struct, structs
 
 from fairgate.audit.changes import change
-from fairgate.store import Database
+from fairgate.store import Database, Session
 from fairgate.store.database import Row
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.fields import check_name, disabled, missing, taken
-from fairgate.tenancy.revocation import revoke_keys
+from fairgate.tenancy.revocation import ROLE_TABLES, STANDS_FOR_TOKENS, revoke_keys
 from fairgate.tenancy.rows import (
     Source,
     Where,
@@ -20,7 +20,9 @@ from fairgate.tenancy.rows import (
     moment_or_none,
     now_ms,
     rows_among,
+    to_ms,
 )
+from fairgate.wire.errors import ApiError
 
 _SELECT = "SELECT u.id, u.name, u.created_ms, u.disabled_ms FROM users u"
 
@@ -68,46 +70,73 @@ async def list_users(
 async def create_user(db: Database, actor: str, name: str) -> User:
     """Never touches an existing user, whether enabled or not."""
     check_name("name", name)
-    row = (f"usr_{secrets.token_hex(12)}", name, now_ms())
-    async with change(db, actor=actor, action="user.created", target=row[0]) as made:
+    user = _new_user(name)
+    async with change(db, actor=actor, action="user.created", target=user.id) as made:
         if await find_user(made.session, name):
             raise taken("user", name)
-        await made.session.execute(
-            "INSERT INTO users (id, name, created_ms, created_by) VALUES ($1, $2, $3, $4)",
-            *row,
-            actor,
-        )
+        await _insert(made.session, actor, user)
         made.after = {"disabled": False}
-    return _user((*row, None))
+    return user
+
+
+async def insert_user(session: Session, creator: str, name: str) -> User:
+    """For a provider's people, inside a transaction that records it."""
+    user = _new_user(name)
+    await _insert(session, creator, user)
+    return user
 
 
 async def enable_user(db: Database, actor: str, user: User) -> User:
     """They start afresh: disabling took their roles, tokens and keys."""
     async with change(db, actor=actor, action="user.enabled", target=user.id) as made:
-        made.before = {"disabled": (await _reread(made.session, user)).disabled_at is not None}
-        await made.session.execute("UPDATE users SET disabled_ms = NULL WHERE id = $1", user.id)
+        session = made.session
+        made.before = {"disabled": (await _reread(session, user)).disabled_at is not None}
+        query = "SELECT 1 FROM scim_resources WHERE user_id = $1 AND NOT active"
+        if await find_row(session, query, user.id):
+            message = "The identity provider has deactivated this user. Activate them there."
+            raise ApiError(409, "user_deactivated", message)
+        query = "UPDATE users SET disabled_ms = NULL, deprovisioned = FALSE WHERE id = $1"
+        await session.execute(query, user.id)
         made.after = {"disabled": False}
     return structs.replace(user, disabled_at=None)
 
 
 async def disable_user(db: Database, actor: str, user: User) -> User:
+    """For a user whom provisioning has disabled, this keeps it from enabling them again."""
     async with change(db, actor=actor, action="user.disabled", target=user.id) as made:
-        session, now = made.session, now_ms()
-        user = await _reread(session, user)
-        if user.disabled_at:
-            return user
-        await session.execute("UPDATE users SET disabled_ms = $1 WHERE id = $2", now, user.id)
-        roles = await session.fetch("SELECT role, org, team FROM roles WHERE user_id = $1", user.id)
-        await session.execute("DELETE FROM roles WHERE user_id = $1", user.id)
-        await session.execute(
-            "UPDATE admin_tokens SET revoked_ms = $1 WHERE user_id = $2 AND revoked_ms IS NULL",
-            now,
-            user.id,
-        )
-        await revoke_keys(session, "owner_id = $1", user.id)
-        made.before = {"disabled": False, "roles": roles}
-        made.after = {"disabled": True, "roles": []}
-    return structs.replace(user, disabled_at=moment(now))
+        session = made.session
+        query = "SELECT 1 FROM users WHERE id = $1 AND (disabled_ms IS NULL OR deprovisioned)"
+        if await find_row(session, query, user.id):
+            query = "SELECT role, org, team FROM roles WHERE user_id = $1"
+            made.before = {"disabled": False, "roles": await session.fetch(query, user.id)}
+            await shut_out(session, user.id, deprovisioned=False)
+            made.after = {"disabled": True, "roles": []}
+        return await _reread(session, user)
+
+
+async def shut_out(session: Session, user_id: str, *, deprovisioned: bool) -> None:
+    """Disables a user, and ends their roles, sessions, tokens and keys."""
+    await session.execute(
+        "UPDATE users SET disabled_ms = COALESCE(disabled_ms, $2), deprovisioned = $3 WHERE id = $1",
+        *(user_id, now_ms(), deprovisioned),
+    )
+    for table in ROLE_TABLES:
+        await session.execute(f"DELETE FROM {table} WHERE user_id = $1", user_id)
+    await session.execute("DELETE FROM sessions WHERE actor = $1", user_id)
+    query = "UPDATE admin_tokens SET revoked_ms = $2 WHERE user_id = $1 AND revoked_ms IS NULL"
+    await session.execute(query, user_id, now_ms())
+    await revoke_keys(session, "owner_id = $1", user_id)
+
+
+def _new_user(name: str) -> User:
+    return User(f"usr_{secrets.token_hex(12)}", name, moment(now_ms()), None)
+
+
+async def _insert(session: Session, creator: str, user: User) -> None:
+    await session.execute(
+        "INSERT INTO users (id, name, created_ms, created_by) VALUES ($1, $2, $3, $4)",
+        *(user.id, user.name, to_ms(user.created_at), creator),
+    )
 
 
 async def _reread(source: Source, user: User) -> User:
@@ -118,15 +147,20 @@ async def _reread(source: Source, user: User) -> User:
 
 
 def _visible(reach: Reach | None) -> Where:
-    """Oneself, the users one has created, and those with a role within reach."""
+    """Oneself, the users one has created, and those with a role or a token's key within reach."""
     where = Where()
     if reach is not None:
-        choices = (
+        places = [(table, "user_id", "COALESCE(t.org, r.org)") for table in ROLE_TABLES]
+        places.append((f"(SELECT * FROM api_keys WHERE {STANDS_FOR_TOKENS})", "owner_id", "t.org"))
+        choices = [
             where.among("u.id", reach.user_ids),
             where.among("u.created_by", reach.user_ids) if reach.orgs else "FALSE",
-            "EXISTS (SELECT 1 FROM roles r LEFT JOIN teams t ON t.name = r.team"
-            f" WHERE r.user_id = u.id AND ({where.among('COALESCE(t.org, r.org)', reach.orgs)}"
-            f" OR {where.among('r.team', reach.teams)}))",
+        ]
+        choices += (
+            f"EXISTS (SELECT 1 FROM {table} r LEFT JOIN teams t ON t.name = r.team"
+            f" WHERE r.{holder} = u.id"
+            f" AND ({where.among(org, reach.orgs)} OR {where.among('r.team', reach.teams)}))"
+            for table, holder, org in places
         )
         where.add(" OR ".join(choices))
     return where

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fairgate.cli.admin import people
 from fairgate.cli.admin.arguments import confirm, path, yes_option
 from fairgate.cli.admin.connection import admin_command
 from fairgate.cli.admin.output import Columns, Output, minute, state
@@ -23,7 +24,7 @@ _COLUMNS: Columns = {
 }
 
 
-@click.group(commands=[roles, tokens])
+@click.group(commands=[roles, tokens, *people.COMMANDS])
 def users() -> None:
     """Manage users, their roles and their admin tokens."""
 

@@ -1,0 +1,156 @@
+"""The routes by which a browser signs in and out. They take no bearer token, and no permission."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from sanic import HTTPResponse, Request
+
+from fairgate.config.schema import Config
+from fairgate.identity import logins, resource
+from fairgate.identity.browsers import cookie_header, read_cookie
+from fairgate.identity.sessions import BrowserSession, Sessions
+from fairgate.store import Database, StoreError
+from fairgate.tenancy.credentials import digest_of
+from fairgate.tenancy.failures import FailureLimit
+from fairgate.web.app import App
+from fairgate.web.incoming import client_address
+from fairgate.web.responses import document, json_response
+from fairgate.wire.errors import ApiError, invalid, quoted
+
+if TYPE_CHECKING:
+    from fairgate.identity.sign_on import SignOn
+
+MAX_SECONDS = 60
+
+_COOKIE = "login"
+_AGAIN = "Start again at /admin/login."
+
+log = logging.getLogger("fairgate.identity")
+
+
+class Entrance:
+    def __init__(self, db: Database, sessions: Sessions, config: Callable[[], Config]) -> None:
+        self.sign_on: SignOn | None = None
+        self._db = db
+        self._sessions = sessions
+        self._config = config
+        self._failures = FailureLimit(0)
+
+    def add_routes(self, app: App) -> None:
+        _add(app, "GET", "/admin/login", self._login)
+        _add(app, "GET", "/admin/callback", self._callback)
+        _add(app, "GET", "/admin/session", self._describe)
+        _add(app, "POST", "/admin/logout", self._logout)
+        # Clients try the resource's own address first, and then the root.
+        _add(app, "GET", f"{resource.PATH}/mcp", self._metadata)
+        _add(app, "GET", resource.PATH, self._metadata)
+
+    async def _login(self, request: Request) -> HTTPResponse:
+        sign_on, landing = self._configured(), request.args.get("next", "session")
+        if landing not in logins.LANDINGS:
+            raise invalid("next", "'next' must be 'ui', or left out.")
+        login = logins.begin(read_cookie(request, _COOKIE), landing)
+        cookie = cookie_header(request, _COOKIE, login.secret, logins.LOGIN_SECONDS, sign_on.origin)
+        return _redirect(await sign_on.party.authorization_url(login), cookie)
+
+    async def _callback(self, request: Request) -> HTTPResponse:
+        sign_on, state = self._configured(), request.args.get("state", "")
+        login = logins.resume(read_cookie(request, _COOKIE), state)
+        if login is None:
+            message = (
+                f"This sign-in has expired, or was not started in this browser at {sign_on.origin}."
+            )
+            raise ApiError(400, "invalid_state", f"{message} {_AGAIN}")
+        # Anyone can get this far, and the next steps cost a write and a call to the provider.
+        address = client_address(request)
+        self._failures.per_minute = self._config().auth_failures_per_minute
+        if wait := math.ceil(self._failures.wait(address, monotonic())):
+            message = f"Too many sign-ins from this address have failed. Try again in {wait} s."
+            raise ApiError(
+                429, "too_many_auth_failures", message, headers={"retry-after": str(wait)}
+            )
+        try:
+            cookie = await self._finish(request, sign_on, login)
+        except ApiError:
+            self._failures.count(address, digest_of(state), monotonic())
+            raise
+        return _redirect(logins.LANDINGS[login.landing], cookie)
+
+    async def _finish(self, request: Request, sign_on: "SignOn", login: logins.Login) -> str:
+        from fairgate.identity.signatures import Refused
+
+        if not await logins.use_up(self._db, login):
+            raise ApiError(400, "invalid_state", f"This sign-in has been used already. {_AGAIN}")
+        issuer, code = sign_on.settings.issuer, request.args.get("code")
+        if not code:
+            said = quoted(request.args.get("error", "nothing"))
+            raise ApiError(403, "login_refused", f"The provider answered {said}. {_AGAIN}")
+        try:
+            if request.args.get("iss", issuer) != issuer:  # RFC 9207
+                raise Refused("the answer is another provider's")
+            claims, refresh_token = await sign_on.party.exchange(login, code)
+        except Refused as reason:
+            log.info("a sign-in was refused: %s", reason)
+            message = f"The provider's answer could not be accepted. {_AGAIN}"
+            raise ApiError(401, "login_failed", message) from None
+        return await sign_on.admit(request, claims, refresh_token)
+
+    async def _describe(self, request: Request) -> HTTPResponse:
+        session = await self._session(request)
+        who = session.principal
+        answer = {"user": who.name, "id": who.id, "roles": who.roles}
+        return json_response(
+            answer | {"csrf_token": session.csrf_token, "expires_at": session.expires_at}
+        )
+
+    async def _logout(self, request: Request) -> HTTPResponse:
+        session = await self._session(request)
+        session.check(request)
+        cookie = await self._sessions.end(request, session)
+        url = await self.sign_on.end_session_url() if self.sign_on and session.by_sso else None
+        response = json_response({"end_session_url": url})
+        response.headers.add("set-cookie", cookie)
+        return response
+
+    async def _metadata(self, request: Request) -> HTTPResponse:
+        if (jwt := self._config().jwt) is None:
+            raise ApiError(404, "no_route", "This gateway takes no access tokens, only its keys.")
+        return json_response(resource.metadata(request, jwt))
+
+    async def _session(self, request: Request) -> BrowserSession:
+        if (session := await self._sessions.find(request)) is None:
+            raise ApiError(401, "not_signed_in", "There is no session, or it has ended.")
+        return session
+
+    def _configured(self) -> "SignOn":
+        if self.sign_on is None:
+            raise ApiError(404, "no_route", "This gateway has no single sign-on.")
+        return self.sign_on
+
+
+def _add(
+    app: App, method: str, path: str, answer: Callable[[Request], Awaitable[HTTPResponse]]
+) -> None:
+    async def serve(request: Request) -> HTTPResponse:
+        try:
+            return await asyncio.wait_for(answer(request), MAX_SECONDS)
+        except (StoreError, TimeoutError) as error:
+            log.warning("%s failed: %s", path, str(error) or "the store timed out")
+            message = "The store is not available. Try again shortly."
+            raise ApiError(
+                503, "store_unavailable", message, headers={"retry-after": "5"}
+            ) from None
+
+    name = "identity" + "".join(char if char.isalnum() else "_" for char in path)
+    app.add_route(serve, path, [method], name=name, stream=True)
+
+
+def _redirect(location: str, cookie: str) -> HTTPResponse:
+    response = document(b"", "text/plain", 302)
+    response.headers.update({"location": location, "referrer-policy": "no-referrer"})
+    response.headers.add("set-cookie", cookie)
+    return response

@@ -1,0 +1,201 @@
+"""Single sign-on: from the provider's word to a session, and keeping that word fresh."""
+
+import asyncio
+import hmac
+import logging
+import os
+from base64 import b64decode, b64encode
+from time import monotonic
+
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import structs
+from sanic import Request
+
+from fairgate.audit.appending import append, draft
+from fairgate.audit.events import Event
+from fairgate.config.schema.identity import Sso
+from fairgate.identity.browsers import origin_of
+from fairgate.identity.claimed import claimed_roles, remember
+from fairgate.identity.people import bind, find_person, user_name, user_named
+from fairgate.identity.provider import TIMEOUT, ProviderDown
+from fairgate.identity.relying import RelyingParty
+from fairgate.identity.sessions import Grounds, auth_event, find_grounds, start_session
+from fairgate.identity.signatures import Claims, Refused
+from fairgate.store import Database, Session
+from fairgate.tenancy.access import Role
+from fairgate.tenancy.authenticator import Authenticator
+from fairgate.tenancy.credentials import digest_of, new_secret
+from fairgate.tenancy.roles import roles_of
+from fairgate.tenancy.rows import now_ms
+from fairgate.wire.errors import ApiError
+
+# One request at a time renews a session, since a refresh token may be good for one use only.
+LEASE_MS = 30_000
+
+_NO_ROLE = "You are signed in at the provider, but have no role here. Ask an administrator for one."
+_DISABLED = "Your user is disabled here."
+
+log = logging.getLogger("fairgate.identity")
+
+
+class SignOn:
+    def __init__(
+        self, db: Database, authenticator: Authenticator, settings: Sso, client_secret: str | None
+    ) -> None:
+        self.settings = settings
+        self.origin = origin_of(settings.redirect_url)
+        self.party = RelyingParty(settings, client_secret)
+        self._db = db
+        self._authenticator = authenticator
+
+    async def end_session_url(self) -> str | None:
+        return await self.party.end_session_url()
+
+    async def admit(self, request: Request, claims: Claims, refresh_token: str) -> str:
+        """Starts a session and returns its `Set-Cookie` value, or raises a 403."""
+        async with self._db.transaction() as store:
+            await store.lock("changes")
+            user_id, refusal = await self._judge(store, claims)
+            changed = user_id and await self._remember(store, user_id, claims, refusal)
+            if user_id and not refusal:
+                secret, ends = new_secret(""), now_ms() + int(self.settings.session_ttl * 1000)
+                grounds = Grounds(user_id, ends, issuer=claims.issuer)
+                grounds = self._vouched(secret, grounds, claims, refresh_token)
+                cookie = await start_session(store, request, secret, grounds, self.origin)
+            else:
+                event = auth_event(
+                    request, "login", user_id or "anonymous", {"error": refusal}, 403
+                )
+                await append(store, [draft(event)])
+        if changed:
+            self._outdate(user_id)
+        if refusal:
+            raise ApiError(403, refusal, _NO_ROLE if refusal == "no_role" else _DISABLED)
+        return cookie
+
+    async def claimed_roles(self, secret: str, grounds: Grounds) -> list[Role] | None:
+        current: Grounds | None = grounds if grounds.issuer == self.settings.issuer else None
+        if current and current.renewal and current.recheck_ms <= now_ms():
+            current = await self._recheck(secret, current)
+        if current is None:
+            return None
+        roles = await claimed_roles(self._db, current.actor, self.settings.role)
+        if not roles or now_ms() < current.claims_until_ms:
+            return roles
+        if current.renewal and await self._renewed_by_another(secret):
+            return await claimed_roles(self._db, current.actor, self.settings.role)
+        return None
+
+    async def _judge(self, store: Session, claims: Claims) -> tuple[str | None, str]:
+        """The user, and why they may not come in. A stranger leaves no user behind."""
+        who, name = (claims.issuer, claims.subject), claims.name(self.settings.username_claim)
+        matches = any(claims.holds(block.claim, block.value) for block in self.settings.role)
+        person = await find_person(store, "sso", *who)
+        if not person.user_id and (matches or await _may_adopt(store, claims.issuer, name)):
+            person = await bind(store, "sso", *who, name)
+        if person.barred:
+            return person.user_id, "user_disabled"
+        has_role = matches or (person.user_id and await roles_of(store, person.user_id))
+        return person.user_id, "" if has_role else "no_role"
+
+    async def _remember(
+        self, store: Session, user_id: str, claims: Claims, refusal: str = ""
+    ) -> bool:
+        blocks = () if refusal else self.settings.role
+        matched = [block for block in blocks if claims.holds(block.claim, block.value)]
+        if detail := await remember(store, user_id, matched):
+            event = Event(kind="auth", action="auth.roles_claimed", actor=user_id, detail=detail)
+            await append(store, [draft(event)])
+        return bool(detail)
+
+    def _vouched(self, secret: str, grounds: Grounds, claims: Claims | None, token: str) -> Grounds:
+        recheck = now_ms() + int(self.settings.recheck * 1000)
+        until = int(claims.deadline * 1000) if claims else grounds.claims_until_ms
+        return structs.replace(
+            grounds,
+            renewal=_seal(secret, token) if token else grounds.renewal,
+            recheck_ms=min(recheck, until) if claims else recheck,
+            claims_until_ms=until,
+        )
+
+    async def _recheck(self, secret: str, grounds: Grounds) -> Grounds | None:
+        row = digest_of(secret).hex()
+        async with self._db.transaction() as store:
+            if not await store.fetch(
+                "UPDATE sessions SET recheck_ms = $3 WHERE sha256 = $1 AND recheck_ms = $2"
+                " RETURNING 1",
+                *(row, grounds.recheck_ms, now_ms() + LEASE_MS),
+            ):
+                return grounds
+        try:
+            grant = await self.party.renew(_unseal(secret, grounds.renewal))
+            return await self._renewed(secret, grounds, grant.claims, grant.refresh_token)
+        except ProviderDown:
+            return structs.replace(grounds, renewal="")  # for this request: nothing to wait for
+        except Refused as reason:
+            log.info("a session of %s has ended: %s", grounds.actor, reason)
+            async with self._db.transaction() as store:
+                await store.execute("DELETE FROM sessions WHERE sha256 = $1", row)
+                event = Event(kind="auth", action="auth.session_ended", actor=grounds.actor)
+                await append(store, [draft(event)])
+            return None
+
+    async def _renewed(
+        self, secret: str, grounds: Grounds, claims: Claims | None, token: str
+    ) -> Grounds:
+        user_id, changed = grounds.actor, False
+        grounds = self._vouched(secret, grounds, claims, token)
+        async with self._db.transaction() as store:
+            if claims:
+                await store.lock("changes")
+                person = await find_person(store, "sso", claims.issuer, claims.subject)
+                if person.barred or person.user_id != user_id:
+                    raise Refused("the provider now names somebody else, or a disabled user")
+                changed = await self._remember(store, user_id, claims)
+            await store.execute(
+                "UPDATE sessions SET renewal = $2, recheck_ms = $3, claims_until_ms = $4"
+                " WHERE sha256 = $1",
+                *(digest_of(secret).hex(), grounds.renewal),
+                *(grounds.recheck_ms, grounds.claims_until_ms),
+            )
+        if changed:
+            self._outdate(user_id)
+        return grounds
+
+    async def _renewed_by_another(self, secret: str) -> bool:
+        """A browser that wakes up sends several requests at once, and one of them renews."""
+        ends = monotonic() + TIMEOUT
+        while monotonic() < ends:
+            await asyncio.sleep(0.1)
+            grounds = await find_grounds(self._db, secret, is_ticket=False)
+            if grounds is None or now_ms() < grounds.claims_until_ms:
+                return grounds is not None
+        return False
+
+    def _outdate(self, user_id: str | None) -> None:
+        with self._authenticator.changing(lambda caller: caller.user_id == user_id):
+            pass
+
+
+async def _may_adopt(store: Session, issuer: str, name: str) -> bool:
+    """Whether the user of this name has roles, and is not another subject's."""
+    user_id = await user_named(store, user_name(name))
+    query = "SELECT 1 FROM identities WHERE user_id = $1 AND issuer = $2 AND source = 'sso'"
+    return bool(
+        user_id and await roles_of(store, user_id) and not await store.fetch(query, user_id, issuer)
+    )
+
+
+def _cipher(secret: str) -> AESGCM:
+    """Only the browser has the cookie, so a copy of the store gives away no refresh token."""
+    return AESGCM(hmac.digest(secret.encode(), b"renewal", "sha256"))
+
+
+def _seal(secret: str, token: str) -> str:
+    nonce = os.urandom(12)
+    return b64encode(nonce + _cipher(secret).encrypt(nonce, token.encode(), None)).decode()
+
+
+def _unseal(secret: str, sealed: str) -> str:
+    raw = b64decode(sealed)
+    return _cipher(secret).decrypt(raw[:12], raw[12:], None).decode()

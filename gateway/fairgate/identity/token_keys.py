@@ -1,0 +1,79 @@
+"""The one key that stands for a person's access tokens. It is a row like any key's, without a
+secret, so listings, budgets, allow-lists and reports need not know the difference."""
+
+import secrets
+
+from msgspec import Struct, structs
+
+from fairgate.audit.appending import append, draft
+from fairgate.audit.changes import change
+from fairgate.audit.events import Event
+from fairgate.store import Database, Session
+from fairgate.tenancy.credentials import JWT_KEY_PREFIX
+from fairgate.tenancy.key_records import Key, get_key
+from fairgate.tenancy.revocation import STANDS_FOR_TOKENS
+from fairgate.tenancy.rows import Source, find_row, now_ms
+from fairgate.wire.errors import ApiError
+
+_THEIRS = f"owner_id = $1 AND {STANDS_FOR_TOKENS}"
+
+
+class Terms(Struct, frozen=True):
+    """What the configuration says of a token's key."""
+
+    team: str
+    project: str | None
+    rpm: int
+    tpm: int
+    max_inflight: int
+
+
+class TokenKey(Struct, frozen=True):
+    id: str
+    revoked: bool
+    terms: Terms
+
+
+async def find_token_key(source: Source, user_id: str) -> TokenKey | None:
+    # Provisioning can merge two users, and then a revocation wins.
+    row = await find_row(
+        source,
+        "SELECT id, revoked_ms, team, project, rpm, tpm, max_inflight FROM api_keys"
+        f" WHERE {_THEIRS} ORDER BY revoked_ms IS NULL, id LIMIT 1",
+        user_id,
+    )
+    return TokenKey(row[0], bool(row[1]), Terms(*row[2:])) if row else None
+
+
+async def place_token_key(store: Session, user_id: str, org: str, terms: Terms) -> TokenKey:
+    """Creates the key, or moves it to where the person's token now belongs."""
+    known = await find_token_key(store, user_id)
+    if known and (known.revoked or known.terms == terms):
+        return known
+    key_id = known.id if known else JWT_KEY_PREFIX + secrets.token_hex(12)
+    await store.execute(
+        "INSERT INTO api_keys (id, owner_id, created_ms, team, project, rpm, tpm, max_inflight,"
+        " name, prefix, class, tags)"
+        " VALUES ($1, $2, $3, $4, $5, $6, $7, $8, '', '', 'interactive', '[]')"
+        " ON CONFLICT (id) DO UPDATE"
+        " SET team = $4, project = $5, rpm = $6, tpm = $7, max_inflight = $8",
+        *(key_id, user_id, now_ms(), *structs.astuple(terms)),
+    )
+    event = Event(kind="auth", action="jwt.key_placed", actor=user_id, target=key_id, detail=terms)
+    event = structs.replace(event, org=org, team=terms.team)
+    await append(store, [draft(event)])
+    return TokenKey(key_id, False, terms)
+
+
+async def set_revoked(db: Database, actor: str, user_id: str, *, revoked: bool) -> Key:
+    action = "jwt.revoked" if revoked else "jwt.restored"
+    async with change(db, actor=actor, action=action, target=user_id) as made:
+        key = await find_token_key(made.session, user_id)
+        if key is None:
+            message = "This user has not used an access token yet. Disabling the user bars them."
+            raise ApiError(404, "key_not_found", message)
+        made.before, made.after = {"revoked": key.revoked}, {"revoked": revoked}
+        if key.revoked != revoked:
+            query = f"UPDATE api_keys SET revoked_ms = $2 WHERE {_THEIRS}"
+            await made.session.execute(query, user_id, now_ms() if revoked else None)
+        return await get_key(made.session, key.id)

@@ -1,0 +1,262 @@
+"""Provisioning, in the words of Entra ID and Okta."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+from scim2_client.engines.httpx2 import SyncSCIMClient
+from scim2_tester import Status, check_server
+
+from tests.e2e.admin.office import ORGS, refusal, unique
+from tests.e2e.identity.campus import (
+    ENTERPRISE,
+    GROUP,
+    SCIM_TOKEN,
+    USER,
+    Directory,
+    reload,
+    scim_block,
+)
+from tests.support.processes import MASTER_KEY, bearer
+from tests.support.waiting import until
+
+MEMBER, LEAD = ("member", "optics"), ("team_admin", "lasers")
+
+
+@pytest.fixture
+def scim(campus):
+    return campus.scim
+
+
+def person(scim, *groups):
+    name = unique("person") + "@example.org"
+    scim_id = scim.user(name)
+    for group in groups:
+        scim.members("Add", group, scim_id)
+    return name, scim_id
+
+
+def test_scim2_tester_passes(lab):
+    gateway = lab.gateway(scim_block(lab), orgs=ORGS)
+    reload(gateway, "https://llm.example.org", gateway.url)
+    url = f"{gateway.url}/scim/v2"
+    with httpx2.Client(
+        base_url=url, headers=bearer(SCIM_TOKEN), trust_env=False, timeout=60
+    ) as http:
+        results = check_server(SyncSCIMClient(http))
+    bad = [each for each in results if each.status in (Status.ERROR, Status.CRITICAL)]
+    assert [(each.title, each.reason) for each in bad] == []
+    assert sum(each.status == Status.SUCCESS for each in results) > 200
+
+
+@pytest.mark.parametrize("how", ["entra", "okta", "put", "delete"])
+def test_a_leaver_loses_everything_at_once(campus, scim, how):
+    name, scim_id = person(scim, "Lab Optics")
+    campus.ok(f"PUT /users/{name}/roles", {"role": "viewer", "org": "south"})
+    browser, access = campus.browser(name), campus.token(name)
+    token = campus.ok(f"POST /users/{name}/tokens")["token"]
+    key = browser.post("/admin/keys", json={"team": "optics"}).json()
+    assert campus.status(key, access) == [200, 200]
+
+    path = f"/Users/{scim_id}"
+    if how == "entra":
+        scim.activate(scim_id, "False")
+    elif how == "okta":
+        scim.patch(path, {"op": "replace", "value": {"active": False}})
+    elif how == "put":
+        assert scim.http.put(path, json=scim.http.get(path).json() | {"active": False}).is_success
+    else:
+        assert scim.http.delete(path).status_code == 204
+    assert campus.status(key, access) == [401, 401]
+    assert browser.get("/admin/session").status_code == 401
+    assert campus.call("GET /whoami", by=token).status_code == 401
+    assert campus.roles(name) == set()
+    assert campus.entries(kind="scim", target=scim_id)[0]["detail"]["state"] == "deprovisioned"
+
+
+def test_a_returner_gets_their_groups_back_unless_an_admin_disabled_them(campus, scim):
+    name, scim_id = person(scim, "lab OPTICS")
+    scim.activate(scim_id, "False")
+    assert refusal(campus.call("POST /users", {"name": name})) == (409, "user_deactivated")
+    scim.patch(f"/Users/{scim_id}", {"op": "remove", "path": "active"})
+    assert campus.disabled(name)
+    scim.activate(scim_id, "True")
+    assert campus.roles(name) == {MEMBER}
+
+    for already_inactive in (False, True):
+        scim.activate(scim_id, not already_inactive)
+        campus.ok(f"DELETE /users/{name}")
+        scim.activate(scim_id, False)
+        scim.activate(scim_id, True)
+        assert campus.disabled(name) and campus.roles(name) == set()
+        campus.ok("POST /users", {"name": name})
+        assert campus.roles(name) == {MEMBER}
+
+    campus.ok(f"DELETE /users/{name}")
+    scim.http.delete(f"/Users/{scim_id}")
+    again = scim.user(name)
+    scim.patch(f"/Users/{again}", {"op": "Replace", "path": "userName", "value": f"new-{name}"})
+    assert campus.disabled(name) and campus.disabled(f"new-{name}")
+
+
+def test_a_renamed_person_goes_on_under_the_new_name(campus, scim):
+    name, scim_id = person(scim, "Lab Optics")
+    token = campus.token(name)
+    assert campus.status(token) == [200] and campus.browser(name)
+    scim.patch(f"/Users/{scim_id}", {"op": "Replace", "path": "userName", "value": f"x{name}"})
+    assert campus.disabled(name) and campus.roles(f"x{name}") == {MEMBER}
+    assert campus.browser(name).get("/admin/session").json()["user"] == f"x{name}"
+    assert campus.status(token) == [200]
+
+
+def test_removing_one_member_removes_only_that_one(campus, scim):
+    (ada, ada_id), (bob, bob_id), (cyd, _) = (person(scim, "Lab Optics") for _ in range(3))
+    key = campus.key(owner=ada)
+    assert campus.status(key) == [200]
+    path = f"/Groups/{scim.group('Lab Optics')}"
+    scim.members("Remove", "Lab Optics", ada_id)
+    scim.patch(path, {"op": "remove", "path": f'members[value eq "{bob_id}"]'})
+    scim.patch(path, {"op": "Remove", "path": "members", "value": []})
+    assert [campus.roles(name) for name in (ada, bob, cyd)] == [set(), set(), {MEMBER}]
+    assert campus.status(key) == [401]
+    scim.patch(path, {"op": "replace", "path": "members", "value": [{"value": bob_id}]})
+    assert [campus.roles(name) for name in (ada, bob, cyd)] == [set(), {MEMBER}, set()]
+
+
+def test_roles_granted_by_hand_stay(campus, scim):
+    role = {"role": "member", "team": "optics"}
+    before = campus.user(**role)["name"]
+    after, after_id = person(scim, "Lab Optics")
+    scim.members("Add", "Lab Optics", before_id := scim.user(before))
+    assert refusal(campus.call(f"DELETE /users/{after}/roles", **role)) == (409, "role_provisioned")
+    campus.ok(f"PUT /users/{after}/roles", role)
+    scim.members("Remove", "Lab Optics", before_id, after_id)
+    assert campus.roles(before) == campus.roles(after) == {MEMBER}
+    campus.ok(f"DELETE /users/{after}/roles", **role)
+
+
+def test_nested_groups_count_even_in_a_circle(campus, scim):
+    inner, middle = unique("inner"), unique("middle")
+    name, _ = person(scim, inner)
+    scim.members("Add", middle, scim.group(inner), scim.group(middle))
+    scim.members("Add", inner, scim.group("Lab Leads"))
+    scim.members("Add", "Lab Leads", scim.group(middle))
+    later, _ = person(scim, inner)
+    assert campus.roles(name) == campus.roles(later) == {LEAD}
+    leads = scim.group("Lab Leads")
+    for title, held in (("Former Leads", set()), ("Lab Leads", {LEAD})):
+        scim.patch(
+            f"/Groups/{leads}", {"op": "replace", "value": {"id": leads, "displayName": title}}
+        )
+        assert campus.roles(name) == held
+    assert scim.http.delete(f"/Groups/{scim.group(middle)}").status_code == 204
+    assert campus.roles(name) == set()
+
+
+def test_what_entra_and_okta_send(campus, scim):
+    name, boss = unique("O'Néil_x.org#EXT#") + "@tenant.onmicrosoft.com", person(scim)[1]
+    assert scim.find("/Users", f'userName eq "{name}"') == []
+    body = {
+        "schemas": [USER, ENTERPRISE, "urn:ietf:params:scim:schemas:extension:Custom:2.0:User"],
+        "externalId": f"ext-{boss}",
+        "userName": name,
+        "active": "True",
+        "password": "hunter2-hunter2",
+        "emails": [{"primary": "true", "type": "work", "value": "a@example.org"}],
+        "meta": {"resourceType": "User"},
+        "roles": [],
+        "groups": [],
+        "urn:ietf:params:scim:schemas:extension:Custom:2.0:User": {"tag": "x"},
+    }
+    path = f"/Users/{scim.create('/Users', body)}"
+    scim.patch(
+        path,
+        {"op": "Replace", "path": 'emails[type eq "work"].value', "value": "b@example.org"},
+        {"op": "Add", "path": 'phoneNumbers[type eq "mobile"].value', "value": "555"},
+        {"op": "Add", "path": f"{ENTERPRISE}:manager", "value": boss},
+        {"op": "replace", "value": {"name.familyName": "Néil", f"{ENTERPRISE}:department": "D"}},
+    )
+    (found,) = scim.find("/Users", f'userName eq "{name.upper()}"')
+    assert scim.find("/Users", f'externalId eq "ext-{boss}"') == [found]
+    assert (found["emails"][0]["value"], found["name"]) == ("b@example.org", {"familyName": "Néil"})
+    assert found[ENTERPRISE] == {"manager": {"value": boss}, "department": "D"}
+    assert found["phoneNumbers"] == [{"type": "mobile", "value": "555"}]
+    assert found["meta"]["location"] == f"https://llm.example.org/scim/v2{path}"
+    assert scim.http.post("/Users", json=body).json()["scimType"] == "uniqueness"
+
+    old_schema = "http://schemas.microsoft.com/2006/11/ResourceManagement/ADSCIM/2.0/Group"
+    group = {"schemas": [GROUP, old_schema], "displayName": unique("g"), "members": []}
+    group_id = scim.create("/Groups", group)
+    scim.members("Add", group["displayName"], found["id"])
+    asked = f'id eq "{group_id}" and members[value eq "{found["id"]}"]'
+    assert len(scim.find("/Groups", asked, excludedAttributes="members")) == 1
+    scim.members("Add", "Lab Optics", found["id"])
+    user = campus.browser(unique("sub"), preferred_username=name).get("/admin/session").json()
+    assert user["roles"][0]["team"] == "optics"
+    assert "hunter2" not in campus.call(f"GET /users/{user['user']}/export").text
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"{",
+        b"[" * 5000,
+        b'{"schemas": ["%s"], "userName": "<b>x</b>"}',
+        b'{"schemas": ["%s"], "userName": "a\\ud800"}',
+        b'{"schemas": ["%s"], "userName": "a", "externalId": "\\u0000"}',
+        b'{"schemas": ["%s"], "userName": "a", "active": "perhaps"}',
+        b'{"schemas": ["%s"], "userName": "a", "title": "' + b"t" * 70_000 + b'"}',
+    ],
+    ids=lambda body: body[20:70].decode(),
+)
+def test_bad_input_changes_nothing(campus, scim, body):
+    before = campus.entries(kind="scim")
+    answer = scim.http.post("/Users", content=body.replace(b"%s", USER.encode()))
+    assert (answer.status_code, answer.json()["status"]) == (400, "400")
+    assert campus.entries(kind="scim") == before
+
+
+def test_odd_look_ups_find_nothing(scim):
+    assert scim.http.get("/Users/%00%ff").status_code == 404
+    assert scim.find("/Users", 'userName eq "\\u0000"') == []
+    assert scim.http.get("/Users?filter=" + "(" * 3000).status_code == 400
+    page = scim.http.get(f"/Users?startIndex={10**30}&count=-1")
+    assert page.status_code == 200 and not page.json().get("Resources")
+
+
+def test_concurrent_changes_to_a_group_are_all_kept(scim):
+    name, ids = unique("busy"), [person(scim)[1] for _ in range(8)]
+    group = scim.group(name)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda each: scim.members("add", name, each), ids))
+    members = scim.http.get(f"/Groups/{group}").json()["members"]
+    assert sorted(member["value"] for member in members) == sorted(ids)
+    stale = scim.http.delete(f"/Groups/{group}", headers={"if-match": 'W/"1"'})
+    assert stale.status_code == 412
+
+
+def test_the_door_and_reconciliation(lab):
+    settings = 'auth_failures_per_minute = 2\ntrusted_proxies = ["127.0.0.1"]\n'
+    settings += 'routes {\nadmin {\nallow = ["127.0.0.0/8"]\n}\n}\n'
+    gateway = lab.gateway(settings + scim_block(lab), orgs=ORGS)
+    scim = Directory(gateway)
+
+    def knock(address, token=SCIM_TOKEN):
+        headers = bearer(token) | {"x-forwarded-for": address}
+        return scim.http.get("/Users", headers=headers).status_code
+
+    assert knock("192.0.2.1") == 403
+    assert [knock("127.0.0.2", t) for t in (MASTER_KEY, "b", "c", SCIM_TOKEN)] == [
+        401,
+        401,
+        429,
+        429,
+    ]
+
+    name, _ = person(scim, "Lab Optics")
+    reload(gateway, '{ team = "optics" }', '{ team = "geology" }')
+
+    def teams():
+        return [r["team"] for r in gateway.admin.get(f"/admin/users/{name}/roles").json()["roles"]]
+
+    until(lambda: teams() == ["geology"], "reconciliation")
