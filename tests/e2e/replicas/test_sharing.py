@@ -1,12 +1,15 @@
 """Three replicas give what one gateway would. The control is three that share only the store."""
 
+import contextlib
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.e2e.replicas.cluster import COST, Cluster, budget_of, load
 from tests.support.processes import bearer
 from tests.support.scripted import hang, replay, send
+from tests.support.tool_servers import Agent, Puppet, allow, server_block
 from tests.support.waiting import until
 from tests.support.wire import CHAT, body_for
 
@@ -122,3 +125,15 @@ def test_a_reload_on_one_replica_changes_the_pool_for_all(cluster):
         until(lambda c=capacity: all(each.metric("capacity") == c for each in cluster))
     cluster.upstream.always(replay("chat"))
     assert all(each.post(CHAT, body_for(CHAT)).is_success for each in cluster)
+
+
+def test_a_teams_tools_are_withdrawn_on_all(lab, valkey):
+    with contextlib.closing(Puppet()) as server:
+        settings = f'state_dir = "{lab.path("state")}"\n' + server_block("s", server.url)
+        with ThreadPoolExecutor() as threads:
+            one, other = threads.map(lab.gateway, [settings + valkey.block()] * 2)
+        agent = Agent(other.url, one.key())
+        allow(one, "a1", "*")
+        assert agent.tools()
+        allow(one, "a1")
+        until(lambda: not agent.tools(), seconds=2)  # the list is cached for 5 s
