@@ -34,7 +34,7 @@ class Access:
         door = self._app.ctx.ticket_door
         if door and request.conn_info and request.conn_info.sockname == door:
             return self._refuse_unless_ticket(request)
-        first = request.route.parts[0]
+        first = "admin" if request.route.parts[0] == "ui" else request.route.parts[0]
         first = "admin" if first == "scim" else first
         kind = first if first == "admin" or first in _MONITORING else "inference"
         if networks := self._allowed.get(kind):

@@ -26,6 +26,7 @@ from fairgate.replicas.exclusion import claim_store
 from fairgate.server import monitoring
 from fairgate.server.access import Access
 from fairgate.server.auditing import add_audit
+from fairgate.server.console import add_console
 from fairgate.server.core import Core
 from fairgate.server.exporting import add_exports
 from fairgate.server.guarding import add_guardrails
@@ -110,7 +111,7 @@ class Gateway:
         core = self._assemble(stack)
         self._reloader = Reloader(core)
         await self._live.start()
-        for add in (add_exports, add_audit, add_guardrails, add_tools, add_identity):
+        for add in (add_exports, add_audit, add_guardrails, add_tools, add_identity, add_console):
             await add(core)
         if worker is not None:
             self._workers = WorkerMetrics(self._metrics, worker)

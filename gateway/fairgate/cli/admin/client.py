@@ -34,6 +34,7 @@ class Client:
     """Paths start after /admin; build them with `arguments.path`. A None is not sent."""
 
     def __init__(self, target: Target, timeout: float) -> None:
+        self.url = target.url
         self._target = target
         self._timeout = timeout
 

@@ -1,0 +1,76 @@
+"""Reading one key or team, what a key has left, and the models there are."""
+
+from datetime import datetime
+from decimal import Decimal
+from time import time
+
+from msgspec import Struct
+
+from fairgate.admin.backend import Backend
+from fairgate.admin.calls import AdminCall
+from fairgate.admin.desk import Desk
+from fairgate.admin.teams import permitted_team
+from fairgate.budgets.definitions import Kind, Period, Unit
+from fairgate.tenancy.access import Permission
+from fairgate.tenancy.fields import missing
+from fairgate.tenancy.key_records import Key, active_key, find_key
+from fairgate.tenancy.teams import Team, find_team
+
+
+class Remainder(Struct, frozen=True):
+    kind: Kind
+    name: str
+    model: str
+    unit: Unit
+    period: Period
+    remaining: Decimal
+    resets_at: datetime
+
+
+class Remainders(Struct):
+    budgets: list[Remainder]
+
+
+class ModelOffer(Struct, rename={"class_": "class"}):
+    name: str
+    class_: str
+
+
+class ModelOffers(Struct):
+    models: list[ModelOffer]
+
+
+def add_lookup_routes(desk: Desk, backend: Backend) -> None:
+    db = backend.db
+
+    @desk.route("GET /admin/keys/{key_id}", Permission.READ_KEYS, scoped=True)
+    async def get_key(call: AdminCall, key_id: str) -> Key:
+        """Shows a key, without its secret."""
+        return call.require_on(await find_key(db, key_id), missing("key", key_id))
+
+    # It tells what /v1/usage tells the key's holder, so it takes the right to get a new secret.
+    @desk.route("GET /admin/keys/{key_id}/budgets", Permission.WRITE_KEYS, scoped=True)
+    async def get_remainders(call: AdminCall, key_id: str) -> Remainders:
+        """Shows what remains of every budget over a working key."""
+        call.require_on(await find_key(db, key_id), missing("key", key_id))
+        key, now = await active_key(db, key_id), time()
+        scopes = [("key", key.id), ("project", f"{key.team}/{key.project or ''}")]
+        scopes += [("team", key.team), ("org", key.org), *(("tag", tag) for tag in key.tags)]
+        book = backend.budgets.book
+        views = [meter.view(now) for scope in scopes for meter in book.of_scope(scope, now)]
+        fields = Remainder.__struct_fields__
+        return Remainders([Remainder(*(getattr(view, name) for name in fields)) for view in views])
+
+    @desk.route("GET /admin/teams/{team}", Permission.READ_TEAMS, scoped=True)
+    async def get_team(call: AdminCall, team: str) -> Team:
+        """Shows a team."""
+        return await permitted_team(db, call, team)
+
+    @desk.route("GET /admin/models", Permission.READ_TEAMS, scoped=True)
+    async def list_models(call: AdminCall) -> ModelOffers:
+        """Lists the configured models. A role on a team shows only what that team may use."""
+        models, reach = list(backend.config().model), call.reach
+        if reach and not reach.orgs and not call.principal.may_somewhere(Permission.WRITE_MODELS):
+            lists = [team.models for name in reach.teams if (team := await find_team(db, name))]
+            models = [m for m in models if any(not names or m.name in names for names in lists)]
+        return ModelOffers([ModelOffer(model.name, model.class_) for model in models])

@@ -1,0 +1,58 @@
+"""Amounts, times and names as pages write them."""
+
+import math
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+Number = Decimal | float | int
+
+UNITS = {"gpu_hours": "GPU-hours", "usd": "US dollars", "tokens": "tokens", "requests": "requests"}
+KINDS = {"org": "Organisation", "team": "Team", "project": "Project", "key": "Key", "tag": "Tag"}
+ROLES = {
+    "member": "Member",
+    "viewer": "Viewer",
+    "team_admin": "Team admin",
+    "org_admin": "Organisation admin",
+    "proxy_viewer": "Gateway viewer",
+    "proxy_admin": "Gateway admin",
+}
+
+
+def number(value: Number) -> str:
+    """Three significant digits at least, so that a small cost never reads as zero."""
+    if not value or abs(value) >= 100 or value == int(value):
+        return f"{value:,.0f}"
+    decimals = min(12, 2 - math.floor(math.log10(abs(value))))
+    return f"{value:.{decimals}f}".rstrip("0").rstrip(".")
+
+
+def short(value: Number) -> str:
+    for size, suffix in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if value >= max(size, 10_000):
+            return number(float(value) / size) + suffix
+    return number(value)
+
+
+def figure(value: Number, unit: str) -> str:
+    """Without the unit's name, for a place where that is already said."""
+    if unit == "usd":
+        return f"${value:,.2f}" if not value or value >= 0.01 else f"${number(value)}"
+    return number(value) if unit == "gpu_hours" else short(round(value))
+
+
+def amount(value: Number, unit: str) -> str:
+    return figure(value, unit) + ("" if unit == "usd" else f" {UNITS[unit]}")
+
+
+def day(moment: date) -> str:
+    year = "" if moment.year == datetime.now(UTC).year else f" {moment.year}"
+    return f"{moment.day} {moment:%b}{year}"
+
+
+def minute(moment: datetime) -> str:
+    return f"{day(moment)}, {moment:%H:%M} UTC"
+
+
+def percent(part: Number, whole: Number) -> str:
+    """As a length in SVG."""
+    return f"{min(100.0, max(0.0, 100 * float(part) / float(whole))) if whole else 0:.3f}%"

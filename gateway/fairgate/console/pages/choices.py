@@ -1,0 +1,32 @@
+"""Fields whose choices come from the admin API."""
+
+from fairgate.admin.calls import forbidden
+from fairgate.console.forms import Field, options
+from fairgate.console.visits import Visit
+from fairgate.tenancy.access import Permission, Scope
+
+
+def require(visit: Visit, permission: str, scope: Scope | None = None) -> None:
+    """Spares a person a form that the admin API would refuse."""
+    if not visit.may(permission, scope):
+        raise forbidden(Permission[permission])
+
+
+async def team_field(visit: Visit, permission: str, none: str = "", hint: str = "") -> Field:
+    """A list of the teams where they hold `permission`, or a text if there are too many."""
+    listing = await visit.ask("GET /teams")
+    teams = [t.name for t in listing.teams if not t.disabled_at and visit.may(permission, t.scope)]
+    kind = "text" if listing.next else "select"
+    return Field("team", "Team", kind, hint, options(teams, none), required=not none)
+
+
+async def org_field(visit: Visit, permission: str, none: str = "", hint: str = "") -> Field:
+    listing = await visit.ask("GET /orgs")
+    orgs = [o.name for o in listing.orgs if not o.disabled_at]
+    offered = options((name for name in orgs if visit.may(permission, Scope(name))), none)
+    kind = "text" if listing.next else "select"
+    return Field("org", "Organisation", kind, hint, offered, required=not none)
+
+
+async def model_names(visit: Visit) -> list[str]:
+    return [model.name for model in (await visit.ask("GET /models")).models]

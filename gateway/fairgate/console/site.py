@@ -1,0 +1,69 @@
+"""A request to the console: its page, its session, and the rules that every form is under."""
+
+from sanic import HTTPResponse, Request
+
+import fairgate.console.pages  # noqa: F401  (fills the table of pages)
+from fairgate.admin.desk import Desk, as_refusal
+from fairgate.audit.log import AuditLog
+from fairgate.console.forms import Values, read_form, read_query
+from fairgate.console.rendering import compile_templates, redirect
+from fairgate.console.routing import find_page
+from fairgate.console.visits import Arrival, Visit
+from fairgate.identity.sessions import BrowserSession, Sessions, auth_event
+from fairgate.web.incoming import leave_body_unsent
+from fairgate.wire.errors import ApiError
+
+_SIGNED_OUT = "Your session has ended, so nothing was changed. Sign in again."
+
+
+class Console:
+    def __init__(self, desk: Desk, sessions: Sessions, audit: AuditLog) -> None:
+        self._desk = desk
+        self._sessions = sessions
+        self._audit = audit
+        compile_templates()
+
+    async def serve(self, request: Request) -> HTTPResponse:
+        path = "/ui/" if request.path.rstrip("/") == "/ui" else request.path.rstrip("/")
+        at = Arrival(request, path, self._sessions, Values())
+        try:
+            page, parts = find_page(request.method, path)
+            at.query = read_query(request)
+            if page.public:
+                return await page.handler(at, **parts)
+            if page.method == "GET":
+                if (session := await self._sessions.find(request)) is None:
+                    return redirect(at.sign_in_url)
+                at = Visit(request, path, self._sessions, at.query, self._desk, session)
+                return await page.handler(at, **parts)
+            session, form = await self._accept_form(request)
+            at = Visit(request, path, self._sessions, at.query, self._desk, session, form)
+            return await self._submit(at, parts)
+        except Exception as failure:
+            leave_body_unsent(request)
+            return at.refuse(as_refusal(failure))
+
+    async def _accept_form(self, request: Request) -> tuple[BrowserSession, Values]:
+        if await self._sessions.find(request):
+            form = await read_form(request)
+            # A body can be held back for a minute, and the session may have ended since.
+            if session := await self._sessions.find(request):
+                try:
+                    session.check(request, form.text("csrf"))
+                except ApiError as error:
+                    actor, detail = session.principal.id, {"error": error.code}
+                    self._audit.note(auth_event(request, "form_refused", actor, detail, 403))
+                    raise
+                return session, form
+        raise ApiError(401, "signed_out", _SIGNED_OUT)
+
+    @staticmethod
+    async def _submit(visit: Visit, parts: dict[str, str]) -> HTTPResponse:
+        """A refused form is shown again, with what was entered."""
+        action, _ = find_page("POST", visit.path)
+        try:
+            return await action.handler(visit, **parts)
+        except ApiError as error:
+            visit.error = error
+        form, _ = find_page("GET", visit.path)
+        return await form.handler(visit, **parts)

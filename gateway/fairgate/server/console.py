@@ -1,0 +1,43 @@
+"""The console in a running gateway. Its code and templates are loaded at the first visit."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from sanic import HTTPResponse, Request
+from sanic.constants import HTTP_METHODS
+
+from fairgate.admin.lookups import add_lookup_routes
+from fairgate.admin.members import add_member_routes
+from fairgate.admin.sidecars import add_sidecar_routes
+from fairgate.console import HEADERS
+from fairgate.server.core import Core
+
+Serve = Callable[[Request], Awaitable[HTTPResponse]]
+
+
+async def add_console(core: Core) -> None:
+    add_lookup_routes(core.desk, core.backend)
+    add_member_routes(core.desk, core.backend.db)
+    add_sidecar_routes(core.desk, core.backend, core.sidecars)
+    console: Serve | None = None
+    loading = asyncio.Lock()
+
+    async def serve(request: Request, rest: str = "") -> HTTPResponse:
+        nonlocal console
+        async with loading:
+            console = console or await asyncio.to_thread(_load, core)
+        return await console(request)
+
+    # As middleware, it also covers a refusal of the client's network.
+    async def protect(request: Request, response: HTTPResponse) -> None:
+        response.headers.update(HEADERS)
+
+    for name, path in {"console_home": "/ui", "console": "/ui/<rest:path>"}.items():
+        core.app.route(path, methods=HTTP_METHODS, name=name, stream=True)(serve)
+        core.app.register_named_middleware(protect, [core.app.generate_name(name)], "response")
+
+
+def _load(core: Core) -> Serve:
+    from fairgate.console.site import Console
+
+    return Console(core.desk, core.backend.sessions, core.audit).serve
