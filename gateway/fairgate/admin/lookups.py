@@ -67,7 +67,7 @@ def add_lookup_routes(desk: Desk, backend: Backend) -> None:
         return await permitted_team(db, call, team)
 
     @desk.route("GET /admin/models", Permission.READ_TEAMS, scoped=True)
-    async def list_models(call: AdminCall) -> ModelOffers:
+    async def list_model_offers(call: AdminCall) -> ModelOffers:
         """Lists the configured models. A role on a team shows only what that team may use."""
         models, reach = list(backend.config().model), call.reach
         if reach and not reach.orgs and not call.principal.may_somewhere(Permission.WRITE_MODELS):
