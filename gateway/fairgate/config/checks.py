@@ -20,6 +20,7 @@ from fairgate.config.pool_checks import check_pools
 from fairgate.config.request_checks import check_requests
 from fairgate.config.schema import Config, Cost, Discover, Model, Org, Policy, Pool, Team, Upstream
 from fairgate.config.sidecar_checks import check_sidecars
+from fairgate.config.tracing_checks import check_tracing
 from fairgate.config.valkey_checks import check_valkey
 from fairgate.config.values import (
     is_host,
@@ -80,6 +81,7 @@ def check(config: Config, findings: Findings) -> None:
     check_mcp(config, findings)
     check_identity(config, findings)
     check_sidecars(config, findings)
+    check_tracing(config, findings)
     _omissions(config, findings)
 
 

@@ -14,6 +14,7 @@ from fairgate.config.hcl.parse import parse
 from fairgate.config.schema import MIB, Block, Config, SecretRef, Vault
 from fairgate.config.sidecar_checks import check_extras
 from fairgate.config.text import Unreadable, decode_text, encoding_of, read_bounded
+from fairgate.config.tracing_checks import check_grpc_extra
 
 MAX_FILE_BYTES = MIB
 
@@ -41,6 +42,7 @@ def load_config(path: Path, *, check_secrets: bool = True, of_sidecars: bool = F
     if check_secrets:
         check_files(config, findings, of_sidecars=of_sidecars)
         check_extras(config, findings)
+        check_grpc_extra(config, findings)
     if report.errors:
         raise ConfigError(report.errors)
     if config.vault is not None:

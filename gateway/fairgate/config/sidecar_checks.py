@@ -45,5 +45,9 @@ def check_extras(config: Config, findings: Findings) -> None:
 def missing_extra(name: str) -> str | None:
     if all(map(find_spec, MODULES[name])):
         return None
+    return f"the {name} sidecar needs {how_to_install(name)}"
+
+
+def how_to_install(name: str) -> str:
     how = f'`uv sync --extra {name}` or `pip install ".[{name}]"` in the checkout'
-    return f"the {name} sidecar needs the extra {quote(name)}; install it with {how}"
+    return f"the extra {quote(name)}; install it with {how}"

@@ -29,6 +29,7 @@ from fairgate.config.schema.identity import Jwt, Scim, Sso
 from fairgate.config.schema.log import Log
 from fairgate.config.schema.mcp import Mcp, McpServer
 from fairgate.config.schema.sidecars import Sidecar
+from fairgate.config.schema.tracing import Tracing
 from fairgate.config.schema.valkey import Valkey as Valkey
 
 
@@ -211,6 +212,7 @@ class Config(Block, frozen=True, kw_only=True):
     budget_hold_tokens: Annotated[int, Meta(ge=1, le=10**7)] = 4096
     tls: Tls | None = None
     log: Log = Log()
+    tracing: Tracing | None = None
     routes: Routes = Routes()
     tags: Tags = Tags()
     vault: Vault | None = None
