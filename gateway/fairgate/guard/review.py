@@ -202,7 +202,13 @@ class Review:
     ) -> T:
         started = monotonic()
         try:
-            return await self._services.sidecar.call(path, message, answer, timeout=message.timeout)
+            with self.tally.trace.call(checks, names) as span:
+                said = await self._services.sidecar.call(
+                    path, message, answer, timeout=message.timeout
+                )
+                if isinstance(said, api.Verdict):
+                    span.set({"fairgate.guardrail.categories": said.categories})
+                return said
         finally:
             for name in names:
                 self._services.books.seconds.observe((name, checks.stage), monotonic() - started)

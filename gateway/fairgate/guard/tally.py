@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fairgate.audit.events import Event
 from fairgate.config.schema.guardrails import Guardrail, Stage
 from fairgate.guard.plans import Checks
+from fairgate.guard.tracing import GuardTrace
 from fairgate.telemetry.metrics import Metrics
 from fairgate.tenancy.callers import Caller
 from fairgate.wire.errors import ApiError
@@ -38,6 +39,7 @@ class Tally:
     def __init__(
         self, books: Books, caller: Caller, request_id: str, headers: dict[str, str]
     ) -> None:
+        self.trace = GuardTrace()
         self._headers = headers
         self._books = books
         self._caller = caller
@@ -47,6 +49,7 @@ class Tally:
 
     def begin(self) -> None:
         self._headers[HEADER] = "pass"
+        self.trace.begin("pre")
 
     def found(self, guardrail: str, action: str, category: str, count: int = 1) -> None:
         self._found[guardrail, action, category] += count
@@ -86,6 +89,7 @@ class Tally:
         passed = {(each.name, "pass") for each in checks.all if each.name not in named}
         for guardrail, action in decided | passed:
             books.decisions[guardrail, stage, action] += 1
+        self.trace.close(checks, found, self._failed.values())
         self._found.clear()
         self._failed.clear()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from fairgate.telemetry.logs import serving_id
+from fairgate.telemetry.traces import current
 from fairgate.transport.connection import TransportError
 from fairgate.transport.origin import Origin
 
@@ -54,12 +55,13 @@ class Instance:
         """Returns when a 200 has been passed on whole. Cancelling closes the connection."""
         method = b"GET" if body is None else b"POST"
         head = (
-            b"%b %b%b HTTP/1.1\r\nhost: %b\r\nauthorization: Bearer %b\r\n"
+            b"%b %b%b HTTP/1.1\r\nhost: %b\r\nauthorization: Bearer %b\r\n%b"
             b"x-request-id: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
         )
         parts = (method, self._prefix, path.encode(), self._origin.authority, self.token.encode())
         answer = _Answer(on_data, max_bytes)
-        pieces = [head % (*parts, serving_id().encode(), len(body or b"")), body or b""]
+        traced = current.get().header_lines().encode()
+        pieces = [head % (*parts, traced, serving_id().encode(), len(body or b"")), body or b""]
         exchange = self._origin.send(pieces, answer, resend=resend)
         self.in_flight += 1
         try:
