@@ -63,7 +63,7 @@ def add_people_routes(desk: Desk, backend: Backend) -> None:
 
     @desk.route(f"DELETE {path}/identities", Permission.DISABLE_USERS)
     async def unbind_identities(call: AdminCall, user: str) -> Unbound:
-        """Unties a user from their accounts at providers, so that a new account can have the user."""
+        """Unties a user from their accounts at providers, so that a new account gets them."""
         person = await named(user)
         with backend.authenticator.changing(lambda caller: caller.user_id == person.id):
             return Unbound(await unbind(db, call.actor, person.id))

@@ -20,7 +20,8 @@ MIN_RSA_BITS = 2048
 _KEY_TYPES = {
     **{f"{family}{bits}": "RSA" for family in ("RS", "PS") for bits in (256, 384, 512)},
     **{f"ES{bits}": "EC" for bits in (256, 384, 512)},
-    **{"EdDSA": "OKP", "Ed25519": "OKP"},
+    "EdDSA": "OKP",
+    "Ed25519": "OKP",
 }
 _REGISTRY = jws.JWSRegistry(algorithms=_KEY_TYPES, strict_check_header=False)
 _REGISTRY.max_header_length = 8192

@@ -99,10 +99,10 @@ class Authenticator:
         await self._cache.close()
 
     async def _resolve(self, secret: str, digest: bytes, address: str) -> Credential:
-        find = None
-        if self.verify_token and secret.count(".") == 2:
-            if (find := await self.verify_token(secret)) is None:
-                raise self._failure(digest, address, _WRONG_KEY)
+        verify = self.verify_token if secret.count(".") == 2 else None
+        find = await verify(secret) if verify else None
+        if verify and not find:
+            raise self._failure(digest, address, _WRONG_KEY)
         try:
             credential = await self._cache.resolve(digest, find)
         except StoreError:

@@ -117,7 +117,8 @@ async def disable_user(db: Database, actor: str, user: User) -> User:
 async def shut_out(session: Session, user_id: str, *, deprovisioned: bool) -> None:
     """Disables a user, and ends their roles, sessions, tokens and keys."""
     await session.execute(
-        "UPDATE users SET disabled_ms = COALESCE(disabled_ms, $2), deprovisioned = $3 WHERE id = $1",
+        "UPDATE users SET disabled_ms = COALESCE(disabled_ms, $2), deprovisioned = $3"
+        " WHERE id = $1",
         *(user_id, now_ms(), deprovisioned),
     )
     for table in ROLE_TABLES:

@@ -96,6 +96,12 @@ def spare_token(w):
     return at(user="member@people", token_id=w.office.ok("POST /users/member@people/tokens")["id"])
 
 
+def token_holder(w):
+    name = unique("holder")
+    assert w.office.status({"key": w.office.issuer.token(name)}) == [200]
+    return at(user=name)
+
+
 def schedule(key_id):
     target = f"vault:secret/matrix/optics/{key_id}#key"
     return at({"every": "24h", "grace_period": "1h", "target": target}, key_id=key_id)
@@ -174,6 +180,12 @@ ROWS = [
         lambda w: at(user=w.guest),
         lambda w: {"optics": SEE_ALL | TEAM_ADMINS, "geology": SEE_SOUTH},
     ),
+    Row("POST /tickets", ANYONE),
+    Row("DELETE /users/{user}/jwt", ROOT, token_holder),
+    Row("PUT /users/{user}/jwt", ROOT, token_holder),
+    Row("DELETE /users/{user}/identities", ROOT, token_holder),
+    Row("GET /users/{user}/export", ROOT, lambda w: at(user="member@people")),
+    Row("POST /users/{user}/erase", ROOT, token_holder),
     *role_rows(ROOT, role="proxy_admin"),
     *role_rows(ROOT, role="proxy_viewer"),
     *role_rows(ORG_ADMINS, role="org_admin", org="north"),

@@ -7,7 +7,9 @@ from openapi_spec_validator import OpenAPIV31SpecValidator, validate
 
 from tests.e2e.admin.matrix import ROWS, furnish, mistakes
 from tests.e2e.admin.office import open_office, vault_blocks
+from tests.e2e.identity.campus import jwt_block
 from tests.support import processes
+from tests.support.oidc_scripted import ScriptedIssuer
 
 PLANTED = """
 from fairgate.cli import main
@@ -20,7 +22,11 @@ main()
 
 @pytest.fixture(scope="module")
 def world(module_lab, vault):
-    return furnish(open_office(module_lab, vault_blocks(module_lab, vault, "matrix")))
+    issuer = module_lab.own(ScriptedIssuer())
+    settings = vault_blocks(module_lab, vault, "matrix") + jwt_block(issuer.url)
+    world = furnish(open_office(module_lab, settings))
+    world.office.issuer, world.secrets["jwt"] = issuer, issuer.token("member@people")
+    return world
 
 
 def declared_routes(document):

@@ -1,11 +1,9 @@
 """A gateway with access tokens, single sign-on and provisioning, as its provider uses it."""
 
-import signal
-
 from tests.e2e.admin.office import ORGS, SETTINGS, Office
+from tests.support import exporting
 from tests.support.oidc import role_block
 from tests.support.processes import bearer, client, model_block
-from tests.support.waiting import until
 
 SCIM_TOKEN = "scim-token-of-more-than-thirty-two-bytes"
 USER = "urn:ietf:params:scim:schemas:core:2.0:User"
@@ -60,11 +58,10 @@ scim {{
 
 
 def reload(gateway, old, new):
-    text, done = gateway.config.read_text(), gateway.output().count("configuration reloaded")
+    text = gateway.config.read_text()
     assert old in text
     gateway.config.write_text(text.replace(old, new))
-    gateway.process.send_signal(signal.SIGHUP)
-    until(lambda: gateway.output().count("configuration reloaded") > done, "the reload")
+    assert exporting.reload(gateway), gateway.output()
 
 
 class Directory:

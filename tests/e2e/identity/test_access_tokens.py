@@ -114,7 +114,8 @@ def test_the_reason_is_logged_and_the_token_is_not(office, issuer):
 def test_a_person_is_one_key_whatever_their_token(office, issuer):
     tokens = [issuer.token("ada-sub", jti=n, preferred_username="ada") for n in range(14)]
     answers = status(office, *tokens)
-    assert answers[:12] == [200] * 12 and 429 in answers
+    assert answers[:12] == [200] * 12
+    assert 429 in answers
     assert status(office, issuer.token("bob", aud=["x", "fairgate"], groups="physics")) == [200]
     key = key_of(office, "ada")
     assert (key["id"][:4], key["team"], key["rpm"]) == ("jwt-", "optics", 12)

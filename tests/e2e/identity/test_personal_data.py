@@ -38,9 +38,8 @@ def test_a_person_is_exported_and_then_erased(campus):
     until(lambda: len(campus.ok(f"GET /users/{name}/export")["requests"]) == 2, "the usage")
 
     held = json.loads(cli(campus.gateway, "export", name))
-    assert (
-        held["scim"]["groups"][0].lower() == "lab optics" and held["roles"][0]["team"] == "optics"
-    )
+    assert held["scim"]["groups"][0].lower() == "lab optics"
+    assert held["roles"][0]["team"] == "optics"
     assert [(i["source"], i["subject"]) for i in held["identities"]] == [
         ("sso", subject),
         ("jwt", subject),
@@ -51,7 +50,8 @@ def test_a_person_is_exported_and_then_erased(campus):
         2,
         1,
     ]
-    assert ADDRESS in held["addresses"] and sum(day["requests"] for day in held["usage"]) == 2
+    assert ADDRESS in held["addresses"]
+    assert sum(day["requests"] for day in held["usage"]) == 2
     actions = {entry["action"] for entry in held["audit"]}
     assert {"auth.login", "scim.user_created", "POST /admin/keys"} <= actions
     assert key["key"] not in str(held)
@@ -78,7 +78,8 @@ def test_a_person_is_exported_and_then_erased(campus):
     ).lower()
     for trace in (name, "quill", "zq@", subject, ADDRESS, "my laptop", "at home"):
         assert trace not in left
-    assert unrelated["name"] in left and scim_id not in scim.http.get(f"/Users/{report}").text
+    assert unrelated["name"] in left
+    assert scim_id not in scim.http.get(f"/Users/{report}").text
 
 
 def test_nobody_erases_themselves(campus):

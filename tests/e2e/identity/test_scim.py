@@ -88,7 +88,8 @@ def test_a_returner_gets_their_groups_back_unless_an_admin_disabled_them(campus,
         campus.ok(f"DELETE /users/{name}")
         scim.activate(scim_id, False)
         scim.activate(scim_id, True)
-        assert campus.disabled(name) and campus.roles(name) == set()
+        assert campus.disabled(name)
+        assert campus.roles(name) == set()
         campus.ok("POST /users", {"name": name})
         assert campus.roles(name) == {MEMBER}
 
@@ -96,15 +97,18 @@ def test_a_returner_gets_their_groups_back_unless_an_admin_disabled_them(campus,
     scim.http.delete(f"/Users/{scim_id}")
     again = scim.user(name)
     scim.patch(f"/Users/{again}", {"op": "Replace", "path": "userName", "value": f"new-{name}"})
-    assert campus.disabled(name) and campus.disabled(f"new-{name}")
+    assert campus.disabled(name)
+    assert campus.disabled(f"new-{name}")
 
 
 def test_a_renamed_person_goes_on_under_the_new_name(campus, scim):
     name, scim_id = person(scim, "Lab Optics")
     token = campus.token(name)
-    assert campus.status(token) == [200] and campus.browser(name)
+    assert campus.status(token) == [200]
+    assert campus.browser(name)
     scim.patch(f"/Users/{scim_id}", {"op": "Replace", "path": "userName", "value": f"x{name}"})
-    assert campus.disabled(name) and campus.roles(f"x{name}") == {MEMBER}
+    assert campus.disabled(name)
+    assert campus.roles(f"x{name}") == {MEMBER}
     assert campus.browser(name).get("/admin/session").json()["user"] == f"x{name}"
     assert campus.status(token) == [200]
 
@@ -221,7 +225,8 @@ def test_odd_look_ups_find_nothing(scim):
     assert scim.find("/Users", 'userName eq "\\u0000"') == []
     assert scim.http.get("/Users?filter=" + "(" * 3000).status_code == 400
     page = scim.http.get(f"/Users?startIndex={10**30}&count=-1")
-    assert page.status_code == 200 and not page.json().get("Resources")
+    assert page.status_code == 200
+    assert not page.json().get("Resources")
 
 
 def test_concurrent_changes_to_a_group_are_all_kept(scim):

@@ -66,7 +66,8 @@ def test_a_state_is_good_once_and_in_its_own_browser(campus):
     assert refusal(browser.get(callback.replace(".session.", ".ui."))) == (400, "invalid_state")
     assert browser.get(callback).status_code == 302
     replayed = browser.get(callback)
-    assert refusal(replayed) == (400, "invalid_state") and "set-cookie" not in replayed.headers
+    assert refusal(replayed) == (400, "invalid_state")
+    assert "set-cookie" not in replayed.headers
     assert len(campus.entries(action="auth.login", actor=name)) == 1
 
     # Another sign-in's code fails at PKCE.
@@ -209,7 +210,8 @@ def test_id_tokens_are_checked_and_their_claims_end_with_them(lab):
     def finish(query=None, **claims):
         begun = http.get("/admin/login")
         cookie, *flags = begun.headers["set-cookie"].split("; ")
-        assert cookie.startswith("__Host-fairgate-login=") and "Secure" in flags
+        assert cookie.startswith("__Host-fairgate-login=")
+        assert "Secure" in flags
         asked = httpx.URL(begun.headers["location"]).params
         claims = {"aud": "c", "nonce": asked["nonce"], "groups": ["admins"]} | claims
         issuer.token_answer = {"id_token": issuer.token("fay", **claims)}
@@ -217,7 +219,8 @@ def test_id_tokens_are_checked_and_their_claims_end_with_them(lab):
         return http.get("/admin/callback", params=query, headers={"cookie": cookie})
 
     cookie, *flags = finish(exp=time.time() - 57).headers["set-cookie"].split("; ")
-    assert cookie.startswith("__Host-fairgate-session=") and "Secure" in flags
+    assert cookie.startswith("__Host-fairgate-session=")
+    assert "Secure" in flags
     assert http.get("/admin/session", headers={"cookie": cookie}).status_code == 200
     for claims in ({"nonce": "n"}, {"aud": "d"}, {"azp": "d"}, {"exp": time.time() - 61}):
         assert refusal(finish(**claims)) == (401, "login_failed")
