@@ -73,7 +73,7 @@ class Host:
     @asynccontextmanager
     async def serving(self, address: Address, tls: Tls | None) -> AsyncIterator[str]:
         async with AsyncExitStack() as stack:
-            listener = Listener(address, tls)
+            listener = self.listener = Listener(address, tls)
             stack.push_async_callback(listener.close)
             service = import_module(f"fairgate_sidecars.{self.name}.service")
             await stack.enter_async_context(service.serve(self))

@@ -23,6 +23,7 @@ def run(
     async def reload(host: Host, asked: asyncio.Event) -> None:
         while await asked.wait():
             asked.clear()
+            await asyncio.to_thread(host.listener.renew, tls)
             try:
                 config = await asyncio.to_thread(load_again)
                 forget_cached_secrets()

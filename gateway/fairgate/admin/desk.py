@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.tokens import find_principal
 from fairgate.web.app import App, as_api_error
 from fairgate.web.incoming import (
+    adopt_request_id,
     client_address,
     credential,
     leave_body_unsent,
@@ -33,7 +33,6 @@ from fairgate.wire.errors import ApiError
 
 MAX_SECONDS = 60
 
-_PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 log = logging.getLogger("fairgate")
 
@@ -201,9 +200,7 @@ def _permit(visit: Visit, principal: Principal, bearer: str = "") -> AdminCall:
 
 
 def _visit(route: Route, request: Request, parts: dict[str, str]) -> Visit:
-    request_id = request.headers.getone("x-request-id", "")
-    if not _PLAIN_ID.fullmatch(request_id):
-        request_id = new_request_id()
+    request_id = adopt_request_id(request)
     inputs = {name: unquote(text) for name, text in parts.items()}
     return Visit(route, request_id, client_address(request), inputs)
 

@@ -11,7 +11,13 @@ from fairgate.web.networks import Networks
 from fairgate.wire.errors import ApiError
 
 _LOOPBACK = Networks(LOOPBACK)
-_MONITORING = ("metrics", "healthz")
+_LOCAL_BY_DEFAULT = ("metrics", "healthz")
+# By a route's first part.
+_KINDS = {
+    **dict.fromkeys(("admin", "ui", "scim"), "admin"),
+    **dict.fromkeys(("healthz", "livez", "readyz"), "healthz"),
+    "metrics": "metrics",
+}
 
 
 class Access:
@@ -34,13 +40,12 @@ class Access:
         door = self._app.ctx.ticket_door
         if door and request.conn_info and request.conn_info.sockname == door:
             return self._refuse_unless_ticket(request)
-        first = "admin" if request.route.parts[0] == "ui" else request.route.parts[0]
-        first = "admin" if first == "scim" else first
-        kind = first if first == "admin" or first in _MONITORING else "inference"
+        first = request.route.parts[0]
+        kind = _KINDS.get(first, "inference")
         if networks := self._allowed.get(kind):
             allowed = client_address(request) in networks
         else:
-            allowed = kind not in _MONITORING or _is_local(request)
+            allowed = first not in _LOCAL_BY_DEFAULT or _is_local(request)
         if kind == "metrics" and self._metrics_token and (credential(request) or not allowed):
             address = client_address(request)
             self._authenticator.check_token(credential(request), self._metrics_token, address)

@@ -109,7 +109,7 @@ class Gateway:
         self._admission.restore(await load_share_usage(self._db, half_life=half_life, now=time()))
         await self._budgets.refresh()
         core = self._assemble(stack)
-        self._reloader = Reloader(core)
+        self._reloader = Reloader(core, listener)
         await self._live.start()
         for add in (add_exports, add_audit, add_guardrails, add_tools, add_identity, add_console):
             await add(core)

@@ -7,7 +7,7 @@ from time import monotonic
 
 from sanic import HTTPResponse, Request
 
-from fairgate.config.schema import Config, Limits
+from fairgate.config.schema import Config, Limits, Tls
 from fairgate.web.app import App
 from fairgate.web.listener import Listener
 from fairgate.web.responses import json_response
@@ -40,6 +40,10 @@ class Listeners:
         if self._admin:
             await self._admin.start(app, beside=True)
             log.info("the admin API is at %s", self.admin_url)
+
+    def renew(self, tls: Tls | None) -> None:
+        for listener in self._all:
+            listener.renew(tls)
 
     async def drain(self, limits: Limits, cut_short: Callable[[], None]) -> None:
         """`cut_short` ends what outlasts the drain. Monitoring answers until the last request."""

@@ -24,7 +24,7 @@ from fairgate.upstreams.listings import Listed, look_up
 from fairgate.upstreams.roster import Roster, UpstreamState
 
 # What the listener, the store and the journal took at the start.
-FIXED_AT_START = ("listen", "admin_listen", "tls", "state_dir", "store", "valkey", "fairshare")
+FIXED_AT_START = ("listen", "admin_listen", "state_dir", "store", "valkey", "fairshare")
 LOOK_UP_SECONDS = 10.0
 
 log = logging.getLogger("fairgate")
@@ -152,9 +152,11 @@ class Live:
 
 def keep_what_is_fixed(old: Config, config: Config) -> tuple[Config, list[str]]:
     """Also names the settings whose changes that leaves out."""
-    changed = [name for name in FIXED_AT_START if getattr(config, name) != getattr(old, name)]
+    # A certificate can be replaced, but TLS cannot be switched on or off.
+    names = FIXED_AT_START if config.tls and old.tls else (*FIXED_AT_START, "tls")
+    changed = [name for name in names if getattr(config, name) != getattr(old, name)]
     if config.limits.max_header_bytes != old.limits.max_header_bytes:
         changed.append("limits.max_header_bytes")
     limits = replace(config.limits, max_header_bytes=old.limits.max_header_bytes)
-    fixed = {name: getattr(old, name) for name in FIXED_AT_START}
+    fixed = {name: getattr(old, name) for name in names}
     return replace(config, limits=limits, **fixed), changed

@@ -8,6 +8,7 @@ from fairgate.audit.configuration import record_failed_reload, record_reload
 from fairgate.config.schema import Config
 from fairgate.config.secrets import forget_cached_secrets
 from fairgate.server.core import Core
+from fairgate.server.listeners import Listeners
 from fairgate.server.secrets import read_secrets
 from fairgate.telemetry.logs import configure_logging
 from fairgate.tenancy.tenants import ensure_tenants
@@ -16,8 +17,9 @@ log = logging.getLogger("fairgate")
 
 
 class Reloader:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, listeners: Listeners) -> None:
         self._core = core
+        self._listeners = listeners
         self._outcomes = core.metrics.counter("reloads_total", "Reloads asked for.", "outcome")
 
     async def run(self, asked: asyncio.Event, load: Callable[[], Config]) -> None:
@@ -41,6 +43,7 @@ class Reloader:
             log.error("reload failed, and the running configuration stays:\n%s", error)
         else:
             configure_logging(config.log)
+            await asyncio.to_thread(self._listeners.renew, config.tls)
             backend.budgets.attend()
             await record_reload(backend.db, core.audit, core.live.config)
             self._outcomes[("ok",)] += 1

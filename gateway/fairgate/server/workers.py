@@ -17,6 +17,7 @@ from fairgate.config.schema import Config
 from fairgate.config.secrets import forget_cached_secrets
 from fairgate.server.listeners import Listeners
 from fairgate.server.live import keep_what_is_fixed
+from fairgate.telemetry.logs import configure_logging
 
 POLL_SECONDS = 0.05
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 30.0
@@ -113,6 +114,8 @@ class Supervisor:
         with suppress(Exception):
             forget_cached_secrets()
             self._config, _ = keep_what_is_fixed(self._config, self._load_again())
+            self._listener.renew(self._config.tls)
+            configure_logging(self._config.log)
 
     def _stop(self) -> None:
         # Not a signal: Ctrl-C reaches the workers too, and a second would end their drain.

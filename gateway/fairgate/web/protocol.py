@@ -15,6 +15,9 @@ from sanic.http import Stage
 from sanic.server.protocols.http_protocol import HttpProtocol
 
 from fairgate.config.schema import Limits
+from fairgate.telemetry.logs import Serving, serving
+from fairgate.web import access_log
+from fairgate.web.incoming import new_request_id
 
 # `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
 _WELL_FORMED_HEAD = re.compile(rb"[^\r\n]*+(?:\r\n[-!#$%&'*+.^_`|~0-9A-Za-z]++:[^\r\n]*+)*+")
@@ -49,13 +52,20 @@ class ClientProtocol(HttpProtocol):
             raise BadRequest("A header is malformed")
         if self._stall is not None:
             await self._can_write.wait()  # pipelined answers must not pile up unread
-        await self.app.handle_request(request)
+        # Only an answer that says so ends its connection: the client would use it again otherwise.
+        if self.app.ctx.draining:
+            http.keep_alive = False
+        serving.set(current := Serving(new_request_id()))
+        try:
+            await self.app.handle_request(request)
+        finally:
+            if access_log.wanted():
+                access_log.log_access(request, http)
+            current.id = ""
         # An answer that ends its connection may still be on its way, and closing would cut it.
         if self._stall is not None:
             await self._can_write.wait()
             self.mark_activity()
-        if self.app.ctx.draining:
-            http.keep_alive = False
 
     async def receive_more(self) -> None:
         http = self._http
@@ -78,6 +88,11 @@ class ClientProtocol(HttpProtocol):
     def close(self, timeout: float | None = None) -> None:
         # Sanic would give unsent bytes 5 s. Under TLS they are a whole answer, and show no stall.
         super().close(self.limits.write_timeout if timeout is None else timeout)
+
+    def close_if_idle_for(self, seconds: float) -> None:
+        # A congested one has an answer that is still on its way.
+        if self._http is not None and not self.congested and monotonic() - self._time >= seconds:
+            self.close_if_idle()
 
     def mark_activity(self) -> None:
         self._time = monotonic()
