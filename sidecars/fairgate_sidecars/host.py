@@ -15,6 +15,8 @@ from fairgate.config.secrets import forget_cached_secrets
 from fairgate.config.values import is_loopback
 from fairgate.telemetry.logs import configure_logging
 from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics
+from fairgate.telemetry.tracer import Tracer
+from fairgate.telemetry.traces import record_status, within
 from fairgate.web.app import create_app
 from fairgate.web.incoming import adopt_request_id, client_address, credential, read_body
 from fairgate.web.listener import Listener
@@ -38,6 +40,7 @@ class Host:
         self.token = token
         self.instance = instance
         self.metrics = Metrics()
+        self._tracer = Tracer(f"fairgate-{name}", self.metrics)
         # Each takes the new configuration, or raises and keeps the old one.
         self.on_reload: list[Callable[[Config], Awaitable[None]]] = []
         self.app = create_app(name, replace(config.limits, max_body_bytes=MAX_BODY_BYTES))
@@ -58,7 +61,13 @@ class Host:
             except (ValueError, RecursionError) as error:
                 raise ApiError(400, "invalid_request", f"The body is not valid: {error}") from None
             self._calls[(path,)] += 1
-            answer = await handler(message, request)
+            with within(self._tracer.join(request, path)) as span:
+                try:
+                    answer = await handler(message, request)
+                except ApiError as error:
+                    record_status(span, error.status, error.code)
+                    raise
+                record_status(span, 200)
             return None if answer is None else json_response(answer)
 
         self.app.add_route(serve, path, ["POST"], name=path.replace("/", "_"), stream=True)
@@ -68,11 +77,14 @@ class Host:
         for take in self.on_reload:
             await take(config)
         configure_logging(config.log, self.name)
+        self._trace(config)
         self.config = config
 
     @asynccontextmanager
     async def serving(self, address: Address, tls: Tls | None) -> AsyncIterator[str]:
         async with AsyncExitStack() as stack:
+            self._trace(self.config)
+            stack.push_async_callback(self._tracer.close)
             listener = self.listener = Listener(address, tls)
             stack.push_async_callback(listener.close)
             service = import_module(f"fairgate_sidecars.{self.name}.service")
@@ -81,6 +93,10 @@ class Host:
             stack.push_async_callback(listener.close)
             stack.push_async_callback(listener.drain, DRAIN_SECONDS)
             yield listener.url
+
+    def _trace(self, config: Config) -> None:
+        if self.name != "exporter":  # no request ever calls it
+            self._tracer.configure(config.tracing)
 
     def _authenticate(self, request: Request) -> None:
         given = credential(request).encode(errors="replace")

@@ -10,6 +10,7 @@ from msgspec import Struct
 from fairgate.config.schema.base import KIB
 from fairgate.config.schema.guardrails import Guardrail
 from fairgate.contracts.guardrails import Message, Way
+from fairgate.telemetry.traces import UNTRACED, Context, current
 from fairgate.transport.adapter import Transport, fetch
 from fairgate.transport.origin import Origin
 from fairgate.wire.errors import ApiError
@@ -46,9 +47,15 @@ class Calls:
         self._origins: dict[tuple[str, bytes, Path | None], Origin] = {}
 
     async def post(
-        self, url: str, token: str | None, body: object, shape: type[T], ca_file: Path | None
+        self,
+        url: str,
+        token: str | None,
+        body: object,
+        shape: type[T],
+        ca_file: Path | None,
+        span: Context = UNTRACED,
     ) -> T:
-        headers = {"content-type": "application/json"}
+        headers = {"content-type": "application/json", **span.headers()}
         if token is not None:
             headers["authorization"] = f"Bearer {token}"
         try:
@@ -82,7 +89,8 @@ class GuardModel:
 
     async def post(self, path: str, shape: type[T], **fields: object) -> T:
         url, body = self._way.url.rstrip("/") + path, {"model": self._guardrail.model, **fields}
-        return await self._calls.post(url, self._way.ticket, body, shape, self._guardrail.ca_file)
+        ticket, ca_file = self._way.ticket, self._guardrail.ca_file
+        return await self._calls.post(url, ticket, body, shape, ca_file, current.get())
 
     async def chat(self, messages: list[Message], **fields: object) -> str:
         path = "/v1/chat/completions"
