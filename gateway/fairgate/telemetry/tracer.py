@@ -5,6 +5,7 @@ from random import getrandbits, random
 from sanic import Request
 
 from fairgate.config.schema.tracing import Tracing
+from fairgate.telemetry.logs import serving_id
 from fairgate.telemetry.metrics import Metrics
 from fairgate.telemetry.trace_queue import SpanQueue
 from fairgate.telemetry.traces import UNTRACED, Context, Span, read_context
@@ -46,6 +47,7 @@ class Tracer:
             return parent
         span = Span(f"{self._service} {route}", "server", parent, self._queue.put)
         span.set({"http.request.method": request.method, "http.route": route})
+        span.set({"fairgate.request_id": serving_id()})
         return span
 
 

@@ -18,9 +18,7 @@ MAX_CHILDREN = 100
 Kind = Literal["internal", "server", "client"]
 Attributes = Mapping[str, str | bool | int | float | Sequence[str] | None]
 
-_PARENT = re.compile(
-    r"(?:00|(?!ff)([0-9a-f]{2}))-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
-)
+_PARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 _STATE = re.compile(r"[ -~]{1,512}")
 
 
@@ -146,7 +144,11 @@ def within(span: Context) -> Iterator[Context]:
         span.end()
 
 
-def record_status(span: Context, status: int, code: str | None) -> None:
+def record_caller(span: Context, org: str, team: str, key_id: str) -> None:
+    span.set({"fairgate.org": org, "fairgate.team": team, "fairgate.key_id": key_id})
+
+
+def record_status(span: Context, status: int, code: str | None = None) -> None:
     """Of a server span, which a client's own mistake does not mark as failed."""
     span.set({"http.response.status_code": status, "fairgate.error.code": code})
     if status >= 500:
@@ -158,9 +160,9 @@ def read_context(parents: Sequence[str], states: Sequence[str]) -> Context | Non
     found = _PARENT.fullmatch(parents[0].strip(" \t")) if len(parents) == 1 else None
     if found is None:
         return None
-    later_version, more = found[1], found[5]
+    version, more = found[1], found[5]  # only a later version may have more fields
     trace_id, span_id, flags = (int(part, 16) for part in found.group(2, 3, 4))
-    if not (trace_id and span_id) or (more and not later_version):
+    if not (trace_id and span_id) or (more and version == "00"):
         return None
     state = ",".join(states).strip(" \t")
     return Context(trace_id, span_id, bool(flags & 1), state if _STATE.fullmatch(state) else "")
