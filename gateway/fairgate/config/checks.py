@@ -15,6 +15,7 @@ from fairgate.config.hcl.arithmetic import as_decimal
 from fairgate.config.identity_checks import check_identity
 from fairgate.config.listener_checks import check_listeners
 from fairgate.config.mcp_checks import check_mcp
+from fairgate.config.model_checks import check_models
 from fairgate.config.names import MODEL_NAME_RULE, NAME_PATTERN, NAME_RULE, is_model_name
 from fairgate.config.pool_checks import check_pools
 from fairgate.config.request_checks import check_requests
@@ -64,6 +65,7 @@ def check(config: Config, findings: Findings) -> None:
     _teams(config, findings)
     for model in config.model:
         _model(model, findings)
+    check_models(config, findings)
     _pool_references(config, findings)
     check_pools(config, findings)
     _cost_units(config, findings)

@@ -16,13 +16,6 @@ from fairgate.config.hcl.arithmetic import as_bool, as_decimal, as_number
 from fairgate.config.hcl.nodes import Data, Value, describe
 from fairgate.config.schema import Address, BaseUrl, Cidr, Seconds, SecretRef, Url
 
-# Advice for values that people have good reason to try, by key and value.
-_ADVICE = {
-    ("kind", "anthropic"): "Anthropic's own API is not supported as an upstream",
-    ("kind", "gemini"): "Gemini's own API is not supported as an upstream",
-    ("kind", "ollama"): 'Ollama works with kind = "openai"',
-}
-
 
 class Converter:
     def __init__(self, folder: Path, report: Report) -> None:
@@ -58,7 +51,7 @@ class Converter:
     def _convert(self, key: str, kind: Any, data: Data) -> Any:
         origin, arguments = get_origin(kind), get_args(kind)
         if origin is Literal:
-            return self._choice(key, arguments, data)
+            return self._choice(arguments, data)
         if origin is tuple:
             return self._items(key, arguments[0], data)
         if origin is dict:
@@ -67,14 +60,12 @@ class Converter:
             raise TypeError(f"{key} has a type that cannot be written in a file: {kind}")
         return self._scalars[kind](data)
 
-    def _choice(self, key: str, choices: tuple[str, ...], data: Data) -> str:
+    def _choice(self, choices: tuple[str, ...], data: Data) -> str:
         expected = f"expected {either([quote(choice) for choice in choices])}"
         if not isinstance(data, str):
             raise ValueError(f"{expected}, found {describe(data)}")
         if data in choices:
             return data
-        if "openai" in choices and (advice := _ADVICE.get((key, data.lower()))):
-            raise ValueError(f"{expected}; {advice}")
         raise ValueError(expected + did_you_mean(self._report.closest(data, choices)))
 
     def _items(self, key: str, kind: Any, data: Data) -> tuple[Any, ...] | None:

@@ -64,7 +64,7 @@ model {model} {{
   }}
 
   # One block for each server. Start vLLM with --scheduling-policy priority.
-  # For Ollama, or any other server with the OpenAI API, add kind = "openai".
+  # For other servers, add kind = "ollama", "openai", "anthropic" or "gemini".
   upstream "engine-1" {{
     base_url = {base_url}
   }}

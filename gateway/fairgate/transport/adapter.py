@@ -8,12 +8,13 @@ import httpx
 
 from fairgate.transport.connection import TransportError
 from fairgate.transport.origin import Origin
+from fairgate.transport.proxied import ProxiedOrigin
 
 
 class Transport(httpx.AsyncBaseTransport):
     """Sends every request to one origin. Callers bound the wait with `asyncio.timeout`."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin | ProxiedOrigin) -> None:
         self._origin = origin
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -39,7 +40,7 @@ class Transport(httpx.AsyncBaseTransport):
 
 
 class _Answer(httpx.AsyncByteStream):
-    def __init__(self, origin: Origin, pieces: list[bytes]) -> None:
+    def __init__(self, origin: Origin | ProxiedOrigin, pieces: list[bytes]) -> None:
         self._head: tuple[int, dict[bytes, bytes]] | None = None
         self._chunks: deque[bytes] = deque()
         self._ended = False

@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterable
 import httpx
 
 from fairgate.config.schema import Health
+from fairgate.upstreams.kinds import health_path
 from fairgate.upstreams.upstream import Upstream
+
+HOSTED_TIMEOUT = 10.0
+# A key may be barred from a provider's list of models, or over its limit, and still run them.
+_ONLY_THE_LIST = (403, 404, 405, 429)
 
 OnChange = Callable[[str, bool], None]  # the engine, and whether it is now healthy
 
@@ -23,23 +28,26 @@ async def watch_health(upstreams: Iterable[Upstream], settings: Health, tell: On
 
 
 async def _watch(upstream: Upstream, settings: Health, tell: OnChange) -> None:
-    path = settings.path or ("/health" if upstream.is_vllm else "/v1/models")
+    path, hosted = health_path(upstream.settings, settings.path), upstream.settings.is_hosted
+    timeout = max(settings.timeout, HOSTED_TIMEOUT) if hosted else settings.timeout
     was_slow = False
     while True:
         try:
-            async with asyncio.timeout(settings.timeout):
+            async with asyncio.timeout(timeout):
                 status, _ = await upstream.get(path)
         except TimeoutError:
             # An engine under load misses a check now and then; two in a row is an outage.
             if was_slow:
-                _mark(upstream, f"{path} did not answer within {settings.timeout:g} s", tell)
+                _mark(upstream, f"{path} did not answer within {timeout:g} s", tell)
             was_slow = True
         except httpx.HTTPError as error:
             _mark(upstream, str(error), tell)
         else:
             was_slow = False
-            _mark(upstream, None if 200 <= status < 300 else f"{path} answered {status}", tell)
-        await asyncio.sleep(settings.interval)
+            well = 200 <= status < 300 or (hosted and status in _ONLY_THE_LIST)
+            _mark(upstream, None if well else f"{path} answered {status}", tell)
+        at_ease = hosted and upstream.server.healthy and not was_slow
+        await asyncio.sleep(settings.hosted_interval if at_ease else settings.interval)
 
 
 def _mark(upstream: Upstream, problem: str | None, tell: OnChange) -> None:

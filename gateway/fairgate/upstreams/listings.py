@@ -89,6 +89,7 @@ def _listed(name: str, url: schema.BaseUrl, address: str, settings: schema.Disco
         base_url=url,
         address=address,
         kind=settings.kind,
+        hosted=False,  # it is within the configured networks
         ca_file=settings.ca_file,
         capacity=settings.capacity,
     )

@@ -22,6 +22,5 @@ def build_routes(
             server = servers[settings.engine]
             server.origin.connect_timeout = config.limits.connect_timeout
             key = settings.key_file or model.key_file
-            served = model.upstream_model or model.name
-            route[settings.engine] = Upstream(settings, server, keys[key] if key else None, served)
+            route[settings.engine] = Upstream(settings, server, keys[key] if key else None, model)
     return routes

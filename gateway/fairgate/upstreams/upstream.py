@@ -1,15 +1,31 @@
 """A model's way to one server."""
 
+from collections import defaultdict
 from urllib.parse import urlsplit
 
 import httpx
 
 from fairgate.config import schema
+from fairgate.config.schema.models import ANY_MODEL
+from fairgate.translate import Target
 from fairgate.transport.adapter import Transport, fetch
 from fairgate.transport.origin import Origin
+from fairgate.transport.proxied import ProxiedOrigin
+from fairgate.upstreams import kinds
 from fairgate.upstreams.listings import Listed
+from fairgate.upstreams.track import Track
 
 MAX_PROBE_BYTES = 4 * schema.MIB
+
+_UNNAMED = schema.Model(name="")
+
+
+def open_origin(settings: schema.Upstream, connect_timeout: float) -> Origin | ProxiedOrigin:
+    url, ca_file = settings.base_url, settings.ca_file
+    if proxy := settings.proxy_url:
+        return ProxiedOrigin(url, proxy, connect_timeout=connect_timeout, ca_file=ca_file)
+    address = settings.address if isinstance(settings, Listed) else None
+    return Origin(url, connect_timeout=connect_timeout, ca_file=ca_file, address=address)
 
 
 class Server:
@@ -17,42 +33,72 @@ class Server:
 
     def __init__(self, settings: schema.Upstream, connect_timeout: float) -> None:
         self.url = settings.base_url
-        address = settings.address if isinstance(settings, Listed) else None
-        self.origin = Origin(
-            self.url, connect_timeout=connect_timeout, ca_file=settings.ca_file, address=address
-        )
+        self.origin = open_origin(settings, connect_timeout)
         self.engine = settings.engine
         # A start waits for no check. But a job that has just announced itself may still be loading.
-        self.healthy = address is None
+        self.healthy = not isinstance(settings, Listed)
         self.quiet_until = 0.0  # its failures are not logged again before then
         self.in_flight = 0
+        self.tracks: dict[str, Track] = defaultdict(Track)  # by model: one can fail alone
 
 
 class Upstream:
     def __init__(
-        self, settings: schema.Upstream, server: Server, key: str | None, model: str = ""
+        self,
+        settings: schema.Upstream,
+        server: Server,
+        key: str | None,
+        model: schema.Model = _UNNAMED,
     ) -> None:
+        self.settings = settings
         self.name = settings.name
+        self.kind = settings.kind
         self.server = server
-        self.model = model  # its own name for it
+        self.track = server.tracks[model.name]
+        # Its own name for the model; empty if that is whatever the client asks for.
+        self.model = "" if model.name == ANY_MODEL else model.upstream_model or model.name
         self.is_vllm = settings.kind == "vllm"
-        self._headers = {"accept-encoding": "identity", "user-agent": "fairgate"}
-        if key is not None:
-            self._headers["authorization"] = f"Bearer {key}"
-        lines = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
-        self._prefix = urlsplit(server.url).path
-        self._fixed = (
-            f"host: {server.origin.authority.decode()}\r\n{lines}content-type: application/json\r\n"
+        # A provider knows its own API best. A server on site may have fields that do harm.
+        self.takes_unknown_fields = settings.kind == "anthropic" or (
+            settings.kind == "openai" and settings.is_hosted
         )
+        self.target = Target(
+            settings.kind,
+            self.model,
+            kinds.issuer(settings),
+            frozenset(model.drop),
+            model.max_tokens or 0,
+            model.context_window or 0,
+            model.cache_markers,
+            model.thinking_budgets,
+        )
+        self._headers = {"accept-encoding": "identity", "user-agent": "fairgate"}
+        self._headers |= kinds.key_headers(settings.kind, key)
+        self._prefix = urlsplit(server.url).path
+        self._fixed = f"host: {server.origin.authority.decode()}\r\n{_lines(self._headers)}"
 
-    def head(self, path: str, size: int, request_id: str, priority: int | None) -> bytes:
-        """Built from scratch: no header of the client's ever reaches an upstream."""
+    def head(
+        self,
+        path: str,
+        size: int,
+        request_id: str,
+        priority: int | None,
+        more: dict[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        """Built from scratch: of the client's headers, only what `more` repeats gets there."""
         ranked = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
         return (
-            f"POST {self._prefix}{path} HTTP/1.1\r\n{self._fixed}{ranked}"
+            f"POST {self._prefix}{path} HTTP/1.1\r\n{self._fixed}{_lines(more) if more else ''}"
+            f"{ranked}content-type: {content_type}\r\n"
             f"x-request-id: {request_id}\r\ncontent-length: {size}\r\n\r\n"
         ).encode()
 
     async def get(self, path: str) -> tuple[int, bytes]:
-        request = httpx.Request("GET", self.server.url + path, headers=self._headers)
+        headers = self._headers | kinds.version_headers(self.kind)
+        request = httpx.Request("GET", self.server.url + path, headers=headers)
         return await fetch(Transport(self.server.origin), request, MAX_PROBE_BYTES)
+
+
+def _lines(headers: dict[str, str]) -> str:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())

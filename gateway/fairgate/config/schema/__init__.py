@@ -28,6 +28,10 @@ from fairgate.config.schema.guardrails import Guardrail
 from fairgate.config.schema.identity import Jwt, Scim, Sso
 from fairgate.config.schema.log import Log
 from fairgate.config.schema.mcp import Mcp, McpServer
+from fairgate.config.schema.models import Cost as Cost
+from fairgate.config.schema.models import Discover as Discover
+from fairgate.config.schema.models import Model as Model
+from fairgate.config.schema.models import Upstream as Upstream
 from fairgate.config.schema.sidecars import Sidecar
 from fairgate.config.schema.tracing import Tracing
 from fairgate.config.schema.valkey import Valkey as Valkey
@@ -53,56 +57,6 @@ class Pool(Block, frozen=True, kw_only=True):
     max_wait: Seconds = Seconds(240)
     max_waiting: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
     max_waiting_bytes: Annotated[int, Meta(ge=1)] = 512 * MIB
-
-
-class Cost(Block, frozen=True, kw_only=True):
-    """Prices per million tokens. Cache reads and writes cost what input costs unless priced."""
-
-    unit: Literal["gpu_hours", "usd"] = "gpu_hours"
-    input_per_mtok: Decimal = Decimal(0)
-    output_per_mtok: Decimal = Decimal(0)
-    cached_per_mtok: Decimal | None = None
-    cache_write_per_mtok: Decimal | None = None
-
-
-class Upstream(Block, frozen=True, kw_only=True):
-    name: str
-    base_url: BaseUrl
-    # "openai" is any other server with that API: it gets no priority, salt or vLLM extras.
-    kind: Literal["vllm", "openai"] = "vllm"
-    key_file: SecretRef | None = None
-    ca_file: Path | None = None
-    capacity: Annotated[int, Meta(ge=1, le=1_048_576)] | None = None
-
-    @property
-    def engine(self) -> str:
-        """The same for all upstream blocks that reach one server in the same way."""
-        return self.base_url if self.ca_file is None else f"{self.base_url} {self.ca_file}"
-
-
-class Discover(Block, frozen=True, kw_only=True):
-    """Upstreams that come and go: the files of a folder, or the addresses of a DNS name."""
-
-    folder: Path | None = None
-    dns: BaseUrl | None = None
-    networks: tuple[Cidr, ...]
-    capacity: Annotated[int, Meta(ge=1, le=1_048_576)] | None = None  # of each upstream
-    interval: Seconds = Seconds(5)
-    kind: Literal["vllm", "openai"] = "vllm"
-    ca_file: Path | None = None
-
-
-class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
-    name: str
-    upstream_model: str | None = None
-    pool: str | None = None
-    class_: Literal["interactive", "batch", "guard"] = "interactive"
-    key_file: SecretRef | None = None
-    extra_fields: tuple[str, ...] = ()
-    media_hosts: tuple[str, ...] = ()
-    cost: Cost | None = None
-    upstream: tuple[Upstream, ...] = ()
-    discover: Discover | None = None
 
 
 class Store(Block, frozen=True, kw_only=True):
@@ -140,7 +94,9 @@ class Health(Block, frozen=True, kw_only=True):
     interval: Seconds = Seconds(5)
     timeout: Seconds = Seconds(2)
     cooldown: Seconds = Seconds(10)
-    # Absent: "/health" for vLLM, "/v1/models" for other servers.
+    breaker_failures: Annotated[int, Meta(ge=0, le=1_000_000)] = 5
+    hosted_interval: Seconds = Seconds(60)
+    # Absent: "/health" for vLLM, the list of models for other servers.
     path: str | None = None
 
 
@@ -200,6 +156,9 @@ class Config(Block, frozen=True, kw_only=True):
     cache_isolation: Literal["org", "team", "key", "none"] = "org"
     cache_salt_key_file: SecretRef | None = None
     retries: Annotated[int, Meta(ge=0, le=10)] = 2
+    retry_backoff: Seconds = Seconds(0.1)
+    retry_max_wait: Seconds = Seconds(10)
+    default_model: str | None = None
     key_cache_ttl: Seconds = Seconds(30)
     auth_failures_per_minute: Annotated[int, Meta(ge=0, le=10_000)] = 60
     trusted_proxies: tuple[Cidr, ...] = ()
