@@ -10,6 +10,7 @@ _REMOVED = frozenset(
     (
         *("logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids", "prompt_text", "audio"),
         *("routed_experts", "input_messages", "output_messages", "kv_transfer_params"),
+        *("segments", "words"),  # of a transcript
     )
 )
 # The engine's own words, and what only the provider that sealed it can open.

@@ -21,7 +21,7 @@ def _names(*groups: str) -> frozenset[str]:
 
 
 _CONVERSATIONS = {"system": "system", "instructions": "system"} | dict.fromkeys(
-    ("messages", "input", "prompt"), "user"
+    ("messages", "input", "prompt", "query", "documents"), "user"
 )
 _SCHEMAS = _names("tools functions response_format text output_config structured_outputs")
 # These steer the sampling, and their numbers are not shown to the model.

@@ -1,6 +1,7 @@
 """The check of a request before a model sees it: maskers, then classifiers on what they left."""
 
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 from msgspec.json import decode
 from msgspec.structs import replace
@@ -16,6 +17,9 @@ from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.json import Object, encode
 
+# Asked with the masked request, before any classifier: whether a guard model may be called.
+MaySpend = Callable[[Call], Awaitable[bool]]
+
 
 class Screening:
     """It also keeps what the check of the answer needs."""
@@ -27,16 +31,16 @@ class Screening:
         self.messages: list[Message] = []
         self.values: dict[str, str] = {}  # to restore, by placeholder
 
-    async def check(self, call: Call) -> Call:
+    async def check(self, call: Call, may_spend: MaySpend | None = None) -> Call:
         """Gives the same `call` if there is nothing to mask."""
         self.review.tally.begin()
         try:
             needed = self.plan.pre.all or self.plan.post.classifiers
-            return await self._check(call) if needed else call
+            return await self._check(call, may_spend) if needed else call
         finally:
             self.review.tally.close(self.plan.pre)
 
-    async def _check(self, call: Call) -> Call:
+    async def _check(self, call: Call, may_spend: MaySpend | None) -> Call:
         checks, review = self.plan.pre, self.review
         bodies = call.public, encode(call.extras), encode(call.opted_in)
         # Many small values are more work than their bytes say.
@@ -54,15 +58,17 @@ class Screening:
             slots = prompt.slots + prompt.asides
             findings = await review.find(checks, slots, size)
             changed |= await aside(size, lambda: self._mask(prompt, slots, findings))
-        # Counting tokens is free, so it must not run up a guard model's bill.
-        classifiers = [each for each in checks.classifiers if self.endpoint.usage or not each.model]
+        if changed:
+            call = replace(call, public=encode(groups[0]), extras=groups[1], opted_in=groups[2])
+        # Counting tokens is free, as a cached answer is, so neither runs up a guard model's bill.
+        spends = not (checks.classifiers and may_spend) or await may_spend(call)
+        spends = spends and self.endpoint.usage is not None
+        classifiers = [each for each in checks.classifiers if spends or not each.model]
         if classifiers or self.plan.post.classifiers:
             self.messages = await aside(size, lambda: conversation(prompt.asides + prompt.slots))
         if classifiers:
             await review.judge(checks, classifiers, self.messages)
-        if not changed:
-            return call
-        return replace(call, public=encode(groups[0]), extras=groups[1], opted_in=groups[2])
+        return call
 
     def _unreadable(self, what: str, place: str, fixed: bool) -> Unreadable:
         return self.review.unreadable(self.plan.pre, what, place, fixed=fixed)

@@ -3,7 +3,11 @@
 from collections.abc import Callable
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from fairgate.wire.audio import GRANULARITIES, TranscriptionReader, audio_usage
+from fairgate.wire.json import Object
+from fairgate.wire.media import MediaRules
 from fairgate.wire.readers import (
     ChatReader,
     CompletionsReader,
@@ -11,6 +15,7 @@ from fairgate.wire.readers import (
     Reader,
     ResponsesReader,
 )
+from fairgate.wire.scoring import check_pairs, check_tokens, rerank_usage
 from fairgate.wire.usage import Usage, chat_usage, messages_usage, responses_usage
 from fairgate.wire.writers import MessagesWriter, ResponsesWriter, Writer
 
@@ -28,6 +33,11 @@ class Endpoint(Struct, frozen=True, kw_only=True, eq=False):
     usage_on_request: bool = False  # its stream reports usage only through `stream_options`
     batched: bool = False  # a list prompt is one sequence per item
     overload_status: int = 503
+    # Checks an input that is not in `prompt_fields`, and counts its sequences.
+    check_input: Callable[[Object, MediaRules], int] | None = None
+    kinds: tuple[str, ...] = ()  # of upstream that have the route; empty if it is translated
+    guarded: bool = True
+    echoes: bool = False  # its answer has text, though it does not stream
 
 
 def _names(*groups: str) -> frozenset[str]:
@@ -134,6 +144,61 @@ RESPONSES = Endpoint(
     reader=ResponsesReader,
     writer=ResponsesWriter,
 )
+RERANK = Endpoint(
+    name="rerank",
+    path="/v1/rerank",
+    public=_names("query documents top_n max_tokens_per_doc return_documents user"),
+    extras=_names(
+        "instruction max_tokens_per_query truncate_prompt_tokens truncation_side use_activation"
+    ),
+    prompt_fields=(),
+    check_input=check_pairs,
+    answer_field="results",
+    usage=rerank_usage,
+    kinds=("vllm", "openai"),
+    echoes=True,
+)
+RERANK_V2 = replace(RERANK, path="/v2/rerank")
+# A mask would make the count wrong, and no model reads the text.
+TOKENIZE = Endpoint(
+    name="tokenize",
+    path="/tokenize",
+    public=_names("prompt messages tools return_token_strs"),
+    extras=_names(
+        "add_special_tokens add_generation_prompt continue_final_message chat_template_kwargs"
+    ),
+    prompt_fields=("prompt", "messages"),
+    answer_field="tokens",
+    usage=None,
+    kinds=("vllm",),
+    guarded=False,
+)
+DETOKENIZE = Endpoint(
+    name="detokenize",
+    path="/detokenize",
+    public=_names("tokens"),
+    extras=_names(),
+    prompt_fields=(),
+    check_input=check_tokens,
+    answer_field="prompt",
+    usage=None,
+    kinds=("vllm",),
+    guarded=False,
+)
+TRANSCRIPTIONS = Endpoint(
+    name="transcriptions",
+    path="/v1/audio/transcriptions",
+    public=_names(
+        "language prompt response_format temperature max_completion_tokens", GRANULARITIES
+    ),
+    extras=_names(),
+    prompt_fields=(),
+    check_input=lambda fields, media: 1,  # its form has been checked
+    answer_field="text",
+    usage=audio_usage,
+    reader=TranscriptionReader,
+    kinds=("vllm", "openai"),
+)
 # Only guardrails call it.
 CLASSIFY = Endpoint(
     name="classify",
@@ -147,3 +212,4 @@ CLASSIFY = Endpoint(
 )
 
 ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, COUNT_TOKENS, RESPONSES)
+UNTRANSLATED = (RERANK, RERANK_V2, TOKENIZE, DETOKENIZE, TRANSCRIPTIONS)

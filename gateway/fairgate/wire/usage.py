@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 BYTES_PER_TOKEN = 4
+AUDIO_TOKENS_PER_SECOND = 100  # as vLLM counts Whisper's input
 
 # A count outside this range is an upstream's mistake, and must not reach a bill.
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -19,6 +20,7 @@ class Usage(Struct, frozen=True, gc=False):
     cached: int = 0
     cache_write: int = 0
     estimated: bool = False
+    audio_seconds: int = 0  # a duration, which `prompt` then repeats in tokens
 
 
 class _Details(Struct, gc=False):

@@ -23,6 +23,7 @@ from fairgate.config.schema.base import SecretRef as SecretRef
 from fairgate.config.schema.base import Tls as Tls
 from fairgate.config.schema.base import Url as Url
 from fairgate.config.schema.base import Vault as Vault
+from fairgate.config.schema.cache import Cache
 from fairgate.config.schema.exports import Export, Logging
 from fairgate.config.schema.guardrails import Guardrail
 from fairgate.config.schema.identity import Jwt, Scim, Sso
@@ -77,6 +78,7 @@ class FairShare(Block, frozen=True, kw_only=True):
 
 class Limits(Block, frozen=True, kw_only=True):
     max_body_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 32 * MIB
+    max_audio_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 25 * MIB
     max_header_bytes: Annotated[int, Meta(ge=KIB, le=16 * KIB)] = 16 * KIB
     max_response_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 64 * MIB
     read_header_timeout: Seconds = Seconds(10)
@@ -179,6 +181,7 @@ class Config(Block, frozen=True, kw_only=True):
     alerts: Alerts | None = None
     store: Store = Store()
     valkey: Valkey | None = None
+    cache: Cache | None = None
     fairshare: FairShare = FairShare()
     limits: Limits = Limits()
     health: Health = Health()

@@ -30,6 +30,7 @@ class Cost(Block, frozen=True, kw_only=True):
     cached_per_mtok: Decimal | None = None
     cache_write_per_mtok: Decimal | None = None
     cache_write_1h_per_mtok: Decimal | None = None
+    audio_per_hour: Decimal = Decimal(0)
 
 
 class Upstream(Block, frozen=True, kw_only=True):
