@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
+import httpx
 
 from fairgate.cli import snippets
 from fairgate.cli.demo.story import CAPACITY, MODEL, Institution, tell
@@ -18,6 +19,7 @@ from fairgate.cli.quickstart import made_secret
 from fairgate.config import schema
 from fairgate.config.schema.log import Log
 from fairgate.config.secrets import read_secret
+from fairgate.console import sign_in_link
 from fairgate.inference.isolation import Isolation
 from fairgate.server.gateway import Gateway, run_gateway
 from fairgate.server.secrets import read_secrets
@@ -110,4 +112,14 @@ async def _introduce(config: schema.Config, gateway: Gateway) -> list[Institutio
     click.echo("\n# Who used what")
     spend = f"{gateway.url}/admin/spend?format=csv"
     click.echo(f"curl '{spend}' -H 'Authorization: Bearer {master}'\n")
+    click.echo("# The console, in a browser. This link works once, within 5 minutes")
+    click.echo(await _console_link(gateway.url, master))
+    click.echo(f"# For another: FAIRGATE_TOKEN={master} fairgate console --url {gateway.url}\n")
     return institutions
+
+
+async def _console_link(url: str, master: str) -> str:
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+        headers = {"authorization": f"Bearer {master}"}
+        answer = await http.post(f"{url}/admin/tickets", headers=headers)
+    return sign_in_link(url, answer.raise_for_status().json()["ticket"])
