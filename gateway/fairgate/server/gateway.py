@@ -38,6 +38,7 @@ from fairgate.server.replicating import Replication
 from fairgate.server.secrets import Secrets, read_secrets
 from fairgate.server.tasks import Tasks
 from fairgate.server.tooling import add_tools
+from fairgate.server.tracing import add_tracing
 from fairgate.server.workers import Worker
 from fairgate.server.workers_metrics import WorkerMetrics
 from fairgate.sidecars.fleet import Sidecars
@@ -111,6 +112,7 @@ class Gateway:
         core = self._assemble(stack)
         self._reloader = Reloader(core, listener)
         await self._live.start()
+        await add_tracing(core)
         for add in (add_exports, add_audit, add_guardrails, add_tools, add_identity, add_console):
             await add(core)
         if worker is not None:
