@@ -14,7 +14,7 @@ from fairgate.admin.declarations import Document, Handler, NoQuery, Route, decla
 from fairgate.admin.inputs import body_of, from_texts, query_of
 from fairgate.admin.recording import CLIENT_LEFT, Recorder, Visit
 from fairgate.audit.changes import cause
-from fairgate.identity.sessions import Sessions
+from fairgate.identity.sessions import Sessions, has_cookie
 from fairgate.store import Database, StoreError
 from fairgate.tenancy.access import EVERYWHERE, Permission, Principal
 from fairgate.tenancy.authenticator import Authenticator
@@ -179,7 +179,8 @@ class Desk:
 
     async def _admit(self, visit: Visit, request: Request) -> AdminCall:
         bearer = credential(request)
-        if not bearer and (session := await self._sessions.find(request)):
+        if not bearer and has_cookie(request):
+            session = await self._sessions.require(request)
             if visit.route.method != "GET":
                 session.check(request)
             return _permit(visit, session.principal)

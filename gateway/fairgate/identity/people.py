@@ -17,6 +17,7 @@ from fairgate.audit.changes import change
 from fairgate.audit.events import Event
 from fairgate.config.names import NAME_PATTERN
 from fairgate.store import Database, Session
+from fairgate.tenancy.revocation import STANDS_FOR_TOKENS
 from fairgate.tenancy.rows import Source, find_row, moment, now_ms
 from fairgate.tenancy.users import insert_user
 
@@ -84,9 +85,20 @@ async def bind(store: Session, way: Way, issuer: str, subject: str, name: str) -
         " VALUES ($1, $2, $3, $4, $5)",
         *(issuer, subject, way, user_id, now_ms()),
     )
+    if way == "sso" and (former := (await find_person(store, "jwt", issuer, subject)).user_id):
+        # Their tokens came first, perhaps under another name. One person is one user.
+        await hand_over(store, former, user_id)
     event = Event(kind="auth", action="identity.bound", actor=user_id, detail=detail)
     await append(store, [draft(event)])
     return Person(user_id, barred=False)
+
+
+async def hand_over(store: Session, former_id: str, user_id: str, *, sso: bool = False) -> None:
+    """Access tokens take their key along, and with it their budgets and any revocation."""
+    ids, which = (former_id, user_id), "" if sso else " AND source = 'jwt'"
+    await store.execute(f"UPDATE identities SET user_id = $2 WHERE user_id = $1{which}", *ids)
+    query = f"UPDATE api_keys SET owner_id = $2 WHERE owner_id = $1 AND {STANDS_FOR_TOKENS}"
+    await store.execute(query, *ids)
 
 
 async def identities_of(source: Source, user_id: str) -> list[Identity]:

@@ -12,7 +12,7 @@ from sanic import HTTPResponse, Request
 from fairgate.config.schema import Config
 from fairgate.identity import logins, resource
 from fairgate.identity.browsers import cookie_header, read_cookie
-from fairgate.identity.sessions import BrowserSession, Sessions
+from fairgate.identity.sessions import Sessions
 from fairgate.store import Database, StoreError
 from fairgate.tenancy.credentials import digest_of
 from fairgate.tenancy.failures import FailureLimit
@@ -100,7 +100,7 @@ class Entrance:
         return await sign_on.admit(request, claims, refresh_token)
 
     async def _describe(self, request: Request) -> HTTPResponse:
-        session = await self._session(request)
+        session = await self._sessions.require(request)
         who = session.principal
         answer = {"user": who.name, "id": who.id, "roles": who.roles}
         return json_response(
@@ -108,7 +108,7 @@ class Entrance:
         )
 
     async def _logout(self, request: Request) -> HTTPResponse:
-        session = await self._session(request)
+        session = await self._sessions.require(request)
         session.check(request)
         cookie = await self._sessions.end(request, session)
         url = await self.sign_on.end_session_url() if self.sign_on and session.by_sso else None
@@ -120,11 +120,6 @@ class Entrance:
         if (jwt := self._config().jwt) is None:
             raise ApiError(404, "no_route", "This gateway takes no access tokens, only its keys.")
         return json_response(resource.metadata(request, jwt))
-
-    async def _session(self, request: Request) -> BrowserSession:
-        if (session := await self._sessions.find(request)) is None:
-            raise ApiError(401, "not_signed_in", "There is no session, or it has ended.")
-        return session
 
     def _configured(self) -> "SignOn":
         if self.sign_on is None:

@@ -113,6 +113,11 @@ class Sessions:
         ends, by_sso = moment(grounds.expires_ms), bool(grounds.issuer)
         return BrowserSession(digest_of(secret).hex(), principal, csrf_token, ends, origin, by_sso)
 
+    async def require(self, request: Request) -> BrowserSession:
+        if (session := await self.find(request)) is None:
+            raise ApiError(401, "not_signed_in", "There is no session, or it has ended.")
+        return session
+
     async def issue_ticket(self, principal: Principal, bearer: str) -> tuple[str, datetime]:
         """`bearer` is the master key or admin token by which `principal` was authenticated."""
         ticket, ends = new_secret("fgt-"), now_ms() + TICKET_SECONDS * 1000
@@ -171,6 +176,10 @@ class Sessions:
     def _proof(self, secret: str) -> str:
         # Keyed with the cookie, so that the store holds nothing to guess the master key against.
         return hmac.digest(secret.encode(), digest_of(self._master_key()), "sha256").hex()
+
+
+def has_cookie(request: Request) -> bool:
+    return bool(read_cookie(request, _COOKIE))
 
 
 async def start_session(

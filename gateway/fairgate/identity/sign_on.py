@@ -55,6 +55,7 @@ class SignOn:
         """Starts a session and returns its `Set-Cookie` value, or raises a 403."""
         async with self._db.transaction() as store:
             await store.lock("changes")
+            earlier = (await find_person(store, "jwt", claims.issuer, claims.subject)).user_id
             user_id, refusal = await self._judge(store, claims)
             changed = user_id and await self._remember(store, user_id, claims, refusal)
             if user_id and not refusal:
@@ -67,8 +68,8 @@ class SignOn:
                     request, "login", user_id or "anonymous", {"error": refusal}, 403
                 )
                 await append(store, [draft(event)])
-        if changed:
-            self._outdate(user_id)
+        if changed or (user_id and earlier not in (None, user_id)):
+            self._outdate(user_id, earlier)
         if refusal:
             raise ApiError(403, refusal, _NO_ROLE if refusal == "no_role" else _DISABLED)
         return cookie
@@ -172,8 +173,8 @@ class SignOn:
                 return grounds is not None
         return False
 
-    def _outdate(self, user_id: str | None) -> None:
-        with self._authenticator.changing(lambda caller: caller.user_id == user_id):
+    def _outdate(self, *user_ids: str | None) -> None:
+        with self._authenticator.changing(lambda caller: caller.user_id in user_ids):
             pass
 
 

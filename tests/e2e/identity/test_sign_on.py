@@ -228,3 +228,15 @@ def test_id_tokens_are_checked_and_their_claims_end_with_them(lab):
     assert refusal(finish({"code": "", "error": "access_denied"})) == (403, "login_refused")
     assert refusal(finish()) == (429, "too_many_auth_failures")
     until(lambda: http.get("/admin/session", headers={"cookie": cookie}).is_error, "the end")
+
+
+def test_tokens_without_a_name_join_the_user_who_signs_in(campus):
+    subject, name = unique("sub"), unique("gil")
+    token = campus.token(subject, preferred_username=None)
+    assert campus.status(token) == [200]
+    browser = campus.browser(subject, preferred_username=name, groups=["physics"])
+    assert [key["id"][:4] for key in browser.get("/admin/keys").json()["keys"]] == ["jwt-"]
+    assert campus.status(token) == [200]
+    campus.ok(f"DELETE /users/{name}")
+    assert campus.status(token) == [401]
+    assert refusal(browser.get("/admin/keys")) == (401, "not_signed_in")

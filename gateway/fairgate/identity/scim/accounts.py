@@ -1,8 +1,7 @@
 """The gateway's user behind a provisioned one. The caller holds the lock "changes"."""
 
-from fairgate.identity.people import user_name, user_named
+from fairgate.identity.people import hand_over, user_name, user_named
 from fairgate.store import Session
-from fairgate.tenancy.revocation import STANDS_FOR_TOKENS
 from fairgate.tenancy.rows import find_row
 from fairgate.tenancy.users import insert_user, shut_out
 
@@ -40,11 +39,7 @@ async def _succeed(store: Session, former_id: str, user_id: str) -> None:
     """It is the same person, so a new name sheds neither a ban nor a budget."""
     if await _state(store, former_id) == "disabled":
         await shut_out(store, user_id, deprovisioned=False)
-    ids = (former_id, user_id)
-    await store.execute("UPDATE identities SET user_id = $2 WHERE user_id = $1", *ids)
-    await store.execute(
-        f"UPDATE api_keys SET owner_id = $2 WHERE owner_id = $1 AND {STANDS_FOR_TOKENS}", *ids
-    )
+    await hand_over(store, former_id, user_id, sso=True)
     await set_active(store, former_id, active=False)
 
 
