@@ -3,8 +3,10 @@
 import math
 from fractions import Fraction
 
+from msgspec.structs import replace
+
 from fairgate.config import schema
-from fairgate.wire.usage import Usage
+from fairgate.wire.usage import AUDIO_TOKENS_PER_SECOND, Usage
 
 # A cost is a whole number of these parts of its unit.
 PARTS_PER_UNIT = 10**12
@@ -33,10 +35,23 @@ class Prices:
         self._input, self._output, self._cached, self._cache_write = (
             int(rate * self._denominator) for rate in rates
         )
-        self._priced = any(rates)
+        self._prices_tokens = any(rates)
+        self._audio_second = Fraction(cost.audio_per_hour) * PARTS_PER_UNIT / 3600
+        self._priced = self._prices_tokens or bool(self._audio_second)
+
+    def for_audio(self, usage: Usage) -> Usage:
+        """Audio is reported in seconds or in tokens. Neither is free for want of its own price."""
+        if usage.audio_seconds and not self._audio_second:
+            return replace(usage, audio_seconds=0, estimated=True)
+        if usage.prompt and not (usage.audio_seconds or self._prices_tokens) and self._priced:
+            seconds = math.ceil(usage.prompt / AUDIO_TOKENS_PER_SECOND)
+            return replace(usage, audio_seconds=seconds, estimated=True)
+        return usage
 
     def cost(self, usage: Usage) -> int:
         """In 10^-12 of the unit, with a half rounded up."""
+        if usage.audio_seconds:
+            return math.floor(usage.audio_seconds * self._audio_second + Fraction(1, 2))
         # An upstream's counts may not add up; no more than the prompt is ever charged as input.
         cached = min(usage.cached, usage.prompt)
         written = min(usage.cache_write, usage.prompt - cached)
