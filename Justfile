@@ -27,6 +27,14 @@ fmt:
 test-vllm *args:
     FAIRGATE_TEST_VLLM=1 pytest -m vllm --timeout 1800 {{ args }}
 
+# Validate deploy/ with each file's own tool, and run the image's build steps and Compose's services
+check-deploy *args:
+    FAIRGATE_TEST_DEPLOY=1 pytest tests/deploy {{ args }}
+
+# Write this version's database, journal, spool and anchors to tests/released/, before a release
+freeze-release:
+    python -m tests.released.freeze
+
 # Measure fair share and routing in virtual time; add `--data DIR` for the public traces
 bench-fairness *args:
     python -m tests.bench.fairness {{ args }}

@@ -8,6 +8,7 @@ import pty
 import signal
 import ssl
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -361,3 +362,27 @@ class TestOnARealVllm:
             report = subprocess.run(command, capture_output=True, text=True).stdout
             assert outcome in report, report
         assert engine.metric("num_requests_running") + engine.metric("num_requests_waiting") == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "store", "status"),
+    [
+        ("ext4", "sqlite", "ok"),
+        ("nfs4", "sqlite", "failed"),
+        ("fuse.glusterfs", "sqlite", "failed"),
+        ("lustre", "memory", "warning"),
+    ],
+)
+def test_a_state_dir_on_a_network_file_system_is_flagged(tmp_path, kind, store, status):
+    config = write_config(tmp_path, f'state_dir = "link/state"\nstore {{ kind = "{store}" }}')
+    (tmp_path / "link").symlink_to("shared disk")
+    point = str(tmp_path.resolve() / "shared disk").replace(" ", r"\040")
+    mounts = [("/", "nfs"), (point, "autofs"), (point, kind), (f"{point}/sta", "cifs")]
+    (tmp_path / "mounts").write_text("".join(f"a {at} {each} rw 0 0\n" for at, each in mounts))
+    script = "import pathlib, fairgate.cli, fairgate.probes.storage as storage\n"
+    script += "storage.MOUNTS = pathlib.Path('mounts')\nfairgate.cli.main()"
+    command = [sys.executable, "-c", script, "doctor", "-c", config, "--json"]
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path)
+    (finding,) = json.loads(done.stdout)["gateway"]
+    assert (finding["status"], done.returncode) == (status, int(status == "failed"))
+    assert kind in finding["detail"]
