@@ -8,6 +8,8 @@ from math import ceil
 
 from msgspec import Struct
 
+from fairgate.config.schema import Config
+from fairgate.tenancy.callers import Caller
 from fairgate.wire.errors import ApiError
 
 MAX_RETRY_AFTER = 60
@@ -21,6 +23,13 @@ class Rates(Struct, frozen=True, gc=False):
     burst: int = 0
     tpm: int = 0
     max_inflight: int = 0
+
+
+def rates_of(caller: Caller, config: Config) -> Rates | None:
+    rpm = caller.rpm or config.rate_limit_rpm
+    if not (rpm or caller.tpm or caller.max_inflight):
+        return None
+    return Rates(rpm, caller.rpm or config.rate_limit_burst or rpm, caller.tpm, caller.max_inflight)
 
 
 class Buckets:
@@ -72,7 +81,9 @@ class Buckets:
             raise self.refusal(f"{rates.rpm} requests a minute", 60 * short / rates.rpm)
         tokens *= fold
         # A prompt above the whole limit passes when the bucket is full, or it never would.
-        if rates.tpm and (short := self.tokens_taken + min(tokens, rates.tpm) - rates.tpm) > 0:
+        # What uses no tokens, such as a tool call, never waits for them.
+        needed = min(tokens, rates.tpm)
+        if needed and (short := self.tokens_taken + needed - rates.tpm) > 0:
             raise self.refusal(f"{rates.tpm} tokens a minute", 60 * short / rates.tpm)
         self.in_flight += 1
         self.requests_taken += fold if rates.rpm else 0

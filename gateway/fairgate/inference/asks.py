@@ -1,7 +1,7 @@
 """What admission is told about a request."""
 
 from fairgate.admission.leases import Claim
-from fairgate.admission.rates import Rates
+from fairgate.admission.rates import rates_of
 from fairgate.budgets.book import Scope
 from fairgate.config.schema import Config
 from fairgate.fairshare.messages import Ask
@@ -24,10 +24,7 @@ def scopes_of(caller: Caller, tags: tuple[str, ...]) -> tuple[Scope, ...]:
 
 def make_claim(flight: Flight, config: Config) -> Claim:
     caller, call, prices = flight.caller, flight.call, flight.model.prices
-    rpm, rates = caller.rpm or config.rate_limit_rpm, None
-    if (rpm or caller.tpm or caller.max_inflight) and not flight.ticketed:
-        burst = caller.rpm or config.rate_limit_burst or rpm
-        rates = Rates(rpm, burst, caller.tpm, caller.max_inflight)
+    rates = None if flight.ticketed else rates_of(caller, config)
     if flight.endpoint.usage is None:
         return Claim(caller.key_id, rates, 0, (), flight.model.name, prices.unit, 0, 0)
     prompt = 2 * call.prompt_estimate + TEMPLATE_TOKENS * (call.sequences // call.choices)

@@ -27,6 +27,15 @@ class Peers:
                 asyncio.get_running_loop().call_soon(self._send, self._link)
             self._unsent.add(topic)
 
+    def on_word(self, topic: str, reader: Callable[[str], None]) -> None:
+        if self._link is not None:
+            self._link.listen(topic, str, lambda _, word: reader(word))
+
+    def tell(self, topic: str, word: str) -> None:
+        """For what is not in the store. A replica that is away from Valkey never hears it."""
+        if self._link is not None:
+            self._link.post(topic, word)
+
     def leads(self) -> bool:
         """True on one replica: the longest in the roster, as it was last heard."""
         link = self._link

@@ -4,6 +4,7 @@ from fairgate.admin.tools import add_tool_routes
 from fairgate.server.core import Core
 from fairgate.tools.allowlists import ToolAllowlists
 from fairgate.tools.calls import Calls
+from fairgate.tools.cancelling import Cancellable
 from fairgate.tools.catalog import Catalog
 from fairgate.tools.changes import ChangeWatch
 from fairgate.tools.endpoint import McpEndpoint
@@ -32,6 +33,7 @@ async def add_tools(core: Core) -> None:
         allowlists=allowlists,
         calls=Calls(sidecar, catalog, allowlists, core.pipeline.guards.of),
         instruments=Instruments(core.metrics),
+        cancellable=Cancellable(core.peers),
     )
     methods = ["POST", "GET", "DELETE"]
     core.app.add_route(lambda r: endpoint.serve(r), "/mcp", methods, name="mcp", stream=True)

@@ -8,7 +8,7 @@ from secrets import token_hex
 from sanic import Request
 
 from fairgate.admission.leases import Admission, Claim
-from fairgate.admission.rates import Rates
+from fairgate.admission.rates import rates_of
 from fairgate.audit.log import AuditLog
 from fairgate.config.schema import Config
 from fairgate.contracts import mcp as api
@@ -41,9 +41,7 @@ class McpEndpoint:
     allowlists: ToolAllowlists
     calls: Calls
     instruments: Instruments
-
-    def __post_init__(self) -> None:
-        self._cancellable = Cancellable()
+    cancellable: Cancellable
 
     async def serve(self, request: Request) -> None:
         reply = Reply(request)
@@ -79,7 +77,7 @@ class McpEndpoint:
         message = reading.message
         session = request.headers.getone("mcp-session-id", "")
         if isinstance(message, api.CancelCall):
-            self._cancellable.cancel((caller.key_id, session, message.id))
+            self.cancellable.cancel(caller.key_id, session, message.id)
             return reply.send(202)
         reply.id = message.id
         if isinstance(message, api.Answer):
@@ -98,7 +96,7 @@ class McpEndpoint:
         if message.modern:
             return await self._call(message, headers, trail, reply)
         try:
-            async with self._cancellable.running((caller.key_id, session, message.id)):
+            async with self.cancellable.running(caller.key_id, session, message.id):
                 await self._call(message, headers, trail, reply)
         except TimeoutError:
             reply.send(200, error=api.Fault(REFUSED, "Cancelled.", {"code": "cancelled"}))
@@ -106,22 +104,15 @@ class McpEndpoint:
     async def _call(
         self, asked: api.CallTool, headers: api.Headers, trail: Trail, reply: Reply
     ) -> None:
-        config = self.config()
-        permit = await self.admission.enter(_claim(trail.caller, config))
+        caller, config = trail.caller, self.config()
+        claim = Claim(caller.key_id, rates_of(caller, config), 0, (), "", "", 0, 0)
+        permit = await self.admission.enter(claim)
         try:
             reply.headers.update(permit.headers)
             reply.keep_alive(config.limits.stream_keep_alive)
             await self.calls.make(asked, headers, trail, reply)
         finally:
             permit.settle(0, 0)
-
-
-def _claim(caller: Caller, config: Config) -> Claim:
-    rpm, rates = caller.rpm or config.rate_limit_rpm, None
-    if rpm or caller.max_inflight:
-        burst = caller.rpm or config.rate_limit_burst or rpm
-        rates = Rates(rpm, burst, caller.tpm, caller.max_inflight)
-    return Claim(caller.key_id, rates, 0, (), "", "", 0, 0)
 
 
 def _protocol_headers(request: Request) -> api.Headers:

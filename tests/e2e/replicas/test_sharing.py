@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.replicas.cluster import COST, Cluster, budget_of, load
-from tests.support.processes import bearer
+from tests.support.processes import bearer, model_block
 from tests.support.scripted import hang, replay, send
-from tests.support.tool_servers import Agent, Puppet, allow, server_block
+from tests.support.tool_servers import LEGACY, Agent, Puppet, allow, messages, server_block
 from tests.support.waiting import until
 from tests.support.wire import CHAT, body_for
 
@@ -127,13 +127,32 @@ def test_a_reload_on_one_replica_changes_the_pool_for_all(cluster):
     assert all(each.post(CHAT, body_for(CHAT)).is_success for each in cluster)
 
 
-def test_a_teams_tools_are_withdrawn_on_all(lab, valkey):
+def test_tool_calls_are_limited_cancelled_and_withdrawn_on_all(lab, valkey):
     with contextlib.closing(Puppet()) as server:
         settings = f'state_dir = "{lab.path("state")}"\n' + server_block("s", server.url)
+        settings += model_block("m", lab.scripted().url)
         with ThreadPoolExecutor() as threads:
             one, other = threads.map(lab.gateway, [settings + valkey.block()] * 2)
         agent = Agent(other.url, one.key())
         allow(one, "a1", "*")
         assert agent.tools()
+
+        key = one.new_key(tpm=1, rpm=100)["key"]
+        assert one.post(CHAT, body_for(CHAT), key).is_success
+        callers = [Agent(each.url, key, LEGACY) for each in (one, other)]
+        assert callers[1].result("s.t")
+        assert other.post(CHAT, body_for(CHAT), key).status_code == 429
+
+        server.on["tools/call"], server.seen = lambda _, connection: hang(connection), []
+        body, headers = callers[0].compose("tools/call", {"name": "s.t"})
+        headers["mcp-session-id"] = "mine"
+        notice = {"jsonrpc": "2.0", "method": "notifications/cancelled"}
+        notice["params"] = {"requestId": body["id"]}
+        with ThreadPoolExecutor() as threads:
+            call = threads.submit(callers[1].http.post, "/mcp", json=body, headers=headers)
+            until(lambda: server.requests("tools/call"))
+            assert callers[0].http.post("/mcp", json=notice, headers=headers).status_code == 202
+            assert messages(call.result())[-1]["error"]["data"] == {"code": "cancelled"}
+
         allow(one, "a1")
         until(lambda: not agent.tools(), seconds=2)  # the list is cached for 5 s

@@ -27,7 +27,7 @@ local function exact(number) return string.format('%.17g', number) end
 local before = in_flight .. ' ' .. exact(requests_taken) .. ' ' .. exact(tokens_taken)
 if action == 'take' and ((most > 0 and in_flight >= most)
     or (rpm > 0 and requests_taken + 1 - burst > 0)
-    or (tpm > 0 and tokens_taken + math.min(tokens, tpm) - tpm > 0)) then
+    or (tpm > 0 and tokens > 0 and tokens_taken + math.min(tokens, tpm) - tpm > 0)) then
   return '0 ' .. before
 end
 if action == 'restore' then
