@@ -1,8 +1,10 @@
+import subprocess
+
 import pytest
 
 from fairgate.config.diagnostics import ConfigError
 from fairgate.config.load import load_config
-from tests.support.processes import model_block, write_config
+from tests.support.processes import FAIRGATE, model_block, write_config
 
 KEY = 'signing_key_file = "audit.key"\n'
 
@@ -35,3 +37,15 @@ def test_a_mistake_gets_one_message(tmp_path, settings, message):
 def test_a_retention_that_could_never_apply_is_pointed_out(tmp_path):
     warnings = load(tmp_path, KEY + 'retention = { tool = "24h" }').warnings
     assert any("nothing is pruned" in warning.message for warning in warnings)
+
+
+@pytest.mark.parametrize("name", ["signing_key_file", "previous_signing_key_file"])
+def test_check_config_refuses_a_malformed_key_without_showing_it(tmp_path, name):
+    (tmp_path / "audit.key").write_text("0f" * 32)
+    (tmp_path / "bad.key").write_text("not-a-signing-key")
+    settings = f'{name} = "bad.key"\n' + KEY * (name != "signing_key_file")
+    command = [*FAIRGATE, "check-config", "-c", write_config(tmp_path, f"audit {{\n{settings}}}")]
+    checked = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (checked.returncode, checked.stderr.count(f" {name}: ")) == (1, 1), checked.stderr
+    assert "audit.key" not in checked.stderr
+    assert "not-a-signing-key" not in checked.stderr
