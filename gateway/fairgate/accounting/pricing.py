@@ -23,16 +23,19 @@ class Prices:
     def __init__(self, cost: schema.Cost | None) -> None:
         cost = cost or schema.Cost()
         self.unit: str = cost.unit
+        write, hourly = cost.cache_write_per_mtok, cost.cache_write_1h_per_mtok
+        write = cost.input_per_mtok if write is None else write
         prices = (
             cost.input_per_mtok,
             cost.output_per_mtok,
             cost.input_per_mtok if cost.cached_per_mtok is None else cost.cached_per_mtok,
-            cost.input_per_mtok if cost.cache_write_per_mtok is None else cost.cache_write_per_mtok,
+            write,
+            write if hourly is None else hourly,
         )
         # Over one denominator, so that a request is rounded once however fine the prices are.
         rates = [Fraction(price) * PARTS_PER_UNIT / _MTOK for price in prices]
         self._denominator = math.lcm(*(rate.denominator for rate in rates))
-        self._input, self._output, self._cached, self._cache_write = (
+        self._input, self._output, self._cached, self._cache_write, self._cache_write_1h = (
             int(rate * self._denominator) for rate in rates
         )
         self._prices_tokens = any(rates)
@@ -55,10 +58,12 @@ class Prices:
         # An upstream's counts may not add up; no more than the prompt is ever charged as input.
         cached = min(usage.cached, usage.prompt)
         written = min(usage.cache_write, usage.prompt - cached)
+        hourly = min(usage.cache_write_1h, written)
         total = (
             (usage.prompt - cached - written) * self._input
             + cached * self._cached
-            + written * self._cache_write
+            + (written - hourly) * self._cache_write
+            + hourly * self._cache_write_1h
             + usage.completion * self._output
         )
         return (total + self._denominator // 2) // self._denominator

@@ -50,6 +50,9 @@ class Permit(Protocol):
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
         """Suspends only if the request must wait. Raises `ApiError` if it is refused."""
 
+    def redirect(self, claim: Claim) -> None:
+        """For a fallback: the same request and rates, under another model's budgets and prices."""
+
     def settle(self, tokens: int, cost: int) -> None:
         """Replaces the estimates and the hold by what was really used."""
 

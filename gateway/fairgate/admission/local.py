@@ -94,6 +94,10 @@ class _LocalPermit:
             lease.release(0)
             ask = replace(ask, resumed=True)
 
+    def redirect(self, claim: Claim) -> None:
+        self._drop_holds()
+        self._claim = claim
+
     def settle(self, tokens: int, cost: int) -> None:
         admission, claim = self._admission, self._claim
         if claim.rates is not None:

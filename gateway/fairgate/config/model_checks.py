@@ -8,6 +8,7 @@ from fairgate.config.schema.models import ANY_MODEL
 from fairgate.config.values import is_confidential
 
 MAX_FALLBACKS = 4
+_UNPRICED = "this hosted model has no price, so no dollar budget limits it"
 # Without one of these, the request would be another one.
 _ESSENTIAL = ("model", "messages", "input", "prompt", "system", "instructions", "stream", "store")
 
@@ -91,10 +92,12 @@ def _price(model: Model, findings: Findings) -> None:
     if (cost := model.cost) is None:
         if findings.sure(model, "cost"):
             example = 'cost { unit = "usd", input_per_mtok, output_per_mtok }'
-            message = f"this hosted model has no price, so no dollar budget limits it; add {example}"
+            message = (
+                f"this hosted model has no price, so no dollar budget limits it; add {example}"
+            )
             findings.warn(model, "name", message)
     elif findings.usable(cost) and not (cost.input_per_mtok or cost.output_per_mtok):
-        findings.warn(cost, "unit", "this hosted model has no price, so no dollar budget limits it")
+        findings.warn(cost, "unit", _UNPRICED)
     elif cost.unit != "usd" and model.pool is None:
         message = 'a hosted model is priced in "gpu_hours" here; dollar budgets need unit = "usd"'
         findings.warn(cost, "unit", message)

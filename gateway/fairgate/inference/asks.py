@@ -1,5 +1,7 @@
 """What admission is told about a request."""
 
+from msgspec.json import decode
+
 from fairgate.admission.leases import Claim
 from fairgate.admission.rates import rates_of
 from fairgate.budgets.book import Scope
@@ -9,6 +11,8 @@ from fairgate.fairshare.prefixes import prefix_hashes
 from fairgate.inference.flight import Flight
 from fairgate.tenancy.authenticator import Caller
 from fairgate.wire.endpoints import EMBEDDINGS
+from fairgate.wire.json import encode
+from fairgate.wire.prefix import with_stable_prefix
 from fairgate.wire.usage import Usage
 
 # A hold takes the prompt as twice its estimate, plus a chat template for each prompt.
@@ -50,7 +54,8 @@ def make_ask(flight: Flight) -> Ask:
         # Libraries send inputs by the thousand, and each holds a slot for a single step.
         weight = min(weight, model.capacity)
     if len(model.engines) > 1 and flight.endpoint.reader is not None:
-        prefix = prefix_hashes(f"{flight.scope.salt} {model.upstream_name}", call.public)
+        public = encode(with_stable_prefix(decode(call.public))) if call.wide else call.public
+        prefix = prefix_hashes(f"{flight.scope.salt} {model.upstream_name}", public)
     return Ask(
         flight.reply.request_id,
         caller.org,
@@ -60,7 +65,7 @@ def make_ask(flight: Flight) -> Ask:
         weight,
         (model.batch or caller.batch or flight.lowered) and not flight.ticketed,
         call.stream,
-        len(call.public),
+        call.size,
         prefix,
         model=model.name,
     )

@@ -6,8 +6,11 @@ awaits `outcome`, and can then replace the attempt as long as the client has no 
 """
 
 import asyncio
-from time import monotonic
+from collections.abc import Callable
+from time import monotonic, time
+from typing import Protocol
 
+from fairgate import translate
 from fairgate.guard.stage import GuardStage
 from fairgate.inference.reply import Reply
 from fairgate.transport.connection import Piece, TransportError
@@ -17,8 +20,8 @@ from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.errors import ApiError
 from fairgate.wire.faults import Blame, Fault
-from fairgate.wire.json import decode_members
-from fairgate.wire.readers import Event, Reader
+from fairgate.wire.json import Object, decode_members
+from fairgate.wire.readers import Event
 from fairgate.wire.sse import EventSplitter, EventTooLarge
 from fairgate.wire.stages import Stage
 from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
@@ -26,6 +29,25 @@ from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
 MAX_ERROR_BYTES = 64 * 1024
 # Opening events are held until content follows, but no more of them than this.
 MAX_HELD_BYTES = 1024 * 1024
+# The most output that is estimated for a sequence whose client set no limit.
+MAX_ESTIMATED_TOKENS = 32_768
+
+
+class Progress(Protocol):
+    @property
+    def started(self) -> bool: ...
+
+    finished: bool
+
+    def usage(self) -> Usage: ...
+
+
+class _Nobody:
+    def answer(self, members: Object) -> None:
+        """The client has left."""
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        """The client has left."""
 
 
 class Attempt:
@@ -36,6 +58,8 @@ class Attempt:
         self.outcome: asyncio.Future[Fault | None] = asyncio.get_running_loop().create_future()
         self.status = 0  # the upstream's, once it has answered
         self.started_at = monotonic()
+        self.took = 0.0  # once it has ended
+        self.on_content: Callable[[], None] | None = None  # of a stream, before any stage
         self.then: Stage = reply
         self.guard: GuardStage | None = None  # the one stage that outlasts the upstream call
         self.refusal: Fault | None = None  # a stage's
@@ -43,7 +67,8 @@ class Attempt:
         self._call = call
         self._reply = reply
         self._max_bytes = max_bytes
-        self._reader: Reader | None = None
+        self._reader: Progress | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._held: list[Event] = []
         self._body: list[bytes] = []
         self._size = 0
@@ -55,6 +80,24 @@ class Attempt:
         self._exchange = self.upstream.server.origin.send(pieces, self)
         self.upstream.server.in_flight += self._call.sequences
         self._open = True
+        if (timeout := self.upstream.settings.timeout) is not None:
+            late = faults.broken(f"it gave no answer within {timeout:g} s")
+            self._timer = asyncio.get_running_loop().call_later(timeout, self._give_up, late)
+
+    def run_out(self, seconds: float) -> bool:
+        """Reads on for nobody, to learn the true usage, and gives a new `outcome` for that."""
+        if not self._open or not self._exchange.sent:
+            return False
+        if self.guard is not None:
+            self.guard.close()
+        if self._timer is not None:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self.then, self.guard, self.outcome = _Nobody(), None, loop.create_future()
+        self._timer = loop.call_later(seconds, self.abort)
+        self._reply.downstream.watch_pressure(None)
+        self._exchange.resume()
+        return True
 
     def abort(self, fault: Fault | None = None) -> None:
         """Closes the upstream call at once, and drops what its stages still hold."""
@@ -67,7 +110,7 @@ class Attempt:
     def fail(self, fault: Fault) -> None:
         """Does nothing once the upstream is done."""
         if self._open:
-            if not self._reply.has_content:
+            if not self._reply.has_content and fault.error.code != "response_too_large":
                 self._usage = Usage()  # nobody pays for a failure that gave them nothing
             self.abort(fault)
 
@@ -87,13 +130,30 @@ class Attempt:
             return self._usage
         if self._reader is not None:
             return self._reader.usage()
-        if self._exchange.sent and self.status in (0, 200):
-            return Usage(self._call.prompt_estimate, estimated=True)
-        return Usage()
+        if not self._exchange.sent or self.status not in (0, 200):
+            return Usage()
+        # A whole answer reports nothing until it is done, so its progress is a matter of time.
+        unseen = 0.0 if self._call.stream else self.took * self.upstream.track.tokens_per_second
+        return self._estimate(int(unseen) * self._call.sequences)
+
+    def _estimate(self, written: int) -> Usage:
+        call = self._call
+        limits = (call.token_limit or MAX_ESTIMATED_TOKENS, self.upstream.target.max_tokens)
+        most = min(filter(None, limits)) * call.sequences if self._endpoint.reader else 0
+        return Usage(call.prompt_estimate, min(written, most), estimated=True)
+
+    def _give_up(self, fault: Fault) -> None:
+        if self._reader is None or not self._reader.started:
+            self.fail(fault)
 
     def _end(self, fault: Fault | None) -> None:
         self._open = False
+        self.took, track = monotonic() - self.started_at, self.upstream.track
+        track.calls += 1
+        track.seconds += self.took
         self.upstream.server.in_flight -= self._call.sequences
+        if self._timer is not None:
+            self._timer.cancel()
         self._reply.downstream.watch_pressure(None)
         if not self.outcome.done():
             self.outcome.set_result(fault)
@@ -107,23 +167,31 @@ class Attempt:
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.status = status
         if status != 200:
-            self._max_bytes = MAX_ERROR_BYTES
-        elif self._call.stream and self._endpoint.reader is not None:
-            if not headers.get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-                return self.fail(faults.broken("it did not answer with an event stream"))
-            self._reader = self._endpoint.reader(self._call)
-            self._splitter = EventSplitter(self._max_bytes)
-            self._reply.downstream.watch_pressure(self._on_pressure)
-            self._on_pressure(self._reply.downstream.congested)
+            self._max_bytes, self._headers = MAX_ERROR_BYTES, headers
+        elif self._call.stream:
+            self._open_stream(headers.get(b"content-type", b""))
+            if self._open and not isinstance(self.then, _Nobody):
+                self._reply.downstream.watch_pressure(self._on_pressure)
+                self._on_pressure(self._reply.downstream.congested)
+
+    def _open_stream(self, content_type: bytes) -> None:
+        assert self._endpoint.reader is not None
+        if not content_type.lower().startswith(b"text/event-stream"):
+            return self.fail(faults.broken("it did not answer with an event stream"))
+        self._reader = self._native = self._endpoint.reader(self._call)
+        self._splitter = EventSplitter(self._max_bytes)
 
     def on_data(self, data: bytes) -> None:
         if self._reader is not None:
-            return self._relay(self._reader, data)
+            return self._relay(data)
         self._body.append(data)
         self._size += len(data)
-        if self._size > self._max_bytes:
-            too_large = faults.broken(f"its answer exceeds {self._max_bytes} bytes")
-            self.fail(too_large if self.status == 200 else faults.from_status(self.status, b""))
+        if self._size > self._max_bytes and self.status != 200:
+            self._refused(b"")
+        elif self._size > self._max_bytes:
+            # The upstream did what it was asked, and would do it again.
+            self._usage = self._estimate(self._size // BYTES_PER_TOKEN)
+            self.fail(faults.too_large(self._max_bytes))
 
     def on_end(self) -> None:
         body = b"".join(self._body)
@@ -131,9 +199,12 @@ class Attempt:
         if self._reader is not None:
             self.fail(faults.broken("it ended the stream before the answer was complete"))
         elif self.status != 200:
-            self.fail(faults.from_status(self.status, body))
+            self._refused(body)
         else:
             self._answer(body)
+
+    def _refused(self, body: bytes) -> None:
+        self.fail(translate.fault(self._endpoint.name, self.status, self._headers, body, time()))
 
     def on_error(self, error: TransportError) -> None:
         self.fail(faults.broken(str(error)))
@@ -153,8 +224,8 @@ class Attempt:
         self._end(None)
         self.then.answer(members)
 
-    def _relay(self, reader: Reader, data: bytes) -> None:
-        events, fault = self._held, None
+    def _relay(self, data: bytes) -> None:
+        reader, events, fault = self._native, self._held, None
         try:
             for name, payload in self._splitter.feed(data):
                 if event := reader.read(name, payload):
@@ -163,14 +234,23 @@ class Attempt:
                     break
         except Fault as error:
             fault = error.with_traceback(None)
-        except EventTooLarge as error:
-            fault = faults.broken(str(error))
+            if error.event is not None:
+                fault = translate.stream_fault(self._endpoint.name, error.event)
+        except EventTooLarge:
+            fault = faults.too_large(self._max_bytes)
         except (ValueError, RecursionError):
             fault = faults.broken("it sent an event that is not what this API streams")
         if not reader.started:
             self._size += len(data) if events else 0
             reader.started = self._size > MAX_HELD_BYTES
+        self._pass_on(reader, fault)
+
+    def _pass_on(self, reader: Progress, fault: Fault | None) -> None:
+        events = self._held
         if reader.started and (events or reader.finished):
+            if self.on_content is not None:
+                self.on_content()
+                self.on_content = None
             self.then.events(events, last=reader.finished)
             events.clear()
         if fault is not None:

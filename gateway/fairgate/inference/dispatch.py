@@ -1,33 +1,30 @@
-"""Getting a request served: take a grant, call, and try again until the client has content."""
+"""Getting a request served: take a grant for its model and call it, or else for a fallback."""
 
 import asyncio
-import logging
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 
+from msgspec.json import decode
 from msgspec.structs import replace
 
 from fairgate.admission.leases import Admission, Lease, Permit
-from fairgate.admission.refusals import no_upstream
-from fairgate.fairshare.messages import Ask, Grant
-from fairgate.inference.asks import make_ask
-from fairgate.inference.attempt import Attempt
-from fairgate.inference.chain import add_stages
+from fairgate.fairshare.messages import Ask
+from fairgate.inference.asks import make_ask, make_claim
+from fairgate.inference.calling import Calling, all_shut, usable
+from fairgate.inference.catalog import Model
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
 from fairgate.inference.site import Site
-from fairgate.upstreams.upstream import Upstream
-from fairgate.wire.endpoints import Endpoint
-from fairgate.wire.faults import Blame, Fault, reclaimed
-from fairgate.wire.json import Object
+from fairgate.translate import estimate_tokens
+from fairgate.wire.endpoints import COUNT_TOKENS
+from fairgate.wire.errors import ApiError
+from fairgate.wire.faults import Blame, Fault
 
 MAX_REQUEUES = 3
-SAME_UPSTREAM_PAUSE = 0.05
-_USAGE = {"include_usage": True}
-_RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
-log = logging.getLogger("fairgate")
+
+class _Saturated(Exception):
+    """No slot came free within the model's `fallback_after`."""
 
 
 class Dispatcher:
@@ -35,116 +32,101 @@ class Dispatcher:
         self, site: Callable[[], Site], admission: Admission, instruments: Instruments
     ) -> None:
         self._site = site
-        self._admission = admission
         self._instruments = instruments
+        self._calling = Calling(site, admission, instruments)
 
     async def run(self, flight: Flight, permit: Permit) -> None:
         """Returns when the client has its whole answer; raises `ApiError` if it will not."""
+        if flight.fallbacks:
+            fault = await self._serve_by_any(flight, permit)
+        else:
+            fault = await self._serve(flight, permit, last=True)
+        if fault is not None:
+            raise fault.error
+
+    async def _serve_by_any(self, flight: Flight, permit: Permit) -> Fault | None:
+        """A fallback that refuses the request is passed over, and its refusal is not shown."""
+        failure = saturated = None
+        for model in (flight.asked, *flight.fallbacks):
+            last = model is flight.fallbacks[-1]
+            try:
+                fault = await self._serve_by(model, flight, permit, last=last)
+            except _Saturated:
+                saturated = saturated or model
+            except ApiError as refusal:
+                if model is flight.asked and refusal.code != "no_upstream":
+                    raise
+                failure = failure or Fault(Blame.BUSY, refusal)
+            else:
+                if fault is None or fault.is_final or flight.reply.has_content:
+                    return fault
+                failure = fault
+        if saturated is not None:
+            return await self._serve_by(saturated, flight, permit, last=True)
+        return failure
+
+    async def _serve_by(
+        self, model: Model, flight: Flight, permit: Permit, *, last: bool
+    ) -> Fault | None:
+        before, attempt = flight.model, flight.attempt
+        if flight.lease is not None:
+            flight.lease.release(0)
+        flight.turn_to(model)
+        permit.redirect(make_claim(flight, self._site().config))
+        try:
+            return await self._serve(flight, permit, last=last)
+        finally:
+            if flight.attempt is attempt:
+                flight.turn_to(before)  # the record names the model that was last called
+            elif model is not flight.asked:
+                self._instruments.fallbacks[flight.asked.name, model.name] += 1
+
+    async def _serve(self, flight: Flight, permit: Permit, *, last: bool) -> Fault | None:
+        model = flight.model
+        if flight.endpoint is COUNT_TOKENS and not model.counts_tokens:
+            flight.reply.answer({"input_tokens": estimate_tokens(decode(flight.call.public))})
+            return None
+        if model.has_open_breaker() and not usable(model.route, last=last):
+            # Before the queue, where it would wait only to be turned away.
+            for upstream in model.route.values():
+                upstream.track.skipped += 1
+            return all_shut(model.route)
         ask = make_ask(flight)
         for requeues in range(MAX_REQUEUES + 1):
-            lease = await self._admit(flight, permit, ask)
-            fault = await self._try_upstreams(flight, lease)
-            if fault is None:
-                return
-            if fault.blame is not Blame.RECLAIMED:
+            if last or model.fallback_after is None:
+                lease = await permit.acquire(flight.pool, ask)
+            else:
+                lease = await _acquire_soon(flight, permit, ask)
+            self._admitted(flight, lease)
+            fault = await self._calling.run(flight, lease, last=last)
+            if fault is None or fault.blame is not Blame.RECLAIMED:
                 break
             unnoticed = not flight.reply.has_content and requeues < MAX_REQUEUES
             outcome = "requeued" if unnoticed else "failed"
-            self._instruments.reclaims[flight.model.pool, flight.caller.org, outcome] += 1
+            self._instruments.reclaims[model.pool, flight.caller.org, outcome] += 1
             if not unnoticed:
                 break
             lease.release(0)
             ask = replace(ask, resumed=True)
-        assert fault is not None
-        raise fault.error
+        return fault
 
-    async def _admit(self, flight: Flight, permit: Permit, ask: Ask) -> Lease:
-        pool = flight.pool
-        lease = flight.lease = await permit.acquire(pool, ask)
+    def _admitted(self, flight: Flight, lease: Lease) -> None:
+        flight.lease = lease
         flight.waited += lease.grant.waited
         flight.reply.on_content = lease.answering
-        if pool is not None:
+        if (pool := flight.pool) is not None:
             self._instruments.queue_wait.observe((pool, flight.caller.org), lease.grant.waited)
-        return lease
-
-    async def _try_upstreams(self, flight: Flight, lease: Lease) -> Fault | None:
-        tried: list[str] = []
-        while not lease.revoked:
-            attempt = self._start(flight, lease.grant)
-            lease.on_revoke = partial(_reclaim, attempt, flight.endpoint)
-            fault = await attempt.outcome
-            if fault is None:
-                return await _drain(flight, lease, attempt) if attempt.guard else attempt.refusal
-            if fault.blame in (Blame.REQUEST, Blame.RECLAIMED):
-                return fault
-            if fault.blame is Blame.UPSTREAM:
-                self._cool(attempt.upstream, fault, flight)
-            tried.append(lease.grant.engine)
-            if flight.reply.has_content or len(tried) > self._site().config.retries:
-                return fault
-            self._instruments.retries[flight.model.name, attempt.upstream.name] += 1
-            await lease.move(tried)
-            if lease.grant.engine in tried:
-                await asyncio.sleep(SAME_UPSTREAM_PAUSE * len(tried))
-        return reclaimed(flight.endpoint.overload_status)
-
-    def _start(self, flight: Flight, grant: Grant) -> Attempt:
-        # The latest catalogue: upstreams may have come and gone while the request waited.
-        model = self._site().catalog.models.get(flight.model.name)
-        if model is None or grant.engine not in model.route:
-            raise no_upstream()
-        call, reply, upstream = flight.call, flight.reply, model.route[grant.engine]
-        priority = grant.priority if flight.endpoint.usage and upstream.is_vllm else None
-        body = call.body(_own_fields(flight, upstream, priority))
-        size = len(body[0]) + len(body[1])
-        head = upstream.head(flight.endpoint.path, size, reply.request_id, priority)
-        attempt = Attempt(flight.endpoint, call, upstream, reply, flight.max_response_bytes)
-        if flight.screening or reply.transcript is not None:
-            add_stages(flight, attempt)
-        attempt.start([head, *body])
-        # The rest happens while the upstream works.
-        if flight.attempt is None:
-            overhead = attempt.started_at - flight.received_at - flight.waited
-            self._instruments.overhead.observe((), overhead)
-        flight.attempt = attempt
-        reply.name_grant(grant, flight.waited)
-        if not upstream.is_vllm:
-            reply.name_dropped([*call.dropped, *call.extras])
-        return attempt
-
-    def _cool(self, upstream: Upstream, fault: Fault, flight: Flight) -> None:
-        server, now, cooldown = upstream.server, monotonic(), self._site().config.health.cooldown
-        self._admission.cool(server.engine, cooldown)
-        if server.quiet_until <= now:
-            log.warning("%s on %s: %s", flight.reply.request_id, upstream.name, fault)
-            server.quiet_until = now + cooldown
 
 
-async def _drain(flight: Flight, lease: Lease, attempt: Attempt) -> Fault | None:
-    """The engine is done, so its slot does not wait for the guardrails."""
-    assert attempt.guard is not None
-    flight.reply.on_content = None
-    lease.release(flight.used()[2])
-    await attempt.guard.drained()
-    return attempt.refusal
-
-
-def _reclaim(attempt: Attempt, endpoint: Endpoint) -> None:
-    attempt.fail(reclaimed(endpoint.overload_status))
-
-
-def _own_fields(flight: Flight, upstream: Upstream, priority: int | None) -> Object:
-    """The part of the body that the gateway decides, or that depends on the upstream."""
-    call = flight.call
-    fields = {**call.opted_in, "model": upstream.model}
-    if call.stream and flight.endpoint.usage_on_request:
-        fields["stream_options"] = _RUNNING_USAGE if upstream.is_vllm else _USAGE
-    if not upstream.is_vllm:
-        return fields
-    fields = call.extras | fields
-    if priority is not None:
-        # Embeddings read only the body, Messages only the header: both are always sent.
-        fields["priority"] = priority
-        if flight.scope.salt is not None:
-            fields["cache_salt"] = flight.scope.salt
-    return fields
+async def _acquire_soon(flight: Flight, permit: Permit, ask: Ask) -> Lease:
+    began = monotonic()
+    try:
+        async with asyncio.timeout(flight.model.fallback_after):
+            return await permit.acquire(flight.pool, ask)
+    except TimeoutError:
+        pass
+    except ApiError as refusal:
+        if refusal.code not in ("queue_full", "queue_timeout"):
+            raise
+    flight.waited += monotonic() - began
+    raise _Saturated

@@ -1,6 +1,6 @@
 """Everything that is known about one request, from its checks to its record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fairgate.admission.leases import Lease, Permit
 from fairgate.guard.screening import Screening
@@ -19,7 +19,7 @@ class Flight:
     endpoint: Endpoint
     caller: Caller
     scope: Scope
-    model: Model
+    model: Model  # the one that serves it: `asked`, or a fallback
     call: Call
     reply: Reply
     received_at: float  # when the last byte of the body came
@@ -32,6 +32,17 @@ class Flight:
     waited: float = 0.0  # in the queue, over all its stays
     lease: Lease | None = None
     attempt: Attempt | None = None  # the latest
+    fallbacks: tuple[Model, ...] = ()  # those that this request may use
+    asked: Model = field(init=False)
+    _asked_name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.asked, self._asked_name = self.model, self.call.model
+
+    def turn_to(self, model: Model) -> None:
+        """The answer will carry its name."""
+        self.model = model
+        self.call.model = self._asked_name if model.takes_any_name else model.name
 
     @property
     def pool(self) -> str | None:

@@ -26,6 +26,9 @@ class Instruments:
         self.retries = metrics.counter(
             "upstream_retries_total", "Failed attempts that were tried again.", "model upstream"
         )
+        self.fallbacks = metrics.counter(
+            "fallbacks_total", "Requests sent to another model than was asked for.", "from to"
+        )
         self.reclaims = metrics.counter(
             "reclaims_total", "Borrowers' calls closed for an owner.", "pool org outcome"
         )

@@ -16,6 +16,7 @@ from fairgate.inference.asks import make_ask, make_claim
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
+from fairgate.inference.intake import choose_model, make_call
 from fairgate.inference.reply import Reply
 from fairgate.inference.settlement import Settlement
 from fairgate.inference.site import Site
@@ -35,7 +36,7 @@ from fairgate.wire.endpoints import CLASSIFY, Endpoint
 from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import decode_request
 from fairgate.wire.media import MediaRules
-from fairgate.wire.rewrite import model_name, rewrite
+from fairgate.wire.rewrite import model_name
 
 
 class Pipeline:
@@ -58,7 +59,7 @@ class Pipeline:
         self._trouble = trouble
         self._instruments = Instruments(metrics)
         self._dispatcher = Dispatcher(site, admission, self._instruments)
-        self._settlement = Settlement(ledger, self._instruments)
+        self.settlement = Settlement(ledger, self._instruments)
         self._deadlines: set[asyncio.Timeout] = set()
         self._stopping = False
 
@@ -79,7 +80,7 @@ class Pipeline:
             # No await here: a client that leaves cancels this task, even after its last byte.
             reply.close()
             if flight is not None:
-                self._settlement.settle(flight)
+                self.settlement.settle(flight)
 
     async def _check(self, request: Request, endpoint: Endpoint, reply: Reply) -> Flight:
         """Every refusal that costs nothing. The body is read only for a known caller."""
@@ -97,18 +98,19 @@ class Pipeline:
         if ticket:
             model = site.catalog.find_for(model_name(fields), ticket)
         else:
-            model = site.catalog.find(model_name(fields), caller)
+            model = choose_model(site.catalog, fields, caller)
             guarding = self.guards.of(caller)
             if endpoint.usage is not None:
                 policy.enforce(fields, tags)
         scope = site.isolation.scope(caller)
         media = MediaRules(model.media_hosts, scope.media_uuid)
-        call = rewrite(endpoint, fields, model.extra_fields, media)
+        call, fallbacks = make_call(request, endpoint, fields, model, caller, media)
         reply.name_dropped(call.dropped)
         if error := self._trouble():
             raise error
         terms = (tags, _asks_for_batch(request), policy.max_response_bytes)
         flight = Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
+        flight.fallbacks = fallbacks
         if guarding:
             review = guarding.review(reply.request_id, reply.headers, tags)
             flight.screening = Screening(guarding.plan, review, endpoint)
@@ -166,6 +168,7 @@ class Pipeline:
     def cut_short(self) -> None:
         """At shutdown: ends what still runs with an error that its client can retry."""
         self._stopping = True
+        self.settlement.close()
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)

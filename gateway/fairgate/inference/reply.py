@@ -6,6 +6,7 @@ failure is still a plain HTTP error. After that, errors travel in the stream.
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from urllib.parse import quote
 
 from fairgate.fairshare.messages import Grant
@@ -37,6 +38,12 @@ class Reply:
             shown = list(dict.fromkeys(names))[:MAX_DROPPED_NAMES]
             listed = ", ".join(quote(name[:48], safe="")[:64] for name in shown)
             self.headers["x-fairgate-dropped-fields"] = listed
+        elif "x-fairgate-dropped-fields" in self.headers:
+            del self.headers["x-fairgate-dropped-fields"]  # by an earlier attempt
+
+    def name_model(self, name: str, provider: str) -> None:
+        self.headers["x-fairgate-model"] = _header_text(name)
+        self.headers["x-fairgate-provider"] = provider
 
     def name_grant(self, grant: Grant, waited: float) -> None:
         self.headers["x-fairgate-priority"] = str(grant.priority)
@@ -70,6 +77,9 @@ class Reply:
     def fail(self, error: ApiError) -> None:
         if self.status is not None:
             return
+        unopened = None if self.downstream.started else self._writer
+        if unopened and (opening := unopened.opening_for(error)):
+            self._write(opening)
         if self._writer is not None and self.downstream.started:
             self.downstream.end(self._writer.error(error))
         else:
@@ -101,3 +111,8 @@ class Reply:
             if not self.downstream.congested:
                 self._write(writer.keep_alive())
         self._timer = self._loop.call_later(wait, self._keep_alive, writer, interval)
+
+
+@lru_cache(maxsize=1024)
+def _header_text(name: str) -> str:
+    return quote(name, safe="/:@+")

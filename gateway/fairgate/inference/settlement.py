@@ -1,5 +1,6 @@
 """The end of every admitted request: release, charge, record. Nothing here awaits."""
 
+from collections.abc import Callable
 from time import monotonic, time_ns
 
 from fairgate.accounting.ledger import Ledger
@@ -8,14 +9,38 @@ from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
 
 CLIENT_LEFT = 499
+MAX_FINISHING = 1024  # calls that run on without their clients
 
 
 class Settlement:
     def __init__(self, ledger: Ledger, instruments: Instruments) -> None:
         self._ledger = ledger
         self._instruments = instruments
+        self.on_record: Callable[[str], object] = lambda key_id: None
+        self._finishing: set[Flight] = set()
+        self._closed = False
 
     def settle(self, flight: Flight) -> None:
+        """Later, if its client has left and its upstream would bill the whole answer anyway."""
+        attempt = flight.attempt
+        if flight.reply.status is None and attempt is not None and not self._closed:
+            seconds = attempt.upstream.settings.finish_within
+            if seconds and len(self._finishing) < MAX_FINISHING and attempt.run_out(seconds):
+                self._finishing.add(flight)
+                return attempt.outcome.add_done_callback(lambda _: self._finish(flight))
+        self._settle(flight)
+
+    def close(self) -> None:
+        self._closed = True
+        for flight in list(self._finishing):
+            self._finish(flight)
+
+    def _finish(self, flight: Flight) -> None:
+        if flight in self._finishing:
+            self._finishing.remove(flight)
+            self._settle(flight)
+
+    def _settle(self, flight: Flight) -> None:
         lease, attempt, caller, model = flight.lease, flight.attempt, flight.caller, flight.model
         if attempt is not None:
             attempt.abort()
@@ -56,11 +81,14 @@ class Settlement:
             tags=flight.tags,
         )
         self._ledger.add(record)
+        self.on_record(caller.key_id)
         if flight.reply.transcript is not None:
             flight.reply.transcript.close(record)
         self._count(record)
         if attempt is not None:
             self._instruments.upstream.observe((model.name,), now - attempt.started_at)
+            if record.status == 200 and usage.completion and not usage.estimated:
+                attempt.upstream.track.time(usage.completion / flight.call.sequences, attempt.took)
 
     def _count(self, record: Record) -> None:
         counters, org, team, model = self._instruments, record.org, record.team, record.model

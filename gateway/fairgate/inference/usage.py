@@ -1,5 +1,6 @@
 """`GET /v1/usage`: what the caller's key has used today, and what it has left."""
 
+import asyncio
 from datetime import UTC, datetime
 from time import time
 
@@ -15,6 +16,10 @@ from fairgate.wire.json import Object
 
 # Of a wider scope's budget, a key learns what concerns it and not what others have spent.
 _SHOWN = ("kind", "name", "model", "unit", "period", "remaining", "resets_at")
+# How long a key's totals are used again, unless it is charged here meanwhile.
+FRESH_SECONDS = 2.0
+
+_Found = dict[tuple[str, str], Totals]
 
 
 class OwnUsage:
@@ -22,18 +27,37 @@ class OwnUsage:
         self._db = db
         self._ledger = ledger
         self._book = book
+        self._recent: dict[str, asyncio.Task[_Found | None]] = {}  # by key
+
+    def forget(self, key_id: str) -> None:
+        self._recent.pop(key_id, None)
+
+    async def _totals(self, key_id: str, today: float) -> _Found | None:
+        """A read flushes the ledger, which no key may force as often as it likes."""
+        if (reading := self._recent.get(key_id)) is None:
+            reading = self._recent[key_id] = asyncio.create_task(self._read(key_id, today))
+        return await asyncio.shield(reading)
+
+    async def _read(self, key_id: str, today: float) -> _Found | None:
+        reading = asyncio.current_task()
+        try:
+            await self._ledger.flush()
+            return await scope_totals(self._db, "key", int(today) * 1000, [key_id])
+        except StoreError:
+            return None
+        finally:
+            asyncio.get_running_loop().call_later(FRESH_SECONDS, self._expire, key_id, reading)
+
+    def _expire(self, key_id: str, reading: object) -> None:
+        if self._recent.get(key_id) is reading:
+            self.forget(key_id)
 
     async def of(self, caller: Caller) -> Object:
         now = time()
         today, _ = period_around(now, "day")
-        try:
-            await self._ledger.flush()
-            found = await scope_totals(self._db, "key", int(today) * 1000, [caller.key_id])
-        except StoreError:
+        if (found := await self._totals(caller.key_id, today)) is None:
             message = "Usage cannot be read at the moment."
-            raise ApiError(
-                503, "store_unavailable", message, headers={"retry-after": "5"}
-            ) from None
+            raise ApiError(503, "store_unavailable", message, headers={"retry-after": "5"})
         usage = {"key": caller.key_id, "day": datetime.fromtimestamp(today, UTC).date()}
         models = {model: _summed([totals]) for (_, model), totals in sorted(found.items())}
         meters = [

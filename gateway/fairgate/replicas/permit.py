@@ -52,6 +52,10 @@ class SharedPermit:
             self._drop_holds()
             raise
 
+    def redirect(self, claim: Claim) -> None:
+        self._drop_holds()
+        self._claim = claim
+
     def settle(self, tokens: int, cost: int) -> None:
         admission, claim = self._admission, self._claim
         if claim.rates is not None:

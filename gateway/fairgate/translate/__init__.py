@@ -23,8 +23,8 @@ is a dict, so vLLM's priority and salt can be added to it.
 
 Native traffic also has uses for:
 
-- `fault`, which words a context overflow as the client's API does. If the client streams, send
-  `overflow_events` instead of the error when there are any.
+- `fault` and `stream_fault`, which word a context overflow as the client's API does.
+- `apply_rules`, for a model's rules, and `refuse_stored` toward an account that tenants share.
 - `marked_event` and `marked_answer`, on Messages and Responses answers of a model that has more
   than one issuer; and `unmarked` on every request that `has_marks`.
 
@@ -33,18 +33,20 @@ Native traffic also has uses for:
 `compact_request` first, and `CompactWriter` or `compact_answer` last.
 """
 
-from fairgate.translate.agents import estimate_tokens, overflow_events
+from fairgate.translate.agents import estimate_tokens
 from fairgate.translate.assembly import Assembler, replay, reusable
 from fairgate.translate.clients.base import Heading
 from fairgate.translate.clients.responses import needs_chat
 from fairgate.translate.compact import CompactWriter, compact_answer, compact_request
 from fairgate.translate.failures import ProviderFault
+from fairgate.translate.native import apply_rules, clamp, refuse_stored
 from fairgate.translate.passthrough import has_marks, marked_answer, marked_event, unmarked
-from fairgate.translate.plans import Plan, fault, is_native, plan
+from fairgate.translate.plans import APIS, Plan, fault, is_native, plan, stream_fault
 from fairgate.translate.providers.base import Target
 from fairgate.translate.stream import Stream
 
 __all__ = [
+    "APIS",
     "Assembler",
     "CompactWriter",
     "Heading",
@@ -52,6 +54,8 @@ __all__ = [
     "ProviderFault",
     "Stream",
     "Target",
+    "apply_rules",
+    "clamp",
     "compact_answer",
     "compact_request",
     "estimate_tokens",
@@ -61,9 +65,10 @@ __all__ = [
     "marked_answer",
     "marked_event",
     "needs_chat",
-    "overflow_events",
     "plan",
+    "refuse_stored",
     "replay",
     "reusable",
+    "stream_fault",
     "unmarked",
 ]

@@ -1,12 +1,6 @@
 """What coding agents need from upstreams that were not made for them."""
 
-from fairgate.translate.clients.base import Heading
-from fairgate.translate.clients.responses_events import response_object
-from fairgate.translate.events import as_event
-from fairgate.translate.failures import OVERFLOW
-from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object, encode
-from fairgate.wire.readers import Event
 from fairgate.wire.usage import BYTES_PER_TOKEN
 
 TOKENS_PER_TURN = 4
@@ -41,18 +35,3 @@ def _size(node: object) -> int:
         case "tool_use":
             return _size(node.get("name")) + len(encode(node.get("input")))
     return sum(_size(node.get(name)) for name in ("text", "thinking", "content", "source", "data"))
-
-
-def overflow_events(api: str, error: ApiError, heading: Heading) -> list[Event]:
-    """The whole stream to send, with a 200, in place of this error; or nothing.
-
-    Codex compacts only on `response.failed` with this code. A 400 ends its turn.
-    """
-    if api != "responses" or error.code != OVERFLOW:
-        return []
-    failed = response_object(heading, "failed", error={"code": OVERFLOW, "message": error.message})
-    events = [
-        {"type": "response.created", "response": response_object(heading, "in_progress")},
-        {"type": "response.failed", "response": failed},
-    ]
-    return [as_event(event | {"sequence_number": n}) for n, event in enumerate(events)]

@@ -7,11 +7,10 @@ from email.utils import mktime_tz, parsedate_tz
 import msgspec
 
 from fairgate.wire import faults
-from fairgate.wire.errors import ApiError
+from fairgate.wire.errors import OVERFLOW, ApiError
 from fairgate.wire.faults import Blame, Fault
 from fairgate.wire.json import Object, encode
 
-OVERFLOW = "context_length_exceeded"
 MAX_WAIT = 86_400.0
 _SECONDS = re.compile(r"\d{1,12}(\.\d{1,12})?", re.ASCII)
 _TOO_LONG = re.compile(

@@ -1,6 +1,7 @@
 """Signed state in traffic that is not translated: marked on the way out, checked on the way in."""
 
 from fairgate.translate.events import as_event, as_members, as_plain
+from fairgate.translate.native import drop_thinking
 from fairgate.translate.providers.anthropic import can_think
 from fairgate.translate.seals import (
     ID_MARK,
@@ -130,13 +131,5 @@ def _clean_messages(fields: Object, own: str) -> None:
         messages = fields["messages"] = [
             m for m in _objects(fields["messages"]) if m.get("content")
         ]
-        if not can_think(messages) and fields.pop("thinking", None):
-            _drop_thinking_edits(fields)
-
-
-def _drop_thinking_edits(fields: Object) -> None:
-    """Anthropic refuses to clear thinking that is not switched on."""
-    if isinstance(management := fields.get("context_management"), dict):
-        edits = _objects(management.get("edits"))
-        kept = [edit for edit in edits if not str(edit.get("type")).startswith("clear_thinking")]
-        management["edits"] = kept
+        if not can_think(messages):
+            drop_thinking(fields)

@@ -50,6 +50,7 @@ _NATIVE = {
     "openai": ("chat", "completions", "embeddings", "responses"),
     "anthropic": ("messages", "count_tokens"),
 }
+APIS = frozenset((*_CLIENTS, "embeddings", "count_tokens"))
 
 
 def is_native(api: str, target: Target, fields: Object) -> bool:
@@ -104,6 +105,13 @@ def fault(
 ) -> failures.ProviderFault:
     """For any upstream's status other than 200, whether or not the request was translated."""
     found = failures.from_status(status, headers, body, now)
+    found.error = failures.in_clients_words(api, found.error)
+    return found
+
+
+def stream_fault(api: str, event: bytes) -> failures.ProviderFault:
+    """For an error in a stream that passes through."""
+    found = failures.in_stream(event)
     found.error = failures.in_clients_words(api, found.error)
     return found
 

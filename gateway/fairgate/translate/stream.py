@@ -63,7 +63,7 @@ class Stream:
         for _, data in () if self.finished else self._splitter.feed(chunk):
             yield from relay.write(relay.decoder.event(data))
             if relay.size > self._max_bytes:
-                raise faults.broken(f"its answer exceeds {self._max_bytes} bytes")
+                raise faults.too_large(self._max_bytes)
             if relay.decoder.done:
                 yield from self._close()
                 return
@@ -93,7 +93,7 @@ class Stream:
         except Fault as fault:
             fault.error = failures.in_clients_words(self._api, fault.error)
             raise
-        except EventTooLarge as error:
-            raise faults.broken(str(error)) from None
+        except EventTooLarge:
+            raise faults.too_large(self._max_bytes) from None
         except (ValueError, RecursionError):
             raise faults.broken("it sent an event that is not what its API streams") from None

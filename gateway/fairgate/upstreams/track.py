@@ -24,10 +24,11 @@ class Track:
     def begin_trial(self, now: float) -> None:
         self.shut = now + TRIAL_SECONDS
 
-    def end_trial(self, began: float, now: float) -> None:
-        """One that ended with no verdict makes way for the next."""
-        if self.shut == began + TRIAL_SECONDS:
+    def end_trial(self, began: float, now: float) -> bool:
+        """Makes way for the next one, unless a verdict has come. Says whether it did."""
+        if undecided := self.shut == began + TRIAL_SECONDS:
             self.shut = now
+        return undecided
 
     def fail(self, limit: int, until: float) -> bool:
         """Whether that has opened the breaker."""

@@ -18,6 +18,18 @@ class Call(Struct, gc=False):
     sequences: int
     prompt_estimate: int
     token_limit: int  # for each sequence; 0 if the client set none
+    # `public` holds more than vLLM is sent: unknown fields, cache markers or a billing line.
+    wide: bool = False
+    needs_chat: bool = False  # a Responses request that vLLM's own route would refuse
+    headers: dict[str, str] = {}  # the client's, for Anthropic
+
+    @property
+    def size(self) -> int:
+        """The bytes that it occupies."""
+        size = len(self.public)
+        for fields in (self.extras, self.opted_in):
+            size += len(encode(fields)) if fields else 0
+        return size
 
     def body(self, own: Object) -> list[bytes | memoryview]:
         """The upstream's body in two pieces, so that a retry never copies the large one."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
+OVERFLOW = "context_length_exceeded"
+
 # OpenAI and Anthropic agree on these names where both have one.
 _TYPES = {
     401: "authentication_error",

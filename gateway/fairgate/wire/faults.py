@@ -19,14 +19,34 @@ class Blame(Enum):
 
 
 class Fault(Exception):
+    retryable = True  # on the same upstream; `blame` says whether another one can help
+    wait: float | None = None  # in seconds, if the upstream said
+    event: bytes | None = None  # the upstream's own report, if it came in a stream
+
     def __init__(self, blame: Blame, error: ApiError) -> None:
         super().__init__(error.message)
         self.blame = blame
         self.error = error
 
+    @property
+    def is_final(self) -> bool:
+        """No other upstream or model is tried for it."""
+        return self.blame in (Blame.REQUEST, Blame.RECLAIMED)
+
 
 def broken(reason: str) -> Fault:
     return Fault(Blame.UPSTREAM, ApiError(502, "upstream_error", f"The upstream failed: {reason}."))
+
+
+def too_large(limit: int) -> Fault:
+    message = f"The answer exceeds the limit of {limit} bytes. Ask for less."
+    return Fault(Blame.REQUEST, ApiError(400, "response_too_large", message))
+
+
+def reported(event: bytes) -> Fault:
+    fault = from_event(event)
+    fault.event = event
+    return fault
 
 
 def reclaimed(status: int) -> Fault:

@@ -26,6 +26,7 @@ class MediaRules:
         self._hosts = hosts
         self._scope_uuid = scope_uuid
         self.inline_bytes = 0  # encoded media, which says nothing about tokens
+        self.fetched = False  # whether the upstream has to download any
 
     def apply(self, node: object, field: str) -> None:
         """Visits messages and their parts, but not tool arguments, which are the user's data."""
@@ -62,7 +63,9 @@ class MediaRules:
             raise invalid(field, f"A media URL in '{field}' must be a string.")
         if url[:5].lower() == "data:":
             self.inline_bytes += len(url)
-        elif not self._allows(url):
+        elif self._allows(url):
+            self.fetched = True
+        else:
             message = (
                 f"A media URL in '{field}' is not allowed. Send the media as a data: URL, or ask "
                 "the operator to add its host to the model's media_hosts."

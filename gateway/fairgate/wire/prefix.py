@@ -17,7 +17,16 @@ def with_stable_prefix(fields: Object) -> Object:
         _drop_billing_line(first, "content")
     for name in ("tools", "system", "messages"):
         _drop_cache_markers(fields.get(name))
+    return with_prompt_first(fields)
+
+
+def with_prompt_first(fields: Object) -> Object:
     return {name: fields[name] for name in _PROMPT_FIELDS if name in fields} | fields
+
+
+def may_be_unstable(body: bytes) -> bool:
+    """A quick test of an encoded request for what `with_stable_prefix` removes."""
+    return b'"cache_control"' in body or _BILLING_LINE.encode() in body
 
 
 def _drop_billing_line(holder: Object, name: str) -> None:

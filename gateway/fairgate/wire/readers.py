@@ -11,8 +11,8 @@ from msgspec import Raw, Struct
 
 from fairgate.wire import faults
 from fairgate.wire.call import Call
-from fairgate.wire.json import Object, decode_members
-from fairgate.wire.usage import MessagesUsage, Usage, chat_usage, responses_usage
+from fairgate.wire.json import Object, decode_members, encode
+from fairgate.wire.usage import MessagesUsage, Usage, chat_counts, chat_usage, responses_usage
 
 Event = tuple[bytes, Object]
 
@@ -69,15 +69,15 @@ class CompletionsReader(Reader):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self._running: dict[int, Raw] = {}
-        self._last_choices = _EMPTY_LIST
+        self._last_choices = self._earlier_choices = _EMPTY_LIST
+        self._counted: Object | None = None  # the last chunk, if it had usage
 
     def read(self, name: bytes, data: bytes) -> Event | None:
         if data.startswith(b"[DONE]"):
-            self._finish()
-            return None
+            return self._finish()
         members = decode_members(data)
         if members.get("error", _NULL) != _NULL:
-            raise faults.from_event(data)
+            raise faults.reported(data)
         choices = members.get("choices")
         if choices is None:
             raise ValueError("a chunk has no choices")
@@ -90,8 +90,10 @@ class CompletionsReader(Reader):
         if not self.started:
             self.started = any(choice.has_content() for choice in _decode_choices(choices))
         self._deltas += self.started
-        self._last_choices = choices
+        self._earlier_choices, self._last_choices = self._last_choices, choices
+        self._counted = None
         if usage != _NULL:
+            self._counted = members
             # Kept raw: only an aborted stream ever decodes it.
             index = _decode_choices(choices)[0].index if call.sequences > 1 else 0
             self._running[index % call.sequences] = usage
@@ -99,22 +101,41 @@ class CompletionsReader(Reader):
                 del members["usage"]
         return b"", members
 
-    def _finish(self) -> None:
-        reasons = {choice.finish_reason for choice in _decode_choices(self._last_choices)}
+    def _finish(self) -> Event | None:
+        """Gives a usage chunk, if the client wants one and the upstream has sent none."""
+        choices = _decode_choices(self._last_choices)
+        if self._call.sequences == 1:
+            # Some servers put the usage on one more chunk after the finishing one.
+            choices += _decode_choices(self._earlier_choices)
+        reasons = {choice.finish_reason for choice in choices}
         # vLLM closes a stream with [DONE] even when it is shutting down under it.
         if reasons & {"abort", "error"} or not (self._final or reasons - {None}):
             raise faults.broken("it ended the stream before the answer was complete")
         self.started = self.finished = True
+        if self._final or self._counted is None or (total := self._total()) is None:
+            return None
+        self._final = total
+        if not self._call.wants_usage:
+            return None
+        usage = self._running[0] if self._call.sequences == 1 else Raw(encode(chat_counts(total)))
+        return b"", self._counted | {"choices": _EMPTY_LIST, "usage": usage}
 
-    def _so_far(self) -> Usage:
+    def _total(self) -> Usage | None:
         prompts, completion = {}, 0
         for index, raw in self._running.items():
             if totals := chat_usage(raw):
-                prompts[index // self._call.choices] = totals.prompt
+                prompts[index // self._call.choices] = totals
                 completion += totals.completion
         if not prompts:
+            return None
+        parts = zip(*((p.prompt, p.cached, p.cache_write) for p in prompts.values()), strict=True)
+        prompt, cached, written = map(sum, parts)
+        return Usage(prompt, completion, cached, written)
+
+    def _so_far(self) -> Usage:
+        if (total := self._total()) is None:
             return super()._so_far()
-        return Usage(sum(prompts.values()), completion, estimated=not self.running_totals_are_exact)
+        return msgspec.structs.replace(total, estimated=not self.running_totals_are_exact)
 
 
 class ChatReader(CompletionsReader):
@@ -151,7 +172,7 @@ class MessagesReader(Reader):
                 raise faults.broken("it ended the stream before the answer was complete")
             self.finished = True
         elif name == b"error":
-            raise faults.from_event(data)
+            raise faults.reported(data)
         elif name == b"ping" and not self.started:
             return None
         return name, members
@@ -171,12 +192,12 @@ class ResponsesReader(Reader):
             self._deltas += 1
             self.started = True
         elif name == b"error":
-            raise faults.from_event(data)
+            raise faults.reported(data)
         elif "response" in members:
             response = self._renamed(members, "response")
             if name in (b"response.completed", b"response.incomplete", b"response.failed"):
                 self._final = responses_usage(response.get("usage"))
                 if name == b"response.failed":
-                    raise faults.from_event(bytes(response.get("error", _NULL)))
+                    raise faults.reported(bytes(response.get("error", _NULL)))
                 self.started = self.finished = True
         return name, members

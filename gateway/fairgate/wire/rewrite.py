@@ -10,9 +10,10 @@ from msgspec import Raw
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import EMBEDDINGS, RESPONSES, Endpoint
 from fairgate.wire.errors import ApiError, invalid, quoted
+from fairgate.wire.foreign import NEVER_PASSED
 from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
-from fairgate.wire.prefix import with_stable_prefix
+from fairgate.wire.prefix import may_be_unstable, with_prompt_first, with_stable_prefix
 from fairgate.wire.usage import BYTES_PER_TOKEN
 
 MAX_SEQUENCES = 16_384
@@ -54,9 +55,17 @@ def model_name(fields: Object) -> str:
 
 
 def rewrite(
-    endpoint: Endpoint, fields: Object, extra_fields: Collection[str], media: MediaRules
+    endpoint: Endpoint,
+    fields: Object,
+    extra_fields: Collection[str],
+    media: MediaRules,
+    *,
+    wide: bool = False,
 ) -> Call:
-    """Consumes `fields`. Raises `ApiError` for a request that cannot be served safely."""
+    """Consumes `fields`. Raises `ApiError` for a request that cannot be served safely.
+
+    A `wide` call keeps what only a provider of the same API takes.
+    """
     if len(fields) > MAX_FIELDS:
         raise ApiError(400, "invalid_request", f"The request has more than {MAX_FIELDS} fields.")
     model = fields.pop("model")
@@ -72,20 +81,23 @@ def rewrite(
     elif endpoint is EMBEDDINGS and fields.get("encoding_format") not in (None, "float", "base64"):
         raise _unsupported("encoding_format", "'encoding_format' must be 'float' or 'base64'.")
 
-    extras, opted_in = {}, {}
+    extras, opted_in, unknown = {}, {}, {}
     for name in [name for name in fields if name not in endpoint.public]:
         value = fields.pop(name)
         if name in extra_fields:
             opted_in[name] = value
         elif name not in endpoint.extras:
-            dropped.append(name)
+            if wide and name not in NEVER_PASSED:
+                unknown[name] = value
+            else:
+                dropped.append(name)
         elif name == "chat_template_kwargs":
             extras[name] = _template_switches(value, extra_fields, dropped)
         else:
             extras[name] = value
 
     # First, so that media in a block that is dropped is not taken off the estimate.
-    fields = with_stable_prefix(fields)
+    fields = with_prompt_first(fields | unknown) if wide else with_stable_prefix(fields)
     choices = _choices(fields.get("n", opted_in.get("n")))
     sequences = choices * _prompts(endpoint, fields, media)
     if sequences > MAX_SEQUENCES:
@@ -109,6 +121,7 @@ def rewrite(
         sequences=sequences,
         prompt_estimate=max(1, (len(public) - media.inline_bytes) // BYTES_PER_TOKEN),
         token_limit=_token_limit(fields),
+        wide=wide and (bool(unknown) or may_be_unstable(public)),
     )
 
 

@@ -5,6 +5,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from fairgate.wire.json import Object
+
 BYTES_PER_TOKEN = 4
 AUDIO_TOKENS_PER_SECOND = 100  # as vLLM counts Whisper's input
 
@@ -21,6 +23,7 @@ class Usage(Struct, frozen=True, gc=False):
     cache_write: int = 0
     estimated: bool = False
     audio_seconds: int = 0  # a duration, which `prompt` then repeats in tokens
+    cache_write_1h: int = 0  # the part of `cache_write` that is kept for an hour
 
 
 class _Details(Struct, gc=False):
@@ -41,6 +44,10 @@ class _Responses(Struct, gc=False):
     input_tokens_details: _Details | None = None
 
 
+class _Lifetimes(Struct, gc=False):
+    ephemeral_1h_input_tokens: Count | None = None
+
+
 class MessagesUsage(Struct, gc=False):
     """Anthropic's counts. In a stream they are running totals, restated field by field."""
 
@@ -48,6 +55,7 @@ class MessagesUsage(Struct, gc=False):
     output_tokens: Count | None = None
     cache_read_input_tokens: Count | None = None
     cache_creation_input_tokens: Count | None = None
+    cache_creation: _Lifetimes | None = None
 
     def restate(self, raw: Raw | None) -> bool:
         later = _read(_MESSAGES, raw)
@@ -63,7 +71,9 @@ class MessagesUsage(Struct, gc=False):
             return None
         cached = self.cache_read_input_tokens or 0
         written = self.cache_creation_input_tokens or 0
-        return Usage(self.input_tokens + cached + written, self.output_tokens or 0, cached, written)
+        hourly = self.cache_creation.ephemeral_1h_input_tokens if self.cache_creation else 0
+        prompt, completion = self.input_tokens + cached + written, self.output_tokens or 0
+        return Usage(prompt, completion, cached, written, cache_write_1h=hourly or 0)
 
 
 _CHAT = msgspec.json.Decoder(_Chat)
@@ -77,6 +87,17 @@ def chat_usage(raw: Raw | None) -> Usage | None:
     if (counts := _read(_CHAT, raw)) is None:
         return None
     return _usage(counts.prompt_tokens, counts.completion_tokens or 0, counts.prompt_tokens_details)
+
+
+def chat_counts(usage: Usage, reasoning_tokens: int = 0) -> Object:
+    cache = {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write}
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": cache,
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+    }
 
 
 def responses_usage(raw: Raw | None) -> Usage | None:

@@ -1,7 +1,7 @@
 """Writing a client's stream: one writer per request frames events, keep-alives and the ending."""
 
 from fairgate.wire.call import Call
-from fairgate.wire.errors import ApiError
+from fairgate.wire.errors import OVERFLOW, ApiError
 from fairgate.wire.json import Object, encode
 from fairgate.wire.readers import Event
 from fairgate.wire.sse import frame
@@ -27,6 +27,10 @@ class Writer:
 
     def error(self, error: ApiError) -> bytes:
         return frame(b"", error.body(self._request_id)) + self.end()
+
+    def opening_for(self, error: ApiError) -> bytes:
+        """What opens the stream, if this error must come in one although nothing was sent."""
+        return b""
 
 
 class MessagesWriter(Writer):
@@ -87,11 +91,17 @@ class ResponsesWriter(Writer):
     def end(self) -> bytes:
         return b""
 
+    def opening_for(self, error: ApiError) -> bytes:
+        # Codex compacts only on `response.failed` with this code. A 400 ends its turn.
+        return self.keep_alive() if error.code == OVERFLOW else b""
+
     def error(self, error: ApiError) -> bytes:
         # Agents wait for a terminal response event; the SDKs raise on an `error` member.
         code = "rate_limit_exceeded" if error.status == 429 else "server_error"
         if error.code.startswith("guardrail_") and error.status == 400:
             code = "invalid_prompt"  # Codex would retry a server error
+        elif error.code == OVERFLOW:
+            code = OVERFLOW
         failure = {"code": code, "message": error.message}
         failed = {**(self._response or {}), "status": "failed", "error": failure}
         return self._own("response.failed", response=failed) + self._own(

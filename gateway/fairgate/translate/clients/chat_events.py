@@ -6,18 +6,7 @@ from fairgate.translate.clients.base import Encoder, Ending
 from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Sealed
 from fairgate.translate.seals import join_id
 from fairgate.wire.json import Object
-from fairgate.wire.usage import Usage
-
-
-def chat_counts(usage: Usage, reasoning_tokens: int = 0) -> Object:
-    cache = {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write}
-    return {
-        "prompt_tokens": usage.prompt,
-        "completion_tokens": usage.completion,
-        "total_tokens": usage.prompt + usage.completion,
-        "prompt_tokens_details": cache,
-        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
-    }
+from fairgate.wire.usage import chat_counts
 
 
 class ChatEncoder(Encoder):

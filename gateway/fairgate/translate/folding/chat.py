@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from fairgate.translate.clients.chat_events import chat_counts
 from fairgate.translate.folding.base import Folder, grow, overlay, tied
 from fairgate.wire.json import Object
-from fairgate.wire.usage import Usage
+from fairgate.wire.usage import Usage, chat_counts
 
 # Any other string in a delta is a piece of a longer one.
 _LABELS = ("role", "id", "type", "name", "format", "finish_reason", "stop_reason")
