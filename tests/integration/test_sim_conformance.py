@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from tests.support import captures
+from tests.support.audio import tone
 from tests.support.sim_engine import running_engine
 
 NOT_APPLICABLE = {
@@ -19,6 +20,8 @@ NOT_APPLICABLE = {
 }
 # The real model rambled past its limit. The simulated one is brief, so it gets less room.
 CHANGES = {"chat-tool-truncated": {"max_tokens": 3}, "messages-tool-truncated": {"max_tokens": 3}}
+# And the real one stopped short of its limit, where the simulated one says more.
+CHANGES["transcription-stream"] = {"max_completion_tokens": "99"}
 # Fields whose values must match as well as their types.
 EXACT = {
     *("type", "object", "role", "model", "name", "index", "status", "code"),
@@ -29,6 +32,7 @@ APPLICABLE = [name for name in captures.names() if name not in NOT_APPLICABLE]
 
 def started(*flags):
     shared = ["--model", "smol", "--model", "embed", "--api-key", "test-key"]
+    shared += ["--model", "rerank", "--model", "asr"]
     sizes = ["--max-model-len", "512", "--block-size", "128", "--step-seconds", "0"]
     with (
         running_engine(*shared, *sizes, *flags) as engine,
@@ -60,6 +64,11 @@ def engine_for(name):
 
 def replay(client, capture):
     sent = capture.request
+    if sent.headers.get("content-type", "").startswith("multipart/"):
+        fields = sent.json() | CHANGES.get(capture.name, {})
+        del fields["file"]  # a description of it
+        key = {"authorization": sent.headers["authorization"]}
+        return client.post(sent.path, headers=key, data=fields, files={"file": tone(2.2)})
     body = sent.body and json.dumps(sent.json() | CHANGES.get(capture.name, {}))
     return client.request(sent.method, sent.path, headers=sent.headers, content=body)
 
@@ -91,7 +100,7 @@ def stream_shape(body):
     for name, data in events(body):
         choices = data.get("choices") if isinstance(data, dict) else None
         event = (name, data if data == "[DONE]" else shape(data))
-        lanes.setdefault(choices[0]["index"] if choices else None, []).append(event)
+        lanes.setdefault(choices[0].get("index", 0) if choices else None, []).append(event)
     return {lane: runs(members) for lane, members in lanes.items()}
 
 
@@ -108,7 +117,7 @@ def totals(usage):
     """(prompt tokens, output tokens), however the API spells them."""
     inputs = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
     prompt = sum(usage.get(key, 0) for key in (*inputs, "cache_creation_input_tokens"))
-    return prompt, usage.get("completion_tokens", usage.get("output_tokens"))
+    return prompt, usage.get("completion_tokens", usage.get("output_tokens", 0))
 
 
 def series(page):
@@ -138,7 +147,7 @@ def test_the_answer_has_the_recorded_shape(name, request):
 
 
 def has_usage(name):
-    return re.search(rb'"usage":\{', captures.load(name).response.body)
+    return re.search(rb'"usage":\{(?!"type":"duration")', captures.load(name).response.body)
 
 
 @pytest.mark.parametrize("name", list(filter(has_usage, APPLICABLE)))
@@ -189,8 +198,18 @@ def test_metrics_have_the_recorded_names_and_labels(name, usual):
 
 def test_an_unknown_route_gets_the_recorded_404(usual):
     recorded = captures.load("error-route-not-served").response
-    answer = usual.post("/v1/rerank", headers={"authorization": "Bearer test-key"}, json={})
+    answer = usual.post("/v1/score", headers={"authorization": "Bearer test-key"}, json={})
     assert (answer.status_code, answer.json()) == (recorded.status, recorded.json())
+
+
+@pytest.mark.parametrize("name", ["transcription", "transcription-verbose", "transcription-stream"])
+def test_audio_is_measured_as_recorded(name, usual):
+    capture = captures.load(name)
+    measure = re.compile(rb'"(?:seconds|duration|prompt_tokens)":[0-9.]+')
+    assert (
+        measure.search(replay(usual, capture).content)[0]
+        == (measure.search(capture.response.body)[0])
+    )
 
 
 def test_the_request_id_header_names_the_answer(usual):

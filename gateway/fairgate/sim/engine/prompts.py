@@ -31,6 +31,10 @@ def render_chat(turns: Iterable[tuple[str, object]], tools: object = None) -> li
     return tokenize("\n".join([*lines, "<assistant>"]))
 
 
+def content_tokens(content: object) -> list[str]:
+    return tokenize(" ".join(_texts(content)))
+
+
 def plain_prompts(given: str | list[Any]) -> list[list[str]]:
     """The tokens of a text, of a list of token ids, or of each entry in a list of either."""
     entries = [given] if isinstance(given, str) or _is_token_ids(given) else given

@@ -17,7 +17,10 @@ from fairgate.sim.engine.api.embeddings import embeddings
 from fairgate.sim.engine.api.errors import InvalidBody, Refusal
 from fairgate.sim.engine.api.exchange import Exchange, Json, json_response
 from fairgate.sim.engine.api.messages import count_tokens, messages
+from fairgate.sim.engine.api.rerank import rerank
 from fairgate.sim.engine.api.responses import responses
+from fairgate.sim.engine.api.tokenizer import detokenize, tokenize
+from fairgate.sim.engine.api.transcriptions import transcriptions
 from fairgate.sim.engine.runner import Runner
 from fairgate.sim.engine.settings import VERSION, Settings
 
@@ -28,6 +31,11 @@ _INFERENCE: dict[str, Callable[[Exchange], Awaitable[HTTPResponse | None]]] = {
     "/v1/messages": messages,
     "/v1/messages/count_tokens": count_tokens,
     "/v1/responses": responses,
+    "/v1/rerank": rerank,
+    "/v2/rerank": rerank,
+    "/v1/audio/transcriptions": transcriptions,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
 }
 _RECORDED = 256
 _NEVER = 7 * 24 * 3600
@@ -43,8 +51,10 @@ def build_app(settings: Settings, runner: Runner) -> Sanic[Any, Any]:
         KEEP_ALIVE_TIMEOUT=_NEVER,  # the server closes idle connections itself
     )
     routes = _Routes(settings, runner)
-    for path, handler in _INFERENCE.items():
-        app.add_route(routes.infer, path, ["POST"], name=handler.__name__, strict_slashes=True)
+    for path in _INFERENCE:
+        app.add_route(
+            routes.infer, path, ["POST"], name=path.replace("/", "_"), strict_slashes=True
+        )
     app.add_route(routes.models, "/v1/models")
     app.add_route(routes.health, "/health")
     app.add_route(routes.version, "/version")
@@ -100,7 +110,7 @@ class _Routes:
         return json_response(list(self._recorded))
 
     def _check_key(self, request: Request) -> HTTPResponse | None:
-        key = self._settings.api_key
+        key = self._settings.api_key if request.path.startswith("/v") else None  # as in vLLM
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         given = token.encode(errors="replace")
         if key is None or (scheme.lower() == "bearer" and hmac.compare_digest(given, key.encode())):
@@ -118,7 +128,15 @@ def _record(request: Request) -> Json:
     try:
         body = msgspec.json.decode(request.body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        body = request.body.decode(errors="replace")
+        body = _form(request) if request.files else request.body.decode(errors="replace")
     # Repeated headers are joined, so that a test can see one that slipped through.
     headers = {name.lower(): ", ".join(request.headers.getall(name)) for name in request.headers}
     return {"path": request.path, "headers": headers, "body": body}
+
+
+def _form(request: Request) -> Json:
+    files = {
+        name: [{"name": each.name, "type": each.type, "bytes": len(each.body)} for each in parts]
+        for name, parts in (request.files or {}).items()
+    }
+    return {**(request.form or {}), **files}

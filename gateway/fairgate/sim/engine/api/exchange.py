@@ -61,11 +61,17 @@ class Exchange:
     def parse(self, shape: type[B]) -> B:
         try:
             fields = msgspec.json.decode(self.request.body, type=dict)
-            # vLLM coerces types, and takes more words for a boolean than msgspec does.
-            if isinstance(stream := fields.get("stream"), str):
-                fields["stream"] = _TRUTH.get(stream.lower(), stream)
-            body = msgspec.convert(fields, shape, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError) as problem:
+            raise InvalidBody(str(problem)) from None
+        return self.check(fields, shape)
+
+    def check(self, fields: Json, shape: type[B]) -> B:
+        # vLLM coerces types, and takes more words for a boolean than msgspec does.
+        if isinstance(stream := fields.get("stream"), str):
+            fields["stream"] = _TRUTH.get(stream.lower(), stream)
+        try:
+            body = msgspec.convert(fields, shape, strict=False)
+        except msgspec.ValidationError as problem:
             raise InvalidBody(str(problem)) from None
         self._check_model(body.model)
         _check_salt(body.cache_salt)
