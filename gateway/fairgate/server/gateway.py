@@ -142,6 +142,7 @@ class Gateway:
         monitoring.sample_pools(self._metrics, self._admission, self._replication.alone)
         monitoring.sample_upstreams(self._metrics, live.roster.states)
         monitoring.sample_ledger(self._metrics, self._ledger)
+        monitoring.sample_tasks(self._metrics)
 
         def follow_configuration() -> None:
             apply_limits(app, live.config.limits)

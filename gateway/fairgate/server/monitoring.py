@@ -1,5 +1,6 @@
 """`/healthz` and `/metrics`, and the metrics that are read from live state at each scrape."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from math import inf
 
@@ -95,6 +96,11 @@ def sample_upstreams(metrics: Metrics, states: Callable[[], list[UpstreamState]]
         adds=False,
     )
     gauge("upstream_inflight", "Sequences sent to it.", lambda each: each.inflight, adds=True)
+
+
+def sample_tasks(metrics: Metrics) -> None:
+    text = "Tasks on the event loop."
+    metrics.sampled("tasks", text, "", lambda: [((), len(asyncio.all_tasks()))], always)
 
 
 def sample_ledger(metrics: Metrics, ledger: Ledger) -> None:
