@@ -16,7 +16,7 @@ import pytest
 from fairgate.cli import quickstart
 from fairgate.cli.admin.local import find_local
 from tests.support.processes import ENGINE_KEY, FAIRGATE, Process, bearer, client, free_port
-from tests.support.scripted import http_answer
+from tests.support.scripted import http_answer, send
 from tests.support.wire import CHAT, body_for
 
 ANY_PORT = "--listen=127.0.0.1:0"
@@ -133,13 +133,16 @@ def test_bare_serve_finds_a_local_ollama(lab):
     assert quickstart.USUAL_URLS == ("http://127.0.0.1:8000", "http://127.0.0.1:11434")
     ollama = lab.scripted()
     listing = b'{"object":"list","data":[{"id":"qwen3:4b","object":"model","owned_by":"library"}]}'
-    ollama.gets = {"/v1/models": http_answer(200, listing)}
+    ollama.gets = {"/v1/models": http_answer(200, listing), "/api/tags": http_answer(200, b"{}")}
+    ollama.gets["/api/version"] = http_answer(200, b'{"version":"0.24.0"}')
+    answer = b'{"message":{"role":"assistant","content":"Hi"},"done":true,"done_reason":"stop"}'
+    ollama.always(send(http_answer(200, answer)))
     command = looking_at(f"http://127.0.0.1:{free_port()}", ollama.url)
     gateway = start(lab, "serve", ANY_PORT, command=command)
     key = gateway.wait_for(r"First key: (fg-\S+) ")[1]
     http = client(gateway.wait_for_url(), headers=bearer(key))
     assert http.post(CHAT, json=body_for(CHAT, model="qwen3:4b")).is_success
-    assert ollama.seen[0].json().keys() == {"model", "messages"}
+    assert (ollama.seen[0].path, ollama.seen[0].json()["truncate"]) == ("/api/chat", False)
 
 
 def test_bare_serve_with_nothing_to_serve_says_what_to_do(lab):

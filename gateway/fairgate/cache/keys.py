@@ -48,7 +48,7 @@ class Keys:
         setting = (self._level, scope[self._level], self._models.get(model), checks, terms)
         # JSON values end by themselves, so no two sequences of them run together alike.
         mac = hmac.new(self._secret, _encode_sorted(setting), "sha256")
-        mac.update(_encode_sorted((call.model, call.extras, call.opted_in)))
+        mac.update(_encode_sorted((call.model, call.extras, call.opted_in, call.headers)))
         fields = decode_members(call.public)
         fields.pop("stream", None)
         for name in sorted(fields):

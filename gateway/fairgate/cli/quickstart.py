@@ -17,7 +17,8 @@ from fairgate.config import schema
 from fairgate.config.secrets import ensure_secret_file, read_secret
 from fairgate.server.gateway import Gateway
 from fairgate.tenancy.keys import NewKey, new_secret
-from fairgate.upstreams.discovery import DiscoveryError, ServedModel, served_models
+from fairgate.upstreams.discovery import DiscoveryError, is_ollama, served_models
+from fairgate.upstreams.kinds import Card
 
 USUAL_URLS = (schema.BaseUrl("http://127.0.0.1:8000"), schema.BaseUrl("http://127.0.0.1:11434"))
 DEFAULT_CAPACITY = 256
@@ -30,7 +31,7 @@ There is no ./gateway.hcl, and no vLLM (port 8000) or Ollama (port 11434) on thi
   fairgate init                                write a commented ./gateway.hcl
   fairgate demo                                try Fairgate on a simulated engine"""
 
-Found = list[tuple[schema.Upstream, list[ServedModel]]]
+Found = list[tuple[schema.Upstream, list[Card]]]
 
 
 def configure(
@@ -44,6 +45,7 @@ def configure(
     groups: dict[frozenset[str], list[schema.Upstream]] = {}
     for upstream, served in found:
         groups.setdefault(frozenset(model.id for model in served), []).append(upstream)
+    windows = {card.id: card.max_model_len for _, served in found for card in served}
     pools = []
     models: dict[str, schema.Model] = {}
     for number, (names, upstreams) in enumerate(groups.items(), 1):
@@ -52,7 +54,9 @@ def configure(
             schema.Pool(name=pool, capacity=(capacity or DEFAULT_CAPACITY) * len(upstreams))
         )
         for name in sorted(names):
-            model = models.setdefault(name, schema.Model(name=name, pool=pool))
+            model = models.setdefault(
+                name, schema.Model(name=name, pool=pool, context_window=windows[name])
+            )
             models[name] = replace(model, upstream=(*model.upstream, *upstreams))
     return schema.Config(
         state_dir=state_dir,
@@ -108,15 +112,18 @@ async def _look_around(key: schema.SecretRef | None) -> Found:
 
 async def _ask(
     url: schema.BaseUrl, key: schema.SecretRef | None, timeout: float
-) -> tuple[schema.Upstream, list[ServedModel]]:
-    upstream = schema.Upstream(name=urlsplit(url).netloc, base_url=url, key_file=key)
+) -> tuple[schema.Upstream, list[Card]]:
+    # Whoever names a server here means it to be used, so it needs no place on a team's list.
+    upstream = schema.Upstream(name=urlsplit(url).netloc, base_url=url, key_file=key, hosted=False)
     served = await served_models(upstream, timeout)
     if not served:
         raise click.ClickException(f"{url} has no model yet. Load one, then start again.")
     if served[0].owned_by == "vllm":
         return upstream, served
     click.echo(f"{url} is not vLLM, so it gets no priorities and no cache salt.", err=True)
-    return replace(upstream, kind="openai"), served
+    return replace(
+        upstream, kind="ollama" if await is_ollama(upstream, timeout) else "openai"
+    ), served
 
 
 def _cannot_use(url: str, error: DiscoveryError) -> click.ClickException:

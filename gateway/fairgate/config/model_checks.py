@@ -91,11 +91,7 @@ def _price(model: Model, findings: Findings) -> None:
         return
     if (cost := model.cost) is None:
         if findings.sure(model, "cost"):
-            example = 'cost { unit = "usd", input_per_mtok, output_per_mtok }'
-            message = (
-                f"this hosted model has no price, so no dollar budget limits it; add {example}"
-            )
-            findings.warn(model, "name", message)
+            findings.warn(model, "name", f'{_UNPRICED}; add a cost block with unit = "usd"')
     elif findings.usable(cost) and not (cost.input_per_mtok or cost.output_per_mtok):
         findings.warn(cost, "unit", _UNPRICED)
     elif cost.unit != "usd" and model.pool is None:

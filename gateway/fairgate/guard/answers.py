@@ -3,6 +3,7 @@
 from typing import Any
 
 from fairgate.guard.slots import Slot
+from fairgate.translate.seals import is_carried
 from fairgate.wire.json import Object
 
 # Log probabilities name every token, and vLLM's other extras are token ids or second copies.
@@ -43,7 +44,7 @@ def _walk(node: Any, slots: list[Slot]) -> None:
         return
     echoed = _ECHOED if is_object and node.get("object") == "response" else ()
     for key, value in node.items() if is_object else enumerate(node):
-        if not value or key in _NOT_TEXT or key in echoed:
+        if not value or key in _NOT_TEXT or key in echoed or is_carried(key, value):
             continue
         if key in _REMOVED:
             node[key] = [] if key == "logprobs" and type(value) is list else None

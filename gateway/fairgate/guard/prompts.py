@@ -9,6 +9,7 @@ from typing import Any
 
 from fairgate.guard.plans import Unreadable, uncheckable
 from fairgate.guard.slots import NameSlot, Slot
+from fairgate.translate.seals import is_carried
 from fairgate.wire.endpoints import RESPONSES, Endpoint
 from fairgate.wire.json import Object
 
@@ -126,7 +127,11 @@ class Prompt:
             self.signed.append((holder, part))
         sealed = _SEALED.get(kind)
         for name, value in part.items():
-            if name == sealed or (what and (name in _MEDIA or name == "source")):
+            if (
+                name == sealed
+                or is_carried(name, value)
+                or (what and (name in _MEDIA or name == "source"))
+            ):
                 continue
             if name in _NESTED and type(value) is not str:
                 self._value(part, name, role, place)

@@ -16,6 +16,7 @@ from fairgate.guard.slots import Slot
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.json import Object, encode
+from fairgate.wire.rewrite import encoded
 
 # Asked with the masked request, before any classifier: whether a guard model may be called.
 MaySpend = Callable[[Call], Awaitable[bool]]
@@ -59,7 +60,8 @@ class Screening:
             findings = await review.find(checks, slots, size)
             changed |= await aside(size, lambda: self._mask(prompt, slots, findings))
         if changed:
-            call = replace(call, public=encode(groups[0]), extras=groups[1], opted_in=groups[2])
+            extras, opted_in = map(encoded, groups[1:])
+            call = replace(call, public=encode(groups[0]), extras=extras, opted_in=opted_in)
         # Counting tokens is free, as a cached answer is, so neither runs up a guard model's bill.
         spends = not (checks.classifiers and may_spend) or await may_spend(call)
         spends = spends and self.endpoint.usage is not None

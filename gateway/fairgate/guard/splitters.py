@@ -7,6 +7,7 @@ import msgspec
 
 from fairgate.guard.answers import slots_of
 from fairgate.guard.slots import Slot
+from fairgate.translate.seals import is_carried
 from fairgate.wire.endpoints import MESSAGES, RESPONSES, Endpoint
 from fairgate.wire.json import Object
 from fairgate.wire.readers import Event
@@ -140,6 +141,9 @@ class _Chunks:
         for field in sorted(texts, key=lambda field: not field.startswith("reasoning")):
             yield from self._begin((index, field), 0 if field.startswith("reasoning") else 1)
             yield Piece((index, field), delta[field], _setter(chunk, field))
+        if is_carried("reasoning_details", details := delta.get("reasoning_details")):
+            yield from self._begin((index, "reasoning_details"), 1)  # after all that they sign
+            yield _whole(*chunk({"reasoning_details": details}))
         if annotations := delta.get("annotations"):
             yield _whole(*chunk({"annotations": annotations}))
         if call := delta.get("function_call"):

@@ -4,32 +4,26 @@ from difflib import get_close_matches
 
 import msgspec
 
+from fairgate.config.schema.models import ANY_MODEL
 from fairgate.probes.engine import Answer, Engine, NoAnswer, ProbeError, error_message, new_prompt
 from fairgate.probes.findings import POLICY_FIX, Finding
+from fairgate.upstreams import kinds
 
 _MAX_LISTED = 10
 _CHECK_URL = "Check that the engine runs, and that base_url has its scheme, host and port."
 _READ_LOG = "Look in the engine's log, and at any proxy in front of it."
 
 
-class _Card(msgspec.Struct):
-    id: str
-    max_model_len: int | None = None
-
-
-class _Listing(msgspec.Struct):
-    data: list[_Card] | None  # Ollama sends null when it has none
-
-
 async def check_access(engine: Engine, health_path: str | None) -> list[Finding]:
     """Stops at the first check that leaves the later ones nothing to go on."""
-    path = health_path or ("/health" if engine.target.is_vllm else "/v1/models")
+    path = kinds.health_path(engine.target.upstream, health_path)
+    models = kinds.LISTINGS[engine.target.upstream.kind]
     try:
         health = await engine.get(path)
         if not (200 <= health.status < 300 or health.refuses_key):
             return [_unhealthy(engine, path, health)]
-        listing = await engine.get("/v1/models")
-        without_key = await engine.get("/v1/models", with_key=False)
+        listing = await engine.get(models)
+        without_key = await engine.get(models, with_key=False)
     except ProbeError as error:
         return [_unreachable(str(error))]
     if listing.refuses_key:
@@ -59,11 +53,14 @@ def _unhealthy(engine: Engine, path: str, answer: Answer) -> Finding:
     if answer.status >= 500:
         fix = _READ_LOG
     elif engine.target.is_vllm:
-        fix += ' A server other than vLLM needs kind = "openai".'
+        fix += ' A server other than vLLM needs its kind, such as kind = "openai".'
     return Finding("health", "failed", f"{path} {engine.describe(answer)}", fix)
 
 
 def _refused(engine: Engine) -> Finding:
+    if engine.target.upstream.is_hosted:
+        detail = "it refused the key" if engine.target.key else "it wants a key, and has none"
+        return Finding("key", "failed", detail, "Make key_file name the provider's API key.")
     if engine.target.key is None:
         fix = "Put the engine's --api-key in a file, and name that as the model's key_file."
         return Finding("key", "failed", "it wants a key, and none is configured", fix)
@@ -74,13 +71,15 @@ def _refused(engine: Engine) -> Finding:
 
 def _accepted(engine: Engine, listing: Answer, without_key: Answer) -> Finding:
     if listing.status != 200:
-        return Finding("key", "unknown", f"/v1/models {engine.describe(listing)}")
+        return Finding("key", "unknown", f"its list of models {engine.describe(listing)}")
     if without_key.status != 200:
         return Finding("key", "ok", "it takes the key, and refuses a request without one")
     if engine.target.key and not engine.target.is_vllm:
         detail = "it lists its models to anyone, so the key was not put to the test"
         return Finding("key", "warning", detail, "Make sure that inference there needs the key.")
     detail = "it needs no key, so whoever can reach it can go around the gateway"
+    if engine.target.upstream.kind == "ollama":
+        return Finding("key", "warning", detail, "Let only the gateway reach its port.")
     return Finding("key", "warning", detail, "Start it with --api-key, and set key_file.")
 
 
@@ -88,12 +87,16 @@ def _model(engine: Engine, listing: Answer) -> Finding:
     if listing.status == 404 and not engine.target.is_vllm:
         return Finding("model", "unknown", "it does not list its models")
     if listing.status != 200:
-        return Finding("model", "failed", f"/v1/models {engine.describe(listing)}", _READ_LOG)
-    try:
-        cards = msgspec.json.decode(listing.body, type=_Listing).data or []
-    except (ValueError, RecursionError):
-        return Finding("model", "failed", "/v1/models is not a list of models", _CHECK_URL)
+        return Finding(
+            "model", "failed", f"its list of models {engine.describe(listing)}", _READ_LOG
+        )
+    if (cards := kinds.read_listing(listing.body)) is None:
+        return Finding("model", "failed", "it did not answer with a list of models", _CHECK_URL)
+    if engine.target.model.name == ANY_MODEL:
+        return Finding("model", "ok", f"it lists {len(cards)} models, and is asked for any name")
     wanted = engine.target.served_name
+    if engine.target.upstream.kind == "gemini":
+        wanted = wanted.removeprefix("models/")
     for card in cards:
         # Ollama takes a name without its tag to mean ":latest".
         if card.id == wanted or (card.id == f"{wanted}:latest" and not engine.target.is_vllm):
@@ -110,6 +113,9 @@ def _not_served(wanted: str, names: list[str]) -> Finding:
     fix = "Set upstream_model to a name that it serves."
     if guess:
         fix = f'Did you mean "{guess}"? Set upstream_model = "{guess}".'
+    if engine.target.upstream.is_hosted:
+        # Providers answer to short names that they do not list.
+        return Finding("model", "warning", f'it does not list "{wanted}"; it lists {listed}', fix)
     return Finding("model", "failed", f'it does not serve "{wanted}"; it serves {listed}', fix)
 
 

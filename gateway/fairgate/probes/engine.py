@@ -14,7 +14,8 @@ from fairgate.config.secrets import read_secret
 from fairgate.probes.metrics import Metrics, parse_metrics
 from fairgate.probes.targets import Target
 from fairgate.transport.adapter import Transport, fetch
-from fairgate.transport.origin import Origin
+from fairgate.upstreams.kinds import key_headers, version_headers
+from fairgate.upstreams.upstream import open_origin
 
 # Far behind any borrower that the gateway ranks, so that real traffic always goes first.
 LOW_PRIORITY = 1_000_000
@@ -41,7 +42,8 @@ class Answer:
 
     @property
     def refuses_key(self) -> bool:
-        return self.status in (401, 403)
+        # Gemini says so with a 400.
+        return self.status in (401, 403) or (self.status == 400 and b"API key" in self.body)
 
 
 def new_salt() -> str:
@@ -61,9 +63,7 @@ class Engine:
         self._replicas = 1
         self._key = read_secret(target.key) if target.key else None
         self._salt = new_salt()
-        self._origin = Origin(
-            target.url, connect_timeout=connect_timeout, ca_file=target.upstream.ca_file
-        )
+        self._origin = open_origin(target.upstream, connect_timeout)
         self._transport = Transport(self._origin)
 
     def close(self) -> None:
@@ -111,9 +111,8 @@ class Engine:
 
     def _headers(self, *, with_key: bool = True) -> dict[str, str]:
         headers = {"accept-encoding": "identity", "user-agent": "fairgate-probe"}
-        if self._key and with_key:
-            headers["authorization"] = f"Bearer {self._key}"
-        return headers
+        kind = self.target.upstream.kind
+        return headers | version_headers(kind) | key_headers(kind, self._key if with_key else None)
 
     def _completion(self, fields: dict[str, Any], priority: int) -> httpx.Request:
         headers = self._headers()

@@ -16,7 +16,7 @@ _LOCAL_BY_DEFAULT = ("metrics", "healthz")
 _KINDS = {
     **dict.fromkeys(("admin", "ui", "scim"), "admin"),
     **dict.fromkeys(("healthz", "livez", "readyz"), "healthz"),
-    "metrics": "metrics",
+    **dict.fromkeys(("metrics", "status"), "metrics"),
 }
 
 

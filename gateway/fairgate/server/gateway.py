@@ -36,6 +36,7 @@ from fairgate.server.live import Live
 from fairgate.server.reloading import Reloader
 from fairgate.server.replicating import Replication
 from fairgate.server.secrets import Secrets, read_secrets
+from fairgate.server.status import add_status
 from fairgate.server.tasks import Tasks
 from fairgate.server.tooling import add_tools
 from fairgate.server.tracing import add_tracing
@@ -130,6 +131,7 @@ class Gateway:
         app = create_app("fairgate", self.config.limits)
         access = Access(app, authenticator)
         usage = OwnUsage(self._db, self._ledger, self._budgets.book)
+        self._pipeline.settlement.on_record = usage.forget
         add_inference_routes(app, self._pipeline, lambda: live.site.catalog, usage, authenticator)
         parts = (self._db, self._ledger, self._admission, authenticator, self.keys)
         sessions = Sessions(self._db, lambda: live.secrets.master_key)
@@ -139,6 +141,7 @@ class Gateway:
         desk = Desk(app, self._db, authenticator, recorder, sessions)
         add_admin_routes(desk, backend)
         monitoring.add_monitoring_routes(app, self._scrape, self._trouble, self._replication.health)
+        add_status(app, self._metrics, live.roster, self._scrape)
         monitoring.sample_pools(self._metrics, self._admission, self._replication.alone)
         monitoring.sample_upstreams(self._metrics, live.roster.states)
         monitoring.sample_ledger(self._metrics, self._ledger)

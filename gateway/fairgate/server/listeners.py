@@ -16,7 +16,7 @@ from fairgate.wire.errors import ApiError, quoted
 # After the drain: time for the error events of what was cut short to reach their clients.
 LAST_WORDS_SECONDS = 1.0
 
-_FOR_OPERATORS = ("admin", "ui", "scim", "metrics")
+_FOR_OPERATORS = ("admin", "ui", "scim", "metrics", "status")
 # A balancer checks the port that it sends to, and a supervisor the one that stays open longest.
 _FOR_BOTH = ("healthz", "livez", "readyz")
 

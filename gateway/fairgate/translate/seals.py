@@ -20,6 +20,7 @@ UNSIGNED = "u"  # of a thought that nobody signed; the value is the field that i
 
 ID_MARK = "__fg1_"
 _FORM = re.compile(r"fg1\.([0-9a-f]{12})\.([a-z])([0-9a-f]{8})?\.(.*)", re.DOTALL)
+_SEALED_ID = re.compile(rf"[\w-]{{1,64}}?{ID_MARK}[\w-]+", re.ASCII)
 
 
 class Seal(Struct, frozen=True, gc=False):
@@ -63,3 +64,21 @@ def split_id(text: str) -> tuple[str, Seal | None]:
         return call_id, read_seal(base64.urlsafe_b64decode(packed + "===").decode())
     except ValueError:
         return call_id, None
+
+
+def is_carried(name: object, value: object) -> bool:
+    """Whether a member of a chat message is nothing but seals, which no model reads as text."""
+    if name == "reasoning_details":
+        return type(value) is list and bool(value) and all(map(_is_sealed_detail, value))
+    is_id = name in ("id", "tool_call_id") and type(value) is str
+    return is_id and _SEALED_ID.fullmatch(str(value)) is not None
+
+
+def _is_sealed_detail(detail: object) -> bool:
+    if not isinstance(detail, dict) or detail.get("type") != "reasoning.encrypted":
+        return False
+    rest = (value for name, value in detail.items() if name not in ("type", "data"))
+    is_plain = detail.keys() <= {"type", "data", "index", "length"}
+    return (
+        is_plain and all(type(each) is int for each in rest) and bool(read_seal(detail.get("data")))
+    )

@@ -3,10 +3,10 @@
 import asyncio
 
 import httpx
-import msgspec
 
 from fairgate.config import schema
 from fairgate.config.secrets import read_secret
+from fairgate.upstreams.kinds import LISTINGS, Card, read_listing
 from fairgate.upstreams.upstream import Server, Upstream
 
 
@@ -16,34 +16,34 @@ class DiscoveryError(Exception):
         self.needs_key = needs_key
 
 
-class ServedModel(msgspec.Struct):
-    id: str
-    owned_by: str | None = None
-    max_model_len: int | None = None
+async def served_models(settings: schema.Upstream, timeout: float) -> list[Card]:
+    path = LISTINGS[settings.kind]
+    status, body = await _get(settings, path, timeout)
+    if status in (401, 403):
+        problem = "it refused the key" if settings.key_file else "it wants an API key"
+        raise DiscoveryError(problem, needs_key=True)
+    if status != 200:
+        raise DiscoveryError(f"{path} answered {status}")
+    if (cards := read_listing(body)) is None:
+        raise DiscoveryError(f"{path} did not answer with a list of models")
+    return cards
 
 
-class _Listing(msgspec.Struct):
-    data: list[ServedModel] | None  # Ollama sends null when it has none
+async def is_ollama(settings: schema.Upstream, timeout: float) -> bool:
+    """It copies OpenAI's API too, but only its own reports a full context instead of trimming."""
+    status, body = await _get(settings, "/api/version", timeout)
+    return status == 200 and b'"version"' in body
 
 
-async def served_models(settings: schema.Upstream, timeout: float) -> list[ServedModel]:
+async def _get(settings: schema.Upstream, path: str, timeout: float) -> tuple[int, bytes]:
     server = Server(settings, timeout)
     key = read_secret(settings.key_file) if settings.key_file else None
     try:
         async with asyncio.timeout(timeout):
-            status, body = await Upstream(settings, server, key).get("/v1/models")
+            return await Upstream(settings, server, key).get(path)
     except TimeoutError:
         raise DiscoveryError(f"it did not answer within {timeout:g} s") from None
     except httpx.HTTPError as error:
         raise DiscoveryError(str(error)) from None
     finally:
         server.origin.close()
-    if status in (401, 403):
-        problem = "it refused the key" if settings.key_file else "it wants an API key"
-        raise DiscoveryError(problem, needs_key=True)
-    if status != 200:
-        raise DiscoveryError(f"/v1/models answered {status}")
-    try:
-        return msgspec.json.decode(body, type=_Listing).data or []
-    except (ValueError, RecursionError):
-        raise DiscoveryError("/v1/models did not answer with a list of models") from None

@@ -1,6 +1,6 @@
 """What differs between kinds of upstream, beside their bodies."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, json
 
 from fairgate.config import schema
 from fairgate.translate.providers.anthropic import VERSION
@@ -51,11 +51,20 @@ class Card(Struct):
     max_model_len: int | None = None
 
 
-class Listing(Struct):
-    data: list[Card] | None = None  # Ollama sends null when it has none
-    models: list[Card] | None = None
+class _Listing(Struct):
+    data: list[Card] | UnsetType | None = UNSET  # Ollama sends null when it has none
+    models: list[Card] | UnsetType | None = UNSET
 
-    def cards(self) -> list[Card]:
-        for card in self.models or ():
-            card.id = card.id or card.name.removeprefix("models/")
-        return self.data or self.models or []
+
+def read_listing(body: bytes) -> list[Card] | None:
+    """In the form of any kind. None if it is no list of models."""
+    try:
+        listing = json.decode(body, type=_Listing)
+    except (ValueError, RecursionError):
+        return None
+    cards = listing.models if listing.data is UNSET else listing.data
+    if cards is UNSET:
+        return None
+    for card in cards or ():
+        card.id = card.id or card.name.removeprefix("models/")
+    return cards or []

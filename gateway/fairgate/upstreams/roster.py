@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fairgate.config import schema
 from fairgate.upstreams.listings import Listed
 from fairgate.upstreams.routing import Route, build_routes
-from fairgate.upstreams.upstream import Server
+from fairgate.upstreams.upstream import Server, Upstream
 
 
 class UpstreamState(Struct):
@@ -58,6 +58,10 @@ class Roster:
 
     def servers(self) -> set[Server]:
         return {upstream.server for route in self._everyone.values() for upstream in route.values()}
+
+    def upstreams(self) -> list[tuple[str, Upstream]]:
+        """Each with the name of its model."""
+        return [(model, up) for model, route in self._everyone.items() for up in route.values()]
 
     def engines_named(self, name: str, model: str | None) -> set[str]:
         routes = [route for each, route in self._everyone.items() if model in (None, each)]

@@ -111,8 +111,8 @@ def rewrite(
     return Call(
         model=model,
         public=public,
-        extras=_encoded(extras),
-        opted_in=_encoded(opted_in),
+        extras=encoded(extras),
+        opted_in=encoded(opted_in),
         dropped=[name[:64] for name in list(dict.fromkeys(dropped))[:MAX_DROPPED]],
         stream=stream,
         wants_usage=wants_usage,
@@ -125,7 +125,7 @@ def rewrite(
     )
 
 
-def _encoded(fields: Object) -> Object:
+def encoded(fields: Object) -> Object:
     # They are kept while the request waits, and a decoded list is eight times its bytes.
     return {name: Raw(encode(value)) for name, value in fields.items()}
 

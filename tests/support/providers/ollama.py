@@ -36,6 +36,8 @@ class FakeOllama(base.Fake):
         return b'{"error":"an error was encountered while running the model"}\n'
 
     def get(self, path):
+        if path == "/v1/models":
+            return whole({"object": "list", "data": [{"id": "m", "owned_by": "library"}]})
         require(path in ("/", "/api/version", "/api/tags"), "404 page not found", 404)
         return whole({"version": "0.24.0", "models": [{"name": "m", "model": "m"}]})
 
