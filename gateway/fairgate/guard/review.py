@@ -155,7 +155,9 @@ class Review:
             try:
                 verdict = await self._call(checks, [name], api.JUDGE, message, api.Verdict)
             except SidecarError as error:
+                self._services.books.count_check(name, None)
                 return error
+            self._services.books.count_check(name, verdict)
             for category in verdict.categories:
                 self.tally.judged(name, verdict.action or guardrail.action_for(category), category)
             return None

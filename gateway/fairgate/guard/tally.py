@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fairgate.audit.events import Event
 from fairgate.config.schema.guardrails import Guardrail, Stage
+from fairgate.contracts.guardrails import Verdict
 from fairgate.guard.plans import Checks
 from fairgate.guard.tracing import GuardTrace
 from fairgate.telemetry.metrics import Metrics
@@ -31,6 +32,16 @@ class Books:
         self.texts = metrics.counter(
             "guardrail_texts_total", "Texts of requests, by whether they were new.", "source"
         )
+        self.checks = metrics.counter("guard_checks_total", "Calls to a classifier.", "guard")
+        self.flagged = metrics.counter("guard_flagged_total", "Those with a finding.", "guard")
+        self.cached = metrics.counter("guard_cached_total", "Those from its cache.", "guard")
+        self.failed = metrics.counter("guard_errors_total", "Those that failed.", "guard")
+
+    def count_check(self, guardrail: str, verdict: Verdict | None) -> None:
+        self.checks[(guardrail,)] += 1
+        self.failed[(guardrail,)] += verdict is None
+        self.flagged[(guardrail,)] += bool(verdict and verdict.categories)
+        self.cached[(guardrail,)] += bool(verdict and verdict.cached)
 
 
 class Tally:

@@ -10,12 +10,12 @@ from fairgate.telemetry.traces import Context, current, within
 class GuardTrace:
     def __init__(self) -> None:
         # Taken now, as an answer is checked in a task that an upstream's socket starts.
-        self._request = current.get()
+        self.request = current.get()
         self._stage: Context | None = None
 
     def begin(self, stage: str) -> Context:
         if self._stage is None:
-            self._stage = self._request.child(f"guardrails.{stage}")
+            self._stage = self.request.child(f"guardrails.{stage}")
         return self._stage
 
     def call(self, checks: Checks, names: list[str]) -> AbstractContextManager[Context]:
@@ -30,7 +30,7 @@ class GuardTrace:
         self, checks: Checks, found: Iterable[tuple[str, str, str]], errors: Collection[str]
     ) -> None:
         """Each finding is a guardrail, an action and a category."""
-        if self._request.sampled and checks.all:
+        if self.request.sampled and checks.all:
             span, findings = self.begin(checks.stage), sorted(found)
             for code in errors:
                 span.fail(code)
