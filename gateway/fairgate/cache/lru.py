@@ -13,7 +13,7 @@ class Entry(Struct, frozen=True, gc=False):
 
     body: bytes  # the whole answer, as the guardrails left it
     made_at: float  # Unix time, so that all copies expire together
-    upstream: str
+    provider: str  # the kind of upstream
     flagged: bool  # by a guardrail
 
 

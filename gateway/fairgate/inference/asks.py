@@ -10,10 +10,10 @@ from fairgate.fairshare.messages import Ask
 from fairgate.fairshare.prefixes import prefix_hashes
 from fairgate.inference.flight import Flight
 from fairgate.tenancy.authenticator import Caller
-from fairgate.wire.endpoints import EMBEDDINGS
+from fairgate.wire.errors import ApiError
 from fairgate.wire.json import encode
 from fairgate.wire.prefix import with_stable_prefix
-from fairgate.wire.usage import Usage
+from fairgate.wire.usage import AUDIO_TOKENS_PER_SECOND, Usage
 
 # A hold takes the prompt as twice its estimate, plus a chat template for each prompt.
 TEMPLATE_TOKENS = 64
@@ -34,6 +34,9 @@ def make_claim(flight: Flight, config: Config) -> Claim:
     prompt = 2 * call.prompt_estimate + TEMPLATE_TOKENS * (call.sequences // call.choices)
     longest = min(call.token_limit or config.budget_hold_tokens, config.budget_hold_tokens)
     output = longest * call.sequences if flight.endpoint.reader else 0
+    cost = prices.cost(Usage(prompt, output))
+    if call.upload:
+        cost += prices.cost(Usage(audio_seconds=prompt // AUDIO_TOKENS_PER_SECOND))
     return Claim(
         caller.key_id,
         rates,
@@ -42,7 +45,7 @@ def make_claim(flight: Flight, config: Config) -> Claim:
         flight.model.name,
         prices.unit,
         prompt + output,
-        prices.cost(Usage(prompt, output)),
+        cost,
     )
 
 
@@ -50,10 +53,10 @@ def make_ask(flight: Flight) -> Ask:
     caller, call, model = flight.caller, flight.call, flight.model
     weight = call.sequences
     prefix: tuple[int, ...] = ()
-    if flight.endpoint is EMBEDDINGS and model.capacity is not None:
+    if flight.endpoint.reader is None and model.capacity is not None:
         # Libraries send inputs by the thousand, and each holds a slot for a single step.
         weight = min(weight, model.capacity)
-    if len(model.engines) > 1 and flight.endpoint.reader is not None:
+    if len(model.engines) > 1 and flight.endpoint.reader is not None and not call.upload:
         public = encode(with_stable_prefix(decode(call.public))) if call.wide else call.public
         prefix = prefix_hashes(f"{flight.scope.salt} {model.upstream_name}", public)
     return Ask(
@@ -61,7 +64,7 @@ def make_ask(flight: Flight) -> Ask:
         caller.org,
         caller.team,
         caller.key_id,
-        model.engines,
+        _engines_with_route(flight) if flight.endpoint.kinds else model.engines,
         weight,
         (model.batch or caller.batch or flight.lowered) and not flight.ticketed,
         call.stream,
@@ -69,3 +72,14 @@ def make_ask(flight: Flight) -> Ask:
         prefix,
         model=model.name,
     )
+
+
+def _engines_with_route(flight: Flight) -> tuple[str, ...]:
+    route, path, stream = flight.model.route, flight.endpoint.path, flight.call.stream
+    kinds = ("vllm",) if stream else flight.endpoint.kinds  # others stream in another form
+    engines = tuple(engine for engine, upstream in route.items() if upstream.kind in kinds)
+    if route and not engines:
+        what = f"A stream from {path}" if stream else path
+        message = f"{what} needs an upstream of kind {' or '.join(kinds)}, and this model has none."
+        raise ApiError(400, "unsupported_route", message, param="model")
+    return engines

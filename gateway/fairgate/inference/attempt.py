@@ -218,7 +218,8 @@ class Attempt:
         if self._endpoint.usage is not None:
             members["model"] = self._call.model
             written = len(content) // BYTES_PER_TOKEN if self._endpoint.reader else 0
-            self._usage = self._endpoint.usage(members.get("usage")) or Usage(
+            report = members.get("usage") or members.get("duration")  # of a verbose transcript
+            self._usage = self._endpoint.usage(report) or Usage(
                 self._call.prompt_estimate, written, estimated=True
             )
         self._end(None)

@@ -104,7 +104,7 @@ class Calling:
         else:
             attempt = TranslatedAttempt(endpoint, call, upstream, reply, flight.max_response_bytes)
             attempt.plan = plan
-        if flight.screening or reply.transcript is not None:
+        if flight.screening or flight.keep or reply.transcript is not None:
             add_stages(flight, attempt)
         if flight.asked.marks_state and plan is None and endpoint in (MESSAGES, RESPONSES):
             attempt.then = MarkingStage(upstream.target.issuer, attempt.then)

@@ -1,31 +1,44 @@
 """The stages between an attempt, which meters, and the reply, which writes.
 
-In order: guard, log, restore. A request gets only those that it needs, and each attempt gets its
-own. So whatever keeps an answer sees it masked, and never with its real values.
+In order: guard, cache, log, restore. A request gets only those that it needs, and each attempt gets
+its own. So whatever keeps an answer sees it masked, and never with its real values.
 """
 
 from fairgate.guard.restoring import RestoreStage
+from fairgate.guard.screening import Screening
 from fairgate.guard.stage import GuardStage
 from fairgate.inference.attempt import Attempt
 from fairgate.inference.flight import Flight
 from fairgate.inference.transcript import Transcript
 from fairgate.wire.json import Object, encode
 from fairgate.wire.readers import Event
-from fairgate.wire.stages import Stage
+from fairgate.wire.stages import Source, Stage
 from fairgate.wire.writers import Writer
 
 
 def add_stages(flight: Flight, attempt: Attempt) -> None:
     """Builds the chain from its far end."""
-    endpoint, reply = flight.endpoint, flight.reply
-    screening = flight.screening if endpoint.reader else None  # no other answer has text
-    if screening and screening.values:
-        attempt.then = RestoreStage(endpoint, screening.values, attempt, attempt.then)
-    if reply.transcript is not None:
-        writer = endpoint.writer(flight.call, reply.request_id, 0)
-        attempt.then = _LogStage(reply.transcript, writer, attempt.then)
-    if screening and screening.plan.post.all:
+    attempt.then = last_stages(flight, attempt)
+    if flight.keep:
+        attempt.then = flight.keep(attempt, attempt.then)
+    if (screening := _screening(flight)) and screening.plan.post.all:
         attempt.then = attempt.guard = GuardStage(screening, attempt, attempt.then)
+
+
+def last_stages(flight: Flight, source: Source) -> Stage:
+    """Those after the cache, which its answers pass through too."""
+    endpoint, reply = flight.endpoint, flight.reply
+    then: Stage = reply
+    if (screening := _screening(flight)) and screening.values:
+        then = RestoreStage(endpoint, screening.values, source, then)
+    if reply.transcript is not None:
+        then = _LogStage(reply.transcript, endpoint.writer(flight.call, reply.request_id, 0), then)
+    return then
+
+
+def _screening(flight: Flight) -> Screening | None:
+    has_text = flight.endpoint.reader or flight.endpoint.echoes
+    return flight.screening if has_text else None
 
 
 class _LogStage:

@@ -1,5 +1,6 @@
 """Everything that is known about one request, from its checks to its record."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fairgate.admission.leases import Lease, Permit
@@ -11,6 +12,7 @@ from fairgate.inference.reply import Reply
 from fairgate.tenancy.authenticator import Caller
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.stages import Stage
 from fairgate.wire.usage import Usage
 
 
@@ -33,6 +35,8 @@ class Flight:
     lease: Lease | None = None
     attempt: Attempt | None = None  # the latest
     fallbacks: tuple[Model, ...] = ()  # those that this request may use
+    keep: Callable[[Attempt, Stage], Stage] | None = None  # adds the stage that fills the cache
+    from_cache: bool = False  # or from another request's call
     asked: Model = field(init=False)
     _asked_name: str = field(init=False)
 
@@ -52,5 +56,7 @@ class Flight:
     def used(self) -> tuple[Usage, int, float]:
         """So far: the tokens, their cost, and what they count for in fair share."""
         usage = self.attempt.usage() if self.attempt and self.endpoint.usage else Usage()
+        if self.call.upload:
+            usage = self.model.prices.for_audio(usage)
         cost = self.model.prices.cost(usage)
         return usage, cost, 0.0 if self.ticketed else self.model.prices.share_usage(usage, cost)

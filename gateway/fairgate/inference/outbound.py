@@ -14,6 +14,7 @@ from fairgate.translate.events import as_plain
 from fairgate.transport.connection import Piece
 from fairgate.upstreams.kinds import version_headers
 from fairgate.upstreams.upstream import Upstream
+from fairgate.wire.audio import form_body
 from fairgate.wire.endpoints import RESPONSES
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object, encode
@@ -52,6 +53,12 @@ def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbou
         call = replace(call, public=encode(fields))
         if upstream.kind == "anthropic":
             headers = version_headers(upstream.kind) | call.headers
+    if call.upload:
+        kind, form = form_body(call, call.upload, own)
+        size, name = sum(map(len, form)), flight.reply.request_id
+        return Outbound(
+            [upstream.head(endpoint.path, size, name, None, None, kind), *form], dropped
+        )
     body = call.body(own)
     size = sum(map(len, body))
     head = upstream.head(endpoint.path, size, flight.reply.request_id, priority, headers)

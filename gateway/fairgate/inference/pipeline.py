@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from time import monotonic, time
 
 from msgspec.structs import replace
@@ -13,6 +14,8 @@ from fairgate.guard.screening import Screening
 from fairgate.guard.tickets import Ticket, is_ticket
 from fairgate.guard.values import Guards
 from fairgate.inference.asks import make_ask, make_claim
+from fairgate.inference.caching import Caching, Visit
+from fairgate.inference.dialects import Dialect
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
@@ -32,6 +35,7 @@ from fairgate.web.incoming import (
     new_request_id,
     read_body,
 )
+from fairgate.wire.call import Call
 from fairgate.wire.endpoints import CLASSIFY, Endpoint
 from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import decode_request
@@ -53,6 +57,7 @@ class Pipeline:
     ) -> None:
         # Given a team; set while there are request logs.
         self.open_transcript: Callable[[str], Transcript | None] | None = None
+        self.cache: Caching | None = None
         self._site = site
         self._authenticator = authenticator
         self._admission = admission
@@ -63,15 +68,17 @@ class Pipeline:
         self._deadlines: set[asyncio.Timeout] = set()
         self._stopping = False
 
-    async def serve(self, request: Request, endpoint: Endpoint) -> None:
-        reply = Reply(Downstream(request), new_request_id())
+    async def serve(
+        self, request: Request, endpoint: Endpoint, dialect: Dialect | None = None
+    ) -> None:
+        reply = dialect.reply if dialect else Reply(Downstream(request), new_request_id())
         flight = None
         try:
-            flight = await self._check(request, endpoint, reply)
-            await self._run(flight)
+            flight = await self._check(request, endpoint, reply, dialect)
+            await self._run(flight, self.cache.visit(flight, request) if self.cache else None)
         except Exception as failure:
             error = as_api_error(failure)
-            if flight is None or flight.attempt is None:
+            if flight is None or not (flight.attempt or flight.from_cache):
                 reason = "guardrail" if error.code == "guardrail_violation" else error.code
                 self._instruments.denied[(reason,)] += 1
                 leave_body_unsent(request)
@@ -82,7 +89,9 @@ class Pipeline:
             if flight is not None:
                 self.settlement.settle(flight)
 
-    async def _check(self, request: Request, endpoint: Endpoint, reply: Reply) -> Flight:
+    async def _check(
+        self, request: Request, endpoint: Endpoint, reply: Reply, dialect: Dialect | None
+    ) -> Flight:
         """Every refusal that costs nothing. The body is read only for a known caller."""
         token = credential(request)
         if ticket := self._ticket(token, endpoint):
@@ -92,14 +101,17 @@ class Pipeline:
         policies = self._site().policies
         policy = policies.none if ticket else policies.of(caller)
         tags = policies.tags(caller, request.headers.getall(policies.tag_header, []))
-        body = await read_body(request, policy.max_body_bytes)
+        if dialect is None:
+            body = await read_body(request, policy.max_body_bytes)
+        else:
+            body = await dialect.read(policy, self._site().config.limits)
         received_at, site = monotonic(), self._site()
         fields = decode_request(body)
         if ticket:
             model = site.catalog.find_for(model_name(fields), ticket)
         else:
             model = choose_model(site.catalog, fields, caller)
-            guarding = self.guards.of(caller)
+            guarding = self.guards.of(caller) if endpoint.guarded else None
             if endpoint.usage is not None:
                 policy.enforce(fields, tags)
         scope = site.isolation.scope(caller)
@@ -111,6 +123,8 @@ class Pipeline:
         terms = (tags, _asks_for_batch(request), policy.max_response_bytes)
         flight = Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
         flight.fallbacks = fallbacks
+        if dialect is not None:
+            dialect.adapt(flight)
         if guarding:
             review = guarding.review(reply.request_id, reply.headers, tags)
             flight.screening = Screening(guarding.plan, review, endpoint)
@@ -132,8 +146,8 @@ class Pipeline:
             flight.reply.transcript = self.open_transcript(flight.caller.team)
         return flight.reply.transcript
 
-    async def _run(self, flight: Flight) -> None:
-        """Limits, guardrails, then a grant and the answer, all within the request's deadline."""
+    async def _run(self, flight: Flight, visit: Visit | None) -> None:
+        """Limits, guardrails, the cache, then a grant and the answer, all within the deadline."""
         call, reply, config = flight.call, flight.reply, self._site().config
         claim = make_claim(flight, config)
         permit = flight.permit = await self._admission.enter(claim)
@@ -149,18 +163,27 @@ class Pipeline:
             async with deadline:
                 self._deadlines.add(deadline)
                 if flight.screening:
-                    await self._screen(flight, flight.screening, permit)
-                await self._dispatcher.run(flight, permit)
+                    await self._screen(flight, flight.screening, permit, visit)
+                if visit is None:
+                    await self._dispatcher.run(flight, permit)
+                else:
+                    await visit.run(partial(self._dispatcher.run, flight, permit), deadline)
         except TimeoutError:
             raise self._out_of_time(config.limits.max_request_duration) from None
         finally:
             self._deadlines.discard(deadline)
 
-    async def _screen(self, flight: Flight, screening: Screening, permit: Permit) -> None:
-        if screening.plan.pre.classifiers:
-            # They can cost, so budgets are asked first, with a lease that is in no pool's queue.
+    async def _screen(
+        self, flight: Flight, screening: Screening, permit: Permit, visit: Visit | None
+    ) -> None:
+        async def may_spend(masked: Call) -> bool:
+            if visit and await visit.look_up(masked):
+                return False
+            # Classifiers can cost, so budgets are asked first, with a lease that is in no queue.
             (await permit.acquire(None, make_ask(flight))).release(0)
-        call = flight.call = await screening.check(flight.call)
+            return True
+
+        call = flight.call = await screening.check(flight.call, may_spend)
         if (transcript := self._open_transcript(flight)) is not None:
             fields = {"model": call.model, **call.extras, **call.opted_in}
             transcript.request(b"".join(call.body(fields)))

@@ -7,13 +7,21 @@ from urllib.parse import unquote
 from sanic import HTTPResponse, Request
 
 from fairgate.inference.catalog import Catalog
+from fairgate.inference.dialects import Compact, Dialect, Form
 from fairgate.inference.pipeline import Pipeline
 from fairgate.inference.usage import OwnUsage
 from fairgate.tenancy.authenticator import Authenticator, Caller
 from fairgate.web.app import App
 from fairgate.web.incoming import client_address, credential
 from fairgate.web.responses import json_response
-from fairgate.wire.endpoints import CLASSIFY, ENDPOINTS, Endpoint
+from fairgate.wire.endpoints import (
+    CHAT,
+    CLASSIFY,
+    ENDPOINTS,
+    TRANSCRIPTIONS,
+    UNTRANSLATED,
+    Endpoint,
+)
 
 
 def add_inference_routes(
@@ -23,19 +31,28 @@ def add_inference_routes(
     usage: OwnUsage,
     authenticator: Authenticator,
 ) -> None:
-    def handler(endpoint: Endpoint) -> Callable[[Request], Coroutine[Any, Any, None]]:
-        return lambda request: pipeline.serve(request, endpoint)
+    def add(path: str, endpoint: Endpoint, dialect: type[Dialect] | None) -> None:
+        def handler(request: Request) -> Coroutine[Any, Any, None]:
+            return pipeline.serve(request, endpoint, dialect(request) if dialect else None)
 
-    for endpoint in (*ENDPOINTS, CLASSIFY):
-        app.add_route(handler(endpoint), endpoint.path, ["POST"], name=endpoint.name, stream=True)
+        app.add_route(handler, path, ["POST"], name="post" + path.replace("/", "_"), stream=True)
+
+    for endpoint in (*ENDPOINTS, *UNTRANSLATED, CLASSIFY):
+        # Some clients are given a base URL without /v1. Anthropic's add it themselves.
+        short = endpoint.path.removeprefix("" if "/messages" in endpoint.path else "/v1")
+        for path in dict.fromkeys((endpoint.path, short)):
+            add(path, endpoint, Form if endpoint is TRANSCRIPTIONS else None)
+    add("/v1/chat", CHAT, Compact)
 
     async def caller(request: Request) -> Caller:
         return await authenticator.authenticate(credential(request), client_address(request))
 
+    @app.get("/models", name="list_models_short")
     @app.get("/v1/models")
     async def list_models(request: Request) -> HTTPResponse:
         return json_response(catalog().listing(await caller(request)))
 
+    @app.get("/models/<name:path>", name="get_model_short")
     @app.get("/v1/models/<name:path>")
     async def get_model(request: Request, name: str) -> HTTPResponse:
         return json_response(catalog().describe(unquote(name), await caller(request)))

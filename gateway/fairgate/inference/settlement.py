@@ -48,9 +48,10 @@ class Settlement:
         usage, cost, share_usage = flight.used()
         if flight.permit is not None:
             flight.permit.settle(usage.prompt + usage.completion, cost)
-        if lease is None:
+        if lease is not None:
+            lease.release(share_usage)
+        elif not flight.from_cache:
             return
-        lease.release(share_usage)
         if flight.endpoint.usage is None:
             return
         record = Record(
@@ -61,7 +62,7 @@ class Settlement:
             key_id=caller.key_id,
             model=model.name,
             pool=model.pool or "",
-            upstream=attempt.upstream.name if attempt else "",
+            upstream=attempt.upstream.name if attempt else "" if lease else "(cache)",
             route=flight.endpoint.name,
             status=flight.reply.status or CLIENT_LEFT,
             prompt_tokens=usage.prompt,
@@ -72,8 +73,8 @@ class Settlement:
             unit=model.prices.unit,
             share_usage=share_usage,
             latency_ms=int((now - flight.received_at) * 1000),
-            priority=lease.grant.priority,
-            borrowed=lease.grant.borrowed,
+            priority=lease.grant.priority if lease else 0,
+            borrowed=lease.grant.borrowed if lease else False,
             stream=flight.call.stream,
             estimated=usage.estimated,
             project=caller.project,

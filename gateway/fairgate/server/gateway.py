@@ -26,6 +26,7 @@ from fairgate.replicas.exclusion import claim_store
 from fairgate.server import monitoring
 from fairgate.server.access import Access
 from fairgate.server.auditing import add_audit
+from fairgate.server.caching import add_cache
 from fairgate.server.console import add_console
 from fairgate.server.core import Core
 from fairgate.server.exporting import add_exports
@@ -114,7 +115,15 @@ class Gateway:
         self._reloader = Reloader(core, listener)
         await self._live.start()
         await add_tracing(core)
-        for add in (add_exports, add_audit, add_guardrails, add_tools, add_identity, add_console):
+        for add in (
+            add_exports,
+            add_audit,
+            add_guardrails,
+            add_cache,
+            add_tools,
+            add_identity,
+            add_console,
+        ):
             await add(core)
         if worker is not None:
             self._workers = WorkerMetrics(self._metrics, worker)

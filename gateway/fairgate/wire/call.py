@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from fairgate.wire.forms import Upload
 from fairgate.wire.json import Object, encode
 
 
@@ -22,15 +23,17 @@ class Call(Struct, gc=False):
     wide: bool = False
     needs_chat: bool = False  # a Responses request that vLLM's own route would refuse
     headers: dict[str, str] = {}  # the client's, for Anthropic
+    upload: Upload | None = None  # audio, which is never part of `body`
 
     @property
     def size(self) -> int:
         """The bytes that it occupies."""
-        size = len(self.public)
+        size = len(self.public) + (len(self.upload.data) if self.upload else 0)
         for fields in (self.extras, self.opted_in):
             size += len(encode(fields)) if fields else 0
         return size
 
     def body(self, own: Object) -> list[bytes | memoryview]:
         """The upstream's body in two pieces, so that a retry never copies the large one."""
-        return [encode(own)[:-1] + b",", memoryview(self.public)[1:]]
+        joint = b"," if len(self.public) > 2 else b""
+        return [encode(own)[:-1] + joint, memoryview(self.public)[1:]]

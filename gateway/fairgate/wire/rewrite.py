@@ -99,7 +99,8 @@ def rewrite(
     # First, so that media in a block that is dropped is not taken off the estimate.
     fields = with_prompt_first(fields | unknown) if wide else with_stable_prefix(fields)
     choices = _choices(fields.get("n", opted_in.get("n")))
-    sequences = choices * _prompts(endpoint, fields, media)
+    check = endpoint.check_input
+    sequences = choices * (check(fields, media) if check else _prompts(endpoint, fields, media))
     if sequences > MAX_SEQUENCES:
         message = f"The request makes {sequences} sequences; the limit is {MAX_SEQUENCES}."
         raise ApiError(400, "too_many_sequences", message)

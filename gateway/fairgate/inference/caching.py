@@ -1,0 +1,230 @@
+"""A request's way through the response cache.
+
+It is looked up once it is masked, and an answer is kept once it is checked and before real values
+are put back. So the cache holds only what a request log may hold.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from time import time
+from typing import Any
+
+from sanic import Request
+
+from fairgate.cache.keys import Keys, is_greedy
+from fairgate.cache.lru import Entry
+from fairgate.cache.sharing import SharedCall, Unshared
+from fairgate.cache.store import Store
+from fairgate.guard.tally import HEADER as GUARD_HEADER
+from fairgate.inference.attempt import Attempt
+from fairgate.inference.chain import last_stages
+from fairgate.inference.flight import Flight
+from fairgate.translate import Assembler, replay, reusable
+from fairgate.wire.call import Call
+from fairgate.wire.endpoints import EMBEDDINGS
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import Object, decode_members, encode
+from fairgate.wire.readers import Event
+from fairgate.wire.stages import Stage
+
+HEADER = "x-fairgate-cache"
+# A stream's events are mostly envelope. Past this many times `max_entry_bytes`, it is not kept.
+STREAM_OVERHEAD = 16
+# The upstream's answer to the request itself, which any follower would get too.
+_SHARED_ERRORS = frozenset(
+    (
+        *("invalid_request", "context_length_exceeded", "route_not_served"),
+        *("upstream_error", "upstream_busy"),
+    )
+)
+
+Dispatch = Callable[[], Coroutine[Any, Any, None]]
+
+
+class Caching:
+    """For one configuration."""
+
+    def __init__(self, store: Store, keys: Keys) -> None:
+        self.store = store
+        self.keys = keys
+        self.in_flight: dict[object, SharedCall] = {}
+
+    def visit(self, flight: Flight, request: Request) -> "Visit | None":
+        """None for a request that neither reads nor fills the cache."""
+        endpoint, call = flight.endpoint, flight.call
+        if endpoint.usage is None or call.upload or flight.ticketed:
+            return None
+        flight.reply.headers[HEADER] = "bypass"
+        control = ",".join(request.headers.getall("cache-control", ()))
+        wishes = {word.strip() for word in control.lower().split(",")}
+        is_cacheable = self.store.settings.sampled or endpoint is EMBEDDINGS or is_greedy(call)
+        if "no-store" in wishes or not is_cacheable:
+            return None
+        return Visit(self, flight, reads="no-cache" not in wishes)
+
+
+class Visit:
+    def __init__(self, caching: Caching, flight: Flight, *, reads: bool) -> None:
+        self._caching = caching
+        self._store = caching.store
+        self._flight = flight
+        self._reads = reads
+        self._key = b""
+        self._found: Entry | None = None
+        self._led: SharedCall | None = None
+
+    async def look_up(self, call: Call) -> bool:
+        """Given the masked request. Only the first time counts."""
+        if not self._key:
+            self._key = self._key_of(call)
+            if self._reads:
+                self._found = await self._store.get(self._key)
+        return self._found is not None
+
+    async def run(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
+        flight, counts = self._flight, self._store.counts
+        await self.look_up(flight.call)
+        if self._found:
+            counts.hits += 1
+            return self._serve(self._found, "hit")
+        if self._reads:
+            counts.misses += 1
+            flight.reply.headers[HEADER] = "miss"
+        flight.keep = self._stage
+        try:
+            # A stream's client wants its tokens as they come.
+            if flight.call.stream or not self._reads or not await self._share(dispatch, deadline):
+                await dispatch()
+        finally:
+            flight.keep = None
+
+    def _key_of(self, call: Call) -> bytes:
+        flight = self._flight
+        plan = flight.screening.plan if flight.screening else None
+        guardrails = [each.name for each in (*plan.pre.all, *plan.post.all)] if plan else []
+        terms = (flight.endpoint.path, flight.max_response_bytes, flight.asked.marks_state)
+        return self._caching.keys.of(flight.caller, flight.asked.name, guardrails, call, *terms)
+
+    async def _share(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> bool:
+        """False if the request must make a call of its own."""
+        flight, in_flight = self._flight, self._caching.in_flight
+        caller = flight.caller
+        # Nobody waits in a slower line than their own, or fails for want of another's fallbacks.
+        place = (self._key, caller.org, caller.batch or flight.lowered, caller.models)
+        while True:
+            outcome: Entry | ApiError | Unshared | None = self._store.local.get(self._key, time())
+            if outcome is None and (shared := in_flight.get(place)) and shared.is_open:
+                outcome = await shared.follow()
+            if outcome is None:
+                await self._lead(place, dispatch, deadline)
+                return True
+            if outcome is Unshared.ALONE:
+                return False
+            if not isinstance(outcome, Unshared):
+                self._store.counts.coalesced += 1
+                self._serve(outcome, "coalesced")
+                return True
+
+    async def _lead(self, place: object, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
+        flight, in_flight = self._flight, self._caching.in_flight
+        shared = self._led = in_flight[place] = SharedCall(self._call_for_all(dispatch))
+        try:
+            await shared.lead(deadline)
+        finally:
+            shared.share(Unshared.AGAIN)
+            self._store.counts.flights += flight.attempt is not None
+            if in_flight.get(place) is shared:
+                del in_flight[place]
+
+    async def _call_for_all(self, dispatch: Dispatch) -> None:
+        flight, shared = self._flight, self._led
+        assert shared is not None
+        try:
+            await dispatch()
+        except ApiError as error:
+            if flight.attempt is not None:
+                shared.share(error if error.code in _SHARED_ERRORS else Unshared.ALONE)
+            raise
+        shared.share(Unshared.ALONE)
+
+    def _stage(self, attempt: Attempt, then: Stage) -> Stage:
+        limit = STREAM_OVERHEAD * self._store.settings.max_entry_bytes
+        return _KeepStage(self._flight.endpoint.name, attempt, limit, self._keep, then)
+
+    def _keep(self, answer: Object, provider: str) -> None:
+        flight = self._flight
+        guarded = flight.reply.headers.get(GUARD_HEADER)
+        # What a fallback wrote is not this model's answer, and what was let through is unchecked.
+        is_true = flight.model is flight.asked and guarded != "error"
+        if is_true and reusable(flight.endpoint.name, answer):
+            entry = Entry(encode(answer), time(), provider, guarded == "flagged")
+            self._store.put(self._key, entry)
+            if self._led is not None:
+                self._led.share(entry)
+
+    def _serve(self, outcome: Entry | ApiError, how: str) -> None:
+        flight, call, headers = self._flight, self._flight.call, self._flight.reply.headers
+        headers[HEADER], flight.from_cache = how, True
+        if isinstance(outcome, ApiError):
+            # A copy, as each raise adds to an error's traceback.
+            extras: Object = {"param": outcome.param, "headers": outcome.headers}
+            raise ApiError(outcome.status, outcome.code, outcome.message, **extras)
+        flight.reply.name_model(call.model, outcome.provider)
+        headers["age"] = str(max(0, int(time() - outcome.made_at)))
+        if outcome.flagged and headers.get(GUARD_HEADER) == "pass":
+            headers[GUARD_HEADER] = "flagged"
+        stage, answer = last_stages(flight, _Stored()), decode_members(outcome.body)
+        if call.stream:
+            events = replay(flight.endpoint.name, answer, wants_usage=call.wants_usage)
+            stage.events(events, last=True)
+        else:
+            stage.answer(answer)
+
+
+class _Stored:
+    """The source of an answer that is all there."""
+
+    def hold(self, held: bool) -> None:
+        pass
+
+    def refuse(self, error: ApiError) -> None:
+        raise error
+
+
+class _KeepStage:
+    def __init__(
+        self,
+        api: str,
+        attempt: Attempt,
+        limit: int,
+        keep: Callable[[Object, str], None],
+        then: Stage,
+    ) -> None:
+        self._api = api
+        self._attempt = attempt
+        self._room = limit
+        self._keep = keep
+        self._then = then
+        self._assembler: Assembler | None = None
+
+    def answer(self, members: Object) -> None:
+        self._keep(members, self._attempt.upstream.kind)
+        self._then.answer(members)
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        if self._room >= 0:
+            self._fold(events, last=last)
+        self._then.events(events, last=last)
+
+    def _fold(self, events: list[Event], *, last: bool) -> None:
+        assembler = self._assembler = self._assembler or Assembler(self._api)
+        for event in events:
+            self._room -= len(encode(event[1]))
+            assembler.add(event)
+        if self._room < 0:
+            self._assembler = None
+        elif last:
+            usage = self._attempt.usage()
+            # A later client would take estimated counts for the upstream's own.
+            if not usage.estimated and (answer := assembler.answer(usage)):
+                self._keep(answer, self._attempt.upstream.kind)
