@@ -17,6 +17,7 @@ from fairgate.inference.instruments import Instruments
 from fairgate.inference.outbound import outbound
 from fairgate.inference.retries import Retries
 from fairgate.inference.site import Site
+from fairgate.inference.tracing import trace_attempt
 from fairgate.inference.translated import MarkingStage, TranslatedAttempt
 from fairgate.upstreams.routing import Route
 from fairgate.upstreams.track import TRIAL_SECONDS
@@ -108,6 +109,8 @@ class Calling:
             add_stages(flight, attempt)
         if flight.asked.marks_state and plan is None and endpoint in (MESSAGES, RESPONSES):
             attempt.then = MarkingStage(upstream.target.issuer, attempt.then)
+        if reply.span.trace_id:
+            pieces[0] = trace_attempt(flight, attempt, bytes(pieces[0]))
         attempt.start(pieces)
         # The rest happens while the upstream works.
         if flight.attempt is None:

@@ -15,6 +15,7 @@ from fairgate.inference.catalog import Model
 from fairgate.inference.flight import Flight
 from fairgate.inference.instruments import Instruments
 from fairgate.inference.site import Site
+from fairgate.telemetry.traces import UNTRACED
 from fairgate.translate import estimate_tokens
 from fairgate.wire.endpoints import COUNT_TOKENS
 from fairgate.wire.errors import ApiError
@@ -93,10 +94,14 @@ class Dispatcher:
             return all_shut(model.route)
         ask = make_ask(flight)
         for requeues in range(MAX_REQUEUES + 1):
-            if last or model.fallback_after is None:
-                lease = await permit.acquire(flight.pool, ask)
-            else:
-                lease = await _acquire_soon(flight, permit, ask)
+            waiting = flight.reply.span.child("queue") if flight.pool else UNTRACED
+            try:
+                if last or model.fallback_after is None:
+                    lease = await permit.acquire(flight.pool, ask)
+                else:
+                    lease = await _acquire_soon(flight, permit, ask)
+            finally:
+                waiting.end()
             self._admitted(flight, lease)
             fault = await self._calling.run(flight, lease, last=last)
             if fault is None or fault.blame is not Blame.RECLAIMED:

@@ -4,6 +4,7 @@ from fairgate.telemetry.metrics import Metrics
 
 _OVERHEAD = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1)
 _DURATION = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
 
 
 class Instruments:
@@ -44,3 +45,14 @@ class Instruments:
         self.upstream = metrics.histogram(
             "upstream_seconds", "From the last upstream call to the end.", "model", _DURATION
         )
+        self.first_token = metrics.histogram(
+            "time_to_first_token_seconds", "Until a stream's first content.", "model", _DURATION
+        )
+        self.per_token = metrics.histogram(
+            "time_per_output_token_seconds", "A stream's mean, from then on.", "model", _PER_TOKEN
+        )
+        self.calls = metrics.counter("calls_total", "Requests that an upstream answered.", "")
+        self.limited = metrics.counter("rate_limited_total", "Requests refused with 429.", "")
+        self.calls[()] = self.limited[()] = 0
+        dollars = self.cost["usd"].values()
+        metrics.sampled("cost_usd_total", "All dollars charged.", "", lambda: [((), sum(dollars))])

@@ -18,13 +18,16 @@ from fairgate.inference.caching import Caching, Visit
 from fairgate.inference.dialects import Dialect
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
+from fairgate.inference.gauges import sample_tokens
 from fairgate.inference.instruments import Instruments
 from fairgate.inference.intake import choose_model, make_call
 from fairgate.inference.reply import Reply
 from fairgate.inference.settlement import Settlement
 from fairgate.inference.site import Site
+from fairgate.inference.tracing import end_trace, trace_caller
 from fairgate.inference.transcript import Transcript
 from fairgate.telemetry.metrics import Metrics
+from fairgate.telemetry.tracer import Tracer
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.web.app import as_api_error
 from fairgate.web.downstream import Downstream
@@ -45,6 +48,7 @@ from fairgate.wire.rewrite import model_name
 
 class Pipeline:
     guards: Guards  # set before the first request
+    tracer: Tracer  # likewise
 
     def __init__(
         self,
@@ -65,22 +69,31 @@ class Pipeline:
         self._instruments = Instruments(metrics)
         self._dispatcher = Dispatcher(site, admission, self._instruments)
         self.settlement = Settlement(ledger, self._instruments)
-        self._deadlines: set[asyncio.Timeout] = set()
+        self._deadlines: dict[asyncio.Timeout, Flight] = {}
+        sample_tokens(metrics, site, self._deadlines.values())
         self._stopping = False
 
     async def serve(
         self, request: Request, endpoint: Endpoint, dialect: Dialect | None = None
     ) -> None:
-        reply = dialect.reply if dialect else Reply(Downstream(request), new_request_id())
-        flight = None
+        reply = (
+            dialect.reply
+            if dialect
+            else Reply(
+                Downstream(request), new_request_id(), self.tracer.begin(request, endpoint.path)
+            )
+        )
+        flight = code = None
         try:
             flight = await self._check(request, endpoint, reply, dialect)
             await self._run(flight, self.cache.visit(flight, request) if self.cache else None)
         except Exception as failure:
             error = as_api_error(failure)
+            code = error.code
             if flight is None or not (flight.attempt or flight.from_cache):
                 reason = "guardrail" if error.code == "guardrail_violation" else error.code
                 self._instruments.denied[(reason,)] += 1
+                self._instruments.limited[()] += error.status == 429
                 leave_body_unsent(request)
             reply.fail(error)
         finally:
@@ -88,6 +101,7 @@ class Pipeline:
             reply.close()
             if flight is not None:
                 self.settlement.settle(flight)
+            end_trace(reply, flight, code)
 
     async def _check(
         self, request: Request, endpoint: Endpoint, reply: Reply, dialect: Dialect | None
@@ -96,8 +110,10 @@ class Pipeline:
         token = credential(request)
         if ticket := self._ticket(token, endpoint):
             caller, guarding = ticket.caller, None
+            reply.span = self.tracer.join(request, endpoint.path)
         else:
             caller = await self._authenticator.authenticate(token, client_address(request))
+        trace_caller(reply.span, caller)
         policies = self._site().policies
         policy = policies.none if ticket else policies.of(caller)
         tags = policies.tags(caller, request.headers.getall(policies.tag_header, []))
@@ -127,6 +143,7 @@ class Pipeline:
             dialect.adapt(flight)
         if guarding:
             review = guarding.review(reply.request_id, reply.headers, tags)
+            review.tally.trace.request = reply.span
             flight.screening = Screening(guarding.plan, review, endpoint)
         elif ticket:
             flight.ticketed = True
@@ -161,7 +178,7 @@ class Pipeline:
         deadline = asyncio.timeout(config.limits.max_request_duration)
         try:
             async with deadline:
-                self._deadlines.add(deadline)
+                self._deadlines[deadline] = flight
                 if flight.screening:
                     await self._screen(flight, flight.screening, permit, visit)
                 if visit is None:
@@ -171,7 +188,7 @@ class Pipeline:
         except TimeoutError:
             raise self._out_of_time(config.limits.max_request_duration) from None
         finally:
-            self._deadlines.discard(deadline)
+            self._deadlines.pop(deadline, None)
 
     async def _screen(
         self, flight: Flight, screening: Screening, permit: Permit, visit: Visit | None

@@ -7,10 +7,12 @@ failure is still a plain HTTP error. After that, errors travel in the stream.
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from time import monotonic
 from urllib.parse import quote
 
 from fairgate.fairshare.messages import Grant
 from fairgate.inference.transcript import Transcript
+from fairgate.telemetry.traces import Context
 from fairgate.web.downstream import Downstream
 from fairgate.web.responses import request_id_headers
 from fairgate.wire.errors import ApiError
@@ -22,12 +24,14 @@ MAX_DROPPED_NAMES = 16
 
 
 class Reply:
-    def __init__(self, downstream: Downstream, request_id: str) -> None:
+    def __init__(self, downstream: Downstream, request_id: str, span: Context) -> None:
         self.downstream = downstream
         self.request_id = request_id
+        self.span = span
         self.headers = request_id_headers(request_id)
         self.has_content = False  # from here on, an attempt cannot be replaced
         self.status: int | None = None  # set when it is complete
+        self.first_content_at = 0.0  # of a stream
         self.on_content: Callable[[], None] | None = None
         self.transcript: Transcript | None = None
         self._writer: Writer | None = None
@@ -63,7 +67,7 @@ class Reply:
     def events(self, events: list[Event], *, last: bool) -> None:
         assert self._writer is not None
         if not self.has_content:
-            self.has_content = True
+            self.has_content, self.first_content_at = True, monotonic()
             if self.on_content is not None:
                 self.on_content()
         data = b"".join(map(self._writer.event, events))

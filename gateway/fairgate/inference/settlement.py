@@ -88,8 +88,18 @@ class Settlement:
         self._count(record)
         if attempt is not None:
             self._instruments.upstream.observe((model.name,), now - attempt.started_at)
+            self._instruments.calls[()] += record.status == 200
+            if flight.reply.first_content_at:
+                self._time_tokens(flight, record, now)
             if record.status == 200 and usage.completion and not usage.estimated:
                 attempt.upstream.track.time(usage.completion / flight.call.sequences, attempt.took)
+
+    def _time_tokens(self, flight: Flight, record: Record, now: float) -> None:
+        first, model = flight.reply.first_content_at, (record.model,)
+        self._instruments.first_token.observe(model, first - flight.received_at)
+        later_tokens = record.completion_tokens / flight.call.sequences - 1
+        if record.status == 200 and later_tokens > 0 and not record.estimated:
+            self._instruments.per_token.observe(model, (now - first) / later_tokens)
 
     def _count(self, record: Record) -> None:
         counters, org, team, model = self._instruments, record.org, record.team, record.model
