@@ -49,7 +49,7 @@ class Provider:
         self._jwks_url = jwks_url
         self._tls: ssl.SSLContext | None = None
         self._known: tuple[Endpoints, KeyRing] | None = None
-        self._fetching = asyncio.Lock()
+        self._fetching: asyncio.Task[None] | None = None
         self._next_fetch = 0.0
 
     async def endpoints(self) -> Endpoints:
@@ -68,17 +68,11 @@ class Provider:
 
     async def refresh(self) -> None:
         """Does nothing within `min_refresh` of the last time. After a failure the old keys stay."""
-        async with self._fetching:
-            if monotonic() < self._next_fetch:
-                return
-            # Set first, so that clients who hang up cannot cause one fetch after another.
-            self._next_fetch = monotonic() + (self._min_refresh if self._known else RETRY_SECONDS)
-            try:
-                endpoints = await self._discover()
-                self._known = endpoints, KeyRing(await self._get(endpoints.jwks_uri))
-            except (ValueError, RecursionError) as error:
-                log.warning("the provider %s cannot be used: %s", self.issuer, error)
-            self._next_fetch = monotonic() + (self._min_refresh if self._known else RETRY_SECONDS)
+        if self._fetching is None and monotonic() >= self._next_fetch:
+            # A task of its own, so that one client leaving does not fail the others who wait.
+            self._fetching = asyncio.create_task(self._fetch())
+        if self._fetching is not None:
+            await asyncio.shield(self._fetching)
 
     async def call(self, method: str, url: str, **options: Any) -> tuple[int, bytes]:
         """Raises ValueError with the reason. Redirects are not followed."""
@@ -104,6 +98,16 @@ class Provider:
             raise ValueError(f"{url} did not answer within {TIMEOUT:g} s") from None
         except (httpx.HTTPError, OSError) as error:
             raise ValueError(f"{url}: {network_reason(error)}") from None
+
+    async def _fetch(self) -> None:
+        try:
+            endpoints = await self._discover()
+            self._known = endpoints, KeyRing(await self._get(endpoints.jwks_uri))
+        except (ValueError, RecursionError) as error:
+            log.warning("the provider %s cannot be used: %s", self.issuer, error)
+        finally:
+            self._fetching = None
+            self._next_fetch = monotonic() + (self._min_refresh if self._known else RETRY_SECONDS)
 
     async def _knowledge(self) -> tuple[Endpoints, KeyRing]:
         if self._known is None:

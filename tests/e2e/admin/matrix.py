@@ -154,6 +154,8 @@ def key_rows(allowed, **fields):
     yield Row("PUT /keys/{key_id}/rotation", allowed, lambda w: schedule(fresh(w)))
 
 
+# These go by a browser's cookies alone. Without an sso block, every bearer gets this status.
+BROWSER_ROWS = {"GET /login": 404, "GET /callback": 404, "GET /session": 401, "POST /logout": 401}
 TEAMS_SHOWN = {"optics": SEE_TEAM | MEMBER, "lasers": SEE_ORG, "geology": SEE_SOUTH}
 ROWS = [
     Row("GET /whoami", ANYONE, shows=lambda w: {'"member@people"': MEMBER}),

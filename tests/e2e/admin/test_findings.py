@@ -4,7 +4,7 @@ import json
 import re
 import sys
 
-from tests.e2e.admin.matrix import ROWS
+from tests.e2e.admin.matrix import BROWSER_ROWS, ROWS
 from tests.e2e.admin.office import open_office
 from tests.support import processes
 
@@ -34,4 +34,4 @@ def test_every_admin_route_of_the_running_gateway_has_a_row(lab, monkeypatch):
         for route in routes
         if " /admin/" in route
     }
-    assert served ^ {row.route for row in ROWS} == {"GET /planted"}
+    assert served ^ {*BROWSER_ROWS, *(row.route for row in ROWS)} == {"GET /planted"}

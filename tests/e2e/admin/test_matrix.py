@@ -5,7 +5,7 @@ import sys
 import pytest
 from openapi_spec_validator import OpenAPIV31SpecValidator, validate
 
-from tests.e2e.admin.matrix import ROWS, furnish, mistakes
+from tests.e2e.admin.matrix import BROWSER_ROWS, ROWS, furnish, mistakes
 from tests.e2e.admin.office import open_office, vault_blocks
 from tests.e2e.identity.campus import jwt_block
 from tests.support import processes
@@ -42,6 +42,16 @@ def declared_routes(document):
 def test_each_principal_gets_what_the_row_says(world, row):
     assert len(world.secrets) == 12
     assert mistakes(world, row) == []
+
+
+@pytest.mark.parametrize("route", BROWSER_ROWS)
+def test_a_bearer_opens_no_route_of_a_browser(world, route):
+    method, path = route.split()
+    answers = {
+        world.office.gateway.http.request(method, f"/admin{path}", headers=processes.bearer(secret))
+        for secret in world.secrets.values()
+    }
+    assert {answer.status_code for answer in answers} == {BROWSER_ROWS[route]}
 
 
 def test_every_route_has_a_row(world):

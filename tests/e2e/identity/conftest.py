@@ -10,14 +10,10 @@ from tests.support.oidc import OidcProvider
 
 
 @pytest.fixture(scope="session")
-def _lab(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        yield Lab(tmp_path_factory.mktemp("identity"), stack)
-
-
-@pytest.fixture(scope="session")
-def _provider(_lab):
-    return _lab.own(OidcProvider(_lab.path("oidc.log")))
+def _provider(tmp_path_factory):
+    provider = OidcProvider(tmp_path_factory.mktemp("provider") / "oidc.log")
+    yield provider
+    provider.stop()
 
 
 @pytest.fixture
@@ -27,9 +23,12 @@ def provider(_provider):
 
 
 @pytest.fixture(scope="session", params=["sqlite", "postgres"])
-def _campus(request, _lab, _provider):
-    store = _lab.store(request.getfixturevalue("postgres")) if request.param == "postgres" else ""
-    return Campus(_lab, _provider, store)
+def _campus(request, tmp_path_factory, _provider):
+    with contextlib.ExitStack() as stack:
+        lab, store = Lab(tmp_path_factory.mktemp("campus"), stack), ""
+        if request.param == "postgres":
+            store = lab.store(request.getfixturevalue("postgres"))
+        yield Campus(lab, _provider, store)
 
 
 @pytest.fixture
