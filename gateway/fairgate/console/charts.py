@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, timedelta
 
-MAX_SERIES = 5
+MAX_SERIES = 6
 OTHERS = "All others"
 
 
@@ -37,7 +37,8 @@ class Chart:
 
     @property
     def headings(self) -> list[str]:
-        return [f"#{name}" for name in self.series]
+        """For a table of numbers. The blank keeps a name's own "?" from being read as a mark."""
+        return [f"#{name} " for name in self.series]
 
     @property
     def label_step(self) -> int:
@@ -50,8 +51,10 @@ def daily(points: Iterable[tuple[str, str, float]], first: date, last: date, uni
     sizes: defaultdict[str, float] = defaultdict(float)
     for _, name, value in cells:
         sizes[name] += value
-    names = sorted(sizes, key=lambda name: -sizes[name])[:MAX_SERIES]
-    series = [*names, OTHERS] if len(sizes) > len(names) else names
+    series = names = sorted(sizes, key=lambda name: -sizes[name])
+    if len(names) > MAX_SERIES:
+        names = names[: MAX_SERIES - 1]
+        series = [*names, OTHERS]
     days = [first + timedelta(days=offset) for offset in range((last - first).days + 1)]
     columns = {day.isoformat(): Column(day, [0.0] * len(series)) for day in days}
     for day, name, value in cells:

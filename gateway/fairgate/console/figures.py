@@ -20,9 +20,10 @@ ROLES = {
 
 def number(value: Number) -> str:
     """Three significant digits at least, so that a small cost never reads as zero."""
-    if not value or abs(value) >= 100 or value == int(value):
+    size = abs(float(value))
+    if not value or size >= 100 or value == int(value):
         return f"{value:,.0f}"
-    decimals = min(12, 2 - math.floor(math.log10(abs(value))))
+    decimals = min(12, 2 - math.floor(math.log10(size)))
     return f"{value:.{decimals}f}".rstrip("0").rstrip(".")
 
 

@@ -1,5 +1,7 @@
 """A request to the console: its page, its session, and the rules that every form is under."""
 
+import re
+
 from sanic import HTTPResponse, Request
 
 import fairgate.console.pages  # noqa: F401  (fills the table of pages)
@@ -13,11 +15,17 @@ from fairgate.identity.sessions import BrowserSession, Sessions, auth_event
 from fairgate.web.incoming import leave_body_unsent
 from fairgate.wire.errors import ApiError
 
+_ANY_HOST = re.compile(r"//(0\.0\.0\.0|\[::\]):")
+_PORT = re.compile(r":\d+$")
 _SIGNED_OUT = "Your session has ended, so nothing was changed. Sign in again."
 
 
 class Console:
-    def __init__(self, desk: Desk, sessions: Sessions, audit: AuditLog) -> None:
+    def __init__(
+        self, desk: Desk, sessions: Sessions, audit: AuditLog, client_url: str | None
+    ) -> None:
+        """`client_url` is where inference is served, if that is not where the console is."""
+        self._client_url = client_url
         self._desk = desk
         self._sessions = sessions
         self._audit = audit
@@ -34,14 +42,20 @@ class Console:
             if page.method == "GET":
                 if (session := await self._sessions.find(request)) is None:
                     return redirect(at.sign_in_url)
-                at = Visit(request, path, self._sessions, at.query, self._desk, session)
+                at = self._visit(at, session, None)
                 return await page.handler(at, **parts)
-            session, form = await self._accept_form(request)
-            at = Visit(request, path, self._sessions, at.query, self._desk, session, form)
+            at = self._visit(at, *await self._accept_form(request))
             return await self._submit(at, parts)
         except Exception as failure:
             leave_body_unsent(request)
             return at.refuse(as_refusal(failure))
+
+    def _visit(self, at: Arrival, session: BrowserSession, form: Values | None) -> Visit:
+        api_url = session.origin
+        if self._client_url:
+            host = api_url.partition("//")[2]
+            api_url = _ANY_HOST.sub(lambda _: f"//{_PORT.sub('', host)}:", self._client_url)
+        return Visit(at.request, at.path, at.sessions, at.query, self._desk, session, api_url, form)
 
     async def _accept_form(self, request: Request) -> tuple[BrowserSession, Values]:
         if await self._sessions.find(request):

@@ -46,6 +46,7 @@ class Arrival:
 class Visit(Arrival):
     desk: Desk
     session: BrowserSession
+    api_url: str  # for the set-up of a client
     sent: Values | None = None  # the form, in a POST
     error: ApiError | None = None  # why the form or the filter was refused
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from sanic import HTTPResponse, Request
 from sanic.constants import HTTP_METHODS
+from sanic.response import BaseHTTPResponse
 
 from fairgate.admin.lookups import add_lookup_routes
 from fairgate.admin.members import add_member_routes
@@ -29,7 +30,7 @@ async def add_console(core: Core) -> None:
         return await console(request)
 
     # As middleware, it also covers a refusal of the client's network.
-    async def protect(request: Request, response: HTTPResponse) -> None:
+    async def protect(request: Request, response: BaseHTTPResponse) -> None:
         response.headers.update(HEADERS)
 
     for name, path in {"console_home": "/ui", "console": "/ui/<rest:path>"}.items():
@@ -40,4 +41,5 @@ async def add_console(core: Core) -> None:
 def _load(core: Core) -> Serve:
     from fairgate.console.site import Console
 
-    return Console(core.desk, core.backend.sessions, core.audit).serve
+    client_url = core.url if core.live.config.admin_listen else None
+    return Console(core.desk, core.backend.sessions, core.audit, client_url).serve

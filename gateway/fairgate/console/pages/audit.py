@@ -17,8 +17,8 @@ from fairgate.wire.errors import ApiError
 
 _FILTERS = [
     Field("kind", "Kind", "select", choices=options(get_args(Kind), "All kinds")),
-    Field("action", "Action", hint="Such as key.created"),
-    Field("actor", "Who", hint="A user name or an id"),
+    Field("action", "Action", hint="key.created"),
+    Field("actor", "Who", hint="Name or id"),
     Field("target", "Target", hint="Any part of it"),
     Field("since", "From", "date"),
     Field("until", "Through", "date"),

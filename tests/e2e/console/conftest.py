@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import pytest
+
+from tests.e2e.admin.office import open_office
+from tests.e2e.console.visitor import Visitor
+
+
+@pytest.fixture(scope="module")
+def _campus(module_lab):
+    office = open_office(module_lab)
+    return SimpleNamespace(office=office, root=Visitor(office.gateway))
+
+
+@pytest.fixture(scope="module")
+def office(_campus):
+    return _campus.office
+
+
+@pytest.fixture
+def root(_campus):
+    """Signed in with the master key."""
+    yield _campus.root
+    assert "Traceback" not in _campus.office.gateway.output()
+
+
+@pytest.fixture(scope="module")
+def person(office):
+    def sign_in(role=None, **scope):
+        user = office.user(role, **scope)
+        visitor = Visitor(office.gateway, user["token"])
+        visitor.user = user
+        return visitor
+
+    return sign_in
