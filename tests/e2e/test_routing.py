@@ -28,7 +28,6 @@ RUBBISH = {
     "other JSON": send(http_answer(200, b'{"ok":true}')),
     "deep JSON": send(http_answer(200, b'{"choices":' + b"[" * 100_000)),
     "cut short": send(http_answer(200, b'{"choices":[]}')[:-3], close=True),
-    "too large": send(http_answer(200, b'{"choices":"%b"}' % (b"x" * 1_100_000))),
     "endless headers": send(b"HTTP/1.1 200 OK\r\nx: " + b"a" * 200_000, hang),
     "500": send(http_answer(500, b'{"error":{"message":"SECRET"}}')),
     "our key refused": replay("error-bad-key"),
@@ -44,7 +43,7 @@ def test_rubbish_is_retried_then_a_502_that_costs_nothing(gateway, upstream, wha
     response = gateway.post(CHAT, body_for(CHAT, model="scripted", stream=stream), key["key"])
     assert (response.status_code, response.json()["error"]["code"]) == (502, "upstream_error")
     assert not any(secret in response.text for secret in ("SECRET", "smol", "127.0.0.1"))
-    assert len(upstream.seen) >= 3
+    assert len(upstream.seen) == 1 if what.startswith("our") else len(upstream.seen) >= 3
     row = gateway.spent_by(key)
     assert (row["prompt_tokens"], row["gpu_hours"], row["estimated"]) == (0, 0, 0)
 

@@ -102,10 +102,12 @@ def _model(engine: Engine, listing: Answer) -> Finding:
         if card.id == wanted or (card.id == f"{wanted}:latest" and not engine.target.is_vllm):
             engine.context = card.max_model_len if (card.max_model_len or 0) > 2 else None
             return Finding("model", "ok", f'it serves "{wanted}"')
-    return _not_served(wanted, [engine.shown(card.id) for card in cards])
+    return _not_served(
+        wanted, [engine.shown(card.id) for card in cards], engine.target.upstream.is_hosted
+    )
 
 
-def _not_served(wanted: str, names: list[str]) -> Finding:
+def _not_served(wanted: str, names: list[str], hosted: bool) -> Finding:
     listed = ", ".join(f'"{name}"' for name in names[:_MAX_LISTED]) or "no model"
     if len(names) > _MAX_LISTED:
         listed += f" and {len(names) - _MAX_LISTED} more"
@@ -113,7 +115,7 @@ def _not_served(wanted: str, names: list[str]) -> Finding:
     fix = "Set upstream_model to a name that it serves."
     if guess:
         fix = f'Did you mean "{guess}"? Set upstream_model = "{guess}".'
-    if engine.target.upstream.is_hosted:
+    if hosted:
         # Providers answer to short names that they do not list.
         return Finding("model", "warning", f'it does not list "{wanted}"; it lists {listed}', fix)
     return Finding("model", "failed", f'it does not serve "{wanted}"; it serves {listed}', fix)

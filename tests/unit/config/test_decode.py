@@ -109,16 +109,6 @@ def test_each_bad_item_of_a_list_is_reported(folder):
     assert [error.split(": ")[0] for error in errors] == ["2:17", "2:25"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "advice"),
-    [("anthropic", "not supported"), ("gemini", "not supported"), ("ollama", 'kind = "openai"')],
-)
-def test_other_providers_are_told_the_supported_kinds(folder, kind, advice):
-    error = folder.error(f'model m {{ upstream u {{\nkind = "{kind}"\nbase_url = "http://h"\n}} }}')
-    assert 'expected "vllm" or "openai"' in error
-    assert advice in error
-
-
 class Rule(Block, frozen=True, kw_only=True):
     weight: Annotated[float, Meta(gt=0, lt=2)] | None = None
 

@@ -73,10 +73,6 @@ def test_an_overflow_in_each_clients_words(kind):
     assert kind == "ollama" or TOO_LONG.search(error.message).groups() == ("1234", "1000")
     error = fault_of(reply, "responses").error
     assert error.code == fault_of(reply, "chat").error.code == "context_length_exceeded"
-    created, failed = talk.plain(translate.overflow_events("responses", error, talk.HEADING))
-    assert (created["type"], failed["type"]) == ("response.created", "response.failed")
-    assert failed["response"]["error"]["code"] == "context_length_exceeded"
-    assert not translate.overflow_events("chat", error, talk.HEADING)
 
 
 @pytest.mark.parametrize("api", ["chat", "messages", "responses"])

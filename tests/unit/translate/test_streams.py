@@ -231,7 +231,7 @@ def test_nothing_is_said_before_content(kind):
     ids=["line", "event", "answer", "held call"],
 )
 def test_a_stream_is_bounded(kind, pieces):
-    with pytest.raises(Fault, match="exceeds 2000 bytes"):
+    with pytest.raises(Fault, match="limit of 2000 bytes"):
         talk.read_all(stream_of("responses", kind, max_bytes=2000), pieces)
 
 
