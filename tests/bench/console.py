@@ -1,20 +1,27 @@
 """Times the console's pages on a gateway with 10,000 keys, beside one with 100.
 
-Every key has spend on three days, and one in ten has a budget. They are made through the admin
-API, so the audit log is as long.
+Every key has spend on three days, and one in ten has a budget. Each of these has its entry in the
+audit log.
 """
 
+import asyncio
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from decimal import Decimal
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import click
 import psutil
+from msgspec.structs import asdict
 
+from fairgate.budgets.definitions import NewBudget
+from fairgate.budgets.rows import put_budget
+from fairgate.config.load import load_config
+from fairgate.store import open_database
+from fairgate.tenancy.keys import Keys, NewKey
 from tests.e2e.conftest import Lab
 from tests.e2e.console.history import record, write_history
 from tests.e2e.console.visitor import Visitor
@@ -38,6 +45,20 @@ PAGES = [
 ]
 
 
+async def make_keys(gateway, count):
+    config = load_config(gateway.config).config
+    db, keys = await open_database(config.store, config.state_dir), []
+    for number in range(count):
+        owner = "ada" if number < 5 else None
+        new = NewKey(("a1", "a2")[number % 2], f"job {number}", owner=owner)
+        key, _ = await Keys(db).create("master", new)
+        if number % 10 == 0:
+            await put_budget(db, "master", NewBudget(kind="key", name=key.id, max_cost=Decimal(5)))
+        keys.append(asdict(key))
+    await db.close()
+    return keys
+
+
 def furnish(lab, count):
     """An organisation's admin, whose every listing is filtered, and a key from the middle."""
     gateway = lab.gateway(model_block("m", lab.scripted().url))
@@ -45,16 +66,7 @@ def furnish(lab, count):
     admin.post("/admin/users", json={"name": "ada"}).raise_for_status()
     admin.put("/admin/users/ada/roles", json={"role": "org_admin", "org": "a"}).raise_for_status()
 
-    def make(number):
-        owner = "ada" if number < 5 else None
-        key = gateway.new_key(("a1", "a2")[number % 2], name=f"job {number}", owner=owner)
-        if number % 10 == 0:
-            budget = {"kind": "key", "name": key["id"], "max_cost": 5}
-            admin.put("/admin/budgets", json=budget).raise_for_status()
-        return key
-
-    with ThreadPoolExecutor(4) as pool:
-        keys = list(pool.map(make, range(count)))
+    keys = asyncio.run(make_keys(gateway, count))
     write_history(gateway, [record(key, day, 0.1) for key in keys for day in range(3)])
     token = admin.post("/admin/users/ada/tokens").json()["token"]
     return gateway, Visitor(gateway, token), keys[count // 2]["id"]

@@ -15,7 +15,6 @@ from fairgate.identity.sessions import BrowserSession, Sessions, auth_event
 from fairgate.web.incoming import leave_body_unsent
 from fairgate.wire.errors import ApiError
 
-_ANY_HOST = re.compile(r"//(0\.0\.0\.0|\[::\]):")
 _PORT = re.compile(r":\d+$")
 _SIGNED_OUT = "Your session has ended, so nothing was changed. Sign in again."
 
@@ -24,7 +23,7 @@ class Console:
     def __init__(
         self, desk: Desk, sessions: Sessions, audit: AuditLog, client_url: str | None
     ) -> None:
-        """`client_url` is where inference is served, if that is not where the console is."""
+        """`client_url` is where inference is served, if elsewhere. `{host}` is the browser's."""
         self._client_url = client_url
         self._desk = desk
         self._sessions = sessions
@@ -53,8 +52,7 @@ class Console:
     def _visit(self, at: Arrival, session: BrowserSession, form: Values | None) -> Visit:
         api_url = session.origin
         if self._client_url:
-            host = api_url.partition("//")[2]
-            api_url = _ANY_HOST.sub(lambda _: f"//{_PORT.sub('', host)}:", self._client_url)
+            api_url = self._client_url.format(host=_PORT.sub("", api_url.partition("//")[2]))
         return Visit(at.request, at.path, at.sessions, at.query, self._desk, session, api_url, form)
 
     async def _accept_form(self, request: Request) -> tuple[BrowserSession, Values]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
 
 from sanic import HTTPResponse, Request
 from sanic.constants import HTTP_METHODS
@@ -41,5 +42,8 @@ async def add_console(core: Core) -> None:
 def _load(core: Core) -> Serve:
     from fairgate.console.site import Console
 
-    client_url = core.url if core.live.config.admin_listen else None
+    config, url = core.live.config, urlsplit(core.url)
+    everywhere = config.listen.host in ("", "0.0.0.0", "::")
+    apart = f"{url.scheme}://{{host}}:{url.port}" if everywhere else core.url
+    client_url = apart if config.admin_listen else None
     return Console(core.desk, core.backend.sessions, core.audit, client_url).serve

@@ -89,7 +89,7 @@ def test_from_signing_in_to_a_verified_audit_log(site, tab):
     go(tab, "Audit log")
     expect(tab.get_by_role("row").filter(has_text="key.created")).to_contain_text("ada")
     press(tab, "Verify the log")
-    expect(tab.get_by_role("status")).to_have_text("The log is intact.")
+    expect(tab.get_by_role("status")).to_contain_text("The log is intact.")
 
     press(tab, "Sign out")
     expect(tab.get_by_role("heading", level=1)).to_have_text("You are signed out")

@@ -17,7 +17,9 @@ async def team_field(visit: Visit, permission: str, none: str = "", hint: str = 
     listing = await visit.ask("GET /teams")
     teams = [t.name for t in listing.teams if not t.disabled_at and visit.may(permission, t.scope)]
     kind = "text" if listing.next else "select"
-    return Field("team", "Team", kind, hint, options(teams, none), required=not none)
+    # Where there is a choice, the first team must not be charged by an oversight.
+    offered = options(teams, none or ("Choose a team" if len(teams) > 1 else ""))
+    return Field("team", "Team", kind, hint, offered, required=not none)
 
 
 async def org_field(visit: Visit, permission: str, none: str = "", hint: str = "") -> Field:
