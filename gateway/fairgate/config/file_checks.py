@@ -10,11 +10,12 @@ from msgspec import structs
 
 from fairgate.config.fields import Field, walk_values
 from fairgate.config.findings import Findings
-from fairgate.config.schema import MIB, Block, Config, SecretRef, Tls, Vault
+from fairgate.config.schema import MIB, Block, Config, SecretRef, Tls, Valkey, Vault
 from fairgate.config.schema.identity import Scim
 from fairgate.config.secrets import SecretError, read_secret, read_secret_bytes
 from fairgate.config.signing_keys import read_signing_key
 from fairgate.config.text import Unreadable, read_regular
+from fairgate.config.valkey_checks import url_problem
 from fairgate.config.vault.answer import VaultUnavailable
 
 MIN_SALT_KEY_BYTES = 32
@@ -76,6 +77,8 @@ def _check_secret(block: Block, field: Field, ref: SecretRef, findings: Findings
         problem = _secret_problem(field.key, ref)
         if isinstance(block, Scim) and not problem and len(read_secret(ref)) < MIN_SCIM_TOKEN_BYTES:
             problem = f"the token needs at least {MIN_SCIM_TOKEN_BYTES} bytes"
+        if isinstance(block, Valkey) and not problem:
+            problem = url_problem(block, read_secret(ref))
         is_master = field.key == "master_key_file"
         if is_master and not problem and len(read_secret(ref)) < ADVISED_MASTER_KEY_BYTES:
             size = ADVISED_MASTER_KEY_BYTES

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
-from fairgate.config.schema import Config
+from fairgate.config.schema import Config, Valkey
 
 MIN_TIMEOUT = 0.2
 MAX_TIMEOUT = 30.0
@@ -40,6 +40,14 @@ def parse_url(url: str, *, has_ca_file: bool) -> Endpoint:
         raise ValueError("ca_file is set, so the URL must start with valkeys://")
     username, password = (unquote(part or "") or None for part in (parts.username, parts.password))
     return Endpoint(parts.hostname, port, db, username, password, tls)
+
+
+def url_problem(valkey: Valkey, url: str) -> str | None:
+    try:
+        parse_url(url, has_ca_file=valkey.ca_file is not None)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def check_valkey(config: Config, findings: Findings) -> None:
