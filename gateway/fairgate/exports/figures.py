@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from fairgate.contracts.exporter import ExportStatus
-from fairgate.telemetry.metrics import Metrics
+from fairgate.telemetry.metrics import Metrics, always
 
 _FIGURES: dict[str, tuple[str, Callable[[ExportStatus], float]]] = {
     "export_waiting": ("Objects in the spool.", lambda s: s.waiting),
@@ -14,12 +14,23 @@ _FIGURES: dict[str, tuple[str, Callable[[ExportStatus], float]]] = {
     "export_retries_total": ("Failed attempts that will be repeated.", lambda s: s.retries),
     "export_failed_total": ("Objects that were given up.", lambda s: s.failed),
 }
+_NEVER_SUMMED = ("export_lag_seconds", "export_held_up")
 
 
-def sample_exports(metrics: Metrics, statuses: Callable[[], Mapping[str, ExportStatus]]) -> None:
+def sample_exports(
+    metrics: Metrics,
+    statuses: Callable[[], Mapping[str, ExportStatus]],
+    own: Callable[[], bool] = always,
+) -> None:
+    """Workers add up the figures of their `own` exporters. Of remote ones, each has them all."""
+
     def add(name: str, text: str, figure: Callable[[ExportStatus], float]) -> None:
         metrics.sampled(
-            name, text, "export", lambda: [((e,), figure(s)) for e, s in statuses().items()]
+            name,
+            text,
+            "export",
+            lambda: [((export,), figure(status)) for export, status in statuses().items()],
+            None if name in _NEVER_SUMMED else own,
         )
 
     for name, (text, figure) in _FIGURES.items():

@@ -29,7 +29,11 @@ async def add_exports(core: Core) -> None:
     alarms, watch = _Alarms(core), Watch(sidecar)
     backlog = Backlog(Exports(sidecar), alarms.dropped_batch)
     logs = RequestLogs(backlog.add, alarms.dropped_request)
-    sample_exports(core.metrics, lambda: watch.statuses)
+    sample_exports(
+        core.metrics,
+        lambda: watch.statuses,
+        lambda: not any(each.name == "exporter" and each.urls for each in live.config.sidecar),
+    )
     core.metrics.sampled(
         "request_log_waiting_bytes",
         "Batches in memory that no exporter has taken yet.",

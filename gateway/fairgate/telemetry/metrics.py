@@ -77,10 +77,10 @@ class Metrics(Collector):
     ) -> None:
         """A value that is read at each scrape: a counter if its name says so, else a gauge.
 
-        Among workers a gauge is the highest of theirs, or their sum while `summed` says so.
+        Workers show the sum of a counter and the highest of a gauge, unless `summed` decides.
         """
         if summed is not None:
-            self._summed[f"fairgate_{name}"] = summed
+            self._summed[f"fairgate_{name}".removesuffix("_total")] = summed
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
 
         def family() -> Metric:
@@ -112,13 +112,13 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def snapshot(self) -> list[Family]:
-        summed = {name for name, applies in self._summed.items() if applies()}
+        summed = {name: applies() for name, applies in self._summed.items()}
         return [
             Family(
                 metric.name,
                 metric.documentation,
                 metric.type,
-                metric.type != "gauge" or metric.name in summed,
+                summed.get(metric.name, metric.type != "gauge"),
                 [(sample.name, sample.labels, float(sample.value)) for sample in metric.samples],
             )
             for metric in self._registry.collect()

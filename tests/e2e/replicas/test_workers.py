@@ -7,7 +7,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+from click.testing import CliRunner
 
+from fairgate.cli import main
+from tests.support.exporting import LOCAL, Exporter, logging_block, sidecar_block
 from tests.support.processes import (
     FAIRGATE,
     MASTER_KEY,
@@ -54,6 +57,9 @@ def refusal(config, *flags):
 def test_workers_share_a_port_their_metrics_and_their_signals(lab, valkey):
     upstream = lab.scripted()
     settings = model_block("m", upstream.url, pool=None) + model_block("pooled", upstream.url)
+    exporter = lab.own(Exporter(lab.path("exporter"), LOCAL))
+    settings += LOCAL + logging_block(batch_records=1)
+    settings += sidecar_block(exporter.token_file, exporter.url)
     workers = lab.own(Workers(write_config(lab.path("w"), settings + valkey.block("3s"))))
     key = workers.key()
     for number in range(3):
@@ -68,12 +74,14 @@ def test_workers_share_a_port_their_metrics_and_their_signals(lab, valkey):
         return [workers.metric(name) for name in names]
 
     until(lambda: counts() == [3, 3, 16, 16, 3])
+    until(lambda: workers.metric("export_delivered_total") == 3)
     victim = workers.pids()["2"]
     os.kill(int(victim), signal.SIGKILL)
     assert workers.metric("requests_total") == 3
     until(lambda: workers.pids()["2"] != victim)
     until(lambda: workers.metric("replicas") == 3)
     assert counts()[:3] == [3, 3, 16]
+    assert workers.metric("export_delivered_total") == 3  # which every worker has seen by now
 
     workers.process.send_signal(signal.SIGHUP)
     until(lambda: workers.metric("reloads_total", outcome="ok") == 3)
@@ -104,6 +112,15 @@ def test_workers_end_with_a_supervisor_that_is_killed(lab, valkey):
 
 def test_workers_are_refused_without_shared_state(lab):
     assert "needs a valkey block" in refusal(write_config(lab.path("w"), ""), "--workers", "2")
+
+
+def test_check_config_refuses_a_bad_url_without_quoting_it(lab):
+    config = write_config(lab.path("w"), 'valkey { url_file = "url" }')
+    config.with_name("url").write_text("valkey:/:hunter2@127.0.0.1\n")
+    result = CliRunner().invoke(main, ["check-config", "-c", str(config)])
+    assert result.exit_code == 1
+    assert "url_file: the URL must be valkey://" in result.output
+    assert "hunter2" not in result.output
 
 
 def test_a_second_gateway_is_refused_until_the_first_has_died(lab, postgres):
