@@ -44,6 +44,11 @@ class Link:
         self.on_change: list[Callable[[], None]] = []  # of the state or the roster
         self._channel, self._members = valkey.key("replicas"), valkey.key("members")
         self._readers: dict[str, tuple[Callable[[bytes], Any], Callable[[str, Any], None]]] = {}
+        # Read once: by the next session the files may be gone, or be those of the next release.
+        self._sources = {
+            name: (files(__package__) / "scripts" / f"{name}.lua").read_bytes()
+            for name in ("roster", "rates", "budgets")
+        }
         self._scripts: dict[str, bytes] = {}
         self._commands: Connection | None = None
         self._trusted_until = 0.0
@@ -139,6 +144,8 @@ class Link:
                     await self._be_member(f"{self.replica}.{number}", stack)
                 except ValkeyError as error:
                     self._lose(str(error))
+                except Exception as error:  # or the replica would stay alone for good
+                    self._lose(f"joining failed ({type(error).__name__})")
             if self.gaps == gaps:
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
@@ -149,8 +156,7 @@ class Link:
 
     async def _be_member(self, session: str, stack: AsyncExitStack) -> None:
         commands, letters = [await self._connect(stack) for _ in range(2)]
-        for name in ("roster", "rates", "budgets"):
-            source = (files(__package__) / "scripts" / f"{name}.lua").read_bytes()
+        for name, source in self._sources.items():
             self._scripts[name] = await commands.call("SCRIPT", "LOAD", source)
         letters.on_message = lambda data: self._read(data) if commands is self._commands else None
         for channel in (self._channel, f"{self._channel}:{session}"):
