@@ -13,6 +13,8 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
+from fairgate.objects.files import sync_folder
+
 SEGMENT_BYTES = 1 << 20
 MAX_JOURNAL_BYTES = 1 << 30
 MAX_REJECTED_BYTES = 64 << 20
@@ -121,7 +123,7 @@ class Journal:
         file = self._open = _open_private(path, "x")
         self._segments[path] = (0, 0)
         try:
-            _sync_folder(self._folder)
+            sync_folder(self._folder)
         except OSError:
             self._undo_append(file, 0)
             raise
@@ -167,7 +169,7 @@ def keep_aside(path: Path, lines: list[bytes]) -> None:
         raise OSError(errno.EFBIG, "the rejected lines have reached their size limit")
     with _open_private(path, "w") as file:
         _write_durably(file, data)
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def _owner_of(path: Path) -> str:
@@ -183,11 +185,3 @@ def _write_durably(file: FileIO, data: bytes) -> None:
     while rest:
         rest = rest[os.write(file.fileno(), rest) :]
     os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
