@@ -27,6 +27,10 @@ fmt:
 test-vllm *args:
     FAIRGATE_TEST_VLLM=1 pytest -m vllm --timeout 1800 {{ args }}
 
+# Break real servers under load; `--minutes` sets the length of the soak (default 10)
+chaos *args:
+    pytest tests/chaos -s {{ args }}
+
 # Validate deploy/ with each file's own tool, and run the image's build steps and Compose's services
 check-deploy *args:
     FAIRGATE_TEST_DEPLOY=1 pytest tests/deploy {{ args }}
@@ -70,6 +74,10 @@ bench-tools *args:
 # Measure what guardrails add to a request
 bench-guardrails *args:
     python -m tests.bench.guardrails {{ args }}
+
+# Measure the latency that sharing through Valkey adds
+bench-replicas *args:
+    python -m tests.bench.replicas {{ args }}
 
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:

@@ -8,6 +8,8 @@ from tests.support.minio import Minio, find_minio
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.vault import Vault, find_vault
 
+collect_ignore = ["chaos"]  # unless it is named, as `just chaos` does
+
 
 @pytest.fixture(scope="session")
 def postgres():

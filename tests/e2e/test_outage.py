@@ -1,11 +1,10 @@
 """The outage benchmark, shortened: it waits for counts of answers where that one waits seconds."""
 
-import contextlib
 import time
 
 import pytest
 
-from tests.bench.outage import Site
+from tests.support.site import Site, more_answers
 from tests.support.waiting import until
 
 # Short, so that keys and budgets go stale within the outage as they would in a long one.
@@ -13,17 +12,11 @@ STALE_SECONDS = 0.1
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, postgres):
+def site(module_lab, postgres):
     store, settings = (
         f'{name} = "{STALE_SECONDS}s"' for name in ("budget_refresh", "key_cache_ttl")
     )
-    with contextlib.ExitStack() as stack:
-        yield Site(tmp_path_factory.mktemp("outage"), stack, postgres, store, settings)
-
-
-def more_answers(outcome, count=50):
-    wanted = len(outcome.answers) + count
-    until(lambda: len(outcome.answers) >= wanted or outcome.refused, "answers")
+    return Site(module_lab, postgres, f"fail_closed = false\n{store}", settings)
 
 
 def test_an_outage_under_load_refuses_and_loses_nothing(site):

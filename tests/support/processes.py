@@ -135,6 +135,8 @@ pool "gpus" {{
 
 
 class Gateway(Process):
+    wrapper = ()  # a command that runs its arguments
+
     def __init__(self, config: Path, **http_options):
         self.config = config
         self._http_options = http_options
@@ -142,7 +144,7 @@ class Gateway(Process):
         self.start()
 
     def start(self):
-        command = [*FAIRGATE, "serve", "-c", str(self.config)]
+        command = [*self.wrapper, *FAIRGATE, "serve", "-c", str(self.config)]
         super().__init__(command, self.config.with_suffix(".log"))
         self.url = self.wait_for_url()
         self.port = httpx.URL(self.url).port

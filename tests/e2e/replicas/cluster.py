@@ -20,23 +20,13 @@ class Cluster:
         files = [write_config(lab.path("replica"), common + b, pool=POOL) for b in valkey_blocks]
         with ThreadPoolExecutor() as threads:
             self.replicas = list(threads.map(lambda file: lab.own(Gateway(file)), files))
-        self.size = 3 if len(set(valkey_blocks)) == 1 else 1
-        self.wait_until_whole()
+        wait_until_whole(self.replicas, 3 if len(set(valkey_blocks)) == 1 else 1)
 
     def __iter__(self):
         return iter(self.replicas)
 
     def __getitem__(self, index):
         return self.replicas[index % 3]
-
-    def wait_until_whole(self):
-        whole = {"status": "ok", "valkey": "ok", "replicas": self.size}
-        until(lambda: all(each.http.get("/healthz").json() == whole for each in self), "rejoining")
-
-    def by_role(self):
-        """The holder of the pool's lease, then the others."""
-        holder = until(lambda: [each for each in self if each.metric("pool_lease")])[0]
-        return [holder, *(each for each in self if each is not holder)]
 
     def occupy(self, stack, replicas, key, each):
         """Streams that never end, running or waiting, until the stack closes them."""
@@ -65,12 +55,24 @@ class Cluster:
         assert self[0].admin.put("/admin/budgets", json=budget).is_success
         until(lambda: all(budget_of(each, key) for each in self))
 
-    def assert_idle(self):
-        self.wait_until_whole()
-        for replica in self:
-            replica.assert_nothing_held()
-            assert replica.metric("queue_length") == 0
-            until(lambda r=replica: not any(budget["held"] for budget in budgets(r)), "no holds")
+
+def wait_until_whole(replicas, size=None):
+    whole = {"status": "ok", "valkey": "ok", "replicas": size or len(replicas)}
+    until(lambda: all(each.http.get("/healthz").json() == whole for each in replicas), "rejoining")
+
+
+def by_role(replicas):
+    """The holder of the pool's lease, then the others."""
+    holder = until(lambda: [each for each in replicas if each.metric("pool_lease")])[0]
+    return [holder, *(each for each in replicas if each is not holder)]
+
+
+def assert_idle(replicas):
+    wait_until_whole(replicas)
+    for replica in replicas:
+        replica.assert_nothing_held()
+        assert replica.metric("queue_length") == 0
+        until(lambda r=replica: not any(budget["held"] for budget in budgets(r)), "no holds")
 
 
 def budgets(replica):

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.e2e.replicas.cluster import Cluster
+from tests.e2e.replicas.cluster import Cluster, assert_idle
 from tests.support.valkey import valkey  # noqa: F401
 
 
@@ -22,4 +22,4 @@ def cluster(_cluster):
     """Whatever a test does to it, it must end whole and with nothing held."""
     _cluster.upstream.reset()
     yield _cluster
-    _cluster.assert_idle()
+    assert_idle(_cluster.replicas)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.replicas.cluster import COST, Cluster, budget_of, load
+from tests.e2e.replicas.cluster import COST, Cluster, budget_of, by_role, load
 from tests.support.processes import bearer, model_block
 from tests.support.scripted import hang, replay, send
 from tests.support.tool_servers import LEGACY, Agent, Puppet, allow, messages, server_block
@@ -65,7 +65,7 @@ def test_one_budget_for_calls_in_turn(cluster):
 
 
 def test_an_owner_reclaims_from_a_borrower_on_another_replica(cluster, stack):
-    holder, lender, owner = cluster.by_role()
+    holder, lender, owner = by_role(cluster)
     cluster.occupy(stack, [lender], lender.key("b1"), 17)
     until(lambda: all(load(each) == (16, 1) for each in cluster))
     until(lambda: len(cluster.priorities()) == 16)
@@ -117,7 +117,7 @@ def test_a_drain_and_its_upstreams_load_are_seen_by_all(cluster, stack):
 
 
 def test_a_reload_on_one_replica_changes_the_pool_for_all(cluster):
-    replica = cluster.by_role()[1]
+    replica = by_role(cluster)[1]
     text = replica.config.read_text()
     for capacity in (32, 16):
         replica.config.write_text(text.replace("capacity = 16", f"capacity = {capacity}"))

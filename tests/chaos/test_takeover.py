@@ -1,17 +1,15 @@
-"""Replicas and their Valkey, killed, paused and restarted."""
+"""Slots, holds and budgets, counted one by one while replicas and Valkey die and return."""
 
 import contextlib
 import signal
 
-from tests.e2e.replicas.cluster import COST, budget_of, load
-from tests.support.load import closed_loop
-from tests.support.scripted import replay
+from tests.e2e.replicas.cluster import COST, budget_of, by_role, load
 from tests.support.waiting import until
 from tests.support.wire import CHAT, body_for
 
 
 def test_the_holder_is_killed(cluster, stack):
-    holder, one, other = cluster.by_role()
+    holder, one, other = by_role(cluster)
     key = one.new_key("b1", max_inflight=20)
     cluster.budget(key, 100)
     cluster.occupy(stack, [holder, one], key["key"], 8)
@@ -29,7 +27,7 @@ def test_the_holder_is_killed(cluster, stack):
 
 
 def test_a_paused_holder_grants_nothing_when_it_wakes(cluster, stack):
-    holder, one, other = cluster.by_role()
+    holder, one, other = by_role(cluster)
     key = one.key("b1")
     with contextlib.ExitStack() as first:
         cluster.occupy(first, [one], key, 16)
@@ -73,19 +71,3 @@ def test_valkey_is_restarted(cluster, stack, valkey):
     )
     assert cluster.priorities().count(0) == 3
     assert [budget_of(each, key)["spent"] for each in cluster] == [6 * COST] * 3
-
-
-def test_a_rolling_restart_fails_no_request(cluster):
-    """Each replica is taken out of the load before it stops, as a balancer would do it."""
-    cluster.upstream.always(replay("chat"))
-    for _ in cluster:
-        holder, *others = cluster.by_role()
-        with contextlib.ExitStack() as stack:
-            loads = [stack.enter_context(closed_loop(r, {"a1": 1, "b1": 2})) for r in others]
-            until(lambda ls=loads: all(ls))
-            assert holder.stop() == 0
-            seen = sum(map(len, loads))
-            until(lambda ls=loads, n=seen: sum(map(len, ls)) > n + 20)
-        assert {status for statuses in loads for status in statuses} == {200}
-        holder.start()
-        cluster.wait_until_whole()

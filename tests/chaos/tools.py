@@ -1,0 +1,140 @@
+"""What faults are made with: a relay that goes silent, a balancer, a false clock, a small disk."""
+
+import contextlib
+import json
+import select
+import socket
+import subprocess
+import threading
+from pathlib import Path
+
+from tests.support import servers
+from tests.support.processes import Gateway, Process, client
+from tests.support.waiting import until
+
+
+class Relay:
+    """While it is cut it passes nothing on and closes nothing, like a network that drops all."""
+
+    def __init__(self, port):
+        self._target = ("127.0.0.1", port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._whole = threading.Event()
+        self._whole.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def route(self, url):
+        return url.replace(f":{self._target[1]}/", f":{self._listener.getsockname()[1]}/")
+
+    @contextlib.contextmanager
+    def cut(self):
+        self._whole.clear()
+        try:
+            yield
+        finally:
+            self._whole.set()
+
+    def stop(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                threading.Thread(target=self._pass_on, args=(near,), daemon=True).start()
+
+    def _pass_on(self, near):
+        with contextlib.suppress(OSError), near, socket.create_connection(self._target) as far:
+            while True:
+                source = select.select([near, far], [], [])[0][0]
+                self._whole.wait()
+                if not (data := source.recv(65536)):
+                    return
+                (far if source is near else near).sendall(data)
+
+
+class Balancer(Process):
+    """Traefik, which retries nothing. It knows of a replica only what `/readyz` tells it."""
+
+    def __init__(self, folder, replicas):
+        program = servers.find_programs(["traefik"], package="traefik") / "traefik"
+        self.port = servers.free_port()
+        service = {
+            "servers": [{"url": replica.url} for replica in replicas],
+            "healthCheck": {"path": "/readyz", "interval": "250ms", "timeout": "5s"},
+        }
+        routes = {
+            "routers": {"all": {"rule": "PathPrefix(`/`)", "service": "fairgate"}},
+            "services": {"fairgate": {"loadBalancer": service}},
+        }
+        folder.mkdir()
+        (folder / "routes.yaml").write_text(json.dumps({"http": routes}))
+        command = [program, "--global.checknewversion=false", "--global.sendanonymoususage=false"]
+        command += [f"--entrypoints.web.address=127.0.0.1:{self.port}"]
+        command += [f"--providers.file.filename={folder / 'routes.yaml'}"]
+        super().__init__(command, folder / "log", cwd=folder, env={"HOME": str(folder)})
+
+    def wait_until_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.output()
+            with contextlib.suppress(OSError):
+                socket.create_connection(("127.0.0.1", self.port)).close()
+                return http.get("/readyz").is_success
+
+        with client(f"http://127.0.0.1:{self.port}") as http:
+            until(ready, "the balancer")
+
+
+def wrapped(*wrapper):
+    """A kind of gateway that starts under this command."""
+    return type("Wrapped", (Gateway,), {"wrapper": wrapper})
+
+
+def with_clock(offset_file):
+    """libfaketime adds the file's offset, such as `-2h`, to the wall clock and to no other."""
+    name = "faketime/libfaketimeMT.so.1"
+    library = next(Path("/usr/lib").glob(f"*/{name}"), None)
+    library = (
+        library or servers.find_programs(["faketime"], package="libfaketime") / "../lib" / name
+    )
+    offset_file.write_text("+0")
+    settings = ["FAKETIME_CACHE_DURATION=1", "FAKETIME_DONT_FAKE_MONOTONIC=1"]
+    settings += [f"FAKETIME_TIMESTAMP_FILE={offset_file}", f"LD_PRELOAD={library}"]
+    return wrapped("env", *settings)
+
+
+class SmallDisk:
+    """A tmpfs at `path` that only the gateway sees, in a mount namespace of its own."""
+
+    def __init__(self, path):
+        self.path = path
+        path.mkdir()
+        mount = 'mount -t tmpfs -o size=16m,mode=700 none "$0" && exec "$@"'
+        wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(path)]
+        if subprocess.run(["env", *wrapper, "true"], capture_output=True).returncode:
+            servers.unavailable("`unshare` cannot mount a tmpfs here")
+        self.gateway = wrapped(*wrapper)
+
+    @contextlib.contextmanager
+    def full(self, gateway):
+        """Takes whatever the gateway frees, too."""
+        filler, stop = (
+            Path(f"/proc/{gateway.process.pid}/root{self.path}/filler"),
+            threading.Event(),
+        )
+
+        def fill():
+            with filler.open("wb", buffering=0) as file:
+                while not stop.wait(0.005):
+                    with contextlib.suppress(OSError):
+                        file.write(bytes(1 << 20))
+
+        thread = threading.Thread(target=fill)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+            filler.unlink()
