@@ -12,6 +12,7 @@ from fairgate.admission.rates import rates_of
 from fairgate.audit.log import AuditLog
 from fairgate.config.schema import Config
 from fairgate.contracts import mcp as api
+from fairgate.identity.resource import challenge
 from fairgate.sidecars.client import SidecarClient
 from fairgate.sidecars.instance import SidecarError
 from fairgate.store import StoreError
@@ -66,8 +67,14 @@ class McpEndpoint:
             raise ApiError(405, "no_route", message, headers={"allow": "POST"})
 
     async def _authenticate(self, request: Request) -> Caller:
-        """Every 401 of this route comes from here, with `WWW-Authenticate: Bearer`."""
-        return await self.authenticator.authenticate(credential(request), client_address(request))
+        """Every 401 of this route comes from here."""
+        secret, address = credential(request), client_address(request)
+        try:
+            return await self.authenticator.authenticate(secret, address)
+        except ApiError as error:
+            if error.status == 401 and (jwt := self.config().jwt):
+                error.headers = {"WWW-Authenticate": challenge(request, jwt)}
+            raise
 
     async def _answer(self, request: Request, caller: Caller, reply: Reply) -> None:
         headers = _protocol_headers(request)
