@@ -1,7 +1,10 @@
 """The MCP tool gateway in a running gateway."""
 
+from sanic import Request
+
 from fairgate.admin.tools import add_tool_routes
 from fairgate.server.core import Core
+from fairgate.telemetry.traces import within
 from fairgate.tools.allowlists import ToolAllowlists
 from fairgate.tools.calls import Calls
 from fairgate.tools.cancelling import Cancellable
@@ -35,8 +38,13 @@ async def add_tools(core: Core) -> None:
         instruments=Instruments(core.metrics),
         cancellable=Cancellable(core.peers),
     )
+
+    async def serve(request: Request) -> None:
+        with within(core.pipeline.tracer.begin(request, "/mcp")):
+            await endpoint.serve(request)
+
     methods = ["POST", "GET", "DELETE"]
-    core.app.add_route(lambda r: endpoint.serve(r), "/mcp", methods, name="mcp", stream=True)
+    core.app.add_route(serve, "/mcp", methods, name="mcp", stream=True)
     core.metrics.sampled(
         "tool_server_up",
         "Whether a server gave its tool list when it was last asked.",

@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from fairgate.contracts import mcp as api
 from fairgate.sidecars.client import SidecarClient
 from fairgate.sidecars.instance import SidecarError
+from fairgate.telemetry.traces import within
 from fairgate.tenancy.callers import Caller
 from fairgate.tools.allowlists import ToolAllowlists
 from fairgate.tools.catalog import GRACE_SECONDS, Catalog
@@ -60,7 +61,12 @@ class Calls:
 
         try:
             await trail.calling(call)
-            outcome = await relay(self._sidecar, call, timeout, pass_on)
+            with within(reply.span.child(f"execute_tool {trail.tool}", "client")) as span:
+                span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": trail.tool})
+                outcome = await relay(self._sidecar, call, timeout, pass_on)
+                span.set({"fairgate.tool.outcome": outcome.outcome})
+                if outcome.outcome not in ("ok", "input_required"):
+                    span.fail(outcome.outcome)
             if screen:
                 await screen.outcome(outcome)
         except asyncio.CancelledError:

@@ -9,6 +9,7 @@ import asyncio
 from sanic import Request
 
 from fairgate.contracts.mcp import Fault, Id, Object
+from fairgate.telemetry.traces import current, record_status
 from fairgate.web.downstream import Downstream
 from fairgate.web.incoming import new_request_id
 from fairgate.web.responses import request_id_headers
@@ -32,6 +33,8 @@ def _fault_of(error: ApiError) -> Fault:
 
 class Reply:
     def __init__(self, request: Request) -> None:
+        self.span = current.get()
+        record_status(self.span, 499)  # unless the client stays for an answer
         self.request_id = new_request_id()
         self.headers = request_id_headers(self.request_id) | {"cache-control": "no-store"}
         self.id: Id | None = None
@@ -41,6 +44,8 @@ class Reply:
 
     def send(self, status: int, result: Object | None = None, error: Fault | None = None) -> None:
         self.close()
+        record_status(self.span, status)
+        self.span.set({"rpc.response.status_code": str(error.code) if error else None})
         outcome: Object = {"error": error} if error else {"result": result}
         body = encode({"jsonrpc": "2.0", "id": self.id, **outcome})
         if self._downstream.started:
@@ -51,6 +56,7 @@ class Reply:
     def refuse(self, error: ApiError) -> None:
         self.headers.update(error.headers)
         self.send(error.status, error=_fault_of(error))
+        record_status(self.span, error.status, error.code)
 
     def progress(self, params: Object) -> None:
         notice = {"jsonrpc": "2.0", "method": "notifications/progress", "params": params}
