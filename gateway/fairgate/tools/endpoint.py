@@ -16,6 +16,7 @@ from fairgate.identity.resource import challenge
 from fairgate.sidecars.client import SidecarClient
 from fairgate.sidecars.instance import SidecarError
 from fairgate.store import StoreError
+from fairgate.telemetry.traces import record_caller, within
 from fairgate.tenancy.authenticator import Authenticator, Caller
 from fairgate.tools.allowlists import ToolAllowlists
 from fairgate.tools.calls import READ_SECONDS, Calls
@@ -48,7 +49,10 @@ class McpEndpoint:
         reply = Reply(request)
         try:
             self._check_door(request)
-            await self._answer(request, await self._authenticate(request), reply)
+            with within(reply.span.child("auth")):
+                caller = await self._authenticate(request)
+            record_caller(reply.span, caller.org, caller.team, caller.key_id)
+            await self._answer(request, caller, reply)
         except Exception as failure:
             error = _as_refusal(failure)
             self.instruments.refused[(error.code,)] += 1
@@ -94,9 +98,11 @@ class McpEndpoint:
                 reply.headers["mcp-session-id"] = token_hex(16)
             return reply.send(message.status, message.result, message.error)
         if isinstance(message, api.ListTools):
+            reply.span.set({"mcp.method.name": "tools/list"})
             allowed = await self.allowlists.of(caller.team)
             tools = await self.catalog.listing(allowed, modern=message.modern)
             return reply.send(200, message.result | {"tools": tools})
+        reply.span.set({"mcp.method.name": "tools/call"})
         trail = Trail(
             self.audit, self.instruments, caller, reply.request_id, client_address(request)
         )
