@@ -123,6 +123,9 @@ class Prompt:
         if what and self._on_unreadable(what, place, False) == "strip":
             holder[key], self.stripped = self._note(role, is_turn), True
             return
+        if role == "tool" and not (kind or what or is_turn) and _is_record(part):
+            self.slots.append(Slot(holder, key, role, place))
+            return
         if kind == "thinking" and part.get("signature") and type(holder) is list:
             self.signed.append((holder, part))
         sealed = _SEALED.get(kind)
@@ -149,6 +152,11 @@ class Prompt:
         if self._endpoint is not RESPONSES:
             return {"type": "text", "text": STRIPPED}
         return {"type": "output_text" if role == "assistant" else "input_text", "text": STRIPPED}
+
+
+def _is_record(part: Object) -> bool:
+    """A tool's own data, whose keys can say what its values are. It holds no further parts."""
+    return not any(type(part.get(name)) in (dict, list) for name in _NESTED)
 
 
 def _unreadable(part: Object, kind: str) -> str:

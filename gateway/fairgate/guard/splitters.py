@@ -135,6 +135,8 @@ class _Chunks:
     def _delta(
         self, index: object, delta: Object, chunk: Callable[[Object], Event]
     ) -> Iterator[Part]:
+        if delta.get("content") and type(delta["content"]) is not str:
+            raise TypeError("it would be dropped in silence")
         if delta.get("role"):
             yield Whole(chunk({"role": delta["role"], "content": ""}), [])
         texts = [f for f, text in delta.items() if text and type(text) is str and f != "role"]
@@ -151,7 +153,7 @@ class _Chunks:
                 (index, 0), {"function": call}, lambda c: chunk({"function_call": c["function"]})
             )
         for call in delta.get("tool_calls") or ():
-            key = index, call.get("index", 0)
+            key = index, call.get("index") or 0
             yield from self._call(key, call, lambda call: chunk({"tool_calls": [call]}))
 
     def _call(

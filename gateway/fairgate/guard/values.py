@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from fairgate.config.schema import Config
 from fairgate.config.schema.guardrails import Guardrail, Stage
-from fairgate.guard.escapes import View
 from fairgate.guard.memory import Memory
 from fairgate.guard.placeholders import masked
 from fairgate.guard.plans import Checks, Plan, make_plan
 from fairgate.guard.review import Review, Services, aside, conversation
+from fairgate.guard.scan import Findings
 from fairgate.guard.slots import Slot
 from fairgate.guard.tally import Tally
 from fairgate.guard.tickets import Tickets
@@ -41,34 +41,41 @@ class Guarding:
         tally = Tally(self._services.books, caller, request_id, headers)
         return Review(self._services, caller, self._scope, tally)
 
-    async def check_value(
-        self, stage: Stage, value: object, *, request_id: str, role: str
-    ) -> object:
-        """The value, masked. Its keys, strings and numbers are all read, so take binary data out
+    async def check_values(
+        self, stage: Stage, values: Sequence[object], *, request_id: str, role: str
+    ) -> list[object]:
+        """The values, masked. Keys, strings and numbers are all read, so take binary data out
         first. At "post", a guardrail with `restore` only logs: it has put those values there."""
-        checks, review, box = self._checks(stage), self.review(request_id, {}), [value]
-        slot = Slot(box, 0, role)
-        size = len(slot.text)
+        checks, review, box = self._checks(stage), self.review(request_id, {}), list(values)
+        slots = [Slot(box, index, role) for index, value in enumerate(box) if value]
+        size = sum(len(slot.text) + 128 for slot in slots)
         try:
             if checks.maskers:
-                found = (await review.find(checks, [slot], size))[slot.text]
-                spared = self.plan.pre.restored if stage == "post" else set()
-                for (name, category), count in found.counts:
-                    action = checks.treatment(name, category)
-                    action = "log" if action == "mask" and name in spared else action
-                    review.tally.found(name, action, category, count)
-                review.tally.enforce(stage)
-                if edits := [edit for edit in found.edits if edit.guardrail not in spared]:
-                    await aside(size, lambda: slot.put(masked(slot.text, edits)))
-            if checks.classifiers and stage == "pre":
-                messages = await aside(size, lambda: conversation([slot]))
-                await review.judge(checks, checks.classifiers, messages)
-            elif checks.classifiers:
-                completion = await aside(size, lambda: View(slot.text).text)
-                await review.judge(checks, checks.classifiers, [], completion)
+                findings = await review.find(checks, slots, size)
+                await aside(size, lambda: self._mask(checks, review.tally, slots, findings))
+            if checks.classifiers:
+                messages = await aside(size, lambda: conversation(slots))
+                if stage == "pre":
+                    await review.judge(checks, checks.classifiers, messages)
+                elif messages:
+                    await review.judge(checks, checks.classifiers, [], messages[0].content)
         finally:
             review.tally.close(checks)
-        return box[0]
+        return box
+
+    def _mask(
+        self, checks: Checks, tally: Tally, slots: list[Slot], findings: dict[str, Findings]
+    ) -> None:
+        spared = self.plan.pre.restored if checks.stage == "post" else set()
+        for slot in slots:
+            found = findings[slot.text]
+            for (name, category), count in found.counts:
+                action = checks.treatment(name, category)
+                action = "log" if action == "mask" and name in spared else action
+                tally.found(name, action, category, count)
+            if edits := [edit for edit in found.edits if edit.guardrail not in spared]:
+                slot.put(masked(slot.text, edits))
+        tally.enforce(checks.stage)
 
     def keeps_unreadable(self, stage: Stage, what: str, place: str, *, request_id: str) -> bool:
         """Applies `unreadable` to, say, "an image" in "the tool's result". False: strip it."""

@@ -4,23 +4,22 @@ A model wrote the arguments, so they pass the stage "post". What comes back goes
 so it passes "pre", where the checks for injection are.
 """
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from fairgate.config.schema.guardrails import Stage
 from fairgate.contracts.mcp import Call, Object, Outcome, Progress
 from fairgate.wire.errors import ApiError
 
-# Not prose, and masking them would break the result's shape.
-_UNREAD = frozenset(("type", "mimeType", "size", "annotations", "icons", "resultType", "isError"))
 _REMOVED = {"type": "text", "text": "[removed: guardrails cannot read this content]"}
 
 
 class Guarding(Protocol):
     """A caller's guardrails. They refuse with `ApiError`."""
 
-    async def check_value(
-        self, stage: Stage, value: object, *, request_id: str, role: str
-    ) -> object: ...
+    async def check_values(
+        self, stage: Stage, values: Sequence[object], *, request_id: str, role: str
+    ) -> list[object]: ...
 
     def keeps_unreadable(self, stage: Stage, what: str, place: str, *, request_id: str) -> bool: ...
 
@@ -37,11 +36,9 @@ class Screen:
         self._request_id = request_id
 
     async def call(self, call: Call) -> None:
-        if call.input_responses:
+        if call.arguments or call.input_responses:
             both = await self._check("post", [call.arguments, call.input_responses])
             call.arguments, call.input_responses = both
-        elif call.arguments:
-            call.arguments = await self._check("post", call.arguments)
 
     async def progress(self, batch: list[Progress]) -> None:
         """A message that is refused is left out, and the call goes on."""
@@ -63,7 +60,7 @@ class Screen:
 
     def _places(self, result: Object) -> list[_Place]:
         # The state must come back to the server as it is, and no model reads it.
-        places = _members(result, "content", "requestState")
+        places = _members(result, "content", "requestState", "resultType", "isError")
         blocks = result.get("content", [])
         if any(map(_is_binary, blocks)) and not self._guarding.keeps_unreadable(
             "pre", "binary content", "the tool's result", request_id=self._request_id
@@ -71,22 +68,23 @@ class Screen:
             blocks[:] = [dict(_REMOVED) if _is_binary(block) else block for block in blocks]
         for block in blocks:
             if block["type"] == "resource":
-                places += _members(block, "resource") + _members(block["resource"], "blob")
+                places += _members(block, "type", "resource") + _members(block["resource"], "blob")
             else:
-                places += _members(block, "data" if _is_binary(block) else "")
+                places += _members(block, "type", "data" if _is_binary(block) else "")
         return places
 
-    async def _check(self, stage: Stage, value: object) -> Any:
+    async def _check(self, stage: Stage, values: Sequence[object]) -> list[Any]:
         role = "tool" if stage == "pre" else "assistant"
-        return await self._guarding.check_value(
-            stage, value, request_id=self._request_id, role=role
+        return await self._guarding.check_values(
+            stage, values, request_id=self._request_id, role=role
         )
 
 
 def _members(holder: Object, *but: str) -> list[_Place]:
-    return [(holder, name) for name in holder if name not in _UNREAD and name not in but]
+    return [(holder, name) for name in holder if name not in but]
 
 
 def _is_binary(block: Object) -> bool:
-    kind = block["type"]
-    return kind in ("image", "audio") or (kind == "resource" and "blob" in block["resource"])
+    if block["type"] == "resource":
+        return block["resource"].get("blob") is not None
+    return block["type"] in ("image", "audio")

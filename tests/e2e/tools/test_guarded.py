@@ -87,12 +87,13 @@ def test_blocked_arguments_reach_no_server(gateway, server):
 FORM = {"message": SECRET, "requestedSchema": {"type": "object", "properties": {}}}
 ASK = {"q": {"method": "elicitation/create", "params": FORM}}
 RESOURCE = {"type": "resource", "resource": {"uri": "a://b", "text": SECRET}}
+LINK = {"type": "resource_link", "name": "n", "uri": "a://b"}
 LEAKS = {
     "text": {"result": {"content": [{"type": "text", "text": SECRET}]}},
     "resource": {"result": {"content": [RESOURCE]}},
-    "link": {
-        "result": {"content": [{"type": "resource_link", "name": "n", "uri": f"a://{SECRET}"}]}
-    },
+    "link": {"result": {"content": [LINK | {"uri": f"a://{SECRET}"}]}},
+    "icon": {"result": {"content": [LINK | {"icons": [{"src": f"a://b?t={SECRET}"}]}]}},
+    "annotation": {"result": {"content": [LINK | {"annotations": {"note": SECRET}}]}},
     "structured": {"result": {"content": [], "structuredContent": {"a": [SECRET]}}},
     "meta": {"result": {"content": [], "_meta": {"a": SECRET}}},
     "question": {"result": {"resultType": "input_required", "inputRequests": ASK}},
@@ -108,6 +109,13 @@ def test_whatever_comes_back_is_checked(gateway, server, place):
     assert [SECRET in each.text for each in (plain, masked, blocked)] == [True, False, False]
     assert story(gateway, masked) == story(gateway, plain)
     assert story(gateway, blocked) == ["tool.call", "withheld"]
+
+
+def test_a_result_that_is_json_in_a_text_stays_json(gateway, server):
+    block = {"type": "text", "text": '{"password": 20241231}'}
+    server.on["tools/call"] = lambda request, _: answer(request, {"content": [block]})
+    [masked] = agent_of(gateway, "a1").result("s.t")["content"]
+    assert json.loads(masked["text"]) == {"password": "[PASSWORD]"}
 
 
 def test_progress_is_checked(gateway, server):

@@ -66,8 +66,8 @@ class Rig:
         return json.loads(b"".join(call.body({"model": "m", **call.extras, **call.opted_in})))
 
     def mask(self, value, stage="pre"):
-        checked = self.guarding().check_value(stage, value, request_id="req_1", role="tool")
-        return asyncio.run(checked)
+        checked = self.guarding().check_values(stage, [value], request_id="req_1", role="tool")
+        return asyncio.run(checked)[0]
 
     def relay(self, path, events):
         """What the client gets, when every event is a batch of its own."""

@@ -240,3 +240,9 @@ def test_a_ticket_holds_between_replicas_until_it_expires():
     for key, bad, now in refused:
         with pytest.raises(ApiError, match="not valid"):
             Tickets(key).read(bad, now)
+
+
+def test_a_tools_result_that_is_an_object_is_read_with_its_keys():
+    result = {"type": "function_call_output", "call_id": "1", "output": {"password": PASSWORD}}
+    [sent] = Rig().send(RESPONSES, {"input": [result]})["input"]
+    assert sent["output"] == {"password": "[PASSWORD]"}

@@ -67,6 +67,13 @@ def test_each_text_is_complete_before_the_next_begins():
     assert fields == sorted(fields, key=["role", "reasoning", "content", "tool_calls"].index)
 
 
+def test_a_text_that_resumes_is_searched_from_there_and_stays_open():
+    deltas = [{"reasoning": "Hm. "}, {"content": "So"}, {"reasoning": TOKEN[:9]}]
+    deltas += [{"content": " far"}, {"reasoning": TOKEN[9:]}]
+    released = Rig().relay(CHAT, [chat_chunk(delta) for delta in deltas])
+    assert heard(released) == Said("So far", "Hm. [TOKEN]")
+
+
 def test_refusals_and_unknown_texts_are_masked_too():
     events = [chat_chunk({"refusal": piece, "novel": piece}) for piece in every(3)(EMAIL)]
     deltas = [event["choices"][0]["delta"] for event in Rig().relay(CHAT, events)]
@@ -94,6 +101,7 @@ def test_a_span_that_stays_open_fails_closed_whatever_on_error_says():
     assert refusal.value.status == 503
 
 
-def test_an_event_of_the_wrong_shape_is_not_passed_on():
+@pytest.mark.parametrize("delta", [EMAIL, {"content": [{"type": "text", "text": EMAIL}]}])
+def test_an_event_of_the_wrong_shape_is_not_passed_on(delta):
     with pytest.raises(ApiError, match="not what this API returns"):
-        Rig().relay(CHAT, [chat_chunk(EMAIL)])
+        Rig().relay(CHAT, [chat_chunk(delta)])
