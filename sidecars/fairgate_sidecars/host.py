@@ -61,7 +61,7 @@ class Host:
             except (ValueError, RecursionError) as error:
                 raise ApiError(400, "invalid_request", f"The body is not valid: {error}") from None
             self._calls[(path,)] += 1
-            with within(self._tracer.join(request, path)) as span:
+            with within(self._tracer.join(request)) as span:
                 try:
                     answer = await handler(message, request)
                 except ApiError as error:

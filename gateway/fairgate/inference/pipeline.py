@@ -76,13 +76,8 @@ class Pipeline:
     async def serve(
         self, request: Request, endpoint: Endpoint, dialect: Dialect | None = None
     ) -> None:
-        reply = (
-            dialect.reply
-            if dialect
-            else Reply(
-                Downstream(request), new_request_id(), self.tracer.begin(request, endpoint.path)
-            )
-        )
+        reply = dialect.reply if dialect else Reply(Downstream(request), new_request_id())
+        reply.span = self.tracer.begin(request)
         flight = code = None
         try:
             flight = await self._check(request, endpoint, reply, dialect)
@@ -110,7 +105,7 @@ class Pipeline:
         token = credential(request)
         if ticket := self._ticket(token, endpoint):
             caller, guarding = ticket.caller, None
-            reply.span = self.tracer.join(request, endpoint.path)
+            reply.span = self.tracer.join(request)
         else:
             caller = await self._authenticator.authenticate(token, client_address(request))
         trace_caller(reply.span, caller)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from fairgate.fairshare.messages import Grant
 from fairgate.inference.transcript import Transcript
-from fairgate.telemetry.traces import Context
+from fairgate.telemetry.traces import UNTRACED
 from fairgate.web.downstream import Downstream
 from fairgate.web.responses import request_id_headers
 from fairgate.wire.errors import ApiError
@@ -24,10 +24,10 @@ MAX_DROPPED_NAMES = 16
 
 
 class Reply:
-    def __init__(self, downstream: Downstream, request_id: str, span: Context) -> None:
+    def __init__(self, downstream: Downstream, request_id: str) -> None:
         self.downstream = downstream
         self.request_id = request_id
-        self.span = span
+        self.span = UNTRACED
         self.headers = request_id_headers(request_id)
         self.has_content = False  # from here on, an attempt cannot be replaced
         self.status: int | None = None  # set when it is complete

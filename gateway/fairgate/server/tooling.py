@@ -40,7 +40,7 @@ async def add_tools(core: Core) -> None:
     )
 
     async def serve(request: Request) -> None:
-        with within(core.pipeline.tracer.begin(request, "/mcp")):
+        with within(core.pipeline.tracer.begin(request)):
             await endpoint.serve(request)
 
     methods = ["POST", "GET", "DELETE"]

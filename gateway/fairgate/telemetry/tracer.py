@@ -26,7 +26,7 @@ class Tracer:
     async def close(self) -> None:
         await self._queue.close()
 
-    def begin(self, request: Request, route: str) -> Context:
+    def begin(self, request: Request) -> Context:
         """The server span of a client's request."""
         if (settings := self._settings) is None:
             return UNTRACED
@@ -35,16 +35,17 @@ class Tracer:
             sampled = random() < settings.sample_ratio
             # An engine is told of a trace that is not sampled too, or it would begin its own.
             parent = Context(getrandbits(128) or 1, 0 if sampled else getrandbits(64) or 1, sampled)
-        return self._serve(request, route, parent)
+        return self._serve(request, parent)
 
-    def join(self, request: Request, route: str) -> Context:
+    def join(self, request: Request) -> Context:
         """The server span of a call from another of our processes, which has decided for both."""
         parent = _context_of(request) if self._settings else None
-        return self._serve(request, route, parent) if parent else UNTRACED
+        return self._serve(request, parent) if parent else UNTRACED
 
-    def _serve(self, request: Request, route: str, parent: Context) -> Context:
+    def _serve(self, request: Request, parent: Context) -> Context:
         if not parent.sampled:
             return parent
+        route = request.uri_template
         span = Span(f"{self._service} {route}", "server", parent, self._queue.put)
         span.set({"http.request.method": request.method, "http.route": route})
         span.set({"fairgate.request_id": serving_id()})
