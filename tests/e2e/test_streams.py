@@ -171,7 +171,7 @@ def test_a_stream_that_breaks_ends_with_an_error_event(gateway, upstream, path, 
     assert (response.status_code, last["type"], last["error"]["code"]) == (
         200,
         "error",
-        "upstream_error",
+        "response_too_large" if how == "never ends an event" else "upstream_error",
     )
     assert ("event: error\n" in response.text) == (path in (MESSAGES, RESPONSES))
     assert "SECRET" not in response.text + gateway.output()

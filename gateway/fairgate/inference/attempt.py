@@ -8,7 +8,6 @@ awaits `outcome`, and can then replace the attempt as long as the client has no 
 import asyncio
 from collections.abc import Callable
 from time import monotonic, time
-from typing import Protocol
 
 from fairgate import translate
 from fairgate.guard.stage import GuardStage
@@ -20,10 +19,10 @@ from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.errors import ApiError
 from fairgate.wire.faults import Blame, Fault
-from fairgate.wire.json import Object, decode_members
+from fairgate.wire.json import decode_members
 from fairgate.wire.readers import Event
 from fairgate.wire.sse import EventSplitter, EventTooLarge
-from fairgate.wire.stages import Stage
+from fairgate.wire.stages import Nobody, Progress, Stage
 from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
 
 MAX_ERROR_BYTES = 64 * 1024
@@ -31,23 +30,6 @@ MAX_ERROR_BYTES = 64 * 1024
 MAX_HELD_BYTES = 1024 * 1024
 # The most output that is estimated for a sequence whose client set no limit.
 MAX_ESTIMATED_TOKENS = 32_768
-
-
-class Progress(Protocol):
-    @property
-    def started(self) -> bool: ...
-
-    finished: bool
-
-    def usage(self) -> Usage: ...
-
-
-class _Nobody:
-    def answer(self, members: Object) -> None:
-        """The client has left."""
-
-    def events(self, events: list[Event], *, last: bool) -> None:
-        """The client has left."""
 
 
 class Attempt:
@@ -93,7 +75,7 @@ class Attempt:
         if self._timer is not None:
             self._timer.cancel()
         loop = asyncio.get_running_loop()
-        self.then, self.guard, self.outcome = _Nobody(), None, loop.create_future()
+        self.then, self.guard, self.outcome = Nobody(), None, loop.create_future()
         self._timer = loop.call_later(seconds, self.abort)
         self._reply.downstream.watch_pressure(None)
         self._exchange.resume()
@@ -110,8 +92,11 @@ class Attempt:
     def fail(self, fault: Fault) -> None:
         """Does nothing once the upstream is done."""
         if self._open:
-            if not self._reply.has_content and fault.error.code != "response_too_large":
-                self._usage = Usage()  # nobody pays for a failure that gave them nothing
+            if not self._reply.has_content:
+                # Nobody pays for a failure that gave them nothing, unless they asked for too much.
+                too_much = fault.error.code == faults.TOO_LARGE
+                written = self._max_bytes // BYTES_PER_TOKEN
+                self._usage = self._estimate(written) if too_much else Usage()
             self.abort(fault)
 
     def refuse(self, error: ApiError) -> None:
@@ -170,7 +155,7 @@ class Attempt:
             self._max_bytes, self._headers = MAX_ERROR_BYTES, headers
         elif self._call.stream:
             self._open_stream(headers.get(b"content-type", b""))
-            if self._open and not isinstance(self.then, _Nobody):
+            if self._open and not isinstance(self.then, Nobody):
                 self._reply.downstream.watch_pressure(self._on_pressure)
                 self._on_pressure(self._reply.downstream.congested)
 
@@ -189,8 +174,6 @@ class Attempt:
         if self._size > self._max_bytes and self.status != 200:
             self._refused(b"")
         elif self._size > self._max_bytes:
-            # The upstream did what it was asked, and would do it again.
-            self._usage = self._estimate(self._size // BYTES_PER_TOKEN)
             self.fail(faults.too_large(self._max_bytes))
 
     def on_end(self) -> None:

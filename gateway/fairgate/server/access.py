@@ -11,7 +11,7 @@ from fairgate.web.networks import Networks
 from fairgate.wire.errors import ApiError
 
 _LOOPBACK = Networks(LOOPBACK)
-_LOCAL_BY_DEFAULT = ("metrics", "healthz")
+_LOCAL_BY_DEFAULT = ("metrics", "status", "healthz")
 # By a route's first part.
 _KINDS = {
     **dict.fromkeys(("admin", "ui", "scim"), "admin"),

@@ -7,6 +7,7 @@ import msgspec
 from fairgate.wire.errors import ApiError
 
 MAX_MESSAGE_CHARS = 4096
+TOO_LARGE = "response_too_large"
 # Any other 4xx is about the gateway's account or its way there: no credit, a proxy, a dead route.
 _ABOUT_THE_REQUEST = (400, 413, 415, 422)
 
@@ -40,7 +41,7 @@ def broken(reason: str) -> Fault:
 
 def too_large(limit: int) -> Fault:
     message = f"The answer exceeds the limit of {limit} bytes. Ask for less."
-    return Fault(Blame.REQUEST, ApiError(400, "response_too_large", message))
+    return Fault(Blame.REQUEST, ApiError(400, TOO_LARGE, message))
 
 
 def reported(event: bytes) -> Fault:

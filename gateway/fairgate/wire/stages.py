@@ -5,6 +5,7 @@ from typing import Protocol
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
 from fairgate.wire.readers import Event
+from fairgate.wire.usage import Usage
 
 
 class Stage(Protocol):
@@ -22,3 +23,24 @@ class Source(Protocol):
     def hold(self, held: bool) -> None: ...
 
     def refuse(self, error: ApiError) -> None: ...
+
+
+class Progress(Protocol):
+    """How far a stream has been read, whether or not it is translated."""
+
+    @property
+    def started(self) -> bool: ...
+
+    finished: bool
+
+    def usage(self) -> Usage: ...
+
+
+class Nobody:
+    """The stage of an answer whose client has left."""
+
+    def answer(self, members: Object) -> None:
+        pass
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        pass
