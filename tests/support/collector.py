@@ -76,7 +76,7 @@ class Collector:
 
     def spans(self):
         spans = [span for _, body in self.exports() for span in _spans(body)]
-        return sorted(spans, key=lambda span: span.start)
+        return sorted(spans, key=lambda span: (span.start, -span.end))
 
     def trace_of(self, response):
         """Once every call to a sidecar has the sidecar's span under it."""
