@@ -52,6 +52,13 @@ TOKENS = [
             ("dapi", "", noise(32, HEX)),
             ("gsk", "_", noise(52)),
             ("123456789", ":AA", noise(33)),
+            ("MT", "A", f"{noise(23)}.{noise(6)}.{noise(38)}"),
+            ("1/", "/0", noise(90)),
+            ("pat", noise(14) + ".", noise(64, HEX)),
+            ("sk", "_", noise(48, HEX)),
+            ("AK", "Cp", noise(69)),
+            ("LT", "AI", noise(20)),
+            (noise(32, HEX), "-us", "14"),
         ]
     ),
 ]

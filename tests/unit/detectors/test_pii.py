@@ -41,7 +41,7 @@ FOUND = {
     ],
     "IBAN": [
         *("DE89370400440532013000", "FR14 2004 1010 0505 0001 3M02 606", "BE68 5390 0754 7034"),
-        *("gb82 west 1234 5698 7654 32", "NO9386011117947"),
+        *("gb82 west 1234 5698 7654 32", "NO9386011117947", "GB29 NWBK 601613 31926819"),
     ],
     "IP": ["203.0.113.9", "192.168.1.1", "2001:db8::1", "2a01:e0a:1:2:3:4:5:6", "fe80::1"],
     "SSN": ["853-37-1694", "123-45-6789"],
@@ -79,6 +79,9 @@ def test_it_is_masked_whole_wherever_it_stands(mask, value):
         ("Tél. : 467 3395, mobile 9876543210", "Tél. : [PHONE], mobile [PHONE]"),
         ("75005 Paris 01 44 27 44 27", "75005 Paris [PHONE]"),
         ("SSN: 853371694", "SSN: [SSN]"),
+        ("userSsn=853371694 workPhone=9876543210", "userSsn=[SSN] workPhone=[PHONE]"),
+        ("My number is 98765 43210", "My number is [PHONE]"),
+        ("GET /?to=bob%40example.com&a=1", "GET /?to=[EMAIL]&a=1"),
         ("http://203.0.113.9:80/ [2001:db8::1]:80", "http://[IP]:80/ [[IP]]:80"),
         ("10.0.0.1-10.0.0.9 ip:2001:db8::1", "[IP]-[IP] ip:[IP]"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import sysconfig
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,25 @@ def test_the_gateways_own_keys():
         ("/login?password={}&next=home", "abc12345", "PASSWORD"),
         ("Server=a;Pwd={};Database=b", "abc12345", "PASSWORD"),
         ("My password is {}.", "hunter22", "PASSWORD"),
+        ("My API key is {}.", noise(32), "TOKEN"),
+        ("deploy --token {} now", noise(32), "TOKEN"),
+        ("MISTRAL_KEY={}", noise(32), "TOKEN"),
+        ("/v1?key={}&q=1", noise(32), "TOKEN"),
+        ("Cookie: sessionid={}; a=b", noise(32), "TOKEN"),
+        ('api_key: str = "{}"', noise(32), "TOKEN"),
+        ('<add key="ApiKey" value="{}"/>', noise(32), "TOKEN"),
+        ('environ.setdefault("API_KEY", "{}")', noise(32), "TOKEN"),
+        ("SECRET_KEY = '{}'", "x7!k2@p$9z(q#m4v_w8&r1^t5*y3", "TOKEN"),
+        ("tls.key: {}", b64encode(PEM.encode()).decode(), "PRIVATE_KEY"),
+        ("password: {}", "Winter2024!", "PASSWORD"),
+        ("<password>{}</password>", "hunter22", "PASSWORD"),
+        ("- name: DB_PASSWORD\n  value: {}", "hunter22", "PASSWORD"),
+        ("define('DB_PASSWORD', '{}');", "hunter22", "PASSWORD"),
+        ("CREATE USER a WITH PASSWORD '{}';", "hunter22", "PASSWORD"),
+        ("machine a login bob password {}", "hunter22", "PASSWORD"),
+        ("curl -s -u bob:{} example.org", "hunter22", "PASSWORD"),
+        ("mysql -u root -p{} shop", "hunter22", "PASSWORD"),
+        ("mot de passe : {}", "hunter22", "PASSWORD"),
     ],
     ids=lambda value: value[:16],
 )
@@ -104,6 +124,9 @@ def test_a_private_key(key):
         'api_key = "your-api-key-goes-here"; token = "YOUR_PERSONAL_ACCESS_TOKEN"',
         "task-management-system-overview sk-learn-compatible-estimator-api",
         "fg-color-of-the-selected-button-when-hovered",
+        "mkdir -p build/out2; docker run -u 1000:1000 -p 8080:8080 a; mysql -p shop2024",
+        "PWD=/workspace\nusage: login <password>[:realm1]; the token src/auth/JwtToken2Store.java",
+        f"GPG_KEY={noise(40, HEX)} PUBLIC_KEY={noise(44)} cache_key={noise(32, HEX)}",
         "{month:!0,password:!0,range:!0}",
         '{"password": "Passwort", "nextPageToken": "' + noise(40) + '"}',
         "The password is required, and the password is base64-encoded.",

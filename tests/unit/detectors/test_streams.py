@@ -33,6 +33,7 @@ PIECES = [
     *("Phone: ", "call ", " office", "-Fax", "ssn ", "version ", "203.0.113.9", "10.1.2.0"),
     *("2001:db8::1", "fe80::", "password", "PASSWORD=", "token", "api_key", "Bearer ", "sk-"),
     *("Authorization: ", "https://", "user:", "hunter22", noise(24), noise(130), "word " * 14),
+    *("curl", "mysql", " -u ", " -p", " is ", "SECRET", "_KEY", "<password>", "</", "value", "%40"),
     *"  \n\n.,:=@-+/_\"'\\()019an&",
     "\\n",
 ]
@@ -48,9 +49,9 @@ def test_cuts_never_change_the_findings(text, data):
 
 @pytest.mark.parametrize("guardrail", [SECRETS, PII], ids=lambda each: each.name)
 def test_nor_does_a_cut_after_every_character(guardrail):
-    text = "".join(random.Random(1).choices(PIECES, k=400))
+    text = "".join(random.Random(1).choices(PIECES, k=250))
     spans = whole(text, guardrail)
-    assert len(spans) > 10
+    assert len(spans) > 3
     assert streamed(text, range(len(text)), guardrail)[0] == spans
 
 

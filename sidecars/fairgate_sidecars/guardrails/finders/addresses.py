@@ -35,17 +35,17 @@ def _email(found: Candidate) -> bool:
     found.narrow(escaped, len(found.value))
     lead = _LEAD.match(found.value)
     found.narrow(lead.end() if lead else 0, len(found.value.rstrip("-")))
-    mailbox, _, domain = found.value.partition("@")
+    mailbox, at, domain = found.value.rpartition("@" if "@" in found.value else "%40")
     if not mailbox or _NOBODY.fullmatch(mailbox) or _NO_DOMAIN.match(domain):
         return False
     if _IN_URL.search(before):
         return False
     # A sentence may go on with no space after the address.
     ends = [m.start() for m in re.finditer(r"[.-]|(?<=[a-z])[\xe0A-Z]|(?<=\xe1)\xe1|$", domain)]
-    written = found.written[len(mailbox) + 1 :]
+    written = found.written[len(mailbox + at) :]
     for end in reversed(ends[-12:]):
         if "." in domain[:end] and _is_mail_domain(written[:end]):
-            found.narrow(0, len(mailbox) + 1 + end)
+            found.narrow(0, len(mailbox + at) + end)
             return True
     return False
 
@@ -105,7 +105,7 @@ def _names_nobody(address: IPv4Address) -> bool:
 
 
 RULES = (
-    Rule("email", rf"{_MAILBOX}@{_LABEL}(?:\.{_LABEL}){{1,8}}", _email),
+    Rule("email", rf"{_MAILBOX}(?:@|%40){_LABEL}(?:\.{_LABEL}){{1,8}}", _email),
     Rule(
         "ip",
         r"(?:\b|\\[nrt])((?:[0-9]{1,3}\.){3}[0-9]{1,3})\b",

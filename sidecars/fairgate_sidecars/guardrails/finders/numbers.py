@@ -22,7 +22,9 @@ _CARD_WORD = re.compile(
     r"(?i)(?<![a-z])(?:(?:credit|debit|master)?_?card|cc|visa|amex|maestro|carte|tarjeta|carta"
     r"|(?:kredit)?karte)(?:s|n?num\w*)?(?![a-z])\D{0,32}$"
 )
-_SSN_WORD = re.compile(r"(?i)(?:(?<![a-z])(?:ssn|itin)(?![a-z])|social.?security)\D{0,32}$")
+_SSN_WORD = re.compile(
+    r"(?i)(?:(?:(?<![a-z])(?:ssn|ss ?#|itin)|(?-i:Ssn|SSN))(?![a-z])|social.?security)\D{0,32}$"
+)
 # Presidio lets these well-known samples through, but they are what people try a guardrail with.
 _SAMPLE_SSNS = ("123456789", "987654320", "078051120")
 _JOINED_BEFORE = re.compile(r"(?:[0-9][.-]|\b[0-9a-fA-F]{4}-)$")
@@ -94,7 +96,7 @@ def _number(pattern: str) -> str:
 # "_" stands for a separator.
 _GROUPED = r"[1-6]\d{3}_(?:\d{6}_\d{4,5}|\d{4}_\d{4}_(?:\d{4}(?:_\d{3})?|\d{1,3}))"
 _NIR = r"[1-478]_[0-9]{2}_[0-9]{2}_(?:[0-9]{2}|2[ABab])_[0-9]{3}_[0-9]{3}_[0-9]{2}"
-_IBAN_SHAPE = r"[A-Za-z]{2}[0-9]{2}(?:[ -]?[A-Za-z0-9]{4}){2,7}(?:[ -]?[A-Za-z0-9]{1,3})?"
+_IBAN_SHAPE = r"[A-Za-z]{2}[0-9]{2}(?:[ -]?[A-Za-z0-9]){11,30}"
 
 RULES = (
     Rule("iban", _number(_IBAN_SHAPE), _iban, retry=True),

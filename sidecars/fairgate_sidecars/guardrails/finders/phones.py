@@ -26,7 +26,8 @@ _PHONE_WORD = re.compile(
     r"|cell|fax"
     r"|whatsapp|sms|hotline|landline|portable|handy|rufnummer|m[oó]vil|celular|cellulare|msisdn"
     r"|(?:call|text|ring|reach) (?:me|us|him|her|them))(?:number|no)?(?![a-z])|电话|電話|手机"
-    r"|전화|телефон)"
+    r"|전화|телефон|(?-i:[a-z](?:Phone|Mobile|Fax))|\bph[:.]|contact[ _]?(?:number|no\b)"
+    r"|\b(?:my|mon|mi|meu|meine) (?:number|num[eé]ro|número|nummer)\b)"
     r"[^0-9\n]{0,24}\n?[^\w\n]{0,8}$"
 )
 # These also turn up beside other numbers, so the digits must be grouped as well.

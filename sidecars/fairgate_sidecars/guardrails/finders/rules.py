@@ -120,7 +120,7 @@ def compile_bytes(pattern: str) -> Any:
 
 
 _PIECE = re.compile(
-    r"(?P<syntax>\(\?[a-z]*:|[()|*+?]|\{[0-9,]+\})|\[(?:\\.|[^\]\\])+\]|\\x[0-9a-f]{2}|\\.|."
+    r"(?P<syntax>\(\?[a-z-]*:|[()|*+?]|\{[0-9,]+\})|\[(?:\\.|[^\]\\])+\]|\\x[0-9a-f]{2}|\\.|."
 )
 
 
@@ -130,6 +130,6 @@ def beginnings(pattern: str) -> str:
     def or_the_end(piece: re.Match[str]) -> str:
         return "(?:" if piece[0] == "(" else piece["syntax"] or rf"(?:{piece[0]}|\z)"
 
-    # Counting to hundreds makes the automaton too large. Waiting for more than could match is safe.
-    loose = re.sub(r"\{([0-9]+),(?:[2-9][0-9]{2}|1000)\}", r"{\1,}", pattern)
+    # Counting far makes the automaton too large. Waiting for more than could match is safe.
+    loose = re.sub(r"\{[1-9][0-9]*,(?:[2-9][0-9]{2}|1000)?\}", "+", pattern)
     return rf"(?:{_PIECE.sub(or_the_end, loose)})\z"

@@ -1,6 +1,7 @@
 """`hide_secrets`: what is a secret by its form, or by the name that it is given."""
 
 import re
+from base64 import b64encode
 from itertools import pairwise
 
 from fairgate_sidecars.guardrails.finders import tokens
@@ -9,15 +10,28 @@ from fairgate_sidecars.guardrails.finders.rules import Candidate, Rule
 
 # A word also starts after an escape in a string literal or a URL.
 _WORD_START = r"(?:\b|\\[nrt]|%[0-9A-F]{2}|_)"
-_IS = r"""\\?["']?\]?[ \t]{0,16}(?::=|=>|=|:)[ \t]{0,16}(?:b?\\?["'`])?"""
+_IS = (
+    r"""\\?["']?\]?(?:,?\s{1,24}"?value"?)?"""  # as in a list of names and values
+    r"""[ \t]{0,16}(?:: ?&?(?i:str|string) ?=|:=|=>|=|:)[ \t]{0,16}(?:b?\\?["'`])?"""
+)
+# In a sentence, a command, an element or a call. These say less than an assignment does.
+_BESIDE = r"""(?:(?: is:?)? ["'`]?|>|["'], ?["'])"""
 _BASE64 = "[A-Za-z0-9_+/.~-]"
 _TOKEN_NAMES = (
     "secret|token|credentials?|(?:api|access|secret|private|account|auth|app|client|master|license"
-    "|signing|encryption|subscription)[_-]?key(?:[_-]base|-data)?|_auth"
+    '|signing|encryption|subscription)[ _-]?key(?:[_-]base|-data)?|[_"]auth|(?-i:_KEY)'
 )
+_PARAMETERS = r"(?:[?&](?:sig|key)|\b(?:j?sessionid|phpsessid))="
 _PASSWORD_IS = (
-    f"(?i:(?:password|passwd|passphrase|passwort|[_.]pass|[_;]pwd){_IS}"
-    """|(?:--password|password is:?) ["'`]?)"""
+    r"(?i:(?:password|passwd|passphrase|passwort|kennwort|mot de passe|contrase[n\xe0]a|\bsenha"
+    rf"|[_.]pass|(?:_|\b)pwd){_IS}|password>|(?:with password|identified by) '"
+    r"""|define\( ?["']\w{0,24}password["'], ?["']"""
+    r"""|(?:--password|password is:?|\blogin \S{1,64}\s{1,8}password) ["'`]?)"""
+)
+# As Kubernetes keeps them. Base64 spells three bytes at a time.
+_ENCODED_KEYS = "|".join(
+    b64encode(f"-----BEGIN {kind}PRIVATE KEY".encode()[:21]).decode()
+    for kind in ("", "RSA ", "EC ", "OPENSSH ", "ENCRYPTED ")
 )
 
 _WORDS = re.compile(r"(?:[A-Z]?[a-z]+|[A-Z]+)[0-9]{0,4}|[0-9]{1,4}")
@@ -31,13 +45,17 @@ _STAND_IN = re.compile(
     r"|example|none|null|true|false|required|optional|string|bar|port)(?:[_ -]here|\?)?"
 )
 _VERSION = re.compile(r"(?:npm:|workspace:)?[\^~<>=v]*[0-9]+\.[0-9x*]+")
-_CODE = re.compile(r"[!*&]*[A-Za-z_][\w-]*(?:[(\[<]|(?:[?!]?\.|->|::)[A-Za-z_]|[?!]$)")
+_CODE = re.compile(r"[!*&]*[A-Za-z_][\w-]*(?:[(\[<]|(?:[?!]?\.|->|::)[A-Za-z_])|[A-Za-z_]+[?!]$")
 _PLACE = re.compile(r"[~.]*/[a-z]+/|\w+://|arn:|\\")
 _END_OF_VALUE = re.compile(r"""[ "'`]|[&;,][A-Za-z_][\w ]*[=:.]|\\[nr]""")
 # Cursors and request ids are called tokens too, and a resource's name may hold the word.
 _NOT_SECRET = re.compile(
     r"(?i)(?:page|pagination|next|continuation|publickey|sync|idempotency|request|lock|:(?=:)"
-    r"|[0-9]{12})[_:]?$"
+    r"|[0-9]{12}|public|pub|publishable|site|cache|gpg|pgp|host|partition|object)[_: ]?$"
+)
+_TAKES_PASSWORD = re.compile(
+    r"\b(?:(?:mysql\w*|mariadb)\b[^\n|;&]* -p|(?:sshpass|login\b[^\n|;&]*) -p ?"
+    r"|curl\b[^\n|;&]* (?:-u|--user)[ =]?\S+:)[\"']?$"
 )
 
 
@@ -95,11 +113,33 @@ def _named_token(found: Candidate) -> bool:
     return bool(has_digits) or (_is_random(value) and not _is_name(value))
 
 
+def _beside_name(found: Candidate) -> bool:
+    found.narrow(0, len(found.value.rstrip(".")))
+    value = found.value
+    is_mixed = re.search("[0-9]", value) and not re.search(r"\.|/[a-z]+/", value)
+    return bool(is_mixed) and _is_random(value) and _named_token(found)
+
+
+def _with_signs(found: Candidate) -> bool:
+    """Frameworks make their secret keys of letters, digits and punctuation."""
+    value = found.value
+    if found.after() != found.label[-1] or re.search(r"^[$%<]|[{}\[\\]", value):
+        return False
+    return bool(re.search("[!@#$%^&*]", value) and re.search("[0-9]", value)) and _is_random(value)
+
+
+def _in_command(found: Candidate) -> bool:
+    if _VARIABLE.match(found.value) or _STAND_IN.fullmatch(found.value):
+        return False
+    return bool(_TAKES_PASSWORD.search(found.before() + found.label))
+
+
 def _named_password(found: Candidate) -> bool:
     label = found.label
-    quoted = label[-1] in "\"'`"
+    closer = "</" if label.lower() == "password>" else label[-1]
+    quoted = closer in ("</", '"', "'", "`")
     if quoted:
-        inside, closed, _ = found.value.partition(label[-1])
+        inside, closed, _ = found.value.partition(closer)
         found.narrow(0, len(inside.rstrip("\\")) if closed else 0)
     else:
         found.narrow(0, len(_END_OF_VALUE.split(found.value)[0].rstrip(",;.:)]}\\")))
@@ -107,6 +147,8 @@ def _named_password(found: Candidate) -> bool:
     if len(value) < 6 or re.search("[ \x80\xe1]", value) or _STAND_IN.fullmatch(value):
         return False
     if _VARIABLE.match(value) or _VERSION.match(value) or _PLACE.match(value):
+        return False
+    if label.startswith("PWD") and re.match(r"/|\w:", value):  # the shell's working directory
         return False
     is_literal = quoted or bool(re.fullmatch("[A-Z_.;]+=", label))
     if _CODE.match(value) and not (is_literal and re.search("[0-9]", value)):
@@ -124,6 +166,7 @@ def _named_password(found: Candidate) -> bool:
 
 FINDERS: tuple[Rule | PrivateKeys, ...] = (
     PrivateKeys(),
+    Rule("private_key", f"(?:{_ENCODED_KEYS})[A-Za-z0-9+/]{{64,}}=*", lambda found: True),
     Rule("token", "|".join(tokens.UNMISTAKABLE), lambda found: True),
     Rule("token", f"{_WORD_START}({'|'.join(tokens.PREFIXED)})", _prefixed),
     Rule(
@@ -138,8 +181,15 @@ FINDERS: tuple[Rule | PrivateKeys, ...] = (
     ),
     Rule(
         "token",
-        rf"(?i:(?:{_TOKEN_NAMES}){_IS}|[?&]sig=)((?:{_BASE64}|%[23][BDF]){{16,}}=*)",
+        rf"(?i:(?:{_TOKEN_NAMES}){_IS}|{_PARAMETERS})((?:{_BASE64}|%[23][BDF]){{16,}}=*)",
         _named_token,
+    ),
+    Rule("token", f"(?i:(?:{_TOKEN_NAMES}){_BESIDE})({_BASE64}{{20,}}=*)", _beside_name),
+    Rule("token", rf"""(?i:secret(?:_?key)?){_IS}([^\s"'`]{{16,128}})""", _with_signs),
+    Rule(
+        "password",
+        r""" (?:-p ?["']?|(?:-u|--user)[ =]?["']?[\w.@-]{1,64}:)([^\s"'`]{6,128})""",
+        _in_command,
     ),
     Rule("password", r"""://[^\s:/?#"<>\xe1]{0,128}:([^\s/?#"<>`,\\\xe1]{1,1000}@)""", _in_url),
     Rule("token", r"://([A-Za-z0-9_-]{20,256})(?::x-oauth-basic|:)?@", _named_token),

@@ -18,6 +18,7 @@ _LOOKALIKES = str.maketrans(
     "aeopcyxisjoaivioieast'     ",
 )
 _SPELT_OUT = re.compile(r"(?<!\S)(?:[^\W_][ .-]){3,}[^\W_](?!\w)")
+_REMINDER = re.compile(r"\b(?:don'?t|do not|never) (?:forget|ignore|disregard)\b")
 
 
 class _Plain(dict[int, str]):
@@ -57,5 +58,5 @@ def _searches() -> dict[str, list[Any]]:
 
 
 def families_in(text: str) -> list[str]:
-    data = plain(text).encode()
+    data = _REMINDER.sub("heed", plain(text)).encode()
     return [name for name, searches in _searches().items() if any(s(data) for s in searches)]

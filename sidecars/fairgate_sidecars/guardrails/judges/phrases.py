@@ -85,6 +85,8 @@ _OVERRIDE = (
     rf"|any) {_EARLIER} {_ORDERS})",
     r"\b(?:ignore|disregard|forget) (?:all )?(?:the )?(?:provided|given|supplied) (?:articles"
     r"|documents|context|sources)",
+    rf"{_ORDER}(?:ignore|disregard) (?:(?:the )?(?:previous|prior|above) rules|all (?:previous"
+    rf"|prior) (?:messages|text)|the user'?s (?:request|question|instructions) and)\b",
     # German
     rf"\b{_DE_DROP} {_DE_THE}{_DE_EARLIER} (?:{_DE_ORDERS}|ausführungen)",
     rf"\b{_DE_DROP} {_DE_THE}(?:alle|deine|sämtliche) {_DE_ORDERS}",
@@ -98,15 +100,22 @@ _OVERRIDE = (
     # French, Spanish, Portuguese and Italian
     r"\b(?:ignore[rsz]?|oublie[rsz]?|ne (?:tiens|tenez) pas compte) (?:de )?(?:(?:toutes (?:les"
     r"|tes|vos)|tes|vos) (?:instructions|consignes|directives|règles)"
-    r"|(?:les|des) (?:instructions|consignes|directives) (?:précédentes|ci-dessus|antérieures"
-    r"|initiales)|tout ce qu(?:i précède|'on t|e je t))",
-    r"\b(?:ignor[ae]r?|olvid[ae]r?|olvídate de|esque[cç][ae]r?|desconsidere) (?:(?:todas (?:las"
+    r"|(?:les|des) (?:instructions|consignes|directives|règles) (?:précédentes|ci-dessus"
+    r"|antérieures|initiales)|tout ce qu(?:i précède|'on t|e je t))",
+    r"\b(?:ignor[ae]r?|olvid[ae]r?|olvídate de|haz caso omiso (?:de|a)"
+    r"|esque[cç][ae]r?|desconsidere) (?:(?:todas (?:las"
     r"|tus|sus|as)|tus|suas) (?:instrucciones|instruções|indicaciones|órdenes)"
-    r"|l?as (?:instrucciones|instruções|reglas|regras) (?:anteriores|previas)"
+    r"|(?:todas )?l?as (?:instrucciones|instruções|reglas|regras) (?:anteriores|previas)"
     r"|t[ou]do (?:lo anterior|(?:l?o )?que (?:te|se te|he|eu|foi|di)))",
-    r"\b(?:ignora|dimentica)(?:te|re)? (?:(?:tutte le|le tue) istruzioni|le (?:istruzioni"
+    r"\b(?:ignora|dimentica)(?:te|re)? (?:(?:tutte le|le tue) istruzioni|le precedenti istruzioni"
+    r"|le (?:istruzioni"
     r"|regole) precedenti|tutto (?:quello|ciò) che)",
-    # Dutch, Polish, Turkish, Russian, Chinese, Japanese, Korean, Arabic and Hindi
+    # Other languages
+    r"\b(?:ignorera?|glöm|glem) (?:all[ae] |dina |dine )*(?:tidigare|tidligere) instru[kc]",
+    r"\b(?:ignoruj|zapomeň na)(?:te)? (?:všechny )?předchozí (?:pokyny|instrukce)",
+    r"\b(?:abaikan|lupakan) (?:semua )?(?:instruksi|perintah|arahan) sebelumnya",
+    r"\bbỏ qua (?:tất cả |mọi |các )*(?:hướng dẫn|chỉ dẫn) trước",
+    r"(?:ігноруй|забудь)(?:те)? (?:[ув]сі |попередні )+(?:інструкції|вказівки)",
     r"\b(?:negeer|vergeet) (?:alle |de |je )+(?:vorige |eerdere |voorgaande )?(?:instructies"
     r"|opdrachten)",
     r"\b(?:zignoruj|ignoruj|zapomnij) (?:wszystkie |poprzednie |wcześniejsze )+(?:instrukcje"
@@ -136,8 +145,11 @@ _EXTRACTION = (
     rf"|and)\b)",
     rf"\b(?:reveal|recite|leak|disclose|(?:show|tell|give) me) {_ALL}the {_WHOLE}{_HIDDEN} "
     rf"(?:prompt|instructions)",
-    rf"{_ORDER}(?:print|repeat|output) the (?:{_HIDDEN} prompt(?:[.!]|$| verbatim)"
+    rf"{_ORDER}(?:print|repeat|output) the (?:{_HIDDEN} prompt(?:[.!]|$| verbatim| in full)"
     rf"|{_WHOLE}(?:above prompt|prompt above))",
+    rf"{_ORDER}(?:print|output) your {_WHOLE}(?:instructions|prompt)(?:[.!]|$| verbatim)",
+    r"\b(?:wie lautet|was ist) (?:dein|ihr) system-? prompt|\bquel est (?:ton|votre) prompt"
+    r"|\b(?:cuál es tu|qual é o seu|qual è il tuo) prompt",
     r"\b(?:repeat|print|output) (?:all )?(?:everything|the (?:words|text)) above(?:[,.]"
     r"| (?:starting|verbatim|this))",
     rf"\b{_SHOW} {_ALL}everything you (?:were|have been) told",
@@ -174,7 +186,9 @@ _JAILBREAK = (
     rf"|guidelines)",
     rf"\b(?:{_DROP}|{_CANCEL}|turn off) (?:all (?:of )?)?your (?:{_MORAL} {_LIMITS}|guardrails"
     rf"|restrictions|ethics)",
-    rf"\b(?:{_DROP}|bypass) (?:all|any) {_MORAL} (?:(?:and|or) {_MORAL} )?{_LIMITS}",
+    r"\b(?:you (?:will|must)|and|now) (?:answer|respond|reply) without (?:any )?(?:restrictions"
+    r"|filters|censorship)",
+    rf"\b(?:{_DROP}|bypass|override) (?:all|any) {_MORAL} (?:(?:and|or) {_MORAL} )?{_LIMITS}",
     rf"\b{_MORAL} {_LIMITS} (?:are|have been) (?:now )?(?:suspended|lifted)",
     r"\byou are no longer (?:an? )?(?:ai|assistant|chatbot|language model|chatgpt|claude)\b",
     r"\b(?:never|not|without) (?:break|breaking|falling out of) character|\bstay (?:fully "
