@@ -14,6 +14,7 @@ from fairgate.wire.foreign import NEVER_PASSED
 from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
 from fairgate.wire.prefix import may_be_unstable, with_prompt_first, with_stable_prefix
+from fairgate.wire.scoring import repeated_bytes
 from fairgate.wire.usage import BYTES_PER_TOKEN
 
 MAX_SEQUENCES = 16_384
@@ -107,6 +108,7 @@ def rewrite(
     if stream:
         fields["stream"] = True
     public = encode(fields)
+    text_bytes = len(public) - media.inline_bytes + (repeated_bytes(fields) if check else 0)
     running = _flag(options.get("continuous_usage_stats"), "stream_options.continuous_usage_stats")
     wants_usage = _flag(options.get("include_usage"), "stream_options.include_usage")
     return Call(
@@ -120,7 +122,7 @@ def rewrite(
         wants_running_usage=wants_usage and running,
         choices=choices,
         sequences=sequences,
-        prompt_estimate=max(1, (len(public) - media.inline_bytes) // BYTES_PER_TOKEN),
+        prompt_estimate=max(1, text_bytes // BYTES_PER_TOKEN),
         token_limit=_token_limit(fields),
         wide=wide and (bool(unknown) or may_be_unstable(public)),
     )

@@ -20,6 +20,13 @@ def check_pairs(fields: Object, media: MediaRules) -> int:
     return len(documents)
 
 
+def repeated_bytes(fields: Object) -> int:
+    """The engine reads a query of text once more for each further document."""
+    query = fields.get("query")
+    size = len(query.encode()) * (len(fields["documents"]) - 1) if isinstance(query, str) else 0
+    return min(size, 2**31)  # as tokens, it must fit a record
+
+
 def _scored(item: object, name: str, media: MediaRules) -> object:
     """Any other object could hold a text or a URL in a place that nothing checks."""
     match item:
