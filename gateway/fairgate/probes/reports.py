@@ -45,9 +45,9 @@ def _finding_lines(checks: list[Finding]) -> Iterator[str]:
     groups = groupby(checks, lambda each: (each.status, each.detail, each.fix))
     for (status, detail, fix), findings in groups:
         word, colour = _STATUSES[status]
-        checks = ", ".join(finding.check.replace("_", " ") for finding in findings)
+        names = ", ".join(finding.check.replace("_", " ") for finding in findings)
         doubt = "could not tell: " if status == "unknown" else ""
-        yield f"  {style(f'{word:<8}', fg=colour)} {checks}: {doubt}{detail}"
+        yield f"  {style(f'{word:<8}', fg=colour)} {names}: {doubt}{detail}"
         if fix:
             lines = textwrap.wrap(f"Fix: {fix}", 88, break_on_hyphens=False, break_long_words=False)
             yield from (_FIX_INDENT + line for line in lines)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from fairgate.telemetry.logs import serving_id
 from fairgate.telemetry.traces import current
 from fairgate.transport.connection import TransportError
 from fairgate.transport.origin import Origin
+from fairgate.wire.serving import serving_id
 
 CONNECT_SECONDS = 2.0
 MAX_ERROR_BYTES = 64 * 1024

@@ -1,37 +1,17 @@
-"""The process's log, on standard error, and the id that ties a request's lines together."""
+"""The process's log, on standard error."""
 
 import json
 import logging
 import re
-from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from fairgate.config.schema.log import Log
+from fairgate.wire.serving import serving_id
 
 # Controls, line separators and marks that reorder text: each could disguise a line.
 _UNSAFE = re.compile("[\0-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
-
-class Serving:
-    """A request. Its id is cleared at its end, since tasks and sockets that it began live on."""
-
-    __slots__ = ("id",)
-
-    def __init__(self, request_id: str) -> None:
-        self.id = request_id
-
-
-serving: ContextVar[Serving | None] = ContextVar("serving", default=None)
-access_log = logging.getLogger("fairgate.access")
-access_log.setLevel(logging.WARNING)
-
 _handler = logging.StreamHandler()
-
-
-def serving_id() -> str:
-    """Empty outside a request."""
-    request = serving.get()
-    return request.id if request else ""
 
 
 def configure_logging(settings: Log, process: str = "gateway") -> None:
@@ -43,7 +23,9 @@ def configure_logging(settings: Log, process: str = "gateway") -> None:
     # Never lower for libraries, whose debugging lines quote bodies and credentials.
     logging.getLogger().setLevel(max(level, logging.WARNING))
     logging.getLogger("fairgate").setLevel(level)
-    access_log.setLevel(logging.INFO if settings.access else logging.WARNING)
+    logging.getLogger("fairgate.access").setLevel(
+        logging.INFO if settings.access else logging.WARNING
+    )
     # Sanic warns of things that clients do, and that they are already told about.
     logging.getLogger("sanic").setLevel(logging.ERROR)
 

@@ -5,10 +5,10 @@ from random import getrandbits, random
 from sanic import Request
 
 from fairgate.config.schema.tracing import Tracing
-from fairgate.telemetry.logs import serving_id
 from fairgate.telemetry.metrics import Metrics
 from fairgate.telemetry.trace_queue import SpanQueue
 from fairgate.telemetry.traces import UNTRACED, Context, Span, read_context
+from fairgate.wire.serving import serving_id
 
 
 class Tracer:

@@ -7,7 +7,6 @@ from typing import Any
 from sanic import Request
 from sanic.http import Stage
 
-from fairgate.telemetry.logs import access_log
 from fairgate.web.incoming import client_address
 
 CLIENT_LEFT = 499
@@ -15,6 +14,8 @@ CLIENT_LEFT = 499
 # Asked every few seconds by a machine, and of interest only when they fail.
 _POLLED = ("healthz", "livez", "readyz", "metrics", "v1/status")
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+access_log = logging.getLogger("fairgate.access")
 
 
 def wanted() -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 from sanic import Request
 from sanic.exceptions import BadRequest, PayloadTooLarge
 
-from fairgate.telemetry.logs import serving, serving_id
 from fairgate.web.networks import forwarded_client
 from fairgate.wire.errors import ApiError
+from fairgate.wire.serving import serving, serving_id
 
 # A piece costs about 130 bytes until it is joined, and a client can send them a byte at a time.
 MAX_PIECES = 4096

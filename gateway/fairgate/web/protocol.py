@@ -15,9 +15,9 @@ from sanic.http import Stage
 from sanic.server.protocols.http_protocol import HttpProtocol
 
 from fairgate.config.schema import Limits
-from fairgate.telemetry.logs import Serving, serving
 from fairgate.web import access_log
 from fairgate.web.incoming import new_request_id
+from fairgate.wire.serving import Serving, serving
 
 # `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
 _WELL_FORMED_HEAD = re.compile(rb"[^\r\n]*+(?:\r\n[-!#$%&'*+.^_`|~0-9A-Za-z]++:[^\r\n]*+)*+")
