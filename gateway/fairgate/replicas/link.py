@@ -52,7 +52,7 @@ class Link:
         self._scripts: dict[str, bytes] = {}
         self._commands: Connection | None = None
         self._trusted_until = 0.0
-        self._problem = ""
+        self._problem = "it took too long"
         self._decided = asyncio.Event()  # set unless in a short gap
         self._give_up: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] | None = None

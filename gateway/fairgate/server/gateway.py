@@ -128,6 +128,10 @@ class Gateway:
         if worker is not None:
             self._workers = WorkerMetrics(self._metrics, worker)
             await self._workers.start(stack)
+        # What exists by now lives for good, and the collector need not walk it again. This blocks,
+        # so it comes before the other replicas depend on this one.
+        gc.collect()
+        gc.freeze()
         await self._replication.start(core)
         self._start_jobs()
         await listener.start(core.app, self._trouble)
@@ -221,7 +225,4 @@ async def run_gateway(config: Config, worker: Worker | None = None) -> AsyncIter
         await stack.enter_async_context(claim_store(config))
         gateway = Gateway(listener.url, config, secrets, db)
         await gateway.serve(listener, stack, worker)
-        # What exists by now lives for good, and the collector need not walk it again.
-        gc.collect()
-        gc.freeze()
         yield gateway

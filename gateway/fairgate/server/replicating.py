@@ -1,6 +1,7 @@
 """Replicas in a running gateway."""
 
 from collections.abc import Callable
+from importlib import import_module
 
 from fairgate.admission.leases import Configurable
 from fairgate.admission.local import LocalAdmission
@@ -21,6 +22,8 @@ class Replication:
     """Chooses between the parts of a single process and those of a replica."""
 
     def __init__(self, config: Config, budgets: BudgetKeeper) -> None:
+        if config.valkey:  # slow, so not left to the time that joining is allowed
+            import_module("redis.asyncio")
         link = self._link = Link(Valkey(config.valkey)) if config.valkey else None
         self._shared = SharedAdmission(link, budgets) if link else None
         self.admission: Configurable = self._shared or LocalAdmission(budgets)
