@@ -29,7 +29,7 @@ test-vllm *args:
 
 # Break real servers under load; `--minutes` sets the length of the soak (default 10)
 chaos *args:
-    pytest tests/chaos -s {{ args }}
+    pytest -s tests/e2e/replicas/test_sharing.py tests/chaos {{ args }}
 
 # Validate deploy/ with each file's own tool, and run the image's build steps and Compose's services
 check-deploy *args:

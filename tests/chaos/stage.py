@@ -4,19 +4,24 @@ import contextlib
 
 import redis
 
-from tests.e2e.replicas.cluster import assert_idle, budgets
+from tests.chaos.rude import Rude
+from tests.chaos.tools import Relay
+from tests.e2e.audit.officer import audit_block, keygen, reload
+from tests.e2e.replicas.cluster import assert_idle, budgets, wait_until_whole
 from tests.support.site import JOURNAL_WINDOW, Site
 from tests.support.waiting import until
 
 # More borrowers than the pool has room for, so that there is always a queue.
 CLIENTS = {"a1": 3, "a2": 1, "b1": 5}
 POOL = "capacity = 6"
+REFRESH = 5
+LIMITS = 'limits { drain_delay = "3s" }'
 
 
 class Stage(Site):
     def __init__(self, lab, postgres, valkey, settings="", store="", size=3, pool=POOL, **options):
         self._valkey = valkey
-        settings += valkey.block("2s")
+        settings += valkey.block("3s")
         super().__init__(lab, postgres, store, settings, size=size, pool=pool, **options)
 
     def new_key(self, team):
@@ -54,7 +59,8 @@ class Stage(Site):
         used = {row["key"]: row["prompt_tokens"] + row["completion_tokens"] for row in rows}
 
         def agrees(replica):
-            gaps = [budget["spent"] - used[budget["name"]] for budget in budgets(replica)]
+            spent = {budget["name"]: budget["spent"] for budget in budgets(replica)}
+            gaps = [spent[key["id"]] - used.get(key["id"], 0) for key in self.keys.values()]
             return min(gaps) >= 0 and not (exact and max(gaps))
 
         until(lambda: all(map(agrees, self.replicas)), "the budgets to equal the report")
@@ -66,3 +72,33 @@ class Stage(Site):
             ours = (store.keys(f"*:rates:{key['id']}") for key in self.keys.values())
             counts = (store.hmget(name, sessions) for names in ours for name in names)
             return any(float(count or 0) for each in counts for count in each)
+
+
+class Main(Stage):
+    """Three that started at once on an empty database, which they reach through a relay."""
+
+    def __init__(self, lab, postgres, valkey):
+        self.lab, self.rude, self.relay = lab, Rude(lab), lab.own(Relay(postgres.port))
+        self.public_key = keygen(private_key := lab.path("audit.key"))
+        settings = audit_block(private_key).replace("100ms", "1s") + self.rude.models
+        settings += f'health {{\ninterval = "1s"\ntimeout = "10s"\ncooldown = "1s"\n}}\n{LIMITS}\n'
+        store = f'budget_refresh = "{REFRESH}s"'
+        super().__init__(lab, postgres, valkey, settings, store, route=self.relay.route)
+
+    def begin(self):
+        for replica in self.replicas:
+            if replica.process.poll() is not None:  # after a test that failed
+                replica.start()
+        wait_until_whole(self.replicas)
+        self.keys = {team: self.new_key(team) for team in self.keys}
+        self.warm_up()
+
+    @contextlib.contextmanager
+    def edited(self, old, new):
+        for replica in self.replicas:
+            reload(replica, old, new)
+        try:
+            yield
+        finally:
+            for replica in self.replicas:
+                reload(replica, new, old)

@@ -1,9 +1,8 @@
 """Replicas and Valkey, killed and restarted under load."""
 
-import time
-
 import pytest
 
+from tests.chaos.stage import LIMITS
 from tests.chaos.tools import Balancer
 from tests.e2e.replicas.cluster import by_role, wait_until_whole
 from tests.support.site import more_answers
@@ -11,8 +10,7 @@ from tests.support.waiting import until
 
 
 @pytest.mark.parametrize("role", [0, 1], ids=["the lease holder", "another"])
-def test_a_replica_killed(stage, role):
-    site = stage()
+def test_a_replica_killed(site, role):
     with site.trial() as outcome:
         more_answers(outcome, 100)
         victim = by_role(site.replicas)[role]
@@ -22,17 +20,16 @@ def test_a_replica_killed(stage, role):
     assert len(outcome.cut_off) == 3  # its own clients
 
 
-def test_valkey_restarted_stopped_and_hung(stage, valkey):
-    site = stage()
-
+def test_valkey_restarted_stopped_and_hung(site, valkey):
     def goes_on_alone():
         until(lambda: all(each.metric("valkey_away") for each in site.replicas), "the fallback")
         more_answers(outcome)
 
     with site.trial() as outcome:
         more_answers(outcome)
+        gaps = {each: each.metric("valkey_gaps_total") for each in site.replicas}
         valkey.restart()
-        until(lambda: all(each.metric("valkey_gaps_total") for each in site.replicas))
+        until(lambda: all(each.metric("valkey_gaps_total") > gaps[each] for each in gaps))
         for fault, mend in [(valkey.stop, valkey.start), (valkey.pause, valkey.resume)]:
             wait_until_whole(site.replicas)
             more_answers(outcome)
@@ -45,26 +42,30 @@ def test_valkey_restarted_stopped_and_hung(stage, valkey):
         more_answers(outcome)
 
 
-@pytest.mark.parametrize("drain_delay", ["2s", None], ids=["with drain_delay", "the control"])
-def test_a_rolling_restart_behind_a_balancer(lab, stage, drain_delay):
-    """Without `drain_delay` the balancer learns too late, which shows that nothing retries."""
-    site = stage(f'limits {{ drain_delay = "{drain_delay}" }}' if drain_delay else "")
+def restart_behind_a_balancer(lab, site, replicas):
     balancer = lab.own(Balancer(lab.path("balancer"), site.replicas))
     balancer.wait_until_ready()
     with site.under_load(doors=[balancer]) as outcome:
-        for replica in site.replicas:
+        for replica in replicas:
             more_answers(outcome)
             settings = replica.config.read_text()
-            replica.config.write_text(settings.replace(":0", f":{replica.port}", 1))
+            replica.config.write_text(settings.replace(':0"', f':{replica.port}"', 1))
             assert replica.stop() == 0
             assert "Traceback" not in replica.output()
-            if outcome.cut_off and not drain_delay:
-                replica.start()
-                break
             replica.start()
-            until(lambda r=replica: r.metric("requests_total"), "the balancer to use it again")
-        time.sleep(1)
+            until(lambda r=replica: outcome.cut_off or r.metric("requests_total"), "its first use")
     print(f"\nserved {outcome.served.requests}, failed {len(outcome.cut_off + outcome.refused)}")
-    assert bool(outcome.faults()) == (not drain_delay), (outcome.faults(), outcome.cut_off)
     assert outcome.reported == outcome.served
     site.assert_at_rest()
+    return outcome
+
+
+def test_a_rolling_restart_fails_no_request(lab, site):
+    outcome = restart_behind_a_balancer(lab, site, by_role(site.replicas))
+    assert outcome.faults() == [], outcome.cut_off
+
+
+def test_the_control_without_drain_delay_fails_some(lab, site):
+    """So it is not the balancer or the clients that hide a failure."""
+    with site.edited(LIMITS, "limits {}"):
+        assert restart_behind_a_balancer(lab, site, site.replicas[:1]).cut_off

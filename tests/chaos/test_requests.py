@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.chaos import rude
+from tests.chaos.stage import LIMITS, POOL
 from tests.support.processes import bearer
 from tests.support.site import more_answers
 from tests.support.waiting import until
@@ -17,8 +17,7 @@ from tests.support.witnesses import STREAMED, total
 ENDLESS = "[tokens=100000]"
 
 
-def test_the_engine_killed_in_mid_stream_and_restarted(lab, stage):
-    site = stage('health {\ninterval = "250ms"\ncooldown = "1s"\n}')
+def test_the_engine_killed_in_mid_stream_and_restarted(site):
     key = site.keys["a1"]["key"]
     with site.under_load() as outcome:
         more_answers(outcome)
@@ -27,10 +26,10 @@ def test_the_engine_killed_in_mid_stream_and_restarted(lab, stage):
             begun = [next(lines) for _ in range(20)]
             site.engine.kill()
             text = "\n".join([*begun, *lines])
-        until(lambda: not any(each.metric("upstream_healthy") for each in site.replicas))
+        until(lambda: not any(each.metric("upstream_healthy", model="m") for each in site.replicas))
         assert site.gateway.post(CHAT, body_for(CHAT), key).status_code == 503
         before = len(outcome.answers)
-        site.engine = lab.engine(f"--port={httpx.URL(site.engine.url).port}")
+        site.engine = site.lab.engine(f"--port={httpx.URL(site.engine.url).port}")
         more_answers(outcome, 200)
     *content, last = data_of(text)
     assert len(content) >= 10
@@ -48,8 +47,8 @@ def test_the_engine_killed_in_mid_stream_and_restarted(lab, stage):
     site.assert_at_rest()
 
 
-def test_a_key_rotated_with_16_requests_in_flight(stage):
-    site = stage(pool="capacity = 16")
+def test_a_key_rotated_with_16_requests_in_flight(site, stack):
+    stack.enter_context(site.edited(POOL, "capacity = 64"))
     key, replicas = site.new_key("a1"), site.replicas
 
     def statuses(secret):
@@ -69,9 +68,9 @@ def test_a_key_rotated_with_16_requests_in_flight(stage):
 
 
 @pytest.mark.parametrize("limit", ["write_timeout", "max_request_duration"])
-def test_clients_that_stop_reading(lab, stage, limit):
-    upstreams = rude.Rude(lab)
-    site = stage(f'{upstreams.models}limits {{ {limit} = "4s" }}')
+def test_clients_that_stop_reading(site, stack, limit):
+    stack.enter_context(site.edited(LIMITS, f'limits {{ {limit} = "6s" }}'))
+    before = len(site.rude.flood.seen)
     request = request_bytes(CHAT, site.keys["a2"]["key"], body_for(CHAT, "", "flood", **STREAMED))
 
     def held():
@@ -84,5 +83,5 @@ def test_clients_that_stop_reading(lab, stage, limit):
         began = time.monotonic()
         more_answers(outcome, 10)
         until(lambda: not held(), "their release")
-        assert time.monotonic() - began < 4 + 5
-    assert site.reported("flood").requests == len(upstreams.flood.seen) == 3
+        assert time.monotonic() - began < 6 + 5
+    assert site.reported("flood").requests == len(site.rude.flood.seen) == before + 3

@@ -3,7 +3,6 @@
 import contextlib
 
 import psutil
-import pytest
 
 from tests.bench.export_outage import Bucket
 from tests.support.exporting import children
@@ -34,7 +33,6 @@ def kill_the_sidecar(gateway, call):
     return statuses
 
 
-@pytest.mark.timeout(300)
 def test_the_guardrails_sidecar_killed(lab, stage):
     upstream = lab.scripted()
     guardrail = 'guardrail "secrets" {\ntype = "hide_secrets"\nteams = ["a2"]\ntimeout = "60s"\n}'
@@ -62,7 +60,6 @@ def test_the_mcp_sidecar_killed(stage):
         assert statuses.count(200) <= len(server.requests("tools/call")) <= audited
 
 
-@pytest.mark.timeout(300)
 def test_the_export_target_down_and_the_exporter_killed(lab, stage, minio):
     bucket = Bucket(lab, minio)
     site = stage(bucket.settings, size=1)

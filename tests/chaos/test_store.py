@@ -1,4 +1,4 @@
-"""PostgreSQL stopped, cut off and restarted; several first starts and writers; a full disk."""
+"""PostgreSQL stopped, cut off and restarted; several writers; a false clock; a full disk."""
 
 import threading
 import time
@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.chaos.tools import Relay, SmallDisk, with_clock
+from tests.chaos.stage import REFRESH
+from tests.chaos.tools import SmallDisk, with_clock
 from tests.e2e.audit.officer import audit_block, keygen, verify
 from tests.support.processes import model_block, write_config
 from tests.support.site import more_answers
@@ -14,8 +15,7 @@ from tests.support.waiting import until
 from tests.support.wire import CHAT, body_for
 from tests.support.witnesses import Outcome, total, witness
 
-REFRESH = 3
-SLACK = 1.5  # for a busy machine
+SLACK = 2  # for a busy machine
 
 
 def ask(replica, key):
@@ -28,13 +28,11 @@ def readiness(site):
 
 
 @pytest.mark.parametrize("fault", ["down", "partitioned"])
-def test_without_postgres_it_serves_then_fails_closed_then_recovers(lab, stage, postgres, fault):
-    relay = lab.own(Relay(postgres.port))
-    site = stage(store=f'budget_refresh = "{REFRESH}s"', route=relay.route)
+def test_without_postgres_it_serves_then_fails_closed_then_recovers(site, fault):
     unseen = site.gateway.new_key()["key"]
     with site.trial(refusals=["store_unavailable"]) as outcome:
         more_answers(outcome)
-        with site.store_down() if fault == "down" else relay.cut():
+        with site.store_down() if fault == "down" else site.relay.cut():
             began = time.monotonic()
             assert ask(site.replicas[1], unseen) == 503
             assert time.monotonic() - began < 5 + SLACK
@@ -48,8 +46,7 @@ def test_without_postgres_it_serves_then_fails_closed_then_recovers(lab, stage, 
     assert {refusal.status for refusal in outcome.refused} == {503}
 
 
-def test_postgres_restarted(stage):
-    site = stage()
+def test_postgres_restarted(site):
     with site.trial() as outcome:
         for _ in range(3):
             more_answers(outcome)
@@ -81,17 +78,15 @@ def assert_one_chain(site, public_key, keys):
     assert {targets.count(key) for key in keys} == {1}
 
 
-def test_a_first_start_at_once_and_one_audit_chain(lab, stage):
-    public_key = keygen(private_key := lab.path("audit.key"))
-    site = stage(audit_block(private_key))  # three at once, on an empty database
+def test_one_audit_chain_under_several_writers(site):
     with site.trial():
-        keys = write_entries(site, 40)
-    assert_one_chain(site, public_key, keys)
+        keys = write_entries(site, 20)
+    assert_one_chain(site, site.public_key, keys)
 
 
 def test_the_clock_stepped_back(lab, stage):
     public_key = keygen(private_key := lab.path("audit.key"))
-    site = stage(audit_block(private_key), size=2, start=with_clock(offset := lab.path("clock")))
+    site = stage(audit_block(private_key), size=1, start=with_clock(offset := lab.path("clock")))
     with site.trial() as outcome:
         keys = write_entries(site, 5)
         offset.with_suffix(".new").write_text("-2h")

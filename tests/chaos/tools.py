@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import select
 import socket
 import subprocess
@@ -62,7 +63,7 @@ class Balancer(Process):
         self.port = servers.free_port()
         service = {
             "servers": [{"url": replica.url} for replica in replicas],
-            "healthCheck": {"path": "/readyz", "interval": "250ms", "timeout": "5s"},
+            "healthCheck": {"path": "/readyz", "interval": "1s", "timeout": "5s"},
         }
         routes = {
             "routers": {"all": {"rule": "PathPrefix(`/`)", "service": "fairgate"}},
@@ -111,7 +112,8 @@ class SmallDisk:
         self.path = path
         path.mkdir()
         mount = 'mount -t tmpfs -o size=16m,mode=700 none "$0" && exec "$@"'
-        wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(path)]
+        rights = ["--map-root-user"] if os.geteuid() else []
+        wrapper = ["unshare", *rights, "--mount", "sh", "-c", mount, str(path)]
         if subprocess.run(["env", *wrapper, "true"], capture_output=True).returncode:
             servers.unavailable("`unshare` cannot mount a tmpfs here")
         self.gateway = wrapped(*wrapper)

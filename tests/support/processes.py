@@ -66,7 +66,11 @@ class Process:
         return until(found, f"{pattern!r} in {self.log}", seconds)
 
     def wait_for_url(self):
-        return self.wait_for(r"listening on (\S+)\n")[1]
+        try:
+            return self.wait_for(r"listening on (\S+)\n", 90)[1]
+        except BaseException:
+            self.kill()  # nobody owns it yet
+            raise
 
     def stop(self):
         self.process.terminate()
@@ -151,6 +155,12 @@ class Gateway(Process):
         self.http = client(self.url, **self._http_options)
         self.admin = client(self.url, headers=bearer(MASTER_KEY), **self._http_options)
 
+    def stop(self):
+        # A drain gives open connections a moment to send one more request.
+        self.http.close()
+        self.admin.close()
+        return super().stop()
+
     def new_key(self, team="a1", **fields):
         response = self.admin.post("/admin/keys", json={"team": team, **fields})
         assert response.status_code == 201, response.text
@@ -191,7 +201,9 @@ class Gateway(Process):
         return next(org for org in self.pool()["orgs"] if org["org"] == name)
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        # Parsing all of it, in a loop that waits, would take the gateway's processor.
+        lines = re.findall(rf"(?m)^fairgate_{name}\b.*\n", self.http.get("/metrics").text)
+        families = text_string_to_metric_families("".join(lines))
         return sum(
             sample.value
             for family in families

@@ -33,6 +33,10 @@ class Site:
             self.replicas = list(threads.map(lambda file: lab.own(start(file)), files))
         self.gateway = self.replicas[0]
         self.keys = {team: self.new_key(team) for team in CLIENTS}
+        self.warm_up()
+
+    def warm_up(self):
+        """Every gateway has every key in its cache."""
         for replica, key in itertools.product(self.replicas, self.keys.values()):
             assert replica.post(CHAT, body_for(CHAT), key["key"]).is_success
 
