@@ -69,6 +69,7 @@ CHAT = Endpoint(
     ),
     extras=_names(
         "include_reasoning add_generation_prompt continue_final_message chat_template_kwargs",
+        "think",  # for translation; vLLM passes over it
         _SAMPLING,
         _DECODING,
     ),
