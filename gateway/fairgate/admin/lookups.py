@@ -34,6 +34,7 @@ class Remainders(Struct):
 class ModelOffer(Struct, rename={"class_": "class"}):
     name: str
     class_: str
+    hosted: bool  # a team has it only if its list names it
 
 
 class ModelOffers(Struct):
@@ -72,5 +73,9 @@ def add_lookup_routes(desk: Desk, backend: Backend) -> None:
         models, reach = list(backend.config().model), call.reach
         if reach and not reach.orgs and not call.principal.may_somewhere(Permission.WRITE_MODELS):
             lists = [team.models for name in reach.teams if (team := await find_team(db, name))]
-            models = [m for m in models if any(not names or m.name in names for names in lists)]
-        return ModelOffers([ModelOffer(model.name, model.class_) for model in models])
+            models = [
+                m
+                for m in models
+                if any(m.name in each or not (each or m.is_hosted) for each in lists)
+            ]
+        return ModelOffers([ModelOffer(m.name, m.class_, m.is_hosted) for m in models])

@@ -49,6 +49,17 @@ def test_a_tool_conversation(site, api, kind, stream):
     assert float(row["usd"]) == pytest.approx(2 * each / 1e6, abs=1e-12)
 
 
+@pytest.mark.parametrize("model", ["anthropic", "chain"])
+@pytest.mark.parametrize("api", ["messages", "responses"])
+def test_a_signed_thought_without_text_comes_back(site, monkeypatch, api, model):
+    monkeypatch.setattr(claude := site.fakes["anthropic"], "thought", "")
+    site.sdks.use(site.gateway.new_key())
+    fields = talk.opening(api) | {"model": model}
+    site.sdks.turn(api, talk.continued(api, fields, site.sdks.turn(api, fields, True)), True)
+    thought = {"type": "thinking", "thinking": "", "signature": claude.sign("")}
+    assert claude.seen[1].json()["messages"][1]["content"][0] == thought
+
+
 @pytest.mark.parametrize("kind", ["openai", "gemini", "ollama"])
 def test_embeddings(site, kind):
     site.sdks.use(site.gateway.new_key())

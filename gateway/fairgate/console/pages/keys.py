@@ -120,7 +120,7 @@ async def set_up(visit: Visit, team: str | None) -> dict[str, object]:
     if team and visit.may("READ_TEAMS"):
         allowed = (await visit.ask("GET /teams/{team}", team=team)).models
         offers = sorted((await visit.ask("GET /models")).models, key=lambda m: m.class_ == "guard")
-        models = [offer.name for offer in offers if not allowed or offer.name in allowed]
+        models = [m.name for m in offers if m.name in allowed or not (allowed or m.hosted)]
     asked = visit.query.text("model")
     model = asked if asked in models else next(iter(models), None)
     return {"models": models, "model": model, "clients": _CLIENTS}
