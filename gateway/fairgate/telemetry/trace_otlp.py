@@ -82,7 +82,6 @@ class Collector:
         def nanoseconds(moment: float) -> int:
             return int(span.epoch * 1e9) + int(moment * 1e9)
 
-        time.sleep(0)
         is_entry = span.kind == "server"
         return ReadableSpan(
             span.name,
@@ -130,7 +129,7 @@ def _grpc(url: str, headers: dict[str, str], authorities: Path | str | None) -> 
     # Its C core would write to standard error past our log, and hold up the start of a sidecar.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    import grpc
+    import grpc  # type: ignore[import-untyped]
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
     scheme, _, address = url.partition("://")
