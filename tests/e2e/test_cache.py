@@ -1,4 +1,4 @@
-"""The response cache and shared calls. Team a2 gets masked values back; the others are unguarded."""
+"""The response cache and shared calls. Team a2 gets masked values back."""
 
 import threading
 import time

@@ -1,5 +1,6 @@
 """Two replicas that share answers through a real Valkey."""
 
+from contextlib import suppress
 from uuid import uuid4
 
 import pytest
@@ -38,10 +39,10 @@ def stored(gateway, server):
         # On a busy machine a look-up can be late, and the tier then rests.
         before, body = set(server.keys("*:cache:*")), body_for(CHAT, uuid4().hex, temperature=0)
         assert how(gateway, body) == "miss"
-        gateway.metric("cache_entries")  # a turn of its event loop
-        return [(body, name) for name in set(server.keys("*:cache:*")) - before]
+        with suppress(AssertionError):
+            return body, until(lambda: set(server.keys("*:cache:*")) - before, "it", 3).pop()
 
-    return until(attempt, "an answer in Valkey")[0]
+    return until(attempt, "an answer in Valkey")
 
 
 def test_one_replicas_answer_is_the_others_hit_within_its_tenant(replicas, server):
@@ -59,8 +60,9 @@ def test_rubbish_in_valkey_is_a_miss(replicas, server):
     one, other, _ = replicas
     body, name = stored(one, server)
     server.set(name, b"\x93rubbish")
+    errors = other.metric("cache_remote_errors_total")
     assert how(other, body) == "miss"
-    assert other.metric("cache_remote_errors_total") > 0
+    assert other.metric("cache_remote_errors_total") > errors
 
 
 def test_it_fails_open_and_comes_back(replicas, server, valkey):  # noqa: F811

@@ -6,6 +6,7 @@ A key is an HMAC, so whoever reads Valkey cannot test guesses at a prompt.
 import hmac
 from collections.abc import Iterable
 from hashlib import sha256
+from pathlib import Path
 
 import msgspec
 
@@ -20,7 +21,7 @@ MAX_SORTED_BYTES = 256 * KIB
 
 # A model writes a schema's properties in their order, so there the order is part of the request.
 _ORDERED = frozenset(("tools", "functions", "response_format", "text", "output_config"))
-_encode_sorted = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def is_greedy(call: Call) -> bool:
@@ -65,4 +66,16 @@ def _canonical(name: str, value: msgspec.Raw) -> bytes:
 
 
 def _fingerprint(block: msgspec.Struct) -> str:
-    return sha256(_encode_sorted(block)).hexdigest()
+    plain = msgspec.to_builtins(block, enc_hook=_as_text)
+    return sha256(_encode_sorted(_without_files(plain))).hexdigest()
+
+
+def _as_text(value: object) -> str:
+    return value.name if isinstance(value, Path) else str(value)
+
+
+def _without_files(value: object) -> object:
+    """Each replica may keep its keys and certificates in a place of its own."""
+    if isinstance(value, dict):
+        return {k: _without_files(v) for k, v in value.items() if not k.endswith("_file")}
+    return [*map(_without_files, value)] if isinstance(value, list | tuple) else value

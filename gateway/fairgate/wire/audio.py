@@ -97,9 +97,10 @@ def audio_usage(raw: Raw | None) -> Usage | None:
         report = _decode_report(raw or b"")
     except (msgspec.DecodeError, RecursionError):
         return None
-    seconds = report.seconds if isinstance(report, _Report) else report
-    if seconds is not None:
-        whole = max(1, ceil(seconds))
+    if not isinstance(report, _Report):
+        report = _Report(seconds=report)
+    if report.seconds is not None:
+        whole = max(1, ceil(report.seconds))
         return Usage(whole * AUDIO_TOKENS_PER_SECOND, audio_seconds=whole)
     return None if report.input_tokens is None else Usage(report.input_tokens, report.output_tokens)
 

@@ -49,7 +49,7 @@ async def transcriptions(exchange: Exchange) -> HTTPResponse | None:
 def _duration(data: bytes) -> float:
     try:
         with wave.open(io.BytesIO(data)) as audio:
-            return audio.getnframes() / audio.getframerate()
+            return float(audio.getnframes() / audio.getframerate())
     except (wave.Error, EOFError, ZeroDivisionError, RuntimeError):
         raise Refusal("Invalid or unsupported audio file.") from None
 
