@@ -6,7 +6,9 @@ default:
 
 # Run the tests; arguments go to pytest
 test *args:
-    pytest {{ args }}
+    @# Tests start hundreds of gateways, which must not each compile the source.
+    python -m compileall -q gateway sidecars
+    pytest -n 3 --dist loadfile {{ args }}
 
 # Check format, lint, types and the direction of imports
 lint:
@@ -78,6 +80,18 @@ bench-guardrails *args:
 # Measure the latency that sharing through Valkey adds
 bench-replicas *args:
     python -m tests.bench.replicas {{ args }}
+
+# Time SCIM requests with 10,000 users
+bench-scim *args:
+    python -m tests.bench.scim {{ args }}
+
+# Time the console's pages with 10,000 keys
+bench-console *args:
+    python -m tests.bench.console {{ args }}
+
+# Measure what tracing costs a request
+bench-tracing *args:
+    python -m tests.bench.tracing {{ args }}
 
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:

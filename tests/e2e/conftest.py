@@ -38,7 +38,10 @@ class Lab:
 
     def gateway(self, settings, http=None, **options):
         config = write_config(self.path("gateway"), settings, **options)
-        return self.own(Gateway(config, **(http or {})))
+        gateway = self.own(Gateway(config, **(http or {})))
+        # First, or its drain would give these connections a moment to send one more request.
+        self._stack.callback(lambda: (gateway.http.close(), gateway.admin.close()))
+        return gateway
 
 
 @pytest.fixture

@@ -155,12 +155,6 @@ class Gateway(Process):
         self.http = client(self.url, **self._http_options)
         self.admin = client(self.url, headers=bearer(MASTER_KEY), **self._http_options)
 
-    def stop(self):
-        # A drain gives open connections a moment to send one more request.
-        self.http.close()
-        self.admin.close()
-        return super().stop()
-
     def new_key(self, team="a1", **fields):
         response = self.admin.post("/admin/keys", json={"team": team, **fields})
         assert response.status_code == 201, response.text
