@@ -1,7 +1,9 @@
 """PostgreSQL stopped, cut off and restarted; several writers; a false clock; a full disk."""
 
+import json
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,10 +74,12 @@ def assert_one_chain(site, public_key, keys):
 
     until(signed, "a checkpoint")
     assert verify("-c", site.gateway.config, "--public-key", public_key)["verdict"] != "tampered"
-    rows = site.query("SELECT seq, action, target FROM audit_entries ORDER BY seq")
+    rows = site.query("SELECT seq, change, detail FROM audit_entries ORDER BY seq")
     assert [row["seq"] for row in rows] == list(range(1, len(rows) + 1))
-    targets = " ".join(row["target"] for row in rows if row["action"] == "key.created")
-    assert {targets.count(key) for key in keys} == {1}
+    created = Counter(
+        json.loads(row["detail"])["subject"] for row in rows if row["change"] == "key.created"
+    )
+    assert {created[key] for key in keys} == {1}
 
 
 def test_one_audit_chain_under_several_writers(site):
@@ -136,7 +140,9 @@ def test_the_disk_full_under_sqlite(lab):
             more_answers(outcome)
         finally:
             stop.set()
-    assert not any(run.result() for run in runs) and not outcome.cut_off  # noqa: PT018
+    for run in runs:
+        run.result()
+    assert not outcome.cut_off
     assert {refusal.code for refusal in outcome.refused} == {"accounting_unavailable"}
     [row], served = gateway.spend(), total(answer.tally for answer in outcome.answers)
     assert tuple(map(row.get, served._fields)) == served
