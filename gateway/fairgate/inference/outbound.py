@@ -33,7 +33,7 @@ class Outbound(NamedTuple):
 def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbound:
     """Raises `ApiError` for what this upstream cannot be asked."""
     call, endpoint = flight.call, flight.endpoint
-    own, headers, dropped = _own_fields(flight, upstream, priority), None, []
+    own, headers, dropped = _own_fields(flight, upstream, priority), None, list[str]()
     if not upstream.is_vllm:
         dropped += call.extras
     if flight.model is not flight.asked:
