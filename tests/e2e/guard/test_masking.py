@@ -175,11 +175,16 @@ def test_a_clean_request_reaches_the_engine_as_an_unguarded_one_does(gateway, up
 
 @pytest.mark.parametrize(("path", "body"), [(MESSAGES, CLAUDE_CODE), (RESPONSES, CODEX)])
 def test_coding_agents_pass(gateway, upstream, path, body):
-    upstream.will(says(path, Said("Done", "Hm", '{"a": 1}'), stream=True))
+    said = Said("Done", "Hm", '{"a": 1}')
+    # Codex's tools reach the engine as a chat.
+    upstream.always(lambda connection: says(upstream.seen[-1].path, said, stream=True)(connection))
     key = gateway.new_key(guardrails=["patterns"])["key"]
     response = gateway.post(path, {"model": "m", "stream": True, **body}, key)
     assert response.headers["x-fairgate-guard"] == "pass"
-    assert heard(data_of(response.text)) == Said("Done", "Hm", '{"a": 1}')
+    plain = gateway.post(path, {"model": "m", "stream": True, **body}, gateway.key("b1"))
+    guarded = heard(data_of(response.text))
+    assert guarded == heard(data_of(plain.text))
+    assert (guarded.text, guarded.arguments) == (said.text, said.arguments)
 
 
 def test_a_keys_own_guardrail_reads_tool_results_through_their_escapes(gateway, upstream):

@@ -82,7 +82,7 @@ CODEX = {
             "arguments": json.dumps(ARGUMENTS),
         },
         {"type": "function_call_output", "call_id": "c1", "output": json.dumps({"output": SOURCE})},
-        {"type": "custom_tool_call", "status": "completed", "call_id": "c2", "input": SOURCE},
+        {"type": "custom_tool_call", "name": "apply_patch", "call_id": "c2", "input": SOURCE},
         {"type": "custom_tool_call_output", "call_id": "c2", "output": "Done"},
         {"type": "web_search_call", "action": {"type": "search", "query": "re.split"}},
         {
