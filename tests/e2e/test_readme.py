@@ -64,6 +64,6 @@ def test_from_init_to_the_console(lab):
     gateway = serve(lab, start, engine)
     url = gateway.wait_for_url()
     assert ask(gateway, run(lab, create, engine).strip()) == 200
-    assert "{team}" in run(lab, spend, engine)
+    assert "lab-b" in run(lab, spend, engine)
     link = re.search(rf"{url}/ui/\S+", run(lab, console, engine))[0]
     assert client(url).get(link).status_code == 200
