@@ -110,7 +110,8 @@ def test_a_borrower_waits_in_the_gateway_and_a_waiter_that_leaves_is_gone(
     lab, stack, background, kind
 ):
     upstream = lab.scripted()
-    upstream.will(hang, send(http_answer(200, b'{"input_tokens":1}')))
+    counted = [COUNT_TOKENS] * (kind == "vllm")  # for other servers the gateway estimates
+    upstream.will(hang, *(send(http_answer(200, b'{"input_tokens":1}')) for _ in counted))
     model = model_block("m", upstream.url, upstream=f'kind = "{kind}"')
     gateway = lab.gateway(model, pool="capacity = 1", orgs=OWNER_AND_GUEST)
     (running,) = occupy(gateway, stack, "b1", 1)
@@ -123,7 +124,7 @@ def test_a_borrower_waits_in_the_gateway_and_a_waiter_that_leaves_is_gone(
     until(lambda: gateway.metric("queue_length", org="b") == 1)
     running.close()
     assert int(standing(waiter.result())[2]) > 0
-    assert [seen.path for seen in upstream.seen] == [CHAT, COUNT_TOKENS, CHAT]
+    assert [seen.path for seen in upstream.seen] == [CHAT, *counted, CHAT]
     assert gateway.metric("queue_wait_seconds_count") == gateway.spend()[0]["requests"] == 2
     gateway.assert_nothing_held()
 
