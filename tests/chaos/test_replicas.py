@@ -42,18 +42,25 @@ def test_valkey_restarted_stopped_and_hung(site, valkey):
         more_answers(outcome)
 
 
+def wait_until_used(replica, outcome):
+    enough = replica.metric("requests_total") + 10
+    until(lambda: outcome.cut_off or replica.metric("requests_total") > enough, "its use")
+
+
 def restart_behind_a_balancer(lab, site, replicas):
     balancer = lab.own(Balancer(lab.path("balancer"), site.replicas))
     balancer.wait_until_ready()
     with site.under_load(doors=[balancer]) as outcome:
         for replica in replicas:
-            more_answers(outcome)
+            if outcome.cut_off:
+                break
+            wait_until_used(replica, outcome)
             settings = replica.config.read_text()
             replica.config.write_text(settings.replace(':0"', f':{replica.port}"', 1))
             assert replica.stop() == 0
             assert "Traceback" not in replica.output()
             replica.start()
-            until(lambda r=replica: outcome.cut_off or r.metric("requests_total"), "its first use")
+            wait_until_used(replica, outcome)
     print(f"\nserved {outcome.served.requests}, failed {len(outcome.cut_off + outcome.refused)}")
     assert outcome.reported == outcome.served
     site.assert_at_rest()
@@ -68,4 +75,6 @@ def test_a_rolling_restart_fails_no_request(lab, site):
 def test_the_control_without_drain_delay_fails_some(lab, site):
     """So it is not the balancer or the clients that hide a failure."""
     with site.edited(LIMITS, "limits {}"):
-        assert restart_behind_a_balancer(lab, site, site.replicas[:1]).cut_off
+        # A check may fall just at the right moment, but not every time.
+        failed = len(restart_behind_a_balancer(lab, site, site.replicas * 2).cut_off)
+    assert failed

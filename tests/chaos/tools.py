@@ -101,6 +101,7 @@ def with_clock(offset_file):
     )
     offset_file.write_text("+0")
     settings = ["FAKETIME_CACHE_DURATION=1", "FAKETIME_DONT_FAKE_MONOTONIC=1"]
+    settings += ["FAKETIME_FORCE_MONOTONIC_FIX=0"]  # which would make Python's threads spin
     settings += [f"FAKETIME_TIMESTAMP_FILE={offset_file}", f"LD_PRELOAD={library}"]
     return wrapped("env", *settings)
 

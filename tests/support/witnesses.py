@@ -42,13 +42,13 @@ def minus(one, other):
 
 @dataclass
 class Outcome:
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list, repr=False)
     refused: list[Refusal] = field(default_factory=list)
     cut_off: list[Exception] = field(default_factory=list)  # at most one for each client
     killed_at: float = 0
     served: Tally | None = None
     reported: Tally | None = None
-    records: list[tuple[str, Tally]] = field(default_factory=list)
+    records: list[tuple[str, Tally]] = field(default_factory=list, repr=False)
 
     @property
     def lost(self):
