@@ -97,8 +97,8 @@ def test_a_keys_own_policy_replaces_its_teams_and_the_size_limits(ruled):
     large, key = body_for(CHAT, "x" * 5000), gateway.new_key(policy="roomy")["key"]
     assert code(gateway.post(CHAT, large, gateway.key("b1"))) == (413, "body_too_large")
     assert gateway.post(CHAT, large, key).is_success
-    upstream.will(*[send(http_answer(200, b'{"choices":"%b"}' % (b"x" * 3000)))] * 3)
-    assert "exceeds 2000 bytes" in gateway.post(CHAT, large, key).text
+    upstream.will(send(http_answer(200, b'{"choices":"%b"}' % (b"x" * 3000))))
+    assert "limit of 2000 bytes" in gateway.post(CHAT, large, key).text
 
 
 def test_tags_come_from_the_key_and_the_header(ruled):
