@@ -12,6 +12,7 @@ from fairgate.cli.doctor import doctor
 from fairgate.cli.eval import evaluate
 from fairgate.cli.export import export
 from fairgate.cli.guard import guard
+from fairgate.cli.importing import import_config
 from fairgate.cli.migrate import migrate
 from fairgate.cli.serve import serve
 from fairgate.cli.sidecar import sidecar
@@ -33,6 +34,7 @@ for command in (
     demo,
     serve,
     init,
+    import_config,
     check_config,
     migrate,
     doctor,

@@ -72,7 +72,7 @@ def init(path: Path, upstream: str | None, model: str | None) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Secrets first: if they fail, no configuration is left to block the next attempt.
-        made = _make_secrets(path.parent)
+        made = make_secrets(path.parent)
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
@@ -97,7 +97,7 @@ def _starter_text(upstream: str | None, model: str | None) -> str:
     return starter_config(base_url, model or _EXAMPLE_MODEL)
 
 
-def _make_secrets(folder: Path) -> dict[Path, bool]:
+def make_secrets(folder: Path) -> dict[Path, bool]:
     from fairgate.config.secrets import SecretError, ensure_secret_file
     from fairgate.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE
 

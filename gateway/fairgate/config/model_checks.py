@@ -10,7 +10,7 @@ from fairgate.config.values import is_confidential
 MAX_FALLBACKS = 4
 _UNPRICED = "this hosted model has no price, so no dollar budget limits it"
 # Without one of these, the request would be another one.
-_ESSENTIAL = ("model", "messages", "input", "prompt", "system", "instructions", "stream", "store")
+ESSENTIAL_FIELDS = ("model", "messages", "input", "prompt", "system", "instructions", "stream", "store")
 
 
 def check_models(config: Config, findings: Findings) -> None:
@@ -80,7 +80,7 @@ def _rules(model: Model, findings: Findings) -> None:
         )
         findings.error(model, "upstream_model", message)
     for index, name in enumerate(model.drop):
-        if name in _ESSENTIAL:
+        if name in ESSENTIAL_FIELDS:
             findings.error(model, "drop", f"drop: {quote(name)} cannot be left out", item=index)
     if model.max_tokens and model.context_window and model.max_tokens > model.context_window:
         findings.error(model, "max_tokens", "max_tokens: must not exceed context_window")

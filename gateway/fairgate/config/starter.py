@@ -63,12 +63,31 @@ model {model} {{
     output_per_mtok = 0.1
   }}
 
-  # One block for each server. Start vLLM with --scheduling-policy priority.
+  # One block for each server. `fairgate doctor` names the flags that vLLM still needs.
   # For other servers, add kind = "ollama", "openai", "anthropic" or "gemini".
   upstream "engine-1" {{
     base_url = {base_url}
   }}
 }}
+
+# Answer repeated requests at temperature 0 from memory:
+# cache {{
+#   ttl = "5m"
+# }}
+
+# Mask keys and passwords in what a team sends and receives; needs the `guardrails` extra:
+# guardrail "secrets" {{
+#   type  = "hide_secrets"
+#   teams = ["{team}"]
+# }}
+
+# Sign the audit log, with a key from `fairgate audit keygen -o .fairgate/audit.key`:
+# audit {{
+#   signing_key_file = ".fairgate/audit.key"
+# }}
+
+# More in the repository's docs/: hosted models and fallbacks (providers.md), tools (mcp.md),
+# single sign-on (identity.md), request logs (exports.md), several gateways (replicas.md).
 """
 
 
@@ -77,10 +96,10 @@ def starter_config(base_url: str, model: str) -> str:
         master_key_file=MASTER_KEY_FILE,
         cache_salt_key_file=CACHE_SALT_KEY_FILE,
         team=EXAMPLE_TEAM,
-        base_url=_hcl_string(base_url),
-        model=_hcl_string(model),
+        base_url=hcl_string(base_url),
+        model=hcl_string(model),
     )
 
 
-def _hcl_string(printable: str) -> str:
+def hcl_string(printable: str) -> str:
     return json.dumps(printable, ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")

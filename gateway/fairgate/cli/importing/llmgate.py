@@ -1,0 +1,142 @@
+"""LLMGate's file. An absent setting has LLMGate's default, so that behaviour stays the same."""
+
+from typing import TypeVar
+
+from fairgate.cli.importing.draft import Block, Draft, add_fallback, model_name, unused
+from fairgate.cli.importing.providers import add_upstream, base_url
+from fairgate.cli.importing.setting import Setting
+from fairgate.config.names import is_model_name
+from fairgate.config.schema.models import ANY_MODEL
+from fairgate.config.values import parse_address
+
+T = TypeVar("T")
+MODELS = "providers"
+
+
+def convert(file: Setting, draft: Draft) -> None:
+    _listen(file["addr"], draft)
+    _guardrails(file, draft)
+    _guard_model(file, draft, _chain(file, draft))
+    rpm = file["rate_limit_rpm"].count(10**9)
+    burst = file["rate_limit_burst"].count(10**9)
+    draft.set(
+        retries=_or(file["max_attempts"].count(11, 1), 2) - 1,
+        retry_backoff=file["backoff_ms"].duration("ms") or "200ms",
+        retry_max_wait=file["max_backoff_ms"].duration("ms") or "2s",
+        rate_limit_rpm=rpm or None,
+        rate_limit_burst=(rpm and burst) or None,
+        budget_usd_daily=file["budget_usd_daily"].number(10**6) or None,
+        budget_tokens_daily=file["budget_tokens_daily"].count(10**15) or None,
+    )
+    draft.add("health").set(
+        breaker_failures=file["breaker_failures"].count(10**6),
+        cooldown=file["breaker_cooldown_s"].duration() or "30s",
+    )
+    entries = file["cache_max_entries"].count(10**7, 1)
+    if file["cache_ttl_s"].number(10**8) != 0:
+        cache = draft.add("cache", comment="Without `sampled`, only temperature 0 is cached.")
+        cache.set(ttl=file["cache_ttl_s"].duration(), max_entries=entries, sampled=True)
+    file["api_keys"].refuse("Fairgate makes its own keys: `fairgate keys create`")
+    file["usage_log"].refuse("usage goes to the store, and starts at zero")
+    file["database"].refuse("the store is SQLite; for PostgreSQL, add a store block")
+    if address := file["redis"].text():
+        draft.valkey(address if "://" in address else f"redis://{address}", file["redis"])
+
+
+def _or(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _listen(setting: Setting, draft: Draft) -> None:
+    try:
+        if address := setting.text():
+            parse_address(address)
+            draft.set(listen=address)
+    except ValueError as error:
+        setting.refuse(str(error))
+
+
+def _chain(file: Setting, draft: Draft) -> dict[str, Setting]:
+    """A model for each name of each provider. Returns the providers that are carried over."""
+    usable: dict[str, Setting] = {}
+    serving: dict[str, list[Block]] = {}
+    own_models: list[tuple[Setting, Block]] = []
+    made: list[tuple[Setting, Block]] = []
+    for entry in file[MODELS].items():
+        try:
+            names = _names(entry)
+        except ValueError as error:
+            entry.refuse(str(error))
+            continue
+        usable.setdefault(entry["name"].text() or "", entry)
+        for name in names:
+            if name == ANY_MODEL and name in serving:
+                entry["models"].remark('only the first provider with "*" gets other names')
+                continue
+            model = _model(file, draft, entry, name, unused(name, draft.named("model")))
+            for earlier in serving.setdefault(name, []):
+                add_fallback(earlier, model.label or "", entry)
+            serving[name].append(model)
+            made.append((entry, model))
+            own_models += [(entry, model)] if name == names[0] else []
+    if own_models:
+        draft.set(default_model=own_models[0][1].label)
+    if _or(file["model_fallback"].flag(), True) and own_models:
+        for entry, model in made:
+            for other, fallback in own_models:
+                if other is not entry:
+                    add_fallback(model, fallback.label or "", file["model_fallback"])
+        if ANY_MODEL not in serving:
+            own_models[0][1].set(aliases=["*"])
+    return usable
+
+
+def _names(entry: Setting) -> list[str]:
+    """Its own model first. Raises ValueError if the provider cannot be carried over."""
+    base_url(entry["name"].text() or "", entry["base_url"])
+    if (own := model_name(entry["model"])) in (None, ANY_MODEL):
+        raise ValueError("it names no model")
+    listed = ",".join(item.text() or "" for item in entry["models"].items())
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    if not all(map(is_model_name, names)):
+        raise ValueError("a name in its models is too long")
+    return list(dict.fromkeys([own or "", *names]))
+
+
+def _model(file: Setting, draft: Draft, entry: Setting, name: str, label: str) -> Block:
+    model = draft.add("model", label).set(upstream_model=None if label == name else name)
+    prices = entry["price_in"].number(10**6), entry["price_out"].number(10**6)
+    if any(prices):
+        model.add("cost").set(unit="usd", input_per_mtok=prices[0], output_per_mtok=prices[1])
+    provider = entry["name"].text() or ""
+    url = base_url(provider, entry["base_url"])
+    upstream = add_upstream(draft, model, provider, url, entry["api_key"], entry)
+    upstream.set(timeout=file["upstream_timeout_s"].duration() or "60s")
+    return model
+
+
+def _guardrails(file: Setting, draft: Draft) -> None:
+    if _or(file["block_prompt_injection"].flag(), True):
+        draft.guardrail("injection", "injection_patterns", file["block_prompt_injection"])
+    stages = ["pre"] if _or(file["redact_pii"].flag(), True) else []
+    stages += ["post"] if file["redact_output"].flag() else []
+    if stages:
+        draft.guardrail("secrets", "hide_secrets", file["redact_pii"]).set(stages=stages)
+        draft.guardrail("pii", "pii", file["redact_pii"]).set(stages=stages)
+
+
+def _guard_model(file: Setting, draft: Draft, providers: dict[str, Setting]) -> None:
+    source = file["guard_provider"]
+    if (entry := providers.get(source.text() or "")) is None:
+        return source.refuse("no such provider is carried over")
+    name = model_name(file["guard_model"]) or model_name(entry["model"]) or ""
+    label = unused("guard", draft.named("model"))
+    _model(file, draft, entry, name, label).set(**{"class": "guard"})
+    if (mode := file["guard_mode"].text()) not in (None, "block", "flag"):
+        file["guard_mode"].refuse('expected "block" or "flag"')
+    draft.guardrail("judge", "injection_judge", source).set(
+        model=label,
+        action="log" if mode == "flag" else "block",
+        on_error="block" if file["guard_fail_closed"].flag() else "allow",
+        timeout=file["guard_timeout_ms"].duration("ms", 600_000),
+    )
