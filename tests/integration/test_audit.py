@@ -2,17 +2,21 @@
 
 import asyncio
 from time import time
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from msgspec import structs
 
 from fairgate.audit import log as audit_log
 from fairgate.audit import pruning, rows
+from fairgate.audit.anchor import Anchor
 from fairgate.audit.changes import change
 from fairgate.audit.checkpoints import sign
 from fairgate.audit.events import Event
 from fairgate.audit.listing import Filter, list_entries
 from fairgate.audit.log import AuditLog
+from fairgate.audit.segments import segment_name
 from fairgate.audit.signing import RetiredKey, sign_head
 from fairgate.audit.verify.database import verify_database
 from fairgate.audit.verify.verdict import Tampered, Unchecked
@@ -81,6 +85,13 @@ async def test_no_value_can_spoil_the_commit_that_it_shares(db):
     assert (len(listed[0].target), listed[3].detail) == (1024, {"nul": "\0"})
     assert [entry.detail["omitted"] for entry in listed[1:3]] == ["not valid Unicode", "too large"]
     assert await reasons(db) == []
+
+
+async def test_a_damaged_entry_is_listed_with_the_rest(db):
+    await write(db, 1)
+    damaged = (2, 2**62, "admin", *[""] * 8, 0, "{", "")
+    await run(db, f"INSERT INTO audit_entries VALUES {damaged}")
+    assert [entry.detail for entry in await list_entries(db, Filter(), None)] == [None, "{"]
 
 
 async def test_when_the_log_cannot_be_written(db, monkeypatch):
@@ -175,3 +186,19 @@ async def test_pruning_during_a_check_is_not_taken_for_tampering(db, monkeypatch
     monkeypatch.setattr(rows, "entry_pages", pruned_meanwhile)
     report = await verify_database(db, [OLD.public])
     assert (report.ok, report.first) == (True, 4)
+
+
+async def test_pruning_by_another_replica_leaves_no_half_segment_in_the_export(db, monkeypatch):
+    async def pruned_meanwhile(*arguments):
+        monkeypatch.setattr(rows, "entry_pages", pages)
+        async for page in pages(*arguments):
+            yield page
+            await pruning.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
+
+    await write(db, 3)
+    pages, exports = rows.entry_pages, AsyncMock(**{"newest.return_value": None})
+    monkeypatch.setattr(rows, "PAGE", 2)
+    monkeypatch.setattr(rows, "entry_pages", pruned_meanwhile)
+    await Anchor(db, exports, SimpleNamespace(name="archive")).catch_up()
+    names = [call.args[1] for call in exports.put.call_args_list]
+    assert [name for name in names if "entries" in name] == [segment_name(4, 4)]

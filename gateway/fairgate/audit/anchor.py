@@ -51,10 +51,13 @@ class Anchor:
     async def catch_up(self) -> None:
         start = max(await self.confirm(), self._handed_over)
         async for checkpoint in rows.checkpoints(self._db, start + 1, 2**62):
-            packer = Packer()
+            packer, last = Packer(), 0
             async for page in rows.entry_pages(self._db, checkpoint.previous + 1, checkpoint.seq):
                 await self._put(packer.add(page))
-            await self._put(packer.finish())
+                last = page[-1].seq
+            # Otherwise another replica has exported and pruned them, and a part would clash.
+            if last == checkpoint.seq:
+                await self._put(packer.finish())
             name = checkpoint_name(checkpoint.seq)
             await self._exports.put(self.export.name, name, checkpoint.encode())
             self._handed_over = checkpoint.seq

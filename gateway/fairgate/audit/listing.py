@@ -1,6 +1,7 @@
 """Entries for people to read, with the addresses that have not been erased."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -86,10 +87,11 @@ async def list_entries(
 
 
 def _listed(e: Entry, address: str | None) -> Listed:
-    try:
+    # A damaged entry must not hide the page that it is on.
+    detail, time = e.detail, datetime.fromtimestamp(0, UTC)
+    with suppress(ValueError, RecursionError):
         detail = _DETAIL.decode(e.detail)
-    except msgspec.DecodeError:  # a damaged entry must not hide the page that it is on
-        detail = e.detail
-    time = datetime.fromtimestamp(e.time_ms / 1000, UTC)
+    with suppress(ValueError, TypeError, OverflowError, OSError):
+        time = datetime.fromtimestamp(e.time_ms / 1000, UTC)
     what = (e.kind, e.action, e.change, e.actor, None, e.target, e.org, e.team, e.request_id)
     return Listed(e.seq, time, *what, address, e.status, detail, e.hash)

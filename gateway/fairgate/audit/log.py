@@ -21,6 +21,7 @@ class AuditLog:
     def __init__(self, db: Database) -> None:
         self.failures = 0  # appends and commits of notes that failed
         self.dropped = 0  # notes that were lost
+        self.dropped_findings = 0  # those of them that came from guardrails
         self._db = db
         self._awaited: deque[tuple[Draft, asyncio.Future[None]]] = deque()
         self._notes: deque[Draft] = deque()
@@ -42,6 +43,7 @@ class AuditLog:
         """Never waits. It outlasts an outage of the store, but not a crash or a full queue."""
         if len(self._notes) >= MAX_WAITING:
             self.dropped += 1
+            self.dropped_findings += event.kind == "guardrail"
         else:
             self._notes.append(draft(event))
             self._wake()

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -180,8 +181,8 @@ def test_filters_and_pages(office):
 
 
 def test_the_list_command_pages_in_both_directions(office):
-    for _ in range(210):
-        office.gateway.admin.delete("/admin/orgs/none")
+    with ThreadPoolExecutor(16) as pool:  # which share their commits
+        list(pool.map(office.gateway.admin.delete, ["/admin/orgs/none"] * 210))
     last = office.ok("GET /audit", order="desc", limit=1)[0]["seq"]
 
     def listed(*options):

@@ -17,8 +17,16 @@ from fairgate.audit.checkpoints import sign
 from fairgate.config.schema import SecretRef
 from fairgate.config.signing_keys import SigningKey, read_signing_key
 from tests.e2e.audit import outsider
-from tests.e2e.audit.officer import audit_block, fairgate, fault, keygen, settle, verify
-from tests.support.processes import model_block
+from tests.e2e.audit.officer import (
+    audit_block,
+    fairgate,
+    fault,
+    folder_export,
+    keygen,
+    settle,
+    verify,
+)
+from tests.support.processes import model_block, write_config
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +52,13 @@ def log(module_lab, _minio):
             backup_end = backed_up
     gateway.stop()
     names = [version["Key"] for version in minio.versions(bucket)]
+    objects = {name.removeprefix("site/"): minio.read(bucket, name) for name in names}
+    # Opening S3 takes longer than a check, so most checks find the same objects in a folder.
+    mirror = audit_block(folder / "audit.key", 'anchor = "archive"')
+    mirror += folder_export(save(objects, folder / "mirror"))
     return SimpleNamespace(
         config=gateway.config,
+        mirror=write_config(module_lab.path("officer"), mirror),
         database=database,
         backup=folder / "backup.db",
         backup_end=backup_end,
@@ -53,8 +66,15 @@ def log(module_lab, _minio):
         public=public,
         stolen=read_signing_key(SecretRef("file", str(folder / "audit.key"))),
         bucket=bucket,
-        objects={name.removeprefix("site/"): minio.read(bucket, name) for name in names},
+        objects=objects,
     )
+
+
+def save(objects, folder):
+    for name, body in objects.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(body)
+    return folder
 
 
 def opened(path):
@@ -74,7 +94,7 @@ def copy(log, tmp_path):
 @pytest.fixture
 def check(log, tmp_path):
     return lambda *more: verify(
-        "-c", log.config, "--state-dir", tmp_path, "--public-key", log.public, *more
+        "-c", log.mirror, "--state-dir", tmp_path, "--public-key", log.public, *more
     )
 
 
@@ -123,7 +143,7 @@ def rewrite(db, key=None):
 
 
 def test_the_honest_database_passes(log, copy, check):
-    report = check()
+    report = check("-c", log.config)
     assert (report["verdict"], report["notes"]) == ("intact", [])
     assert (report["first"], report["unsigned"]) == (1, 0)
     # The last entry is the shutdown's, so its checkpoint was made and delivered on the way out.
@@ -148,7 +168,16 @@ def test_a_log_signed_anew(log, copy, check):
     assert fault(check()) == ("unknown_key", 1)
     rewrite(copy, log.stolen)
     assert check("--anchor", "none")["verdict"] == "intact"
-    assert fault(check()) == ("anchor_mismatch", log.last)
+    assert fault(check("-c", log.config)) == ("anchor_mismatch", 5)
+    for table in ("audit_entries", "audit_checkpoints"):
+        copy.execute(f"DELETE FROM {table} WHERE seq > ?", (log.backup_end,))
+    assert fault(check()) == ("anchor_mismatch", 5)
+
+
+def test_a_log_stripped_of_its_signatures_is_not_called_intact(copy, check):
+    rewrite(copy)
+    copy.execute("DELETE FROM audit_checkpoints")
+    assert "no checkpoint" in check("--anchor", "none")["error"]
 
 
 def test_a_cut_tail(log, copy, check):
@@ -182,6 +211,7 @@ def test_an_emptied_database(copy, check):
         ("DELETE FROM audit_checkpoints", "checkpoint_missing"),
         ("UPDATE audit_checkpoints SET time_ms = 1", "bad_signature"),
         ("UPDATE audit_checkpoints SET hash = 'x'", "malformed"),
+        ("UPDATE audit_checkpoints SET seq = 'x' WHERE previous = 0", "malformed"),
     ],
 )
 def test_damaged_checkpoints(copy, check, script, reason):
@@ -303,10 +333,7 @@ def test_what_cannot_be_checked_is_not_called_tampered(log, export, check, tmp_p
 
 @pytest.fixture
 def folder(log, tmp_path):
-    for name, body in log.objects.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(body)
-    return tmp_path
+    return save(log.objects, tmp_path)
 
 
 def test_the_verdict_in_words(log, folder):
@@ -322,6 +349,12 @@ def test_the_verdict_in_words(log, folder):
     result = fairgate(*command)
     assert result.exit_code == 1
     assert result.stdout.startswith(f"TAMPERED at entry {first} (entry_altered): ")
+
+
+def test_a_stray_file_is_noted_whatever_its_name(log, folder):
+    (folder / segments.SEGMENTS / "caf\udce9.txt").touch()
+    report = verify("--export", folder, "--public-key", log.public)
+    assert (report["verdict"], "ignored" in report["notes"][1]) == ("intact", True)
 
 
 def test_an_export_that_starts_later_passes_only_when_asked(log, folder):

@@ -26,6 +26,7 @@ from tests.e2e.audit.officer import (
     verify,
 )
 from tests.support.processes import model_block
+from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import until
 
 
@@ -139,9 +140,9 @@ def test_an_old_log_is_anchored_then_pruned_and_still_passes(lab, site):
     assert verify("-c", gateway.config, "--public-key", site.public, "--anchor", kept)["ok"]
 
 
-def test_two_replicas_write_one_chain_and_one_export(lab, site, postgres):
-    store = lab.store(postgres)
-    gateways = [site.start(more=store) for _ in range(2)]
+def test_two_replicas_write_one_chain_and_one_export(lab, site, postgres, valkey):  # noqa: F811
+    store = lab.store(postgres) + valkey.block()
+    gateways = [site.start('anchor = "archive"\nanchor_max_lag = "5m"', store) for _ in range(2)]
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda number: gateways[number % 2].new_key(), range(60)))
     assert len(entries(gateways[0], action="key.created")) == 60

@@ -2,16 +2,22 @@
 
 from bisect import bisect_right
 from collections.abc import Collection
+from contextlib import aclosing
 
 from fairgate.audit import rows
 from fairgate.audit.checkpoints import Checkpoint
-from fairgate.audit.verify.verdict import Progress, Report, Tampered, Unchecked, span
+from fairgate.audit.segments import MAX_ENTRIES, SEGMENTS
+from fairgate.audit.verify.objects import listed, read_segment
+from fairgate.audit.verify.verdict import Problem, Progress, Report, Tampered, Unchecked, span
 from fairgate.audit.verify.walk import Walk, missing
+from fairgate.objects.bucket import Bucket
 from fairgate.store import Database
 
 ATTEMPTS = 3
 
 _NO_ANCHOR = "No anchor was checked, so a cut tail, a restored backup or a new log would pass too."
+_ANOTHER = "not the anchored one: it was rewritten, or went on from a backup or an empty database."
+_UNSIGNED = "The log has no checkpoint: it was never signed, or its signatures have been removed."
 
 
 async def verify_database(
@@ -39,6 +45,8 @@ async def verify_database(
         if failure and before and (now := await rows.extent(db)) and now[0] > before[0]:
             continue  # pruned from under the check
         report = walk.report(failure)
+        if report.ok and keys and not report.signed:
+            raise Unchecked(_UNSIGNED)
         if anchor is not None:
             report.anchored, report.anchor_seq = report.ok, anchor.seq
         elif report.ok:
@@ -47,9 +55,29 @@ async def verify_database(
     raise Unchecked("The log is being pruned. Try again when that is over.")
 
 
+async def first_difference(db: Database, bucket: Bucket, first: int, last: int) -> Problem | None:
+    """Among these entries. Raises `Tampered`, `Unchecked` and `BucketError` for a bad segment."""
+    query = "SELECT seq, hash FROM audit_entries WHERE seq >= $1 AND seq <= $2"
+    async with aclosing(listed(bucket, SEGMENTS, 0, [])) as segments:
+        async for stored in segments:
+            if stored.first > last:
+                break
+            if stored.last < first:
+                continue
+            ends = (stored.first, min(stored.last, last, stored.first + MAX_ENTRIES - 1))
+            ours = {row[0]: row[1] for row in await db.scan(query, *ends)}
+            for entry in await read_segment(bucket, stored):
+                if ours.get(entry.seq, entry.hash) != entry.hash:
+                    message = f"From entry {entry.seq} on, the log is {_ANOTHER}"
+                    return Problem("anchor_mismatch", entry.seq, message)
+    return None
+
+
 async def _follow(db: Database, walk: Walk, progress: Progress) -> None:
     # In this order, no checkpoint is newer than the last entry.
     ((newest,),) = await db.fetch("SELECT COALESCE(MAX(seq), 0) FROM audit_checkpoints")
+    if not isinstance(newest, int):  # SQLite takes anything in any column
+        raise rows.MalformedCheckpoint(newest)
     first, last = await rows.extent(db) or (1, 0)
     if newest and not last:
         raise Tampered("log_emptied", 1, "The database has checkpoints, but no entries.")
@@ -97,11 +125,7 @@ async def _compare(db: Database, walk: Walk, anchor: Checkpoint, kept: bool) -> 
     if hashes[0][0] == anchor.hash:
         message = f"The database lacks checkpoint {seq} as it is in the anchor."
         raise Tampered("checkpoint_missing", anchor.previous + 1, message)
-    message = (
-        f"The log up to entry {seq} is not the one that was anchored:"
-        " it was rewritten, or went on from a backup or an empty database."
-    )
-    raise Tampered("anchor_mismatch", seq, message)
+    raise Tampered("anchor_mismatch", seq, f"The log up to entry {seq} is {_ANOTHER}")
 
 
 def _cut_short(walk: Walk, seq: int, witness: str) -> Tampered:

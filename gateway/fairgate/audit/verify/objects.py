@@ -48,7 +48,7 @@ async def listed(
                     yield held
                 held = Stored(int(match[1]), is_checkpoint, int(match.groups()[-1]), [version])
             elif not strays and not version.key.endswith("/"):
-                strays.append(version.key)
+                strays.append(version.key.encode(errors="backslashreplace").decode())
     if held:
         yield held
 

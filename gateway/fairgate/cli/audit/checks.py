@@ -2,18 +2,24 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from fairgate.audit.checkpoints import MAX_BYTES, Checkpoint, decode_checkpoint
-from fairgate.audit.verify.database import verify_database
+from fairgate.audit.verify.database import first_difference, verify_database
 from fairgate.audit.verify.export import verify_export
 from fairgate.audit.verify.objects import newest_checkpoint
-from fairgate.audit.verify.verdict import Progress, Report, Unchecked
+from fairgate.audit.verify.verdict import Progress, Report, Tampered, Unchecked
 from fairgate.config.schema import Config, SecretRef, Store
+from fairgate.config.schema.exports import Export
 from fairgate.config.secrets import read_secret
 from fairgate.config.text import Unreadable, decode_text, read_bounded
-from fairgate.objects import open_bucket, open_location
+from fairgate.objects import BucketError, open_bucket, open_location
+from fairgate.store import StoreError
 from fairgate.store.opening import open_existing
+
+# A checkpoint shows that two histories differ. Only the segments show from where.
+_MAY_PART_EARLIER = ("anchor_mismatch", "log_cut_short")
 
 
 async def check_export(
@@ -53,29 +59,30 @@ async def check_database(
         config = load_config(path, check_secrets=False).config
     if config and config.audit.signing_key_file and not keys:
         raise Unchecked("This log is signed. Give its public key with --public-key.")
-    anchor = await _anchor(config, choice)
-    folder = state_dir or (config.state_dir if config else Path())
-    db = await open_existing(config.store if config else Store(), folder)
-    try:
-        return await verify_database(
-            db, keys, anchor, progress, kept=choice not in (None, "export")
-        )
-    finally:
-        await db.close()
+    async with AsyncExitStack() as stack:
+        anchor = bucket = None
+        if choice and choice.startswith("file:"):
+            anchor = _kept_anchor(Path(choice.removeprefix("file:")))
+        elif export := _anchor_export(config, choice):
+            bucket = await stack.enter_async_context(open_bucket(export))
+            if (anchor := await newest_checkpoint(bucket)) is None:
+                raise Unchecked(f'The export "{export.name}" holds no checkpoint.')
+        folder = state_dir or (config.state_dir if config else Path())
+        db = await open_existing(config.store if config else Store(), folder)
+        stack.push_async_callback(db.close)
+        report = await verify_database(db, keys, anchor, progress, kept=bucket is None)
+        if bucket and report.problems and report.problems[0].reason in _MAY_PART_EARLIER:
+            with suppress(Tampered, Unchecked, BucketError, StoreError):  # the verdict stands
+                if earlier := await first_difference(db, bucket, report.first, report.last):
+                    report.problems = [earlier]
+        return report
 
 
-async def _anchor(config: Config | None, choice: str | None) -> Checkpoint | None:
+def _anchor_export(config: Config | None, choice: str | None) -> Export | None:
     exports = [each for each in config.export if each.name == config.audit.anchor] if config else []
-    if choice == "none" or (choice is None and not exports):
-        return None
-    if choice not in (None, "export"):
-        return _kept_anchor(Path(str(choice).removeprefix("file:")))
-    if not exports:
+    if choice == "export" and not exports:
         raise Unchecked("The configuration has no anchor in its audit block.")
-    async with open_bucket(exports[0]) as bucket:
-        if newest := await newest_checkpoint(bucket):
-            return newest
-    raise Unchecked(f'The export "{exports[0].name}" holds no checkpoint.')
+    return exports[0] if exports and choice != "none" else None
 
 
 def _kept_anchor(path: Path) -> Checkpoint:
