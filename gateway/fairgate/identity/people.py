@@ -51,6 +51,15 @@ async def user_named(source: Source, name: str) -> str | None:
     return ids.get(name) or (str(rows[0][1]) if len(rows) == 1 else None)
 
 
+async def runs_the_gateway(source: Source, user_id: str) -> bool:
+    """Whether somebody uses a proxy role of this user by token. A name alone must not get that."""
+    query = (
+        "SELECT 1 FROM roles r JOIN admin_tokens t ON t.user_id = r.user_id"
+        " WHERE r.user_id = $1 AND r.org = '' AND r.team = '' AND t.revoked_ms IS NULL LIMIT 1"
+    )
+    return bool(await source.fetch(query, user_id))
+
+
 async def find_person(source: Source, way: Way, issuer: str, subject: str) -> Person:
     rows = await source.fetch(
         "SELECT i.source, u.id, u.disabled_ms FROM identities i JOIN users u ON u.id = i.user_id"

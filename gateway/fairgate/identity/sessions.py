@@ -182,6 +182,17 @@ def has_cookie(request: Request) -> bool:
     return bool(read_cookie(request, _COOKIE))
 
 
+async def token_holder(store: Session, request: Request) -> str | None:
+    """The user by whose admin token this browser is signed in."""
+    rows = await store.fetch(
+        "SELECT s.actor FROM sessions s JOIN admin_tokens t ON t.id = s.token_id"
+        " WHERE s.sha256 = $1 AND NOT s.is_ticket AND s.expires_ms > $2 AND t.revoked_ms IS NULL",
+        digest_of(read_cookie(request, _COOKIE)).hex(),
+        now_ms(),
+    )
+    return rows[0][0] if rows else None
+
+
 async def start_session(
     store: Session, request: Request, secret: str, grounds: Grounds, origin: str
 ) -> str:

@@ -16,10 +16,16 @@ from fairgate.audit.events import Event
 from fairgate.config.schema.identity import Sso
 from fairgate.identity.browsers import origin_of
 from fairgate.identity.claimed import claimed_roles, remember
-from fairgate.identity.people import bind, find_person, user_name, user_named
+from fairgate.identity.people import bind, find_person, runs_the_gateway, user_name, user_named
 from fairgate.identity.provider import TIMEOUT, ProviderDown
 from fairgate.identity.relying import RelyingParty
-from fairgate.identity.sessions import Grounds, auth_event, find_grounds, start_session
+from fairgate.identity.sessions import (
+    Grounds,
+    auth_event,
+    find_grounds,
+    start_session,
+    token_holder,
+)
 from fairgate.identity.signatures import Claims, Refused
 from fairgate.store import Database, Session
 from fairgate.tenancy.access import Role
@@ -32,8 +38,14 @@ from fairgate.wire.errors import ApiError
 # One request at a time renews a session, since a refresh token may be good for one use only.
 LEASE_MS = 30_000
 
-_NO_ROLE = "You are signed in at the provider, but have no role here. Ask an administrator for one."
-_DISABLED = "Your user is disabled here."
+_REFUSALS = {
+    "no_role": "You are signed in at the provider, but have no role here. Ask an admin for one.",
+    "user_disabled": "Your user is disabled here.",
+    "user_in_use": (
+        "The user of your name has a proxy role and an admin token. If it is yours, open a link"
+        " from `fairgate console`, made with that token, in this browser. Then go to /admin/login."
+    ),
+}
 
 log = logging.getLogger("fairgate.identity")
 
@@ -56,7 +68,7 @@ class SignOn:
         async with self._db.transaction() as store:
             await store.lock("changes")
             earlier = (await find_person(store, "jwt", claims.issuer, claims.subject)).user_id
-            user_id, refusal = await self._judge(store, claims)
+            user_id, refusal = await self._judge(store, request, claims)
             changed = user_id and await self._remember(store, user_id, claims, refusal)
             if user_id and not refusal:
                 secret, ends = new_secret(""), now_ms() + int(self.settings.session_ttl * 1000)
@@ -71,7 +83,7 @@ class SignOn:
         if changed or (user_id and earlier not in (None, user_id)):
             self._outdate(user_id, earlier)
         if refusal:
-            raise ApiError(403, refusal, _NO_ROLE if refusal == "no_role" else _DISABLED)
+            raise ApiError(403, refusal, _REFUSALS[refusal])
         return cookie
 
     async def claimed_roles(self, secret: str, grounds: Grounds) -> list[Role] | None:
@@ -87,13 +99,20 @@ class SignOn:
             return await claimed_roles(self._db, current.actor, self.settings.role)
         return None
 
-    async def _judge(self, store: Session, claims: Claims) -> tuple[str | None, str]:
+    async def _judge(
+        self, store: Session, request: Request, claims: Claims
+    ) -> tuple[str | None, str]:
         """The user, and why they may not come in. A stranger leaves no user behind."""
         who, name = (claims.issuer, claims.subject), claims.name(self.settings.username_claim)
         matches = any(claims.holds(block.claim, block.value) for block in self.settings.role)
         person = await find_person(store, "sso", *who)
-        if not person.user_id and (matches or await _may_adopt(store, claims.issuer, name)):
-            person = await bind(store, "sso", *who, name)
+        if not person.user_id:
+            named = await _waiting_user(store, claims.issuer, name)
+            in_use = named and await runs_the_gateway(store, named)
+            if in_use and named != await token_holder(store, request):
+                return None, "user_in_use"
+            if matches or (named and await roles_of(store, named)):
+                person = await bind(store, "sso", *who, name)
         if person.barred:
             return person.user_id, "user_disabled"
         has_role = matches or (person.user_id and await roles_of(store, person.user_id))
@@ -178,13 +197,11 @@ class SignOn:
             pass
 
 
-async def _may_adopt(store: Session, issuer: str, name: str) -> bool:
-    """Whether the user of this name has roles, and is not another subject's."""
+async def _waiting_user(store: Session, issuer: str, name: str) -> str | None:
+    """The user of this name, unless it is another subject's."""
     user_id = await user_named(store, user_name(name))
     query = "SELECT 1 FROM identities WHERE user_id = $1 AND issuer = $2 AND source = 'sso'"
-    return bool(
-        user_id and await roles_of(store, user_id) and not await store.fetch(query, user_id, issuer)
-    )
+    return user_id if user_id and not await store.fetch(query, user_id, issuer) else None
 
 
 def _cipher(secret: str) -> AESGCM:

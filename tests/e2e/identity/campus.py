@@ -1,9 +1,12 @@
 """A gateway with access tokens, single sign-on and provisioning, as its provider uses it."""
 
+import pytest
+
 from tests.e2e.admin.office import ORGS, SETTINGS, Office
 from tests.support import exporting
 from tests.support.oidc import role_block
 from tests.support.processes import bearer, client, model_block
+from tests.support.waiting import until
 
 SCIM_TOKEN = "scim-token-of-more-than-thirty-two-bytes"
 USER = "urn:ietf:params:scim:schemas:core:2.0:User"
@@ -14,6 +17,9 @@ ROLES = (
     + role_block("north-admins", "org_admin", org="north")
     + role_block("physics", "member", team="optics")
 )
+
+# Between them, the tests that have this run each query.
+on_each_store = pytest.mark.parametrize("campus", ["sqlite", "postgres"], indirect=True)
 
 
 def jwt_block(issuer, settings=""):
@@ -111,6 +117,8 @@ class Campus(Office):
         settings += jwt_block(provider.url) + scim_block(lab)
         super().__init__(provider.gateway(lab, settings, sso=sso, orgs=ORGS, **options))
         self.scim = Directory(self.gateway)
+        # On a busy machine the first fetch can time out.
+        until(lambda: self.status({"key": "a.b.c"}) == [401], "the provider's keys")
 
     def browser(self, subject, **claims):
         """One that is signed in, and sends its CSRF token."""

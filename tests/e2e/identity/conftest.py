@@ -1,4 +1,4 @@
-"""One gateway on each kind of store, with all three blocks and a real provider."""
+"""Gateways with all three blocks and a real provider, each started once."""
 
 import contextlib
 
@@ -22,17 +22,19 @@ def provider(_provider):
     _provider.set(refresh=True, idTokenSeconds=3600)
 
 
-@pytest.fixture(scope="session", params=["sqlite", "postgres"])
-def _campus(request, tmp_path_factory, _provider):
+@pytest.fixture(scope="session")
+def _campuses(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        lab, store = Lab(tmp_path_factory.mktemp("campus"), stack), ""
-        if request.param == "postgres":
-            store = lab.store(request.getfixturevalue("postgres"))
-        yield Campus(lab, _provider, store)
+        yield Lab(tmp_path_factory.mktemp("campus"), stack), {}
 
 
 @pytest.fixture
-def campus(_campus):
-    """Shared, so a test changes only the people that it has made."""
-    yield _campus
-    assert "Traceback" not in _campus.gateway.output(), _campus.gateway.output()
+def campus(request, _campuses, _provider):
+    """Shared, so a test changes only the people that it has made. On SQLite, or `on_each_store`."""
+    (lab, started), kind = _campuses, getattr(request, "param", "sqlite")
+    if kind not in started:
+        store = lab.store(request.getfixturevalue("postgres")) if kind == "postgres" else ""
+        started[kind] = Campus(lab, _provider, store)
+    yield started[kind]
+    output = started[kind].gateway.output()
+    assert "Traceback" not in output, output

@@ -10,7 +10,7 @@ import pytest
 from joserfc.jwk import RSAKey
 
 from tests.e2e.admin.office import ORGS, SETTINGS, Office, refusal, unique
-from tests.e2e.identity.campus import jwt_block, reload
+from tests.e2e.identity.campus import jwt_block, on_each_store, reload
 from tests.support import processes
 from tests.support.oidc_scripted import ABSENT, ScriptedIssuer
 from tests.support.processes import bearer, model_block
@@ -155,6 +155,7 @@ def test_a_cached_token_ends_at_its_expiry(office, issuer):
     until(lambda: office.gateway.http.get("/v1/models", headers=bearer(token)).is_error, "expiry")
 
 
+@on_each_store
 def test_one_person_is_revoked_and_restored(campus):
     name = unique("fay")
     token, other = campus.token(name), campus.token(unique("gus"))

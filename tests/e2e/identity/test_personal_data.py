@@ -1,11 +1,10 @@
 """Exporting and erasing a person."""
 
 import json
-import subprocess
 
 from tests.e2e.admin.office import refusal, unique
-from tests.e2e.identity.campus import ENTERPRISE, USER
-from tests.support.processes import FAIRGATE
+from tests.e2e.audit.officer import fairgate
+from tests.e2e.identity.campus import ENTERPRISE, USER, on_each_store
 from tests.support.waiting import until
 
 ADDRESS = "198.51.100.77"
@@ -13,12 +12,12 @@ ADDRESS = "198.51.100.77"
 
 def cli(gateway, *words):
     key = gateway.config.with_name("master.key")
-    command = [*FAIRGATE, "users", *words, "--url", gateway.url, "--token-file", str(key)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
+    done = fairgate("users", *words, "--url", gateway.url, "--token-file", key)
+    assert done.exit_code == 0, done.output
     return done.stdout
 
 
+@on_each_store
 def test_a_person_is_exported_and_then_erased(campus):
     name, scim = unique("zelda") + "@example.org", campus.scim
     scim_id = scim.user(name, displayName="Zelda Quill", emails=[{"value": "zq@example.org"}])

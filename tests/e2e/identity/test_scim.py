@@ -14,6 +14,7 @@ from tests.e2e.identity.campus import (
     SCIM_TOKEN,
     USER,
     Directory,
+    on_each_store,
     reload,
     scim_block,
 )
@@ -36,8 +37,16 @@ def person(scim, *groups):
     return name, scim_id
 
 
-def test_scim2_tester_passes(lab):
-    gateway = lab.gateway(scim_block(lab), orgs=ORGS)
+@pytest.fixture(scope="module")
+def gateway(module_lab):
+    """For the tests that change its configuration."""
+    settings = 'auth_failures_per_minute = 2\ntrusted_proxies = ["127.0.0.1"]\n'
+    settings += 'routes {\nadmin {\nallow = ["127.0.0.0/8"]\n}\n}\n'
+    return module_lab.gateway(settings + scim_block(module_lab), orgs=ORGS)
+
+
+@pytest.mark.timeout(300)  # some hundreds of checks
+def test_scim2_tester_passes(gateway):
     reload(gateway, "https://llm.example.org", gateway.url)
     url = f"{gateway.url}/scim/v2"
     with httpx2.Client(
@@ -74,6 +83,7 @@ def test_a_leaver_loses_everything_at_once(campus, scim, how):
     assert campus.entries(kind="scim", target=scim_id)[0]["detail"]["state"] == "deprovisioned"
 
 
+@on_each_store
 def test_a_returner_gets_their_groups_back_unless_an_admin_disabled_them(campus, scim):
     name, scim_id = person(scim, "lab OPTICS")
     scim.activate(scim_id, "False")
@@ -96,23 +106,50 @@ def test_a_returner_gets_their_groups_back_unless_an_admin_disabled_them(campus,
     campus.ok(f"DELETE /users/{name}")
     scim.http.delete(f"/Users/{scim_id}")
     again = scim.user(name)
-    scim.patch(f"/Users/{again}", {"op": "Replace", "path": "userName", "value": f"new-{name}"})
+    rename(scim, again, f"new-{name}")
     assert campus.disabled(name)
     assert campus.disabled(f"new-{name}")
 
 
+@on_each_store
 def test_a_renamed_person_goes_on_under_the_new_name(campus, scim):
     name, scim_id = person(scim, "Lab Optics")
     token = campus.token(name)
     assert campus.status(token) == [200]
     assert campus.browser(name)
-    scim.patch(f"/Users/{scim_id}", {"op": "Replace", "path": "userName", "value": f"x{name}"})
+    rename(scim, scim_id, f"x{name}")
     assert campus.disabled(name)
     assert campus.roles(f"x{name}") == {MEMBER}
     assert campus.browser(name).get("/admin/session").json()["user"] == f"x{name}"
     assert campus.status(token) == [200]
 
 
+def rename(scim, scim_id, name, status=204):
+    operation = {"op": "Replace", "path": "userName", "value": name}
+    scim.patch(f"/Users/{scim_id}", operation, status=status)
+
+
+@on_each_store
+def test_a_rename_takes_over_nobody(campus, scim):
+    name, scim_id = person(scim, "Lab Optics")
+    campus.browser(name)
+    signs_in, has_token = unique("boss"), campus.user("proxy_admin")["name"]
+    campus.browser(signs_in, groups=["admins"])
+    for other in (signs_in, has_token):
+        rename(scim, scim_id, other, status=409)
+    assert campus.browser(name).get("/admin/session").json()["user"] == name
+
+
+def test_a_leavers_account_does_not_come_back_with_their_name(campus, scim):
+    (leaver, leaver_id), (_, scim_id) = person(scim, "Lab Optics"), person(scim, "Lab Optics")
+    campus.browser(leaver)
+    scim.http.delete(f"/Users/{leaver_id}")
+    rename(scim, scim_id, leaver)
+    campus.provider.account(leaver, preferred_username=unique("gone"))
+    assert refusal(campus.provider.sign_in(campus.gateway, leaver)[1]) == (403, "no_role")
+
+
+@on_each_store
 def test_removing_one_member_removes_only_that_one(campus, scim):
     (ada, ada_id), (bob, bob_id), (cyd, _) = (person(scim, "Lab Optics") for _ in range(3))
     key = campus.key(owner=ada)
@@ -127,6 +164,7 @@ def test_removing_one_member_removes_only_that_one(campus, scim):
     assert [campus.roles(name) for name in (ada, bob, cyd)] == [set(), {MEMBER}, set()]
 
 
+@on_each_store
 def test_roles_granted_by_hand_stay(campus, scim):
     role = {"role": "member", "team": "optics"}
     before = campus.user(**role)["name"]
@@ -139,6 +177,7 @@ def test_roles_granted_by_hand_stay(campus, scim):
     campus.ok(f"DELETE /users/{after}/roles", **role)
 
 
+@on_each_store
 def test_nested_groups_count_even_in_a_circle(campus, scim):
     inner, middle = unique("inner"), unique("middle")
     name, _ = person(scim, inner)
@@ -157,6 +196,7 @@ def test_nested_groups_count_even_in_a_circle(campus, scim):
     assert campus.roles(name) == set()
 
 
+@on_each_store
 def test_what_entra_and_okta_send(campus, scim):
     name, boss = unique("O'Néil_x.org#EXT#") + "@tenant.onmicrosoft.com", person(scim)[1]
     assert scim.find("/Users", f'userName eq "{name}"') == []
@@ -220,6 +260,7 @@ def test_bad_input_changes_nothing(campus, scim, body):
     assert campus.entries(kind="scim") == before
 
 
+@on_each_store
 def test_odd_look_ups_find_nothing(scim):
     assert scim.http.get("/Users/%00%ff").status_code == 404
     assert scim.find("/Users", 'userName eq "\\u0000"') == []
@@ -229,6 +270,7 @@ def test_odd_look_ups_find_nothing(scim):
     assert not page.json().get("Resources")
 
 
+@on_each_store
 def test_concurrent_changes_to_a_group_are_all_kept(scim):
     name, ids = unique("busy"), [person(scim)[1] for _ in range(8)]
     group = scim.group(name)
@@ -240,10 +282,7 @@ def test_concurrent_changes_to_a_group_are_all_kept(scim):
     assert stale.status_code == 412
 
 
-def test_the_door_and_reconciliation(lab):
-    settings = 'auth_failures_per_minute = 2\ntrusted_proxies = ["127.0.0.1"]\n'
-    settings += 'routes {\nadmin {\nallow = ["127.0.0.0/8"]\n}\n}\n'
-    gateway = lab.gateway(settings + scim_block(lab), orgs=ORGS)
+def test_the_door_and_reconciliation(gateway):
     scim = Directory(gateway)
 
     def knock(address, token=SCIM_TOKEN):

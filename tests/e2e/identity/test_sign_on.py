@@ -8,7 +8,7 @@ import pytest
 
 from fairgate.identity import logins
 from tests.e2e.admin.office import ORGS, refusal, unique
-from tests.e2e.identity.campus import ROLES, Campus, reload
+from tests.e2e.identity.campus import ROLES, Campus, on_each_store, reload
 from tests.support.oidc_scripted import ScriptedIssuer
 from tests.support.processes import Gateway, bearer, client
 from tests.support.valkey import valkey  # noqa: F401
@@ -27,6 +27,7 @@ def begin(campus, subject):
     return browser, sent_to, campus.provider.authorize(sent_to, subject)
 
 
+@on_each_store
 def test_a_sign_in_gives_a_session_that_works_on_the_admin_api(campus):
     name = unique("ada")
     campus.provider.account(name, groups=["north-admins", "other"])
@@ -114,6 +115,7 @@ def test_somebody_without_a_role_is_refused_and_not_kept(campus):
     assert (refusal(landed), roles(browser), campus.state()) == ((403, "no_role"), None, before)
 
 
+@on_each_store
 def test_stored_roles_and_disabling_count_at_once(campus):
     name = campus.user("viewer", org="south")["name"]
     browser = campus.browser(unique("sub"), preferred_username=name.upper(), groups=["physics"])
@@ -131,9 +133,12 @@ def test_stored_roles_and_disabling_count_at_once(campus):
     assert roles(browser) is None
 
 
+@on_each_store
 def test_a_name_takes_over_nobody(campus):
-    bound = campus.user("proxy_admin")["name"]
-    waiting = campus.user("proxy_admin", name=unique("boss") + "@example.org")["name"]
+    bound, waiting = unique("user"), unique("boss") + "@example.org"
+    for name in (bound, waiting):
+        campus.ok("POST /users", {"name": name})
+        campus.ok(f"PUT /users/{name}/roles", {"role": "proxy_admin"})
     assert roles(campus.browser(bound)) == ["proxy_admin"]
     renamed = unique("mal")
     campus.browser(renamed, groups=["physics"])
@@ -151,6 +156,25 @@ def test_a_name_takes_over_nobody(campus):
 
     assert len(campus.ok(f"DELETE /users/{bound}/identities")["identities"]) == 1
     assert roles(campus.browser(unique("again"), preferred_username=bound)) == ["proxy_admin"]
+
+
+@on_each_store
+def test_a_proxy_role_that_is_in_use_takes_its_token_as_well_as_its_name(campus):
+    admin, other, subject = campus.user("proxy_admin"), campus.user("proxy_admin"), unique("sub")
+    campus.provider.account(subject, preferred_username=admin["name"], groups=["physics"])
+    assert refusal(campus.provider.sign_in(campus.gateway, subject)[1]) == (403, "user_in_use")
+
+    def sign_in_after_ticket(holder):
+        browser, ticket = client(campus.gateway.url), campus.ok("POST /tickets", by=holder)
+        browser.post("/ui/signin", data={"ticket": ticket["ticket"]})
+        assert browser.get("/admin/session").json()["id"] == holder["id"]
+        sent_to = browser.get("/admin/login").headers["location"]
+        return browser.get(campus.provider.authorize(sent_to, subject))
+
+    assert refusal(sign_in_after_ticket(other)) == (403, "user_in_use")
+    assert sign_in_after_ticket(admin).status_code == 302
+    browser, _ = campus.provider.sign_in(campus.gateway, subject)
+    assert browser.get("/admin/session").json()["id"] == admin["id"]
 
 
 def test_roles_from_claims_follow_the_provider_and_the_file(lab, provider):
@@ -230,6 +254,7 @@ def test_id_tokens_are_checked_and_their_claims_end_with_them(lab):
     until(lambda: http.get("/admin/session", headers={"cookie": cookie}).is_error, "the end")
 
 
+@on_each_store
 def test_tokens_without_a_name_join_the_user_who_signs_in(campus):
     subject, name = unique("sub"), unique("gil")
     token = campus.token(subject, preferred_username=None)
