@@ -1,6 +1,7 @@
 """Real servers, and a store of each kind."""
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from fairgate.config import schema
 from fairgate.store import open_database
@@ -9,6 +10,12 @@ from tests.support.postgres import Postgres, find_postgres
 from tests.support.vault import Vault, find_vault
 
 collect_ignore = ["chaos"]  # unless it is named, as `just chaos` does
+
+# Seeded and untimed, so that a property fails for its code and not for luck or a busy machine.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

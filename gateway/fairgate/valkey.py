@@ -85,7 +85,7 @@ class Connection(asyncio.Protocol):
                 answer, done = _parse(unread, done)
             except EOFError:
                 break
-            if self.on_message and isinstance(answer, list) and answer[0] == b"message":
+            if self.on_message and isinstance(answer, list) and answer[:1] == [b"message"]:
                 self.on_message(answer[2])
             elif then := self._awaited.popleft():
                 then(answer)

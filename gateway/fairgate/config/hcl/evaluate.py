@@ -9,6 +9,7 @@ from collections.abc import Callable
 from fairgate.config.diagnostics import Report, quote
 from fairgate.config.hcl import arithmetic
 from fairgate.config.hcl.nodes import Data, Malformed, Value, describe
+from fairgate.config.hcl.outline import number_at
 from fairgate.config.hcl.templates import Span, as_text, literal_parts
 from fairgate.config.hcl.tree import Node, branches, follows, start_of, word
 
@@ -75,7 +76,8 @@ class Evaluator:
             return None
 
     def _number(self, node: Node) -> Value | None:
-        return self._apply(start_of(node), lambda: arithmetic.as_number(word(node)))
+        start = start_of(node)
+        return self._apply(start, lambda: arithmetic.as_number(number_at(self._text, start)))
 
     def _keyword(self, node: Node) -> Value:
         return Value(start_of(node), _KEYWORDS[word(node)])

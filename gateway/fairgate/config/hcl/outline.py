@@ -2,8 +2,9 @@
 
 That grammar lets a string run over lines, reads `$${` up to the next brace, leaves heredocs
 unparsed and allows comments only in some places. So it gets an outline of the same length: a
-comment is blanks, literal text is `x`, and a heredoc is a quoted string. Offsets in its tree
-then hold for the original, from which the evaluator takes the text.
+comment is blanks, literal text is `x`, a heredoc is a quoted string, and a number after a minus
+is its first digit. Offsets in its tree then hold for the original, from which the evaluator
+takes the text.
 """
 
 import re
@@ -41,6 +42,12 @@ _STRAIGHTEN = 'curly quotes, as word processors insert them, are not HCL; use st
 def outline(text: str) -> str:
     """Raises Malformed for an unclosed string, comment or bracket, or a stray character."""
     return _Outliner(text).run()
+
+
+def number_at(text: str, at: int) -> str:
+    """The whole of a number that starts here, of which the outline may have only a part."""
+    token = _TOKEN.match(text, at)
+    return token[0] if token else ""
 
 
 class _Outliner:
@@ -91,6 +98,9 @@ class _Outliner:
                 return self._heredoc(start, depth)
             case "opener":
                 return self._code(start, token[0], depth + 1)
+            case "word" if token[0][0].isdigit() and self._text.endswith("-", 0, start):
+                # The grammar would take the minus of 64-16 for the sign of a second number.
+                return self._fill(start + 1, end, " ")
             case "open_comment":
                 raise Malformed(start, 'this comment is never closed with "*/"')
             case "number_and_unit":
