@@ -103,5 +103,11 @@ def _sample(core: Core, keeper: Keeper) -> None:
     sampled, audit = core.metrics.sampled, core.audit
     sampled("audit_failures_total", "Failed appends.", "", lambda: [((), audit.failures)])
     sampled("audit_dropped_total", "Entries that were lost.", "", lambda: [((), audit.dropped)])
+    sampled(
+        "guardrail_audit_dropped_total",
+        "Lost entries of guardrails.",
+        "",
+        lambda: [((), audit.dropped_findings)],
+    )
     sampled("audit_anchor_age_seconds", "Age of the newest anchored checkpoint.", "", age)
     sampled("audit_anchor_lag_seconds", "How long a checkpoint has awaited the anchor.", "", lag)
