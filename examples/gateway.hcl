@@ -1,7 +1,7 @@
 # Two institutions share one pool of GPUs. docs/configuration.md explains every setting.
 #
-# To check this file, make its secrets first, in this folder:
-#   mkdir -m 700 .fairgate
+# To check this file, in this folder:
+#   mkdir -p -m 700 .fairgate
 #   for name in master cache-salt vllm; do openssl rand -hex 32 > .fairgate/$name.key; done
 #   fairgate check-config
 
@@ -22,7 +22,7 @@ org "observatory" {
   team "sky-survey" {}
 }
 
-# Two servers, each started with --max-num-seqs 128 --scheduling-policy priority.
+# Two servers, each started with --max-num-seqs 128 and the flags in docs/vllm.md.
 pool "gpus" {
   capacity = 2 * 128
 }
@@ -48,8 +48,8 @@ model "embeddings" {
   upstream_model = "nomic-embed-text"
 
   upstream "ollama" {
-    kind     = "openai"
-    base_url = "http://cpu-1.cluster.example:11434/v1"
+    kind     = "ollama"
+    base_url = "http://cpu-1.cluster.example:11434"
   }
 }
 
@@ -87,3 +87,15 @@ limits {
   max_body_bytes       = 8 * 1024 * 1024
   max_request_duration = "30m"
 }
+
+# Beside this file:
+#   hosted-fallback.hcl   a hosted model that takes over when the pool is down or full
+#   guarded-tools.hcl     guardrails and MCP tools, for coding agents
+#   audit-export.hcl      a signed and anchored audit log, and request logs
+#
+# Further blocks, each with its page in docs/:
+#   jwt, sso, scim        access tokens, single sign-on and provisioning (identity.md, scim.md)
+#   store, valkey         PostgreSQL, and several gateways that act as one (replicas.md)
+#   cache                 answers to repeated requests (cache.md)
+#   tracing               OpenTelemetry (tracing.md)
+#   vault                 secrets in Vault (secrets.md)

@@ -44,9 +44,10 @@ def test_init_fills_in_the_upstream_and_the_model(fairgate, tmp_path):
 def test_the_settings_that_init_comments_out_are_valid(fairgate, tmp_path):
     fairgate("init")
     path = tmp_path / "gateway.hcl"
-    path.write_text(re.sub(r"# (?=\w+ \{| *\w+ += |\})", "", path.read_text()))
+    path.write_text(re.sub(r"# (?=\w+ (?:\S+ )?\{| *\w+ += |\})", "", path.read_text()))
     config = load_config(path, check_secrets=False).config
     assert (config.store.kind, config.tls.key_file.name) == ("postgres", "privkey.pem")
+    assert all((config.cache, config.guardrail, config.audit.signing_key_file))
 
 
 def test_init_overwrites_nothing(fairgate, tmp_path):
