@@ -11,7 +11,6 @@ import pytest
 
 from tests.chaos.rude import LEAVING, LIMITS, STALLING, Rude
 
-SAMPLES = 100
 # From the second fifth of the run to the last. The first warms up.
 MOST_GROWTH = {"MiB": 3, "tasks": 6, "sockets": 6, "descriptors": 6}
 
@@ -28,6 +27,8 @@ def measure(replica):
 
 @pytest.mark.timeout(0)  # each of its waits has a limit
 def test_soak(lab, stage, pytestconfig):
+    minutes = pytestconfig.getoption("minutes")
+    fifth = max(3, round(2 * minutes))  # samples
     rude, stop = Rude(lab), threading.Event()
     site = stage(rude.models + LIMITS, size=2, pool="capacity = 6")
 
@@ -42,8 +43,8 @@ def test_soak(lab, stage, pytestconfig):
     with site.trial(clients={"a1": 2, "b1": 4}, pause=0.1), ThreadPoolExecutor(12) as threads:
         runs = [threads.submit(pester, *each) for each in manners]
         try:
-            start, step = time.monotonic(), 60 * pytestconfig.getoption("minutes") / SAMPLES
-            for number in range(1, SAMPLES + 1):
+            start, step = time.monotonic(), 60 * minutes / (5 * fifth)
+            for number in range(1, 5 * fifth + 1):
                 time.sleep(max(0, start + number * step - time.monotonic()))
                 samples.append([measure(replica) for replica in site.replicas])
                 for run in filter(lambda run: run.done(), runs):
@@ -55,11 +56,11 @@ def test_soak(lab, stage, pytestconfig):
     for (manner, _), run in zip(manners, runs, strict=True):
         times[manner] += run.result()
     print({manner.__name__: count for manner, count in times.items()})
-    grown, fifth = [], SAMPLES // 5
+    grown = []
     for number, series in enumerate(zip(*samples, strict=True)):
         for name, most in MOST_GROWTH.items():
             fifths = [
-                median(s[name] for s in series[n : n + fifth]) for n in range(0, SAMPLES, fifth)
+                median(s[name] for s in series[n : n + fifth]) for n in range(0, 5 * fifth, fifth)
             ]
             print(f"replica {number}, {name}:", *(f"{each:.1f}" for each in fifths))
             grown += [name] * (fifths[-1] - fifths[1] > most)
