@@ -43,7 +43,7 @@ class Stage(Site):
             f"refused {len(outcome.refused)}, cut off {len(outcome.cut_off)}, "
             f"lost {len(outcome.lost)} from the last {outcome.oldest_lost * 1000:.0f} ms"
         )
-        assert outcome.faults(refusals) == [], outcome.cut_off
+        assert not (faults := outcome.faults(refusals)), (faults, outcome.cut_off)
         assert outcome.oldest_lost <= JOURNAL_WINDOW
         self.assert_at_rest(exact=not outcome.killed_at)
 
