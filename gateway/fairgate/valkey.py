@@ -17,7 +17,7 @@ from typing import Any
 
 from fairgate.config import schema
 from fairgate.config.secrets import SecretError, read_secret
-from fairgate.config.valkey_checks import Endpoint, parse_url
+from fairgate.config.valkey_url import Endpoint, parse_url
 
 RETRY_SECONDS = 1.0
 # A time-out is counted in looks, so that a process which was itself stalled blames nobody.

@@ -9,10 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.extras import missing_extra
 from fairgate.config.schema import Config, Model
 from fairgate.config.schema.guardrails import Guardrail
 from fairgate.config.secrets import read_secret
-from fairgate.config.sidecar_checks import missing_extra
 from fairgate.contracts.guardrails import (
     FIND,
     JUDGE,

@@ -38,10 +38,10 @@ def sidecar(
     instance: int,
 ) -> None:
     """Run a sidecar on its own, for a gateway whose sidecar block has urls. SIGHUP reloads."""
+    from fairgate.config.extras import missing_extra
     from fairgate.config.load import load_config
     from fairgate.config.schema import Tls
     from fairgate.config.secrets import SecretError
-    from fairgate.config.sidecar_checks import missing_extra
     from fairgate.config.values import is_loopback
     from fairgate.objects import BucketError
 

@@ -5,16 +5,16 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from fairgate.config.checks import check
+from fairgate.config.checks.files import check_files
+from fairgate.config.checks.general import check
+from fairgate.config.checks.sidecars import check_extras
+from fairgate.config.checks.tracing import check_grpc_extra
 from fairgate.config.decode import decode
 from fairgate.config.diagnostics import ConfigError, Diagnostic, Report
-from fairgate.config.file_checks import check_files
 from fairgate.config.findings import Findings
 from fairgate.config.hcl.parse import parse
 from fairgate.config.schema import MIB, Block, Config, SecretRef, Vault
-from fairgate.config.sidecar_checks import check_extras
 from fairgate.config.text import Unreadable, decode_text, encoding_of, read_bounded
-from fairgate.config.tracing_checks import check_grpc_extra
 
 MAX_FILE_BYTES = MIB
 

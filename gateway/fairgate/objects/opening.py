@@ -7,9 +7,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from fairgate.config.extras import missing_extra
 from fairgate.config.schema.exports import Export
 from fairgate.config.secrets import SecretError, read_secret
-from fairgate.config.sidecar_checks import missing_extra
 from fairgate.objects.bucket import Bucket, BucketError
 from fairgate.objects.folder import Folder
 

@@ -18,8 +18,8 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
+from fairgate.config.checks.tracing import collector_url
 from fairgate.config.schema.tracing import Tracing
-from fairgate.config.tracing_checks import collector_url
 from fairgate.telemetry.traces import Attributes, Span
 
 TIMEOUT_SECONDS = 10.0  # for a batch, with its retries

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fairgate.config.checks import GATEWAY_FIELDS
+from fairgate.config.checks.models import GATEWAY_FIELDS
 from fairgate.config.convert import Converter
 from fairgate.config.diagnostics import Report
 from fairgate.config.fields import walk_schema

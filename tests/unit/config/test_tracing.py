@@ -2,8 +2,7 @@
 
 import pytest
 
-from fairgate.config import tracing_checks
-from fairgate.config.tracing_checks import collector_url
+from fairgate.config.checks.tracing import collector_url
 
 GRPC = 'protocol = "grpc"'
 
@@ -52,6 +51,6 @@ def test_a_token_in_clear_is_warned_of(folder):
 
 
 def test_the_missing_extra_is_named(folder, monkeypatch):
-    monkeypatch.setattr(tracing_checks, "find_spec", lambda name: None)
+    monkeypatch.setattr("fairgate.config.checks.tracing.find_spec", lambda name: None)
     assert 'gRPC needs the extra "grpc"' in folder.error(block("otel:4317", GRPC))
     assert folder.config(block("https://otel")).tracing

@@ -7,10 +7,10 @@ from decimal import Decimal
 from typing import Any
 
 from fairgate.cli.importing.setting import Setting
-from fairgate.config.model_checks import MAX_FALLBACKS
+from fairgate.config.checks.models import MAX_FALLBACKS
 from fairgate.config.names import MODEL_NAME_RULE, is_model_name
 from fairgate.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE, hcl_string
-from fairgate.config.valkey_checks import parse_url
+from fairgate.config.valkey_url import parse_url
 
 ORG = "default"  # and its one team
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fairgate.cli.importing.draft import Block, Draft, add_fallback, model_name, plain_name, unused
 from fairgate.cli.importing.providers import add_upstream, base_url
 from fairgate.cli.importing.setting import Setting
-from fairgate.config.model_checks import ESSENTIAL_FIELDS
+from fairgate.config.checks.models import ESSENTIAL_FIELDS
 from fairgate.config.names import is_model_name
 from fairgate.config.schema.models import ANY_MODEL
 

@@ -3,9 +3,9 @@
 import re
 from urllib.parse import urlsplit
 
+from fairgate.config.checks.references import check_declared
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
-from fairgate.config.references import check_declared
 from fairgate.config.schema import Block, Config
 from fairgate.config.schema.identity import Jwt, RoleMap, Scim, Sso
 from fairgate.config.values import is_confidential

@@ -1,8 +1,7 @@
 """Rules for where sidecars run, and whether they can."""
 
-from importlib.util import find_spec
-
 from fairgate.config.diagnostics import did_you_mean, either, quote
+from fairgate.config.extras import missing_extra
 from fairgate.config.findings import Findings
 from fairgate.config.schema import Config
 from fairgate.config.schema.sidecars import MODULES, Sidecar
@@ -40,14 +39,3 @@ def check_extras(config: Config, findings: Findings) -> None:
     for name, sidecar in config.sidecars_needed().items():
         if not sidecar.urls and findings.sure(sidecar, "urls") and (advice := missing_extra(name)):
             findings.error(config, _USERS[name], advice)
-
-
-def missing_extra(name: str) -> str | None:
-    if all(map(find_spec, MODULES[name])):
-        return None
-    return f"the {name} sidecar needs {how_to_install(name)}"
-
-
-def how_to_install(name: str) -> str:
-    how = f'`uv sync --extra {name}` or `pip install ".[{name}]"` in the checkout'
-    return f"the extra {quote(name)}; install it with {how}"

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from msgspec import structs
 
+from fairgate.config.checks.valkey import url_problem
 from fairgate.config.fields import Field, walk_values
 from fairgate.config.findings import Findings
 from fairgate.config.schema import MIB, Block, Config, SecretRef, Tls, Valkey, Vault
@@ -15,7 +16,6 @@ from fairgate.config.schema.identity import Scim
 from fairgate.config.secrets import SecretError, read_secret, read_secret_bytes
 from fairgate.config.signing_keys import read_signing_key
 from fairgate.config.text import Unreadable, read_regular
-from fairgate.config.valkey_checks import url_problem
 from fairgate.config.vault.answer import VaultUnavailable
 
 MIN_SALT_KEY_BYTES = 32

@@ -3,10 +3,10 @@
 import os
 import re
 
+from fairgate.config.checks.references import check_declared
 from fairgate.config.diagnostics import did_you_mean, either, quote
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
-from fairgate.config.references import check_declared
 from fairgate.config.schema import Config
 from fairgate.config.schema.guardrails import (
     CATEGORIES,

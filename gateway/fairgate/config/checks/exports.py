@@ -2,10 +2,10 @@
 
 import re
 
+from fairgate.config.checks.references import check_declared
 from fairgate.config.diagnostics import did_you_mean, quote
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
-from fairgate.config.references import check_declared
 from fairgate.config.schema import Config
 from fairgate.config.schema.exports import Export, Logging
 from fairgate.config.values import is_confidential

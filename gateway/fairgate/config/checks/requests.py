@@ -2,10 +2,10 @@
 
 import re
 
+from fairgate.config.checks.references import check_declared
 from fairgate.config.diagnostics import quote
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
-from fairgate.config.references import check_declared
 from fairgate.config.schema import Config, Policy, Tags
 
 MAX_DAILY_USD = 1_000_000

@@ -1,19 +1,54 @@
-"""Rules for the names that lead to a model, its fallbacks and its providers."""
+"""Rules for a model: its settings, the names that lead to it, its fallbacks and its providers."""
+
+from decimal import Decimal
 
 from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.fields import walk_values
 from fairgate.config.findings import Findings
 from fairgate.config.names import MODEL_NAME_RULE, is_model_name
-from fairgate.config.schema import Config, Model, Upstream
+from fairgate.config.schema import Config, Cost, Discover, Model, Upstream
 from fairgate.config.schema.models import ANY_MODEL
-from fairgate.config.values import is_confidential
+from fairgate.config.values import is_confidential, is_host, is_host_name, is_port, split_port
 
 MAX_FALLBACKS = 4
 _UNPRICED = "this hosted model has no price, so no dollar budget limits it"
 # Without one of these, the request would be another one.
-ESSENTIAL_FIELDS = ("model", "messages", "input", "prompt", "system", "instructions", "stream", "store")
+ESSENTIAL_FIELDS = (
+    "model",
+    "messages",
+    "input",
+    "prompt",
+    "system",
+    "instructions",
+    "stream",
+    "store",
+)
+# One unit a token. A request's cost is stored in 64 bits, which hold about 9 million units.
+MAX_PRICE = 1_000_000
+# A client that could set one of these would escape its share, its isolation or its bill.
+GATEWAY_FIELDS = frozenset(
+    {
+        "background",
+        "cache_salt",
+        "conversation",
+        "ec_transfer_params",
+        "extra_body",
+        "kv_transfer_params",
+        "model",
+        "previous_response_id",
+        "priority",
+        "request_id",
+        "store",
+        "stream",
+        "stream_options",
+        "use_beam_search",
+    }
+)
 
 
 def check_models(config: Config, findings: Findings) -> None:
+    for model in config.model:
+        _settings(model, findings)
     for model in config.model:
         _rules(model, findings)
         _price(model, findings)
@@ -31,6 +66,55 @@ def check_models(config: Config, findings: Findings) -> None:
             problem = "give the name of one model"
         if problem and (ANY_MODEL not in models or config.default_model in models):
             findings.error(config, "default_model", f"default_model: {problem}")
+
+
+def _settings(model: Model, findings: Findings) -> None:
+    if not is_model_name(model.name):
+        findings.error(model, "name", f"invalid model name: use {MODEL_NAME_RULE}")
+    if model.upstream_model is not None and not is_model_name(model.upstream_model):
+        findings.error(model, "upstream_model", f"upstream_model: use {MODEL_NAME_RULE}")
+    if model.cost is not None:
+        _price_limits(model.cost, findings)
+    if model.discover is not None:
+        _discover(model.discover, findings)
+    elif not model.upstream and findings.sure(model, "discover"):
+        example = 'upstream "NAME" { base_url = "http://HOST:8000" }'
+        message = f"a model needs at least one upstream: {example}, or a discover block"
+        findings.error(model, "upstream", message)
+    for index, name in enumerate(model.extra_fields):
+        if name in GATEWAY_FIELDS:
+            message = f"extra_fields: the gateway controls {quote(name)}; clients cannot set it"
+            findings.error(model, "extra_fields", message, item=index)
+    for index, host in enumerate(model.media_hosts):
+        if not _is_media_host(host):
+            forms = '"cdn.example.org", "*.example.org", "192.0.2.7:8443" or "[2001:db8::7]"'
+            message = f"media_hosts: expected a host with no scheme or path, like {forms}"
+            findings.error(model, "media_hosts", message, item=index)
+
+
+def _price_limits(cost: Cost, findings: Findings) -> None:
+    for _, field, price in walk_values(cost):
+        if isinstance(price, Decimal) and price > MAX_PRICE:
+            message = f"{field.key}: must be at most {MAX_PRICE}, which is one unit for each token"
+            findings.error(cost, field.name, message)
+
+
+def _discover(discover: Discover, findings: Findings) -> None:
+    if findings.sure(discover, "folder", "dns"):
+        if discover.folder is None and discover.dns is None:
+            findings.error(discover, "folder", "the discover block needs folder or dns")
+        if discover.folder is not None and discover.dns is not None:
+            findings.error(discover, "dns", "the discover block takes folder or dns, not both")
+    if not discover.networks:
+        message = 'networks: list those that an upstream may be in, like ["10.20.0.0/16"]'
+        findings.error(discover, "networks", message)
+
+
+def _is_media_host(text: str) -> bool:
+    host, port = split_port(text)
+    if port is not None and not (is_port(port) and int(port)):
+        return False
+    return is_host_name(host[2:]) if host.startswith("*.") else is_host(host)
 
 
 def _not_for_clients(name: str, models: dict[str, Model], findings: Findings) -> str | None:

@@ -3,10 +3,10 @@
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
+from fairgate.config.extras import how_to_install
 from fairgate.config.findings import Findings
 from fairgate.config.schema import Config
 from fairgate.config.schema.tracing import Tracing
-from fairgate.config.sidecar_checks import how_to_install
 from fairgate.config.values import is_confidential, is_host, is_port, parse_url, split_port
 
 _PATH = "/v1/traces"

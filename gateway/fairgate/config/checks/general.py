@@ -1,0 +1,135 @@
+"""The order in which the rules run, and those too few for a module of their own."""
+
+from fairgate.config.checks.alerts import check_alerts
+from fairgate.config.checks.audit import check_audit
+from fairgate.config.checks.exports import check_exports
+from fairgate.config.checks.guardrails import check_guardrails
+from fairgate.config.checks.identity import check_identity
+from fairgate.config.checks.mcp import check_mcp
+from fairgate.config.checks.models import check_models
+from fairgate.config.checks.pools import check_pools
+from fairgate.config.checks.requests import check_requests
+from fairgate.config.checks.sidecars import check_sidecars
+from fairgate.config.checks.tenants import check_tenants
+from fairgate.config.checks.tracing import check_tracing
+from fairgate.config.checks.valkey import check_valkey
+from fairgate.config.checks.vault import check_vault
+from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.findings import Findings
+from fairgate.config.names import NAME_PATTERN, NAME_RULE
+from fairgate.config.schema import Config, Model, Org, Policy, Pool, Team, Upstream
+from fairgate.config.values import (
+    is_url_path,
+)
+
+MIN_RETENTION_HOURS = 24
+
+
+def check(config: Config, findings: Findings) -> None:
+    _names(config, findings)
+    check_tenants(config, findings)
+    check_models(config, findings)
+    _pool_references(config, findings)
+    check_pools(config, findings)
+    _cost_units(config, findings)
+    _cache_salt(config, findings)
+    _store(config, findings)
+    check_valkey(config, findings)
+    _health(config, findings)
+    _listeners(config, findings)
+    check_requests(config, findings)
+    check_vault(config, findings)
+    check_alerts(config, findings)
+    check_audit(config, findings)
+    check_exports(config, findings)
+    check_guardrails(config, findings)
+    check_mcp(config, findings)
+    check_identity(config, findings)
+    check_sidecars(config, findings)
+    check_tracing(config, findings)
+    _omissions(config, findings)
+
+
+def _names(config: Config, findings: Findings) -> None:
+    named: list[Org | Team | Pool | Policy | Upstream] = [*config.org, *config.pool, *config.policy]
+    named += (team for org in config.org for team in org.team)
+    named += (upstream for model in config.model for upstream in model.upstream)
+    for block in named:
+        if not NAME_PATTERN.fullmatch(block.name):
+            kind = type(block).__name__.lower()
+            findings.error(block, "name", f"invalid {kind} name: use {NAME_RULE}")
+
+
+def _pool_references(config: Config, findings: Findings) -> None:
+    if not (findings.sure(config, "pool") and all(findings.sure(p, "name") for p in config.pool)):
+        return
+    names = dict.fromkeys(pool.name for pool in config.pool)
+    for model in config.model:
+        if model.pool is not None and model.pool not in names:
+            advice = did_you_mean(findings.report.closest(model.pool, names))
+            advice = advice or "; declare it with a pool block"
+            findings.error(model, "pool", f"unknown pool {quote(model.pool)}{advice}")
+
+
+def _cost_units(config: Config, findings: Findings) -> None:
+    # A pool's borrowers are ranked by what they have spent, which needs one measure.
+    units: dict[str, tuple[str, Model]] = {}
+    for model in config.model:
+        if model.pool is None or model.cost is None or not findings.sure(model.cost, "unit"):
+            continue
+        unit, first = units.setdefault(model.pool, (model.cost.unit, model))
+        if model.cost.unit != unit:
+            message = (
+                f"the models of pool {quote(model.pool)} must share one cost unit, but this one "
+                f"uses {quote(model.cost.unit)} and model {quote(first.name)} uses {quote(unit)}"
+            )
+            findings.error(model.cost, "unit", message)
+
+
+def _cache_salt(config: Config, findings: Findings) -> None:
+    if config.cache_isolation == "none" or config.cache_salt_key_file is not None:
+        return
+    if findings.sure(config, "cache_isolation", "cache_salt_key_file"):
+        message = (
+            'cache_salt_key_file is required unless cache_isolation = "none"; '
+            "`openssl rand -hex 32` makes a key"
+        )
+        findings.error(config, "cache_isolation", message)
+
+
+def _store(config: Config, findings: Findings) -> None:
+    store = config.store
+    if store.usage_retention is not None and store.usage_retention < MIN_RETENTION_HOURS * 3600:
+        message = f'usage_retention: must be at least "{MIN_RETENTION_HOURS}h"'
+        findings.error(store, "usage_retention", message)
+    if not findings.sure(store, "kind", "dsn_file"):
+        return
+    if store.kind == "postgres" and store.dsn_file is None:
+        findings.error(store, "kind", 'kind = "postgres" needs dsn_file')
+    if store.kind != "postgres" and store.dsn_file is not None:
+        message = f'dsn_file is only for kind = "postgres", but the kind is {quote(store.kind)}'
+        findings.error(store, "dsn_file", message)
+
+
+def _health(config: Config, findings: Findings) -> None:
+    if config.health.path is not None and not is_url_path(config.health.path):
+        message = 'path: must start with "/" and be URL-safe, with no query, like "/health"'
+        findings.error(config.health, "path", message)
+
+
+def _listeners(config: Config, findings: Findings) -> None:
+    admin = config.admin_listen
+    if admin and admin.port and admin == config.listen and findings.sure(config, "listen"):
+        message = "admin_listen: this is the address of listen; give another port, or leave it out"
+        findings.error(config, "admin_listen", message)
+
+
+def _omissions(config: Config, findings: Findings) -> None:
+    if not config.model:
+        findings.warn(config, "model", "no model is declared, so there is nothing to call")
+    if not config.org:
+        findings.warn(config, "org", "no team is declared, and every key belongs to a team")
+    used = {model.pool for model in config.model}
+    for pool in config.pool:
+        if pool.name not in used:
+            findings.warn(pool, "name", f"no model uses pool {quote(pool.name)}")
