@@ -1,7 +1,7 @@
 """Builds the schema's structs from a parsed file. It knows no setting by name."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,8 +50,12 @@ class _Decoder:
         self._report = findings.report
         self._converter = Converter(folder, findings.report)
         self._homes: dict[str, list[str]] = {}
+        self._block_homes: dict[str, list[str]] = {}
         for path, each in walk_schema(schema):
-            self._homes.setdefault(each.key, []).append(_place(".".join(path)))
+            place = _place(".".join(path))
+            self._homes.setdefault(each.key, []).append(place)
+            if each.block is not None:
+                self._block_homes.setdefault(each.key, []).append(place)
 
     def block(self, schema: type[B], section: Section, *, labelled: bool) -> B:
         draft = _Draft(section, fields_of(schema, labelled), Origin(section.at))
@@ -135,12 +139,17 @@ class _Decoder:
     def _unknown(self, draft: _Draft, item: Attribute | Section) -> None:
         what = f"{_noun(item)} {quote(item.name)} {draft.place}"
         homes = self._homes.get(item.name)
-        match = self._report.closest(item.name, draft.fields)
+        if isinstance(item, Section):
+            homes = self._block_homes.get(item.name, homes)
+        # Where a name fits several settings, the one that must be there is the likeliest.
+        closest = partial(self._report.closest, item.name)
+        required = (key for key, each in draft.fields.items() if each.required)
+        match = closest(draft.fields) or closest(required)
         if match is not None and (draft.fields[match].repeated or match not in draft.written):
             draft.origin.in_doubt.add(draft.fields[match].name)
         if homes:
             message = f"unexpected {what}; it belongs {either(homes)}{did_you_mean(match)}"
-        elif match is None and (far := self._report.closest(item.name, self._homes)):
+        elif match is None and (far := closest(self._homes)):
             message = f"unknown {what}; did you mean {quote(far)} {either(self._homes[far])}?"
         else:
             message = f"unknown {what}{did_you_mean(match)}"
