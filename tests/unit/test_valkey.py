@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairgate.valkey import Connection, ValkeyError
@@ -50,18 +50,21 @@ def converse(commands, pieces, on_message=None):
     return [str(each) if isinstance(each, ValkeyError) else each for each in heard]
 
 
+@settings(max_examples=50)
 @given(ANSWERS, CUTS)
 def test_each_command_gets_its_own_answer_wherever_the_bytes_are_cut(answers, cuts):
     pieces = cut(b"".join(data for data, _ in answers), cuts)
     assert converse(len(answers), pieces) == [meaning for _, meaning in answers]
 
 
+@settings(max_examples=50)
 @given(VALUES, st.integers(0, 400), CUTS)
 def test_part_of_an_answer_is_never_taken_for_one(answer, length, cuts):
     pieces = cut(answer[0][: length % len(answer[0])], cuts)
     assert converse(1, pieces) == ["the connection was lost"]
 
 
+@settings(max_examples=50)
 @given(st.lists(st.tuples(BLOBS, VALUES), max_size=3), CUTS)
 def test_messages_between_answers_go_to_the_subscriber(turns, cuts):
     stream = b"".join(

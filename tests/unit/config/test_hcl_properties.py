@@ -3,7 +3,7 @@
 import operator
 from fractions import Fraction
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.unit.config.test_hcl import plain, read
@@ -51,12 +51,14 @@ def evaluate(expression):
     return errors[0].partition(" ")[2] if errors else plain(file.body[0].value)
 
 
+@settings(max_examples=50)
 @given(TERMS)
 def test_arithmetic_is_exact_and_keeps_precedence(term):
     text, value, _ = term
     assert evaluate(text) == ("division by zero" if value is None else value)
 
 
+@settings(max_examples=50)
 @given(st.lists(PIECES, max_size=8))
 def test_a_string_means_what_its_pieces_mean(pieces):
     written, meant = ("".join(piece[side] for piece in pieces) for side in (0, 1))

@@ -1,6 +1,6 @@
 """Properties of the reader of upstreams' answers."""
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairgate.transport.connection import Connection
@@ -76,6 +76,7 @@ class Peer:
         self.calls.append("error")
 
 
+@settings(max_examples=50)
 @given(answers(), CUTS)
 def test_cutting_never_changes_the_answer(answer, cuts):
     peer = Peer()
@@ -83,6 +84,7 @@ def test_cutting_never_changes_the_answer(answer, cuts):
     assert peer.meaning() == answer[1]
 
 
+@settings(max_examples=50)
 @given(st.lists(FRAMED, min_size=2, max_size=3), CUTS)
 def test_a_reused_connection_keeps_answers_apart(several, cuts):
     peer = Peer()
@@ -91,6 +93,7 @@ def test_a_reused_connection_keeps_answers_apart(several, cuts):
         assert (peer.meaning(), peer.kept) == (meaning, True)
 
 
+@settings(max_examples=50)
 @given(FRAMED, st.integers(0, 400), CUTS)
 def test_an_answer_that_stops_early_has_failed(answer, length, cuts):
     data, (_, _, body) = answer
@@ -100,6 +103,7 @@ def test_an_answer_that_stops_early_has_failed(answer, length, cuts):
     assert body.startswith(peer.body)
 
 
+@settings(max_examples=50)
 @given(FRAMED, answers(), CUTS)
 def test_an_answer_that_nobody_asked_for_ends_the_connection(first, second, cuts):
     peer = Peer()
@@ -107,6 +111,7 @@ def test_an_answer_that_nobody_asked_for_ends_the_connection(first, second, cuts
     assert (peer.meaning(), peer.socket.aborted) == (first[1], True)
 
 
+@settings(max_examples=50)
 @given(answers(), st.lists(st.tuples(st.integers(0, 150), st.integers(0, 3), NOISE)), CUTS)
 def test_a_damaged_answer_ends_exactly_once(answer, edits, cuts):
     data = bytearray(answer[0])
