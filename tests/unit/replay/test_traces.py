@@ -87,7 +87,7 @@ def test_the_limit_takes_the_earliest_and_speed_compresses_time(read):
         (HEADER, "trace: it has a header but no requests"),
         ("Dear all,\nhello", "trace: not a trace"),
         (b"PK\x03\x04\x14\0", "trace: this is a workbook"),
-        (gzip.compress(CSV.encode())[:-12], "trace: the gzip data is damaged"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-12], "trace: the gzip data is damaged"),
         ("\ntime,ContextTokens\n", "trace:2: the header has no GeneratedTokens column"),
         ("time," + CSV, "trace:1: more than one column could be TIMESTAMP"),
         (CSV.replace("110", "n/a"), 'trace:3: in "ContextTokens", "n/a" is not a number'),
