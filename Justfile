@@ -29,6 +29,14 @@ fmt:
 test-vllm *args:
     FAIRGATE_TEST_VLLM=1 pytest -m vllm --timeout 1800 {{ args }}
 
+# Run the real Claude Code and Codex CLI through the gateway (installs about 800 MB into .tools/)
+test-agents *args:
+    FAIRGATE_TEST_AGENTS=1 pytest tests/agents/test_turns.py --timeout 600 {{ args }}
+
+# Run the three client APIs on a real Ollama on the CPU (installs it and a 270 MB model)
+test-ollama *args:
+    FAIRGATE_TEST_OLLAMA=1 pytest tests/agents/test_on_ollama.py --timeout 900 {{ args }}
+
 # Break real servers under load; `--minutes` sets the length of the soak (default 10)
 chaos *args:
     pytest -s tests/e2e/replicas/test_sharing.py tests/chaos {{ args }}
@@ -36,6 +44,10 @@ chaos *args:
 # Validate deploy/ with each file's own tool, and run the image's build steps and Compose's services
 check-deploy *args:
     FAIRGATE_TEST_DEPLOY=1 pytest tests/deploy {{ args }}
+
+# Install the last commit from a wheel and from git, with and without extras, on Python 3.11 and 3.13
+check-wheel *args:
+    FAIRGATE_TEST_WHEEL=1 pytest tests/packaging --timeout 900 {{ args }}
 
 # Write this version's database, journal, spool and anchors to tests/released/, before a release
 freeze-release:
