@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli.configuration import load_or_exit
-from fairgate.cli.doctor import ask_to_go_on, list_engines, probe_options, run_probes, to_json
+from fairgate.cli.output import print_json
+from fairgate.cli.probing import ask_to_go_on, list_engines, probe_options, run_probes
 
 if TYPE_CHECKING:
     from fairgate.config.schema import Config
@@ -75,7 +76,7 @@ def calibrate(
     pools = calibration.results()
     ok = all(each.capacity for each in pools)
     if as_json:
-        click.echo(to_json({"ok": ok, "workload": workload, "pools": pools}))
+        print_json({"ok": ok, "workload": workload, "pools": pools})
     else:
         click.echo("\n".join(line for each in pools for line in reports.pool_lines(each)), nl=False)
     raise SystemExit(int(not ok))

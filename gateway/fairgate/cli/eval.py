@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli.admin.failures import Exit, Failure
-from fairgate.cli.admin.output import Output, json_option, plain
 from fairgate.cli.options import BASE_URL, SECRET_REF
+from fairgate.cli.output import Output, json_option, plain
 from fairgate.config.schema import SecretRef
 from fairgate.config.values import parse_duration
 

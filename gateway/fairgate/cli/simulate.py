@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+from fairgate.cli.output import print_json
 
 if TYPE_CHECKING:
     from fairgate.sim.replay.cluster import Cluster
@@ -116,7 +117,6 @@ def simulate(
     Traces run through the real scheduler and simulated engines, in virtual time. Nothing is
     contacted.
     """
-    import msgspec
 
     from fairgate.sim.engine.timing import Timing
     from fairgate.sim.replay import choices
@@ -138,7 +138,7 @@ def simulate(
     history = _replay(cluster, traces)
     summary = summarise(history, cluster)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(summary)))
+        print_json(summary)
     else:
         _print(summary)
     _write(html, render_page(summary, history, list(_describe(traces, speed, cluster))))

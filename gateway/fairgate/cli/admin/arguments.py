@@ -7,7 +7,7 @@ from urllib.parse import quote
 import click
 
 from fairgate.cli.admin.failures import Exit, Failure
-from fairgate.cli.admin.output import plain
+from fairgate.cli.output import plain
 from fairgate.config.values import parse_duration
 
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")

@@ -8,7 +8,7 @@ import click
 
 from fairgate.cli.admin.arguments import moment, scope_name
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.admin.output import Columns, Output, minute
+from fairgate.cli.output import Columns, Output, minute
 
 if TYPE_CHECKING:
     from fairgate.cli.admin.client import Client

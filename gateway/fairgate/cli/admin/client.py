@@ -9,8 +9,8 @@ import httpx
 import msgspec
 
 from fairgate.cli.admin.failures import Exit, Failure, refusal
-from fairgate.cli.admin.output import Number, Record
 from fairgate.cli.admin.target import Target
+from fairgate.cli.output import Number, Record
 
 CONNECT_SECONDS = 10
 MAX_ANSWER_BYTES = 256 * 1024 * 1024

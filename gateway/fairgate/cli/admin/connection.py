@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fairgate.cli.admin.output import json_option
 from fairgate.cli.options import BASE_URL, SECRET_REF
+from fairgate.cli.output import json_option
 
 if TYPE_CHECKING:
     from fairgate.config.schema import SecretRef

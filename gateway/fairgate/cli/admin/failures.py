@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import click
 
-from fairgate.cli.admin.output import plain
+from fairgate.cli.output import plain
 
 
 class Exit(IntEnum):

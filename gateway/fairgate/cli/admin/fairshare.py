@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.admin.output import Columns, Output
+from fairgate.cli.output import Columns, Output
 
 if TYPE_CHECKING:
     from fairgate.cli.admin.client import Client

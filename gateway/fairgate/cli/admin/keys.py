@@ -9,7 +9,7 @@ import click
 
 from fairgate.cli.admin.arguments import moment, not_a_secret, path
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.admin.output import Columns, Output, Record, minute, state
+from fairgate.cli.output import Columns, Output, Record, minute, state
 
 if TYPE_CHECKING:
     from fairgate.cli.admin.client import Client

@@ -8,7 +8,7 @@ import click
 
 from fairgate.cli.admin.arguments import confirm, path, yes_option
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.admin.output import Columns, Output, state
+from fairgate.cli.output import Columns, Output, state
 
 if TYPE_CHECKING:
     from fairgate.cli.admin.client import Client

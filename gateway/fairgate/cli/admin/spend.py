@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.admin.output import Output, minute, print_document
+from fairgate.cli.output import Output, minute, print_document
 
 if TYPE_CHECKING:
     from fairgate.cli.admin.client import Client

@@ -9,9 +9,9 @@ import click
 from fairgate.cli.admin import people
 from fairgate.cli.admin.arguments import confirm, path, yes_option
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.admin.output import Columns, Output, minute, state
 from fairgate.cli.admin.roles import roles
 from fairgate.cli.admin.tokens import tokens
+from fairgate.cli.output import Columns, Output, minute, state
 
 if TYPE_CHECKING:
     from fairgate.cli.admin.client import Client

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from fairgate.audit.verify.verdict import Progress, Report, Tampered, Unchecked, span
-from fairgate.cli.admin.output import Output, plain
+from fairgate.cli.output import Output, plain
 from fairgate.config.diagnostics import ConfigError
 from fairgate.config.secrets import SecretError
 from fairgate.objects import BucketError

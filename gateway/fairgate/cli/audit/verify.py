@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fairgate.cli.admin.output import Output, json_option
 from fairgate.cli.configuration import DEFAULT_CONFIG
 from fairgate.cli.options import BASE_URL, SECRET_REF
+from fairgate.cli.output import Output, json_option
 
 if TYPE_CHECKING:
     from fairgate.audit.verify.verdict import Progress, Report

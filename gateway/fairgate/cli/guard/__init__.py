@@ -41,8 +41,9 @@ def check(
     """
     import asyncio
 
-    from fairgate.cli import guard_reports, guard_samples
-    from fairgate.cli.guard_trial import choose, try_texts
+    from fairgate.cli.guard.reports import print_findings, print_scores
+    from fairgate.cli.guard.samples import read, read_labelled
+    from fairgate.cli.guard.trial import choose, try_texts
     from fairgate.config.secrets import SecretError
     from fairgate.sidecars.instance import SidecarError
 
@@ -54,14 +55,12 @@ def check(
         click.echo(f"Not tried: {name}, {reason}.", err=True)
     if not guardrails:
         raise click.ClickException(f"{path} has no guardrail to try")
-    samples = (
-        guard_samples.read_labelled(labelled) if labelled else [guard_samples.read(text, file)]
-    )
+    samples = read_labelled(labelled) if labelled else [read(text, file)]
     try:
         outcomes = asyncio.run(try_texts(config, guardrails, [each.text for each in samples]))
     except (SecretError, SidecarError) as error:
         raise click.ClickException(str(error)) from None
     if labelled:
-        guard_reports.print_scores(guardrails, samples, outcomes, not_tried, as_json=as_json)
+        print_scores(guardrails, samples, outcomes, not_tried, as_json=as_json)
     else:
-        guard_reports.print_findings(samples[0].text, outcomes[0], not_tried, as_json=as_json)
+        print_findings(samples[0].text, outcomes[0], not_tried, as_json=as_json)

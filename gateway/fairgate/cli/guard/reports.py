@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 import click
-import msgspec
 from msgspec import Struct
 
-from fairgate.cli.guard_samples import Sample
-from fairgate.cli.guard_trial import Outcome
+from fairgate.cli.guard.samples import Sample
+from fairgate.cli.guard.trial import Outcome
+from fairgate.cli.output import print_json
 from fairgate.config.schema.guardrails import CATEGORIES, Guardrail
 
 
@@ -28,8 +28,13 @@ def print_findings(
 ) -> None:
     blocked = any(each.action == "block" for each in outcome.findings)
     if as_json:
-        return _print_json(
-            findings=outcome.findings, blocked=blocked, masked=outcome.masked, not_tried=not_tried
+        return print_json(
+            {
+                "findings": outcome.findings,
+                "blocked": blocked,
+                "masked": outcome.masked,
+                "not_tried": not_tried,
+            }
         )
     if not outcome.findings:
         return click.echo("Nothing found.")
@@ -67,7 +72,7 @@ def print_scores(
     for score in scores:
         score.recall = score.found / score.labelled if score.labelled else None
     if as_json:
-        return _print_json(texts=len(samples), scores=scores, not_tried=not_tried)
+        return print_json({"texts": len(samples), "scores": scores, "not_tried": not_tried})
     rows = [("Guardrail", "Category", "Labelled", "Found", "Recall", "False alarms")]
     for each in scores:
         recall = "-" if each.recall is None else f"{each.recall:.1%}"
@@ -114,10 +119,6 @@ def _count_spans(score: Score, sample: Sample, outcome: Outcome) -> None:
     for label in labels:
         score.found += all(at in hidden for at in label if sample.text[at].isalnum())
     score.false_alarms += sum(labelled.isdisjoint(span) for span in spans)
-
-
-def _print_json(**fields: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(fields)))
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -39,7 +39,7 @@ class Output:
         self, answer: Record, records: Sequence[Record], columns: Columns, empty: str = ""
     ) -> None:
         if self.as_json:
-            _print_json(answer)
+            print_json(answer)
         elif records:
             click.echo(_table(records, columns))
         elif empty:
@@ -47,7 +47,7 @@ class Output:
 
     def done(self, answer: Record, sentence: str) -> None:
         if self.as_json:
-            _print_json(answer)
+            print_json(answer)
         else:
             click.echo(plain(sentence))
 
@@ -93,7 +93,7 @@ def state(record: Record) -> str:
     return next(ended, "active")
 
 
-def _print_json(answer: Record) -> None:
+def print_json(answer: object) -> None:
     import msgspec
 
     encoded = msgspec.json.encode(answer, enc_hook=lambda number: msgspec.Raw(number.text))
