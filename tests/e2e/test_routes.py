@@ -190,11 +190,20 @@ def test_the_compact_chat_is_guarded_and_fails_in_the_open(gateway, upstream):
     assert gateway.post("/v1/chat", body).status_code == 502
 
 
-def test_think_reaches_each_kind_as_its_own_switch(gateway, upstream):
+@pytest.mark.parametrize("path", ["/v1/chat", CHAT])
+def test_think_reaches_each_kind_as_its_own_switch(gateway, upstream, path):
     for model in ("m", "ollama"):
-        gateway.post("/v1/chat", body_for(CHAT, model=model, think=False))
+        gateway.post(path, body_for(CHAT, model=model, think=False))
     assert upstream.seen[0].json()["chat_template_kwargs"] == {"enable_thinking": False}
     assert upstream.seen[1].json()["think"] is False
+    gateway.post(path, body_for(CHAT, think="low"))
+    assert upstream.seen[-1].json()["reasoning_effort"] == "low"
+    gateway.post(path, body_for(CHAT, think=True, chat_template_kwargs={"thinking": True}))
+    switches = upstream.seen[-1].json()["chat_template_kwargs"]
+    assert switches == {"enable_thinking": True, "thinking": True}
+    assert (
+        gateway.post(path, body_for(CHAT, think=3)).headers["x-fairgate-dropped-fields"] == "think"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

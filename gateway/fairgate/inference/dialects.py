@@ -46,12 +46,7 @@ class Compact(Dialect):
 
     async def read(self, policy: Policy, limits: Limits) -> bytes:
         body = await read_body(self._request, policy.max_body_bytes)
-        fields = compact_request(decode_request(body))
-        if isinstance(fields.get("think"), str):
-            fields.setdefault("reasoning_effort", fields.pop("think"))
-        elif isinstance(think := fields.get("think"), bool):
-            fields.setdefault("chat_template_kwargs", {"enable_thinking": think})  # vLLM's switch
-        return encode(fields)
+        return encode(compact_request(decode_request(body)))
 
     def adapt(self, flight: Flight) -> None:
         self.reply.compact = CompactWriter(flight.call, self.reply.request_id, 0)

@@ -53,6 +53,8 @@ def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbou
         call = replace(call, public=encode(fields))
         if upstream.kind == "anthropic":
             headers = version_headers(upstream.kind) | call.headers
+    if "think" in own and "think" in call.extras:
+        dropped += _switch_thinking(own)
     if call.upload:
         kind, form = form_body(call, call.upload, own)
         size, name = sum(map(len, form)), flight.reply.request_id
@@ -86,6 +88,16 @@ def _own_fields(flight: Flight, upstream: Upstream, priority: int | None) -> Obj
         if flight.scope.salt is not None:
             fields["cache_salt"] = flight.scope.salt
     return fields
+
+
+def _switch_thinking(own: Object) -> list[str]:
+    """vLLM passes over `think`; its switch is the template's. Returns what was dropped."""
+    think = decode(own.pop("think"))
+    if not isinstance(think, bool):
+        return ["think"]
+    given = decode(encode(own.get("chat_template_kwargs"))) or {}
+    own["chat_template_kwargs"] = {"enable_thinking": think} | given
+    return []
 
 
 def _adjusted(flight: Flight, upstream: Upstream, fields: Object, dropped: list[str]) -> Object:

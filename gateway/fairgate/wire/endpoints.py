@@ -69,7 +69,7 @@ CHAT = Endpoint(
     ),
     extras=_names(
         "include_reasoning add_generation_prompt continue_final_message chat_template_kwargs",
-        "think",  # for translation; vLLM passes over it
+        "think",  # each kind of upstream is sent its own switch for it
         _SAMPLING,
         _DECODING,
     ),

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from msgspec import Raw
 
 from fairgate.wire.call import Call
-from fairgate.wire.endpoints import EMBEDDINGS, RESPONSES, Endpoint
+from fairgate.wire.endpoints import CHAT, EMBEDDINGS, RESPONSES, Endpoint
 from fairgate.wire.errors import ApiError, invalid, quoted
 from fairgate.wire.foreign import NEVER_PASSED
 from fairgate.wire.json import Object, encode
@@ -81,6 +81,8 @@ def rewrite(
         _keep_client_tools(fields, dropped)
     elif endpoint is EMBEDDINGS and fields.get("encoding_format") not in (None, "float", "base64"):
         raise _unsupported("encoding_format", "'encoding_format' must be 'float' or 'base64'.")
+    elif endpoint is CHAT and isinstance(fields.get("think"), str):
+        fields.setdefault("reasoning_effort", fields.pop("think"))
 
     extras, opted_in, unknown = {}, {}, {}
     for name in [name for name in fields if name not in endpoint.public]:
