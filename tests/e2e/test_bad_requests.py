@@ -108,6 +108,7 @@ def test_unknown_models_routes_and_methods(gateway):
         "model_not_found",
     )
     assert refusal(gateway.post("/v1/nope", {})) == (404, "no_route")
+    assert "take it off the base URL" in gateway.post("/v1/v1/messages", {}).text
     assert refusal(gateway.http.get("/v1/responses/resp_1")) == (404, "no_route")
     assert refusal(gateway.http.get(CHAT)) == (405, "no_route")
     models = gateway.http.get("/v1/models/org/open%20%C3%A9", headers=bearer(gateway.key()))

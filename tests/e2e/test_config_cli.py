@@ -36,6 +36,7 @@ def test_init_fills_in_the_upstream_and_the_model(fairgate, tmp_path):
     name = 'Org/é "1" \\ ${x} $${y} %{z}'
     made = fairgate("init", "-c", "a b/g.hcl", "--upstream", "http://gpu:9/v1", "--model", name)
     assert "fairgate serve -c 'a b/g.hcl'" in made.stdout
+    assert "fairgate keys create -c 'a b/g.hcl' --team lab-a" in made.stdout
     config = load_config(tmp_path / "a b" / "g.hcl").config
     assert (config.model[0].name, config.model[0].upstream[0].base_url) == (name, "http://gpu:9")
     assert [org.share for org in config.org] == [Decimal("0.8125"), Decimal("0.1875")]

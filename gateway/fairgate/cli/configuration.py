@@ -109,19 +109,15 @@ def make_secrets(folder: Path) -> dict[Path, bool]:
 
 
 def _next_steps(path: Path, *, names_engine: bool) -> str:
-    from fairgate.config.starter import EXAMPLE_TEAM, MASTER_KEY_FILE
+    from fairgate.config.starter import EXAMPLE_TEAM
 
     engine = "" if names_engine else "the model's name, its upstream, "
-    master_key = shlex.quote(str(path.parent / MASTER_KEY_FILE))
     return f"""
 Next:
   1. In {path}, set {engine}the institutions and the pool's capacity.
   2. {_command("check-config", path)}
   3. {_command("serve", path)}
-  4. Make an API key for a team:
-     curl http://127.0.0.1:8080/admin/keys \\
-       -H "Authorization: Bearer $(cat {master_key})" \\
-       -H 'Content-Type: application/json' -d '{{"team": "{EXAMPLE_TEAM}", "name": "first"}}'"""
+  4. From another terminal: {_command("keys create", path)} --team {EXAMPLE_TEAM}"""
 
 
 def _command(verb: str, path: Path) -> str:

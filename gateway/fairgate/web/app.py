@@ -66,6 +66,8 @@ class _Errors(ErrorHandler):
             error = as_api_error(exception)
         elif exception.status_code in (404, 405):
             message = f"There is no route {quoted(f'{request.method} {request.path}')}."
+            if request.path.startswith("/v1/v1/"):
+                message += " This client adds /v1 itself: take it off the base URL."
             error = ApiError(exception.status_code, "no_route", message, headers=exception.headers)
         else:
             error = ApiError(exception.status_code, "bad_http", f"{str(exception).rstrip('.')}.")
