@@ -5,6 +5,7 @@ import re
 import msgspec
 import pytest
 
+from fairgate.admin.key_search import KeyQuery, search_keys
 from fairgate.config.schema import Org, Team
 from fairgate.tenancy import keys as keys_module
 from fairgate.tenancy import roles, tokens
@@ -48,6 +49,11 @@ async def user_with(db, role):
     return user
 
 
+async def listed(db, **fields):
+    query = KeyQuery(**fields)
+    return query.cut(await search_keys(db, query, None), lambda key: key.id)[0]
+
+
 async def test_tenants_follow_the_configuration(db):
     first = (org("north", "optics", "east"), org("south"), org("east"))
     await asyncio.gather(ensure_tenants(db, first), ensure_tenants(db, first))
@@ -59,7 +65,7 @@ async def test_tenants_follow_the_configuration(db):
     assert (await Keys(db).find(digest_of(secret))).caller == Caller(key.id, "west", "optics")
 
 
-async def test_a_key_works_until_it_is_revoked(keys):
+async def test_a_key_works_until_it_is_revoked(db, keys):
     auth = Authenticator(keys, master_key="master", cache_ttl=30, failures_per_minute=60)
     key, secret = await keys.create("ada", NewKey("optics", "Zoë's laptop"))
     assert re.fullmatch(r"fg-[\w-]{43}", secret)
@@ -70,7 +76,7 @@ async def test_a_key_works_until_it_is_revoked(keys):
     assert revoked.revoked_at >= key.created_at
     assert await refusal(auth.authenticate(secret, "::1")) == (401, None)
     assert await keys.revoke("ada", key.id) == revoked
-    assert await keys.list(team=None, after=None, limit=10) == [revoked]
+    assert await listed(db) == [revoked]
 
 
 async def test_a_secret_is_neither_stored_nor_logged_nor_listed(keys, db, caplog):
@@ -80,7 +86,7 @@ async def test_a_secret_is_neither_stored_nor_logged_nor_listed(keys, db, caplog
     await keys.revoke("ada", key.id)
     await keys.revoke("ada", key.id)
 
-    listing = msgspec.json.encode(await keys.list(team=None, after=None, limit=10)).decode()
+    listing = msgspec.json.encode(await listed(db)).decode()
     rows = str(await db.fetch("SELECT * FROM api_keys JOIN key_secrets ON key_id = id"))
     logged = caplog.text + str(await db.fetch("SELECT * FROM audit_entries"))
     for text in (listing, rows, logged):
@@ -101,22 +107,22 @@ async def test_a_given_secret_is_registered_once_and_stays_revoked(keys):
     assert await keys.find(digest_of(secret)) is None
 
 
-async def test_listings_page_in_order_of_creation(keys):
+async def test_listings_page_in_order_of_creation(db, keys):
     made = [(await keys.create("ada", NewKey(team)))[0] for team in ["optics", "lasers"] * 3]
-    assert await keys.list(team=None, after=None, limit=4) == made[:4]
-    assert await keys.list(team=None, after=made[3].id, limit=4) == made[4:]
-    assert await keys.list(team="lasers", after=made[1].id, limit=4) == [made[3], made[5]]
+    assert await listed(db, limit=4) == made[:4]
+    assert await listed(db, after=made[3].id, limit=4) == made[4:]
+    assert await listed(db, team="lasers", after=made[1].id, limit=4) == [made[3], made[5]]
 
 
-async def test_bad_arguments_name_their_field_and_change_nothing(keys):
+async def test_bad_arguments_name_their_field_and_change_nothing(db, keys):
     for text in ["nobody", "a\0b", "\udcff", "' OR 1=1 --", "x" * 100_000]:
         assert await refusal(keys.create("ada", NewKey(text))) == (400, "team")
-        assert await keys.list(team=text, after=None, limit=1) == []
+        assert await listed(db, team=text) == []
         assert await refusal(keys.revoke("ada", text)) == (404, None)
     for name in ["a\0b", "\udcff", "two\nlines", "x" * 201]:
         assert await refusal(keys.create("ada", NewKey("optics", name))) == (400, "name")
     assert await refusal(keys.revoke("ada", "key_" + "0" * 24)) == (404, None)
-    assert await keys.list(team=None, after=None, limit=1) == []
+    assert await listed(db) == []
 
 
 async def test_a_replaced_secret_cannot_be_registered_again(keys, db):
@@ -161,7 +167,7 @@ async def test_a_team_that_moves_leaves_its_old_organisations_admins_behind(keys
     await keys.create("ada", NewKey("mover"))
     await ensure_tenants(db, (org("north", "mover"),))
     await ensure_tenants(db, (org("south", "mover"),))
-    moved = await keys.list(team="mover", after=None, limit=2)
+    moved = await listed(db, team="mover", limit=2)
     assert [(key.org, bool(key.revoked_at)) for key in moved] == [("south", True), ("south", False)]
 
 

@@ -16,7 +16,8 @@ from fairgate.cli.running import announce
 from fairgate.config import schema
 from fairgate.config.secrets import ensure_secret_file, read_secret
 from fairgate.server.gateway import Gateway
-from fairgate.tenancy.keys import NewKey, new_secret
+from fairgate.tenancy.credentials import new_secret
+from fairgate.tenancy.keys import NewKey
 from fairgate.upstreams.discovery import DiscoveryError, is_ollama, served_models
 from fairgate.upstreams.kinds import Card
 

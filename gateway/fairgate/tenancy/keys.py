@@ -1,4 +1,4 @@
-"""Virtual keys: creating, listing and revoking them."""
+"""Virtual keys: creating and revoking them."""
 
 from datetime import UTC, datetime
 from typing import Annotated, ClassVar, Literal
@@ -7,18 +7,15 @@ from msgspec import Meta, Struct
 
 from fairgate.audit.changes import change
 from fairgate.store import Database, Session
-from fairgate.tenancy.access import Reach
 from fairgate.tenancy.callers import Credential, find_credential
 from fairgate.tenancy.credentials import digest_of, new_secret, prefix_of
 from fairgate.tenancy.fields import check_label, check_name, disabled, missing, too_many
-from fairgate.tenancy.key_records import SELECT_KEYS, Key, get_key, key_of
+from fairgate.tenancy.key_records import Key, get_key
 from fairgate.tenancy.projects import find_project
 from fairgate.tenancy.revocation import may_own_keys, revoke_keys
-from fairgate.tenancy.rows import Where, find_row, now_ms, ordered_id, pack, to_ms
+from fairgate.tenancy.rows import find_row, now_ms, ordered_id, pack, to_ms
 from fairgate.tenancy.teams import active_team
 from fairgate.wire.errors import invalid, quoted
-
-__all__ = ["Key", "Keys", "NewKey", "new_secret"]
 
 MAX_GUARDRAILS = 16
 MAX_TAGS = 8
@@ -71,16 +68,6 @@ class Keys:
             key = await get_key(session, key_id)
             made.after = key.for_the_log()
         return key, secret
-
-    async def list(
-        self, *, team: str | None, after: str | None, limit: int, reach: Reach | None = None
-    ) -> list[Key]:
-        """Oldest first, revoked keys included. `after` is the last id of the page before."""
-        where = Where()
-        where.within(reach, org="t.org", team="k.team", owner="k.owner_id")
-        where.equal("k.team", team)
-        rows = await where.page(self._db, SELECT_KEYS, "k.id", after, limit)
-        return [key_of(row) for row in rows]
 
     async def revoke(self, actor: str, key_id: str) -> Key:
         """Revoking a key again changes nothing."""
