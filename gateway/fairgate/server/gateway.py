@@ -50,10 +50,21 @@ from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.keys import Keys
 from fairgate.tenancy.rotation import rotate_due_keys
 from fairgate.tenancy.tenants import ensure_tenants
-from fairgate.web.app import apply_limits, create_app
+from fairgate.web.app import App, apply_limits, create_app
 from fairgate.wire.errors import ApiError
 
 PRUNE_SECONDS = 3600.0
+# Each may rely on those before it.
+FEATURES = (
+    add_tracing,
+    add_exports,
+    add_audit,
+    add_guardrails,
+    add_cache,
+    add_tools,
+    add_identity,
+    add_console,
+)
 
 
 class Gateway:
@@ -114,16 +125,7 @@ class Gateway:
         core = self._assemble(stack)
         self._reloader = Reloader(core, listener)
         await self._live.start()
-        await add_tracing(core)
-        for add in (
-            add_exports,
-            add_audit,
-            add_guardrails,
-            add_cache,
-            add_tools,
-            add_identity,
-            add_console,
-        ):
+        for add in FEATURES:
             await add(core)
         if worker is not None:
             self._workers = WorkerMetrics(self._metrics, worker)
@@ -146,19 +148,23 @@ class Gateway:
         usage = OwnUsage(self._db, self._ledger, self._budgets.book)
         self._pipeline.settlement.on_record = usage.forget
         add_inference_routes(app, self._pipeline, lambda: live.site.catalog, usage, authenticator)
-        parts = (self._db, self._ledger, self._admission, authenticator, self.keys)
         sessions = Sessions(self._db, lambda: live.secrets.master_key)
-        backend = Backend(lambda: self.config, *parts, self._budgets, live, sessions)
+        backend = Backend(
+            config=lambda: self.config,
+            db=self._db,
+            ledger=self._ledger,
+            admission=self._admission,
+            authenticator=authenticator,
+            keys=self.keys,
+            budgets=self._budgets,
+            upstreams=live,
+            sessions=sessions,
+        )
         recorder = Recorder(self._db, self._audit)
         stack.callback(recorder.end_window)
         desk = Desk(app, self._db, authenticator, recorder, sessions)
         add_admin_routes(desk, backend)
-        monitoring.add_monitoring_routes(app, self._scrape, self._trouble, self._replication.health)
-        add_status(app, self._metrics, live.roster, self._scrape)
-        monitoring.sample_pools(self._metrics, self._admission, self._replication.alone)
-        monitoring.sample_upstreams(self._metrics, live.roster.states)
-        monitoring.sample_ledger(self._metrics, self._ledger)
-        monitoring.sample_tasks(self._metrics)
+        self._add_monitoring(app)
 
         def follow_configuration() -> None:
             apply_limits(app, live.config.limits)
@@ -166,9 +172,30 @@ class Gateway:
             authenticator.reconfigure(**_authentication(live.config, live.secrets))
 
         live.on_change.append(follow_configuration)
-        services = (self._pipeline, self._sidecars, self._courier, self._metrics, self._tasks)
-        peers = self._replication.peers
-        return Core(self.url, app, desk, backend, live, *services, self._audit, peers, stack)
+        return Core(
+            url=self.url,
+            app=app,
+            desk=desk,
+            backend=backend,
+            live=live,
+            pipeline=self._pipeline,
+            sidecars=self._sidecars,
+            courier=self._courier,
+            metrics=self._metrics,
+            tasks=self._tasks,
+            audit=self._audit,
+            peers=self._replication.peers,
+            stack=stack,
+        )
+
+    def _add_monitoring(self, app: App) -> None:
+        metrics, roster = self._metrics, self._live.roster
+        monitoring.add_monitoring_routes(app, self._scrape, self._trouble, self._replication.health)
+        add_status(app, metrics, roster, self._scrape)
+        monitoring.sample_pools(metrics, self._admission, self._replication.alone)
+        monitoring.sample_upstreams(metrics, roster.states)
+        monitoring.sample_ledger(metrics, self._ledger)
+        monitoring.sample_tasks(metrics)
 
     def _start_jobs(self) -> None:
         tasks, db = self._tasks, self._db
