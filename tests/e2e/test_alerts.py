@@ -1,8 +1,7 @@
 """A budget passes its soft limit, and people hear of it once."""
 
-from tests.support.processes import model_block
+from tests.support.processes import free_port, model_block
 from tests.support.receivers import HttpReceiver, MailRelay
-from tests.support.servers import free_port
 from tests.support.waiting import until
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}

@@ -15,7 +15,7 @@ from fairgate.config import schema
 from fairgate.store import StoreError, open_database
 from fairgate.telemetry.metrics import Metrics
 from tests.support.receivers import HttpReceiver, MailRelay, answer, endless
-from tests.support.waiting import until
+from tests.support.waiting import eventually
 
 SPENT = Decimal("1234567.000000000001")
 ALERT = Alert("budget team é", "budget_soft_limit", "Nearly spent", {"spent": SPENT})
@@ -67,10 +67,6 @@ class Post:
         """How many were sent, retried and given up, once a delivery has ended."""
         await eventually(lambda: self.counts(channel)[0] or self.counts(channel)[2])
         return self.counts(channel)
-
-
-async def eventually(condition):
-    await asyncio.to_thread(until, condition)
 
 
 async def pending(db):

@@ -13,8 +13,8 @@ from fairgate.alerts.mail import send_mail
 from fairgate.alerts.outbox import Delivery
 from fairgate.alerts.webhook import send_webhook
 from fairgate.config import schema
+from tests.support.processes import free_port
 from tests.support.receivers import HttpReceiver, MailRelay, answer, endless, private_tls
-from tests.support.servers import free_port
 
 DETAILS = '{"spent":1E-7,"team":"é"}'
 DELIVERY = Delivery("any", "key", "test", "Nearly spent", DETAILS, 86_400_000, 1, frozenset())

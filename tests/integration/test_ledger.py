@@ -14,7 +14,8 @@ from fairgate.accounting.ledger import Ledger, LedgerStats
 from fairgate.accounting.record import encode
 from fairgate.accounting.shares import ShareUsage, load_share_usage
 from fairgate.store import StoreError, open_database
-from tests.unit.accounting.samples import HALF_LIFE, TIME_MS, eventually, record, store, stored
+from tests.support.waiting import eventually
+from tests.unit.accounting.samples import HALF_LIFE, TIME_MS, record, store, stored
 
 only_sqlite = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 only_postgres = pytest.mark.parametrize("store_settings", ["postgres"], indirect=True)

@@ -8,6 +8,7 @@ import subprocess
 import httpx
 
 from tests.support import servers
+from tests.support.processes import free_port
 from tests.support.waiting import until
 
 
@@ -25,7 +26,7 @@ class Minio:
         self.access_key, self.secret_key = secrets.token_hex(8), secrets.token_hex(16)
         self._program = program
         self._folder = servers.scratch_folder("minio")
-        self._listen = f"127.0.0.1:{servers.free_port()}"
+        self._listen = f"127.0.0.1:{free_port()}"
         self.endpoint = f"http://{self._listen}"
         self.process = None
         nowhere = (None, None, os.devnull, None)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from tests.support import servers
+from tests.support.processes import free_port
 
 PROGRAMS = ["postgres", "initdb", "createdb", "pg_isready"]
 
@@ -21,7 +22,7 @@ def find_postgres():
 
 class Postgres:
     def __init__(self, programs):
-        self.port = servers.free_port()
+        self.port = free_port()
         self.password = secrets.token_hex(12)
         self._folder = servers.scratch_folder("postgres")
         self._programs = programs

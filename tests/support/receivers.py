@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import trustme
 from aiosmtpd.controller import Controller
 
-from tests.support.servers import free_port
+from tests.support.processes import free_port
 
 
 def private_tls(folder, name="127.0.0.1"):

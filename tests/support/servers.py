@@ -6,13 +6,14 @@ import os
 import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from tests.support.processes import free_port as free_port
 
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 INSTALL_TIMEOUT = 900
@@ -107,11 +108,6 @@ def scratch_folder(name):
     if user := unprivileged():
         os.chown(folder, user["user"], user["group"])
     return folder
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _temporary_folder(name):

@@ -10,6 +10,7 @@ import pytest
 
 from fairgate.config import schema
 from tests.support import servers
+from tests.support.processes import free_port
 from tests.support.waiting import until
 
 
@@ -21,7 +22,7 @@ class ValkeyServer:
     """Keeps nothing on disk, so it comes back empty. `tls` is a certificate and a key file."""
 
     def __init__(self, programs, tls=None):
-        self.port = servers.free_port()
+        self.port = free_port()
         self.password = secrets.token_hex(12)
         self.url = f"valkey{'s' if tls else ''}://:{self.password}@127.0.0.1:{self.port}"
         self._folder = servers.scratch_folder("valkey")

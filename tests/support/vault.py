@@ -9,6 +9,7 @@ import time
 import httpx
 
 from tests.support import servers
+from tests.support.processes import free_port
 
 
 def find_vault():
@@ -23,7 +24,7 @@ class Vault:
         self._program = program
         self._folder = servers.scratch_folder("vault")
         self._process = None
-        self._listen = f"127.0.0.1:{servers.free_port()}"
+        self._listen = f"127.0.0.1:{free_port()}"
         self.address = f"http://{self._listen}"
         self.http = httpx.Client(
             base_url=self.address, headers={"X-Vault-Token": self.token}, trust_env=False

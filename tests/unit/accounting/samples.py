@@ -1,8 +1,5 @@
 """Records, and what the tests of accounting do with them."""
 
-import asyncio
-import time
-
 from fairgate.accounting.batches import BatchWriter
 from fairgate.accounting.record import Record, encode
 
@@ -46,10 +43,3 @@ async def store(db, records):
 
 async def stored(db):
     return (await db.fetch("SELECT COUNT(*) FROM usage_records"))[0][0]
-
-
-async def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        await asyncio.sleep(0.01)
