@@ -90,6 +90,12 @@ def test_recall_and_false_alarms_from_a_file_saved_on_windows(check, tmp_path):
     assert not {"iban", "person"} & {row[1] for row in printed}
 
 
+def test_a_kind_that_is_not_scored_is_named(check, tmp_path):
+    spans = [{"kind": kind, "start": 0, "end": 13} for kind in ("e-mail", " Email ")]
+    (tmp_path / "rows").write_text(json.dumps({"text": "a@example.org", "spans": spans}))
+    assert 'has the category: "e-mail" (1).' in check("--labelled", tmp_path / "rows").stderr
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -1,5 +1,6 @@
 """What `fairgate guard check` prints."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import click
@@ -8,6 +9,7 @@ from msgspec import Struct
 from fairgate.cli.guard.samples import Sample
 from fairgate.cli.guard.trial import Outcome
 from fairgate.cli.output import print_json
+from fairgate.config.diagnostics import quote
 from fairgate.config.schema.guardrails import CATEGORIES, Guardrail
 
 
@@ -69,6 +71,7 @@ def print_scores(
             'no guardrail fits the labels: "spans" are for maskers, "injection" for the others'
         )
         raise click.ClickException(message)
+    _name_unscored(samples, scores)
     for score in scores:
         score.recall = score.found / score.labelled if score.labelled else None
     if as_json:
@@ -82,6 +85,15 @@ def print_scores(
         counts = str(each.labelled), str(each.found)
         rows.append((each.guardrail, each.category, *counts, recall, alarms))
     _print_table(rows)
+
+
+def _name_unscored(samples: Sequence[Sample], scores: Sequence[Score]) -> None:
+    """A misspelt kind would otherwise pass for false alarms."""
+    scored = {score.category for score in scores}
+    labels = (label for sample in samples for label in sample.spans or ())
+    if kinds := Counter(label.kind for label in labels if label.category not in scored):
+        named = ", ".join(f"{quote(kind)} ({count})" for kind, count in kinds.most_common(20))
+        click.echo(f"Not scored, since no guardrail tried has the category: {named}.", err=True)
 
 
 def _scores(guardrail: Guardrail, pairs: list[tuple[Sample, Outcome]]) -> Iterator[Score]:

@@ -31,7 +31,8 @@ class Label(Struct):
 
     @property
     def category(self) -> str:
-        return _KINDS.get(self.kind.lower(), self.kind.lower())
+        kind = self.kind.strip().lower()
+        return _KINDS.get(kind, kind)
 
 
 class Sample(Struct):
