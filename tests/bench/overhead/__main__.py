@@ -1,7 +1,5 @@
 import json
-import signal
 import sys
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,11 +7,11 @@ import click
 import uvloop
 
 from . import goals, report
-from .failure import BenchFailure
 from .gateway import Fairgate
 from .measure import FULL, QUICK, measure
 from .peers import LiteLlm, VllmRouter
-from .targets import ROOT, Direct
+from .running import benchmarking, scratch_folder
+from .targets import Direct
 
 PROXIES = {proxy.name: proxy for proxy in (Fairgate, VllmRouter, LiteLlm)}
 
@@ -39,17 +37,10 @@ def choose(context, parameter, value):
 def main(only, quick, json_file):
     """Measure what the gateway and its peers add to a call to an instant upstream.
 
-    Exits with 1 if a required ratio is missed, and with 2 if the run itself fails.
+    Exits with 1 if a target is missed, and with 2 if the run itself fails.
     """
-    # Unwind as for Ctrl-C, so that the children are stopped.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
-    try:
+    with benchmarking():
         results = run(only, quick)
-    except BenchFailure as failure:
-        print(f"\nFailed: {failure}", *getattr(failure, "__notes__", ()), sep="\n", file=sys.stderr)
-        sys.exit(2)
     print(f"\n{report.render(results)}")
     if json_file:
         print(json.dumps(results, indent=2), file=json_file)
@@ -72,13 +63,6 @@ def run(kinds, quick):
             proxy.audit()
     setting = {"quick": quick, "machine": machine, "versions": versions}
     return setting | {"figures": figures, "goals": goals.judge(figures)}
-
-
-def scratch_folder():
-    # Not the system's temporary folder: that is often in memory, where a journal costs less.
-    tools = ROOT / ".tools"
-    tools.mkdir(exist_ok=True)
-    return tempfile.TemporaryDirectory(prefix="bench-run-", dir=tools)
 
 
 if __name__ == "__main__":

@@ -24,12 +24,15 @@ def load_series_{n}(path: Path, window: int = {n}) -> dict[str, list[float]]:
 '''
 
 
-def request():
+def request(size=SIZE):
     tools = [_tool(verb, subject) for verb in VERBS for subject in SUBJECTS]
     messages = [{"role": "system", "content": RULES * 40}]
     body = {"messages": messages, "tools": tools, "tool_choice": "auto", "max_tokens": 4096}
-    while len(msgspec.json.encode(body)) < SIZE:
-        messages += _turn(len(messages))
+    length = len(msgspec.json.encode(body))
+    while length < size:
+        turn = _turn(len(messages))
+        messages += turn
+        length += len(msgspec.json.encode(turn)) - 1
     return body
 
 

@@ -10,6 +10,7 @@ import msgspec
 from .failure import BenchFailure
 
 TIMEOUT_SECONDS = 60
+OPENED_PER_SECOND = 2000
 
 
 class Connection(asyncio.Protocol):
@@ -17,7 +18,7 @@ class Connection(asyncio.Protocol):
         self.reads = 0
         self._target = target
         self._workload = workload
-        self._request = _request(target, workload)
+        self._key = None
         self._parser = httptools.HttpResponseParser(self)
         self._finished = None
         self._body = []
@@ -26,6 +27,8 @@ class Connection(asyncio.Protocol):
         """Returns the seconds from the first byte out to the last byte in, without the check."""
         if self._transport.is_closing():
             raise BenchFailure(f"{self._target.name} closed a connection between two requests")
+        if (key := self._target.next_key()) != self._key:
+            self._key, self._request = key, _request(self._target, self._workload, key)
         self._finished = asyncio.get_running_loop().create_future()
         self._body.clear()
         self._target.requests += 1
@@ -80,12 +83,28 @@ async def connect(target, workload):
         raise BenchFailure(f"{target.name} did not answer: {error!r}") from error
 
 
-def _request(target, workload):
+@asynccontextmanager
+async def connect_with_others(target, workload, number, everyone):
+    """The `number`th of many, which all wait at the barrier: a busy server accepts slowly."""
+    await asyncio.sleep(number / OPENED_PER_SECOND)
+    try:
+        async with connect(target, workload) as connection:
+            await everyone.wait()
+            await asyncio.sleep(0.5)  # a connection is made before it is accepted
+            yield connection
+    except asyncio.BrokenBarrierError:
+        raise BenchFailure(f"{target.name} did not take every connection") from None
+    finally:
+        if everyone.n_waiting:
+            await everyone.abort()
+
+
+def _request(target, workload, key):
     body = msgspec.json.encode({"model": target.model} | workload.body)
     head = (
         "POST /v1/chat/completions HTTP/1.1\r\n"
         f"Host: 127.0.0.1:{target.port}\r\n"
-        f"Authorization: Bearer {target.key}\r\n"
+        f"Authorization: Bearer {key}\r\n"
         "Accept: application/json\r\n"
         "Content-Type: application/json\r\n"
         f"Content-Length: {len(body)}\r\n\r\n"

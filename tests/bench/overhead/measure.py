@@ -22,6 +22,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
+from .crowd import crowd
 from .turns import block, load, settle, turns
 from .workloads import AGENT, SMALL, Streamed
 
@@ -61,6 +62,7 @@ async def measure(direct, proxies, plan):
     record(await request_cpu(proxies, plan))
     record(await event_cpu(proxies, plan))
     record({p: {"loaded_mb": p.process.resident_mb()} for p in proxies})
+    record({p: await crowd(p) for p in proxies if p.name == "fairgate"})
     return dict(figures)
 
 

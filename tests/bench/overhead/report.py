@@ -46,9 +46,13 @@ def render(results):
         _figures({name: figures[name] for name in results["versions"]}),
         _baseline(figures["direct"]),
         _setting(results),
-        _table(("Ratio", "Measured", "At most", "Kind", "Result"), map(_goal, results["goals"])),
+        verdicts(results["goals"]),
     )
     return "\n\n".join(parts)
+
+
+def verdicts(goals):
+    return table(("Target", "Measured", "At most", "Result"), map(_goal, goals))
 
 
 def _figures(proxies):
@@ -56,7 +60,7 @@ def _figures(proxies):
         (title, *(format(figures[key], style) for figures in proxies.values()))
         for title, key, style in ROWS
     ]
-    return _table(("Measure", *proxies), rows)
+    return table(("Measure", *proxies), rows)
 
 
 def _baseline(direct):
@@ -68,31 +72,33 @@ def _baseline(direct):
 
 def _setting(results):
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    hardware = (
-        "{cpu}, {cores} cores, {memory_gb} GB, {system}, Python {python}; "
-        "{busy_percent:.0f}% busy before the run"
-    ).format_map(results["machine"])
     caveat = "\nThis was a quick run: its figures are rough." if results["quick"] else ""
-    return f"Versions: {versions}.\nMachine: {hardware}.{caveat}"
+    return f"Versions: {versions}.\n{describe(results['machine'])}{caveat}"
+
+
+def describe(machine):
+    return (
+        "Machine: {cpu}, {cores} cores, {memory_gb} GB, {system}, Python {python}; "
+        "{busy_percent:.0f}% busy before the run."
+    ).format_map(machine)
 
 
 def _goal(verdict):
     return (
-        f"{verdict['title']}: fairgate / {verdict['peer']}",
-        _ratio(verdict["ratio"]),
-        _ratio(verdict["limit"]),
-        "required" if verdict["required"] else "goal",
+        verdict["title"] + (f": fairgate / {verdict['peer']}" if verdict["peer"] else ""),
+        _number(verdict["measured"]),
+        _number(verdict["limit"]),
         OUTCOMES[verdict["met"]],
     )
 
 
-def _ratio(value):
+def _number(value):
     if value is None:
         return "-"
-    return f"1/{1 / value:.3g}" if value < 0.1 else f"{value:.2f}"
+    return f"1/{1 / value:.3g}" if 0 < value < 0.1 else f"{value:.4g}"
 
 
-def _table(header, rows):
+def table(header, rows):
     rows = [header, *rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ("-" * first, *(":".rjust(width, "-") for width in others)))

@@ -41,6 +41,9 @@ class Target:
     def enrol(self):
         """Gets `key`, if only the running program can issue it."""
 
+    def next_key(self):
+        return self.key
+
     def audit(self):
         """Fails unless the program's own records agree with what was sent to it."""
 

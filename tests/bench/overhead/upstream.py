@@ -124,7 +124,7 @@ class Connection(asyncio.Protocol):
 async def serve(port):
     engine = Engine()
     loop = asyncio.get_running_loop()
-    server = await loop.create_server(lambda: Connection(engine), "127.0.0.1", port, backlog=1024)
+    server = await loop.create_server(lambda: Connection(engine), "127.0.0.1", port, backlog=4096)
     await server.serve_forever()
 
 
