@@ -57,7 +57,8 @@ def module_lab(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _shared(tmp_path_factory):
+def _parts(tmp_path_factory):
+    """A module that needs other settings overrides this, and keeps the fixtures below."""
     with contextlib.ExitStack() as stack:
         lab = Lab(tmp_path_factory.mktemp("shared"), stack)
         engine, upstream = lab.engine(), lab.scripted()
@@ -71,25 +72,25 @@ def _shared(tmp_path_factory):
             + 'health { path = "/health" }\n'
             + "limits {\n max_body_bytes = 4000000\n max_response_bytes = 1000000\n}"
         )
-        yield gateway, engine, upstream
+        yield gateway, upstream, engine
 
 
 @pytest.fixture
-def gateway(_shared):
+def gateway(_parts):
     """Its model "m" is the simulated engine; "scripted", "org/open é" and "plain" are `upstream`.
 
     Whatever a test does to it, it must end with no slot held and no traceback.
     """
-    yield _shared[0]
-    _shared[0].assert_nothing_held()
+    yield _parts[0]
+    _parts[0].assert_nothing_held()
 
 
 @pytest.fixture
-def engine(_shared):
-    return _shared[1]
+def engine(_parts):
+    return _parts[2]
 
 
 @pytest.fixture
-def upstream(_shared):
-    _shared[2].reset()
-    return _shared[2]
+def upstream(_parts):
+    _parts[1].reset()
+    return _parts[1]

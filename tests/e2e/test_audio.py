@@ -45,23 +45,6 @@ def _parts(module_lab):
     return module_lab.gateway(models + SETTINGS + logging, pool="capacity = 1"), upstream, engine
 
 
-@pytest.fixture
-def gateway(_parts):
-    yield _parts[0]
-    _parts[0].assert_nothing_held()
-
-
-@pytest.fixture
-def upstream(_parts):
-    _parts[1].reset()
-    return _parts[1]
-
-
-@pytest.fixture
-def engine(_parts):
-    return _parts[2]
-
-
 def transcribe(gateway, key=None, files=None, **fields):
     files = files or {"file": ("a.wav", SOUND, "audio/wav")}
     headers = bearer(key or gateway.key())

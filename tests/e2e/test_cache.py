@@ -63,18 +63,6 @@ def _parts(module_lab):
 
 
 @pytest.fixture
-def gateway(_parts):
-    yield _parts[0]
-    _parts[0].assert_nothing_held()
-
-
-@pytest.fixture
-def upstream(_parts):
-    _parts[1].reset()
-    return _parts[1]
-
-
-@pytest.fixture
 def other(_parts):
     _parts[2].reset()
     return _parts[2]

@@ -28,23 +28,6 @@ def _parts(module_lab):
     return module_lab.gateway(models + GUARDRAIL + "cache {}\n"), upstream, engine
 
 
-@pytest.fixture
-def gateway(_parts):
-    yield _parts[0]
-    _parts[0].assert_nothing_held()
-
-
-@pytest.fixture
-def upstream(_parts):
-    _parts[1].reset()
-    return _parts[1]
-
-
-@pytest.fixture
-def engine(_parts):
-    return _parts[2]
-
-
 def with_part(path, part):
     content = {"content": [part]}
     if path == "/tokenize":

@@ -81,18 +81,6 @@ def _parts(module_lab):
 
 
 @pytest.fixture
-def gateway(_parts):
-    yield _parts[0]
-    _parts[0].assert_nothing_held()
-
-
-@pytest.fixture
-def upstream(_parts):
-    _parts[1].reset()
-    return _parts[1]
-
-
-@pytest.fixture
 def guard(_parts):
     _parts[2].reset()
     _parts[2].always(llama_guard(_parts[2]))

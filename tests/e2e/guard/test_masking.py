@@ -56,12 +56,6 @@ def gateway(_parts):
     assert EMAIL not in _parts[0].output()
 
 
-@pytest.fixture
-def upstream(_parts):
-    _parts[1].reset()
-    return _parts[1]
-
-
 def ask_chat(gateway, key, text, stream):
     with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key, max_retries=0) as client:
         request = {"model": "m", "messages": [{"role": "user", "content": text}]}
