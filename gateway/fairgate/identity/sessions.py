@@ -24,12 +24,13 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Protocol
 
-from msgspec import Struct, structs
+from msgspec import Struct
 from sanic import Request
 
 from fairgate.audit.appending import append, draft
 from fairgate.audit.events import Event
 from fairgate.identity.browsers import cookie_header, own_origin, read_cookie, refuse_other_sites
+from fairgate.identity.grounds import Grounds, find_grounds, insert_grounds
 from fairgate.store import Database, Session
 from fairgate.tenancy.access import MASTER, Principal, Role
 from fairgate.tenancy.credentials import digest_of, new_secret
@@ -40,24 +41,8 @@ from fairgate.wire.errors import ApiError
 
 TICKET_SECONDS = 300
 TICKET_SESSION_SECONDS = 8 * 3600
-# Of sessions, and of tickets. One more ends the oldest.
-MAX_PER_ACTOR = 20
 
 _COOKIE = "session"
-_COLUMNS = "actor, expires_ms, token_id, master_proof, issuer, renewal, recheck_ms, claims_until_ms"
-
-
-class Grounds(Struct, frozen=True):
-    """What a session or a ticket stands on: its row."""
-
-    actor: str
-    expires_ms: int
-    token_id: str = ""
-    master_proof: str = ""
-    issuer: str = ""
-    renewal: str = ""
-    recheck_ms: int = 0
-    claims_until_ms: int = 0
 
 
 class BrowserSession(Struct, frozen=True):
@@ -130,7 +115,7 @@ class Sessions:
             else:
                 message = "A sign-in ticket takes the master key or an admin token, not a session."
                 raise ApiError(403, "forbidden", message)
-            await _insert(store, ticket, grounds, is_ticket=True)
+            await insert_grounds(store, ticket, grounds, is_ticket=True)
         return ticket, moment(ends)
 
     async def redeem(self, request: Request, ticket: str) -> str | None:
@@ -199,7 +184,7 @@ async def start_session(
     """Replaces the session that the browser had. Returns a `Set-Cookie` value."""
     earlier = digest_of(read_cookie(request, _COOKIE)).hex()
     await store.execute("DELETE FROM sessions WHERE sha256 = $1", earlier)
-    await _insert(store, secret, grounds, is_ticket=False)
+    await insert_grounds(store, secret, grounds, is_ticket=False)
     detail = {"method": "sso" if grounds.issuer else "ticket"}
     await append(store, [draft(auth_event(request, "login", grounds.actor, detail))])
     seconds = -((now_ms() - grounds.expires_ms) // 1000)
@@ -217,35 +202,4 @@ def auth_event(
         address=address,
         status=status,
         detail=detail,
-    )
-
-
-async def find_grounds(db: Database, secret: str, *, is_ticket: bool) -> Grounds | None:
-    rows = await db.fetch(
-        f"SELECT {_COLUMNS} FROM sessions WHERE sha256 = $1 AND is_ticket = $2 AND expires_ms > $3",
-        digest_of(secret).hex(),
-        is_ticket,
-        now_ms(),
-    )
-    return Grounds(*rows[0]) if rows else None
-
-
-async def _insert(store: Session, secret: str, grounds: Grounds, *, is_ticket: bool) -> None:
-    """Also prunes what has expired, and the actor's oldest beyond the limit."""
-    now = now_ms()
-    await store.execute("DELETE FROM sessions WHERE expires_ms <= $1", now)
-    theirs = "FROM sessions WHERE actor = $1 AND is_ticket = $2"
-    await store.execute(
-        f"DELETE {theirs} AND sha256 NOT IN"
-        f" (SELECT sha256 {theirs} ORDER BY created_ms DESC LIMIT {MAX_PER_ACTOR - 1})",
-        grounds.actor,
-        is_ticket,
-    )
-    await store.execute(
-        f"INSERT INTO sessions (sha256, is_ticket, created_ms, {_COLUMNS})"
-        " VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-        digest_of(secret).hex(),
-        is_ticket,
-        now,
-        *structs.astuple(grounds),
     )

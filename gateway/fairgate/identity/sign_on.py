@@ -16,16 +16,11 @@ from fairgate.audit.events import Event
 from fairgate.config.schema.identity import Sso
 from fairgate.identity.browsers import origin_of
 from fairgate.identity.claimed import claimed_roles, remember
+from fairgate.identity.grounds import Grounds, find_grounds
 from fairgate.identity.people import bind, find_person, runs_the_gateway, user_name, user_named
 from fairgate.identity.provider import TIMEOUT, ProviderDown
 from fairgate.identity.relying import RelyingParty
-from fairgate.identity.sessions import (
-    Grounds,
-    auth_event,
-    find_grounds,
-    start_session,
-    token_holder,
-)
+from fairgate.identity.sessions import auth_event, start_session, token_holder
 from fairgate.identity.signatures import Claims, Refused
 from fairgate.store import Database, Session
 from fairgate.tenancy.access import Role

@@ -11,7 +11,7 @@ from sanic.compat import Header
 from fairgate.config.schema import Config, Store
 from fairgate.config.schema.audit import Audit
 from fairgate.config.schema.exports import Export, Logging
-from fairgate.identity import dossier, sessions
+from fairgate.identity import dossier, grounds, sessions
 from fairgate.identity.erasure import erase
 from fairgate.identity.sessions import Sessions
 from fairgate.store import open_database
@@ -41,6 +41,11 @@ async def signed_in(keeper, principal=MASTER, bearer="m"):
     return request(await keeper.redeem(request(), ticket))
 
 
+def skip_ahead(monkeypatch, ms):
+    for module in (grounds, sessions):
+        monkeypatch.setattr(module, "now_ms", lambda: now_ms() + ms)
+
+
 async def test_a_ticket_is_good_once_and_briefly(db, monkeypatch):
     keeper = Sessions(db, lambda: "m")
     (first, _), (second, _) = [await keeper.issue_ticket(MASTER, "m") for _ in range(2)]
@@ -49,7 +54,7 @@ async def test_a_ticket_is_good_once_and_briefly(db, monkeypatch):
     assert (await keeper.find(request(cookie))).principal == MASTER
     assert await keeper.redeem(request(), first) is None
     assert await keeper.redeem(request(), cookie.split(";")[0].partition("=")[2]) is None
-    monkeypatch.setattr(sessions, "now_ms", lambda: now_ms() + 301_000)
+    skip_ahead(monkeypatch, 301_000)
     assert await keeper.redeem(request(), second) is None
     with pytest.raises(ApiError):
         await keeper.issue_ticket(MASTER, "")
@@ -70,9 +75,9 @@ async def test_a_session_ends_with_what_made_it(db):
 
 async def test_sessions_are_bounded_and_pruned(db, monkeypatch):
     keeper = Sessions(db, lambda: "m")
-    browsers = [await signed_in(keeper) for _ in range(sessions.MAX_PER_ACTOR + 3)]
-    assert sum([bool(await keeper.find(each)) for each in browsers]) == sessions.MAX_PER_ACTOR
-    monkeypatch.setattr(sessions, "now_ms", lambda: now_ms() + DAY_MS)
+    browsers = [await signed_in(keeper) for _ in range(grounds.MAX_PER_ACTOR + 3)]
+    assert sum([bool(await keeper.find(each)) for each in browsers]) == grounds.MAX_PER_ACTOR
+    skip_ahead(monkeypatch, DAY_MS)
     assert await keeper.find(browsers[-1]) is None
     await signed_in(keeper)
     assert len(await db.fetch("SELECT 1 FROM sessions")) == 1
