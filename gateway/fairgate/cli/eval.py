@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fairgate.cli.admin.failures import Exit, Failure
+from fairgate.cli.failures import Exit, Failure
 from fairgate.cli.options import BASE_URL, SECRET_REF
 from fairgate.cli.output import Output, json_option, plain
 from fairgate.config.schema import SecretRef

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import click
 
-from fairgate.cli.admin.failures import Exit, Failure
+from fairgate.cli.failures import Exit, Failure
 from fairgate.cli.output import plain
 from fairgate.config.values import parse_duration
 

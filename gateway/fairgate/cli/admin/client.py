@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import httpx
 import msgspec
 
-from fairgate.cli.admin.failures import Exit, Failure, refusal
 from fairgate.cli.admin.target import Target
+from fairgate.cli.failures import Exit, Failure, refusal
 from fairgate.cli.output import Number, Record
 
 CONNECT_SECONDS = 10

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from fairgate.cli.admin.failures import Exit, Failure
 from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+from fairgate.cli.failures import Exit, Failure
 from fairgate.cli.whereabouts import running_url
 from fairgate.config.schema import Address, SecretRef
 from fairgate.config.values import is_loopback

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from fairgate.cli.admin.failures import Exit, Failure
 from fairgate.cli.admin.local import LocalGateway, find_local
+from fairgate.cli.failures import Exit, Failure
 from fairgate.config.schema import SecretRef
 from fairgate.config.secrets import SecretError, read_secret
 from fairgate.config.text import reason

@@ -8,7 +8,7 @@ import click
 
 from fairgate.cli.admin.arguments import moment
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.admin.failures import Failure
+from fairgate.cli.failures import Failure
 from fairgate.cli.output import Columns, Number, Output, Record
 from fairgate.config.schema.audit import Kind
 from fairgate.config.values import parse_duration

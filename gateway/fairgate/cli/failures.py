@@ -1,4 +1,4 @@
-"""How an admin command fails: one line on standard error, and a status that scripts can test."""
+"""How a command fails: one line on standard error, and a status that scripts can test."""
 
 from enum import IntEnum
 
