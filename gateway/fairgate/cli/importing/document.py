@@ -22,7 +22,7 @@ class _Loader(yaml.SafeLoader):
         self._depth = 0
         self._extents: dict[yaml.Node, tuple[int, int]] = {}  # values, height
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         too_deep = _refusal(f"nested deeper than {MAX_DEPTH} levels", event)
         if self._depth >= MAX_DEPTH:
@@ -42,6 +42,9 @@ class _Loader(yaml.SafeLoader):
             raise too_deep
         return node
 
+    def _as_written(self, node: Any) -> str:
+        return str(self.construct_scalar(node))
+
     def _measure(self, node: yaml.Node) -> tuple[int, int]:
         parts = [] if isinstance(node, yaml.ScalarNode) else node.value
         if isinstance(node, yaml.MappingNode):
@@ -52,7 +55,7 @@ class _Loader(yaml.SafeLoader):
 
 # Scalars stay as they are written: a model may be named 3.10, and prices must be exact.
 for _tag in ("int", "float", "bool", "timestamp", "binary", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader._as_written)
 
 
 def _refusal(problem: str, event: Any) -> yaml.MarkedYAMLError:

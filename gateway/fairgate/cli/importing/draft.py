@@ -74,7 +74,8 @@ def plain_name(text: str, taken: Collection[str] = ()) -> str:
 def model_name(setting: Setting) -> str | None:
     name = setting.text()
     if name is not None and not is_model_name(name):
-        return setting.refuse(f"a model's name has {MODEL_NAME_RULE}")
+        setting.refuse(f"a model's name has {MODEL_NAME_RULE}")
+        return None
     return name
 
 

@@ -28,7 +28,8 @@ def convert(file: Setting, draft: Draft) -> None:
     _fallbacks(either("fallbacks"), either("default_fallbacks"), models)
     default = _find(general["completion_model"], models)
     if default and default.label == ANY_MODEL:
-        default = general["completion_model"].refuse("the default must be one model")
+        general["completion_model"].refuse("the default must be one model")
+        default = None
     draft.set(
         default_model=default and default.label,
         retries=either("num_retries").count(10),

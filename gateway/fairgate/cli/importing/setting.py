@@ -83,14 +83,17 @@ class Setting:
         if not self:
             return None
         if not isinstance(self.value, str):
-            return self.refuse("expected a single value")
+            self.refuse("expected a single value")
+            return None
         for match in _VARIABLE.finditer(self.value):
             if not self.lookup(name := match[1] or match[2]):
-                return self.refuse(f"set {name} and import again")
+                self.refuse(f"set {name} and import again")
+                return None
             self.remark(f"has the value that {name} has now")
         text = _VARIABLE.sub(lambda m: self.lookup(m[1] or m[2]) or "", self.value).strip()
         if not text.isprintable():
-            return self.refuse("holds a control character")
+            self.refuse("holds a control character")
+            return None
         self.take()
         return text or None
 
@@ -104,19 +107,22 @@ class Setting:
             return None
         text = text.replace("_", "")
         if not _NUMBER.fullmatch(text) or not least <= Decimal(text) <= most:
-            return self.refuse(f"expected a number from {least} to {most:,}")
+            self.refuse(f"expected a number from {least} to {most:,}")
+            return None
         return round(Decimal(text), 18) if Decimal(text) < 1 else Decimal(text)
 
     def count(self, most: int, least: int = 0) -> int | None:
         number = self.number(most, least)
         if number is not None and number != int(number):
-            return self.refuse("expected a whole number")
+            self.refuse("expected a whole number")
+            return None
         return None if number is None else int(number)
 
     def duration(self, unit: str = "s", most: int = 10**8) -> str | None:
         number = self.number(most)
         if number is not None and number < Decimal("0.001"):
-            return self.refuse("Fairgate needs a duration above zero")
+            self.refuse("Fairgate needs a duration above zero")
+            return None
         return None if number is None else f"{number.normalize():f}{unit}"
 
     def _touched(self) -> bool:
