@@ -31,8 +31,9 @@ WAYS = list(itertools.product(PYTHONS, ["wheel", "git"], ["", "[all]"]))
 ANY_PORT = "--listen=127.0.0.1:0"
 SIDECARS = """
 guardrail "pii" {
-  type  = "pii"
-  teams = ["a1"]
+  type    = "pii"
+  teams   = ["a1"]
+  timeout = "60s"
 }
 export "archive" {
   kind = "file"
@@ -147,7 +148,9 @@ def test_sidecars_work_or_their_extras_are_named(installed, lab, request):
     gateway = installed.start(lab, "serve")
     url, key = gateway.wait_for_url(), installed.new_key(lab)
     installed.run(lab, "teams", "tools", "set", "a1", "docs.*")
-    client(url).post(CHAT, json=body_for(CHAT, "Mail bob@example.org"), headers=bearer(key))
+    body = body_for(CHAT, "Mail bob@example.org")
+    answer = client(url).post(CHAT, json=body, headers=bearer(key))
+    assert answer.is_success, answer.text
     assert node.seen[0].json()["messages"][0]["content"] == "Mail [EMAIL]"
     assert list(Agent(url, key).tools()) == ["docs.t"]
     assert (gateway.stop(), "Traceback" in gateway.output()) == (0, False)
