@@ -55,6 +55,9 @@ class Prices:
         """In 10^-12 of the unit, with a half rounded up."""
         if usage.audio_seconds:
             return math.floor(usage.audio_seconds * self._audio_second + Fraction(1, 2))
+        if not (usage.cached or usage.cache_write):
+            total = usage.prompt * self._input + usage.completion * self._output
+            return (total + self._denominator // 2) // self._denominator
         # An upstream's counts may not add up; no more than the prompt is ever charged as input.
         cached = min(usage.cached, usage.prompt)
         written = min(usage.cache_write, usage.prompt - cached)

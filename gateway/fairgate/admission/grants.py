@@ -7,7 +7,6 @@ from time import monotonic
 from msgspec.structs import replace
 
 from fairgate.accounting.shares import ShareUsage
-from fairgate.admission.leases import Lease
 from fairgate.admission.policies import Routes, pool_policy, routes_by_pool
 from fairgate.admission.refusals import no_upstream, refusal_error
 from fairgate.config.schema import Config
@@ -53,7 +52,7 @@ class Grants:
                 self._schedulers[row.pool].charge(row.org, row.team, row.key_id, row.amount, now)
         self._past = []
 
-    async def grant(self, pool: str | None, ask: Ask) -> Lease:
+    async def grant(self, pool: str | None, ask: Ask) -> "_LocalLease":
         engines = self._routes[pool].get(ask.model)
         if not engines:
             raise no_upstream()
@@ -104,13 +103,13 @@ class _Driver:
 
 
 class _LocalLease:
-    __slots__ = ("_ask", "_driver", "_woken", "answer", "grant", "on_revoke", "revoked")
+    __slots__ = ("_ask", "_driver", "_woken", "answer", "grant", "on_revoke", "queued", "revoked")
 
     grant: Grant
 
     def __init__(self, driver: _Driver, ask: Ask) -> None:
         self.answer: Grant | Refusal | None = None
-        self.revoked = False
+        self.revoked = self.queued = False
         self.on_revoke: Callable[[], None] | None = None
         self._driver = driver
         self._ask = ask
@@ -119,6 +118,7 @@ class _LocalLease:
         driver.carry_out(driver.scheduler.arrive(ask, monotonic()))
 
     async def wait(self) -> None:
+        self.queued = True
         self._woken = asyncio.get_running_loop().create_future()
         try:
             await self._woken

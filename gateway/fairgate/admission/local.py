@@ -82,17 +82,20 @@ class _LocalPermit:
         self._drop_holds()  # nothing is held while a request waits
         patience = HELD_WAIT_SECONDS
         while True:
-            if meter := self._blocker():
+            meters = self._meters()
+            if meter := _blocker(meters):
                 patience -= await self._wait_for_room(meter, patience, ask.size)
                 continue
             lease = await self._admission.grant(pool, ask)
-            meters, now = self._meters(), time()
-            # Others may have spent or taken the room while this one was in the queue.
-            if all(meter.left(now) > meter.held for meter in meters):
-                self._hold(meters)
-                return lease
-            lease.release(0)
-            ask = replace(ask, resumed=True)
+            if lease.queued:
+                # Others may have spent or taken the room meanwhile.
+                meters, now = self._meters(), time()
+                if any(meter.left(now) <= meter.held for meter in meters):
+                    lease.release(0)
+                    ask = replace(ask, resumed=True)
+                    continue
+            self._hold(meters)
+            return lease
 
     def redirect(self, claim: Claim) -> None:
         self._drop_holds()
@@ -110,20 +113,9 @@ class _LocalPermit:
         claim = self._claim
         return self._admission.budgets.book.over(claim.scopes, claim.model, claim.unit, time())
 
-    def _blocker(self) -> Meter | None:
-        """A budget whose room is all held. Raises if one is spent."""
-        blocker = None
-        for meter in self._meters():
-            left = meter.left(time())
-            if left <= 0:
-                raise budget_spent(meter.view(time()))
-            if left <= meter.held:
-                blocker = meter
-        return blocker
-
     async def _wait_for_room(self, meter: Meter, patience: float, size: int) -> float:
         async def blocked() -> bool:
-            return self._blocker() is meter
+            return _blocker(self._meters()) is meter
 
         return await self._admission.lines.setdefault(meter, Line()).wait(
             meter, patience, size, blocked
@@ -136,6 +128,18 @@ class _LocalPermit:
             self._holds.append((meter, amount))
 
     def _drop_holds(self) -> None:
-        while self._holds:
-            meter, amount = self._holds.pop()
+        for meter, amount in self._holds:
             meter.held -= amount
+        self._holds.clear()
+
+
+def _blocker(meters: list[Meter]) -> Meter | None:
+    """A budget whose room is all held. Raises if one is spent."""
+    blocker, now = None, time()
+    for meter in meters:
+        left = meter.left(now)
+        if left <= 0:
+            raise budget_spent(meter.view(now))
+        if left <= meter.held:
+            blocker = meter
+    return blocker

@@ -48,18 +48,21 @@ class Buckets:
 
     def headers(self) -> dict[str, str]:
         rates, headers = self.rates, {}
-        buckets = (
-            ("requests", rates.rpm, rates.burst, self.requests_taken),
-            ("tokens", rates.tpm, rates.tpm, self.tokens_taken),
-        )
-        for name, rate, size, taken in buckets:
-            if rate:
-                headers[f"x-ratelimit-limit-{name}"] = str(rate)
-                headers[f"x-ratelimit-remaining-{name}"] = str(max(0, int(size - taken)))
-                headers[f"x-ratelimit-reset-{name}"] = f"{ceil(60 * taken / rate)}s"
         if rates.rpm:
-            headers["x-ratelimit-limit"] = headers["x-ratelimit-limit-requests"]
-            headers["x-ratelimit-remaining"] = headers["x-ratelimit-remaining-requests"]
+            taken = self.requests_taken
+            limit, left = str(rates.rpm), str(max(0, int(rates.burst - taken)))
+            headers = {
+                "x-ratelimit-limit": limit,
+                "x-ratelimit-remaining": left,
+                "x-ratelimit-limit-requests": limit,
+                "x-ratelimit-remaining-requests": left,
+                "x-ratelimit-reset-requests": f"{ceil(60 * taken / rates.rpm)}s",
+            }
+        if rates.tpm:
+            taken = self.tokens_taken
+            headers["x-ratelimit-limit-tokens"] = str(rates.tpm)
+            headers["x-ratelimit-remaining-tokens"] = str(max(0, int(rates.tpm - taken)))
+            headers["x-ratelimit-reset-tokens"] = f"{ceil(60 * taken / rates.tpm)}s"
         return headers
 
     def refusal(self, what: str, seconds: float) -> ApiError:

@@ -65,9 +65,9 @@ class Book:
         """The meters that count a request. Money in one unit is nothing to a budget in another."""
         if not (self._by_scope or self.daily_caps):
             return []
-        return [
-            meter
-            for scope in scopes
-            for meter in self.of_scope(scope, now)
-            if meter.budget.model in ("", model) and meter.budget.unit in ("tokens", unit)
-        ]
+        meters, models, units = [], ("", model), ("tokens", unit)
+        for scope in scopes:
+            for meter in self.of_scope(scope, now):
+                if meter.budget.model in models and meter.budget.unit in units:
+                    meters.append(meter)
+        return meters

@@ -66,10 +66,7 @@ class BudgetKeeper:
         self._wanted.set()
 
     def charge(self, meter: Meter, amount: int) -> None:
-        meter.follow(time())
-        owed = meter.owes_alert
-        meter.spent += amount
-        if meter.owes_alert and not owed:
+        if meter.spend(amount, time()):
             self.attend()
 
     async def run(self) -> None:

@@ -38,12 +38,20 @@ class Meter:
 
     def left(self, now: float) -> int:
         """What is not spent, whatever is held."""
-        self.follow(now)
+        if now >= self.ends:
+            self._begin(now)
         return self.limit(now) - self.spent
 
     def follow(self, now: float) -> None:
         if now >= self.ends:
             self._begin(now)
+
+    def spend(self, amount: int, now: float) -> bool:
+        """True if that takes it to its soft limit, and an alert is owed."""
+        if now >= self.ends:
+            self._begin(now)
+        before, self.spent = self.spent, self.spent + amount
+        return before < self._soft <= self.spent and self.owes_alert
 
     def amount(self, tokens: int, cost: int) -> int:
         return tokens * PARTS_PER_UNIT if self.budget.unit == "tokens" else cost

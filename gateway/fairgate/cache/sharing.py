@@ -5,7 +5,7 @@ call lasts while any of them is still there.
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from enum import Enum
 from typing import Any
 
@@ -43,7 +43,7 @@ class SharedCall:
         finally:
             self._leave()
 
-    async def lead(self, deadline: asyncio.Timeout) -> None:
+    async def lead(self, is_late: Callable[[], bool]) -> None:
         """Outlasts its own cancellation until the call is over, so that the leader settles it."""
         cancelled: asyncio.CancelledError | None = None
         while not self._task.done():
@@ -52,7 +52,7 @@ class SharedCall:
             except asyncio.CancelledError as error:
                 if cancelled is None:
                     self._leave()
-                if deadline.expired():
+                if is_late():
                     self._task.cancel()
                 cancelled = error
         if cancelled is None:

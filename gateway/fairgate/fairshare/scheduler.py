@@ -147,6 +147,8 @@ class Scheduler:
         return decisions
 
     def next_deadline(self) -> float | None:
+        if not (self._floor.seats or self._line.tickets):
+            return None
         deadlines = [self._floor.seats.next_deadline()] if self._floor.seats else []
         if self._line.tickets:
             deadlines += [self._expiry(), self._holds.next_expiry()]

@@ -12,6 +12,7 @@ from time import monotonic, time
 from fairgate import translate
 from fairgate.guard.stage import GuardStage
 from fairgate.inference.reply import Reply
+from fairgate.inference.stream import NativeStream, Splice
 from fairgate.transport.connection import Piece, TransportError
 from fairgate.upstreams.upstream import Upstream
 from fairgate.wire import faults
@@ -21,13 +22,10 @@ from fairgate.wire.errors import ApiError
 from fairgate.wire.faults import Blame, Fault
 from fairgate.wire.json import decode_members
 from fairgate.wire.readers import Event
-from fairgate.wire.sse import EventSplitter, EventTooLarge
 from fairgate.wire.stages import Nobody, Progress, Stage
 from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
 
 MAX_ERROR_BYTES = 64 * 1024
-# Opening events are held until content follows, but no more of them than this.
-MAX_HELD_BYTES = 1024 * 1024
 # The most output that is estimated for a sequence whose client set no limit.
 MAX_ESTIMATED_TOKENS = 32_768
 
@@ -50,6 +48,7 @@ class Attempt:
         self._reply = reply
         self._max_bytes = max_bytes
         self._reader: Progress | None = None
+        self._splice: Splice | None = None  # while there is no stage before the client
         self._timer: asyncio.TimerHandle | None = None
         self._held: list[Event] = []
         self._body: list[bytes] = []
@@ -76,7 +75,7 @@ class Attempt:
             self._timer.cancel()
         loop = asyncio.get_running_loop()
         self.then, self.guard, self.outcome = Nobody(), None, loop.create_future()
-        self._timer = loop.call_later(seconds, self.abort)
+        self._splice, self._timer = None, loop.call_later(seconds, self.abort)
         self._reply.downstream.watch_pressure(None)
         self._exchange.resume()
         return True
@@ -149,6 +148,8 @@ class Attempt:
         else:
             self._exchange.resume()
 
+    # The transport's callbacks
+
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.status = status
         if status != 200:
@@ -163,12 +164,19 @@ class Attempt:
         assert self._endpoint.reader is not None
         if not content_type.lower().startswith(b"text/event-stream"):
             return self.fail(faults.broken("it did not answer with an event stream"))
-        self._reader = self._native = self._endpoint.reader(self._call)
-        self._splitter = EventSplitter(self._max_bytes)
+        self._reader = reader = self._endpoint.reader(self._call)
+        self._stream = NativeStream(self._endpoint.name, reader, self._max_bytes)
 
     def on_data(self, data: bytes) -> None:
-        if self._reader is not None:
-            return self._relay(data)
+        splice = self._splice
+        if splice is not None and len(data) <= self._max_bytes and (patched := splice(data)):
+            self._reply.write(patched)
+        elif self._reader is not None:
+            self._relay(data)
+        else:
+            self._collect(data)
+
+    def _collect(self, data: bytes) -> None:
         self._body.append(data)
         self._size += len(data)
         if self._size > self._max_bytes and self.status != 200:
@@ -209,25 +217,10 @@ class Attempt:
         self.then.answer(members)
 
     def _relay(self, data: bytes) -> None:
-        reader, events, fault = self._native, self._held, None
-        try:
-            for name, payload in self._splitter.feed(data):
-                if event := reader.read(name, payload):
-                    events.append(event)
-                if reader.finished:
-                    break
-        except Fault as error:
-            fault = error.with_traceback(None)
-            if error.event is not None:
-                fault = translate.stream_fault(self._endpoint.name, error.event)
-        except EventTooLarge:
-            fault = faults.too_large(self._max_bytes)
-        except (ValueError, RecursionError):
-            fault = faults.broken("it sent an event that is not what this API streams")
-        if not reader.started:
-            self._size += len(data) if events else 0
-            reader.started = self._size > MAX_HELD_BYTES
-        self._pass_on(reader, fault)
+        stream, reply = self._stream, self._reply
+        self._pass_on(stream.reader, stream.read(data, self._held))
+        if self.then is reply and reply.has_content and reply.is_verbatim:
+            self._splice = stream.shortcut()
 
     def _pass_on(self, reader: Progress, fault: Fault | None) -> None:
         events = self._held

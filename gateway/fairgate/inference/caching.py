@@ -4,7 +4,6 @@ It is looked up once it is masked, and an answer is kept once it is checked and 
 are put back. So the cache holds only what a request log may hold.
 """
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from time import time
 from typing import Any
@@ -18,6 +17,7 @@ from fairgate.cache.store import Store
 from fairgate.guard.tally import HEADER as GUARD_HEADER
 from fairgate.inference.attempt import Attempt
 from fairgate.inference.chain import last_stages
+from fairgate.inference.deadlines import Deadline
 from fairgate.inference.flight import Flight
 from fairgate.translate import Assembler, replay, reusable
 from fairgate.wire.call import Call
@@ -81,7 +81,7 @@ class Visit:
                 self._found = await self._store.get(self._key)
         return self._found is not None
 
-    async def run(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
+    async def run(self, dispatch: Dispatch, deadline: Deadline) -> None:
         flight, counts = self._flight, self._store.counts
         await self.look_up(flight.call)
         if self._found:
@@ -105,7 +105,7 @@ class Visit:
         terms = (flight.endpoint.path, flight.max_response_bytes, flight.asked.marks_state)
         return self._caching.keys.of(flight.caller, flight.asked.name, guardrails, call, *terms)
 
-    async def _share(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> bool:
+    async def _share(self, dispatch: Dispatch, deadline: Deadline) -> bool:
         """False if the request must make a call of its own."""
         flight, in_flight = self._flight, self._caching.in_flight
         caller = flight.caller
@@ -125,11 +125,11 @@ class Visit:
                 self._serve(outcome, "coalesced")
                 return True
 
-    async def _lead(self, place: object, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
+    async def _lead(self, place: object, dispatch: Dispatch, deadline: Deadline) -> None:
         flight, in_flight = self._flight, self._caching.in_flight
         shared = self._led = in_flight[place] = SharedCall(self._call_for_all(dispatch))
         try:
-            await shared.lead(deadline)
+            await shared.lead(deadline.expired)
         finally:
             shared.share(Unshared.AGAIN)
             self._store.counts.flights += flight.attempt is not None

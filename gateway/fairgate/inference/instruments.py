@@ -1,6 +1,7 @@
 """The metrics that requests update as they pass."""
 
 from fairgate.telemetry.metrics import Metrics
+from fairgate.wire.errors import ApiError
 
 _OVERHEAD = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1)
 _DURATION = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
@@ -56,3 +57,7 @@ class Instruments:
         self.calls[()] = self.limited[()] = 0
         dollars = self.cost["usd"].values()
         metrics.sampled("cost_usd_total", "All dollars charged.", "", lambda: [((), sum(dollars))])
+
+    def count_refusal(self, error: ApiError) -> None:
+        self.denied[("guardrail" if error.code == "guardrail_violation" else error.code,)] += 1
+        self.limited[()] += error.status == 429

@@ -54,6 +54,14 @@ def make_call(
     return call, fallbacks
 
 
+def asks_for_batch(request: Request) -> bool:
+    if (wish := request.headers.getone("x-fairgate-class", None)) is None:
+        return False
+    if (wish := wish.strip().lower()) not in ("interactive", "batch"):
+        raise invalid("X-Fairgate-Class", "X-Fairgate-Class must be 'interactive' or 'batch'.")
+    return bool(wish == "batch")
+
+
 def _anthropic_headers(request: Request) -> dict[str, str]:
     headers = {}
     for name in _ANTHROPIC_HEADERS:

@@ -1,6 +1,5 @@
 """The life of a request. One pipeline serves every route; an `Endpoint` holds what differs."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from time import monotonic, time
@@ -15,12 +14,13 @@ from fairgate.guard.tickets import Ticket, is_ticket
 from fairgate.guard.values import Guards
 from fairgate.inference.asks import make_ask, make_claim
 from fairgate.inference.caching import Caching, Visit
+from fairgate.inference.deadlines import Deadline, Deadlines
 from fairgate.inference.dialects import Dialect
 from fairgate.inference.dispatch import Dispatcher
 from fairgate.inference.flight import Flight
 from fairgate.inference.gauges import sample_tokens
 from fairgate.inference.instruments import Instruments
-from fairgate.inference.intake import choose_model, make_call
+from fairgate.inference.intake import asks_for_batch, choose_model, make_call
 from fairgate.inference.reply import Reply
 from fairgate.inference.settlement import Settlement
 from fairgate.inference.site import Site
@@ -40,7 +40,7 @@ from fairgate.web.incoming import (
 )
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import CLASSIFY, Endpoint
-from fairgate.wire.errors import ApiError, invalid
+from fairgate.wire.errors import ApiError
 from fairgate.wire.json import decode_request
 from fairgate.wire.media import MediaRules
 from fairgate.wire.rewrite import model_name
@@ -69,8 +69,8 @@ class Pipeline:
         self._instruments = Instruments(metrics)
         self._dispatcher = Dispatcher(site, admission, self._instruments)
         self.settlement = Settlement(ledger, self._instruments)
-        self._deadlines: dict[asyncio.Timeout, Flight] = {}
-        sample_tokens(metrics, site, self._deadlines.values())
+        self._deadlines = Deadlines()
+        sample_tokens(metrics, site, self._deadlines.running.values())
         self._stopping = False
 
     async def serve(
@@ -86,9 +86,7 @@ class Pipeline:
             error = as_api_error(failure)
             code = error.code
             if flight is None or not (flight.attempt or flight.from_cache):
-                reason = "guardrail" if error.code == "guardrail_violation" else error.code
-                self._instruments.denied[(reason,)] += 1
-                self._instruments.limited[()] += error.status == 429
+                self._instruments.count_refusal(error)
                 leave_body_unsent(request)
             reply.fail(error)
         finally:
@@ -131,18 +129,16 @@ class Pipeline:
         reply.name_dropped(call.dropped)
         if error := self._trouble():
             raise error
-        terms = (tags, _asks_for_batch(request), policy.max_response_bytes)
+        terms = (tags, asks_for_batch(request), policy.max_response_bytes)
         flight = Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
-        flight.fallbacks = fallbacks
+        flight.fallbacks, flight.ticketed = fallbacks, ticket is not None
         if dialect is not None:
             dialect.adapt(flight)
         if guarding:
             review = guarding.review(reply.request_id, reply.headers, tags)
             review.tally.trace.request = reply.span
             flight.screening = Screening(guarding.plan, review, endpoint)
-        elif ticket:
-            flight.ticketed = True
-        elif (transcript := self._open_transcript(flight)) is not None:
+        elif not ticket and (transcript := self._open_transcript(flight)) is not None:
             transcript.request(body)
         return flight
 
@@ -170,10 +166,8 @@ class Pipeline:
         if call.stream:
             writer = flight.endpoint.writer(call, reply.request_id, int(time()))
             reply.expect_events(writer, config.limits.stream_keep_alive)
-        deadline = asyncio.timeout(config.limits.max_request_duration)
         try:
-            async with deadline:
-                self._deadlines[deadline] = flight
+            with Deadline(self._deadlines, flight, config.limits.max_request_duration) as deadline:
                 if flight.screening:
                     await self._screen(flight, flight.screening, permit, visit)
                 if visit is None:
@@ -182,8 +176,6 @@ class Pipeline:
                     await visit.run(partial(self._dispatcher.run, flight, permit), deadline)
         except TimeoutError:
             raise self._out_of_time(config.limits.max_request_duration) from None
-        finally:
-            self._deadlines.pop(deadline, None)
 
     async def _screen(
         self, flight: Flight, screening: Screening, permit: Permit, visit: Visit | None
@@ -204,9 +196,7 @@ class Pipeline:
         """At shutdown: ends what still runs with an error that its client can retry."""
         self._stopping = True
         self.settlement.close()
-        for deadline in self._deadlines:
-            if not deadline.expired():
-                deadline.reschedule(0)
+        self._deadlines.expire_all()
 
     def _out_of_time(self, limit: float) -> ApiError:
         if self._stopping:
@@ -214,10 +204,3 @@ class Pipeline:
             return ApiError(503, "shutting_down", message, headers={"retry-after": "1"})
         message = f"The request took more than {limit:g} s."
         return ApiError(504, "request_timeout", message)
-
-
-def _asks_for_batch(request: Request) -> bool:
-    wish = request.headers.getone("x-fairgate-class", "interactive").strip().lower()
-    if wish not in ("interactive", "batch"):
-        raise invalid("X-Fairgate-Class", "X-Fairgate-Class must be 'interactive' or 'batch'.")
-    return bool(wish == "batch")

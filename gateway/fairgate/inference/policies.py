@@ -16,6 +16,8 @@ class Policy:
 
     def enforce(self, fields: Object, tags: tuple[str, ...]) -> None:
         settings = self._settings
+        if not (settings.require or settings.require_tags):
+            return
         missing = [path for path in settings.require if not _present(fields, path)]
         if settings.require_tags and not tags:
             missing.append("a request tag")

@@ -34,6 +34,7 @@ class Reply:
         self.first_content_at = 0.0  # of a stream
         self.on_content: Callable[[], None] | None = None
         self.transcript: Transcript | None = None
+        self.is_verbatim = False  # its writer only frames events, so `write` can take framed ones
         self._writer: Writer | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -55,7 +56,7 @@ class Reply:
         self.headers["x-fairgate-queue-ms"] = str(round(waited * 1000))
 
     def expect_events(self, writer: Writer, keep_alive: float) -> None:
-        self._writer = writer
+        self._writer, self.is_verbatim = writer, type(writer) is Writer
         self._loop = asyncio.get_running_loop()
         self._last_write = self._loop.time()
         self._timer = self._loop.call_later(keep_alive, self._keep_alive, writer, keep_alive)
@@ -72,18 +73,25 @@ class Reply:
                 self.on_content()
         data = b"".join(map(self._writer.event, events))
         if not last:
-            return self._write(data)
+            return self.write(data)
         if not self.downstream.started:
             self.downstream.start_events(self.headers, b"")
         self.downstream.end(data + self._writer.end())
         self._complete(200)
+
+    def write(self, framed: bytes) -> None:
+        self._last_write = self._loop.time()
+        if self.downstream.started:
+            self.downstream.write(framed)
+        else:
+            self.downstream.start_events(self.headers, framed)
 
     def fail(self, error: ApiError) -> None:
         if self.status is not None:
             return
         unopened = None if self.downstream.started else self._writer
         if unopened and (opening := unopened.opening_for(error)):
-            self._write(opening)
+            self.write(opening)
         if self._writer is not None and self.downstream.started:
             self.downstream.end(self._writer.error(error))
         else:
@@ -100,20 +108,13 @@ class Reply:
         self.status = status
         self.close()
 
-    def _write(self, data: bytes) -> None:
-        self._last_write = self._loop.time()
-        if self.downstream.started:
-            self.downstream.write(data)
-        else:
-            self.downstream.start_events(self.headers, data)
-
     def _keep_alive(self, writer: Writer, interval: float) -> None:
         # One timer that re-arms itself is cheaper than one that every event resets.
         wait = self._last_write + interval - self._loop.time()
         if wait <= 0.002:
             wait = interval
             if not self.downstream.congested:
-                self._write(writer.keep_alive())
+                self.write(writer.keep_alive())
         self._timer = self._loop.call_later(wait, self._keep_alive, writer, interval)
 
 

@@ -11,7 +11,7 @@ from fairgate.inference.dialects import Compact, Dialect, Form
 from fairgate.inference.pipeline import Pipeline
 from fairgate.inference.usage import OwnUsage
 from fairgate.tenancy.authenticator import Authenticator, Caller
-from fairgate.web.app import App
+from fairgate.web.app import App, add_direct_route
 from fairgate.web.incoming import client_address, credential
 from fairgate.web.responses import json_response
 from fairgate.wire.endpoints import (
@@ -35,7 +35,7 @@ def add_inference_routes(
         def handler(request: Request) -> Coroutine[Any, Any, None]:
             return pipeline.serve(request, endpoint, dialect(request) if dialect else None)
 
-        app.add_route(handler, path, ["POST"], name="post" + path.replace("/", "_"), stream=True)
+        add_direct_route(app, path, handler)
 
     for endpoint in (*ENDPOINTS, *UNTRANSLATED, CLASSIFY):
         # Some clients are given a base URL without /v1. Anthropic's add it themselves.

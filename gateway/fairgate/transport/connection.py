@@ -36,6 +36,7 @@ class Connection(asyncio.Protocol):
         self._owner = owner
         self._receiver: Receiver | None = None
         self._body: list[bytes] = []
+        self.on_body = self._body.append  # one of httptools' callbacks
         self._unsent: deque[memoryview] = deque()
         self._writable = True
         self._parser = httptools.HttpResponseParser(self)
@@ -107,14 +108,9 @@ class Connection(asyncio.Protocol):
             valid = self._reusable = False
         # Counting raw bytes also bounds a header line, a trailer or a 1xx series with no end.
         self._bytes_without_body = 0 if self._body else self._bytes_without_body + len(data)
-        if max(self._header_bytes, self._bytes_without_body) > MAX_HEADER_BYTES:
+        if self._header_bytes > MAX_HEADER_BYTES or self._bytes_without_body > MAX_HEADER_BYTES:
             return self._fail(f"its headers exceed {MAX_HEADER_BYTES} bytes")
-        self._deliver(receiver)
-        if not valid:
-            self._fail("its answer is not valid HTTP")
-
-    def _deliver(self, receiver: Receiver) -> None:
-        if self._status and not self._head_delivered:
+        if not self._head_delivered and self._status:
             self._head_delivered = True
             receiver.on_head(self._status, self._headers)
         if self._body and self._receiver is receiver:
@@ -123,13 +119,18 @@ class Connection(asyncio.Protocol):
             self._body.clear()
             receiver.on_data(data)
         if self._complete and self._receiver is receiver:
-            self._receiver = None
-            if self._reusable and self._writable and not self._unsent:
-                self.transport.resume_reading()
-                self._owner.keep(self)
-            else:
-                self.abort()
+            self._release()
             receiver.on_end()
+        if not valid:
+            self._fail("its answer is not valid HTTP")
+
+    def _release(self) -> None:
+        self._receiver = None
+        if self._reusable and self._writable and not self._unsent:
+            self.transport.resume_reading()
+            self._owner.keep(self)
+        else:
+            self.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._owner.forget(self)
@@ -162,9 +163,6 @@ class Connection(asyncio.Protocol):
             self._reusable = self._parser.should_keep_alive()
         else:
             self._headers = {}
-
-    def on_body(self, body: bytes) -> None:
-        self._body.append(body)
 
     def on_message_complete(self) -> None:
         self._complete = self._status != 0

@@ -2,6 +2,7 @@
 
 import logging
 from asyncio import CancelledError
+from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 
 from sanic import HTTPResponse, Request, Sanic
@@ -23,20 +24,38 @@ DISCARD_BYTES = 64 * MIB
 log = logging.getLogger("fairgate")
 
 
+class _Sanic(App):
+    def _determine_error_format(self, handler: object) -> str:
+        # Sanic would parse each handler's source at start-up, for error pages that we replace.
+        return ""
+
+
 def create_app(name: str, limits: Limits) -> App:
-    app: App = Sanic(name, env_prefix=None, configure_logging=False, error_handler=_Errors())
+    app: App = _Sanic(name, env_prefix=None, configure_logging=False, error_handler=_Errors())
     app.config.update(
         AUTO_EXTEND=False,
         MOTD=False,
         ACCESS_LOG=False,
         REQUEST_MAX_HEADER_SIZE=limits.max_header_bytes,
-        REQUEST_BUFFER_SIZE=256 * 1024,
     )
     app.ctx.draining = False
+    app.ctx.direct_routes = {}
     app.ctx.proxies = None
     app.ctx.ticket_door = None  # the address of the listener that takes only guard tickets
     apply_limits(app, limits)
     return app
+
+
+def add_direct_route(app: App, path: str, handler: Callable[[Request], Awaitable[None]]) -> None:
+    """A POST whose handler reads its own body, and always answers through a `Downstream`.
+
+    A request for exactly this path skips the router. Request middleware still runs, and must
+    refuse by raising, without `await`.
+    """
+    name = "post" + path.replace("/", "_")
+    app.add_route(handler, path, ["POST"], name=name, stream=True)
+    (route,) = (route for route in app.router.routes if route.handler is handler)
+    app.ctx.direct_routes["POST", path.encode()] = route
 
 
 def apply_limits(app: App, limits: Limits) -> None:

@@ -13,6 +13,7 @@ from sanic.http import Stage
 from fairgate.web.protocol import ClientProtocol
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
+_CHUNK = b"%x\r\n%b\r\n"
 
 
 class Downstream:
@@ -50,21 +51,21 @@ class Downstream:
         self._http.stage = Stage.RESPONSE
 
     def write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(self._framed(data))
+        if data and not self._transport.is_closing():
+            self._transport.write(_CHUNK % (len(data), data) if self._chunked else data)
 
     def end(self, data: bytes) -> None:
         self._send(self._framed(data) + (b"0\r\n\r\n" if self._chunked else b""))
         self._finish(200)
 
     def _framed(self, data: bytes) -> bytes:
-        return b"%x\r\n%b\r\n" % (len(data), data) if data and self._chunked else data
+        return _CHUNK % (len(data), data) if data and self._chunked else data
 
     def _head(self, status: int, headers: Mapping[str, str], framing: str) -> bytes:
         self.started = True
         if self._request.app.ctx.draining or not self._chunked:
             self._http.keep_alive = False
-        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        lines = "\r\n".join((*map(": ".join, headers.items()), ""))
         closing = "" if self._http.keep_alive else "connection: close\r\n"
         first = _STATUS_LINES.get(status) or f"HTTP/1.1 {status} Error"
         return f"{first}\r\n{framing}{lines}{closing}\r\n".encode()

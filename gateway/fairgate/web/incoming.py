@@ -58,6 +58,27 @@ async def read_body(request: Request, limit: int) -> bytes:
         message = "Compressed request bodies are not accepted. Send it without Content-Encoding."
         raise ApiError(415, "unsupported_encoding", message)
     size = http.request_bytes  # as declared; 0 for a chunked body
+    has_arrived = http.request_body is True and size <= len(http.recv_buffer)
+    if has_arrived and size <= limit and not http.expecting_continue:
+        body = _take_whole(http)
+    else:
+        body = await _read_pieces(http, size, limit)
+    # A large body leaves the socket paused, and a paused socket never reports that it was closed.
+    if len(body) > 32 * 1024:
+        http.protocol.transport.resume_reading()
+    return body
+
+
+def _take_whole(http: Any) -> bytes:
+    """Leaves Sanic's state as its own reading would, with one copy less and no `await`."""
+    size, buffer = http.request_bytes_left, http.recv_buffer
+    body = bytes(memoryview(buffer)[:size])
+    del buffer[:size]
+    http.request_bytes_left, http.request_body = 0, None
+    return body
+
+
+async def _read_pieces(http: Any, size: int, limit: int) -> bytes:
     chunks: list[bytes | bytearray] = []
     received = 0
     try:
@@ -73,9 +94,6 @@ async def read_body(request: Request, limit: int) -> bytes:
         raise ApiError(error.status_code, "unreadable_body", f"{error}.") from None
     if size > limit:
         raise ApiError(413, "body_too_large", f"The request body exceeds {limit} bytes.")
-    # A large body leaves the socket paused, and a paused socket never reports that it was closed.
-    if size > 32 * 1024:
-        http.protocol.transport.resume_reading()
     return b"".join(chunks)
 
 

@@ -6,6 +6,7 @@ Sanic's time-outs measure silence, so a trickle of bytes resets them. These boun
 import asyncio
 import re
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -13,11 +14,14 @@ from sanic import Request
 from sanic.exceptions import BadRequest
 from sanic.http import Stage
 from sanic.server.protocols.http_protocol import HttpProtocol
+from sanic_routing import Route
 
 from fairgate.config.schema import Limits
 from fairgate.web import access_log
 from fairgate.web.incoming import new_request_id
 from fairgate.wire.serving import Serving, serving
+
+READ_AHEAD_BYTES = 256 * 1024
 
 # `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
 _WELL_FORMED_HEAD = re.compile(rb"[^\r\n]*+(?:\r\n[-!#$%&'*+.^_`|~0-9A-Za-z]++:[^\r\n]*+)*+")
@@ -28,14 +32,24 @@ class TooSlow(BadRequest):
 
 
 class ClientProtocol(HttpProtocol):
-    __slots__ = ("_read_deadline", "_reading", "_stall", "limits", "on_pressure")
+    __slots__ = (
+        "_direct",
+        "_more",
+        "_read_deadline",
+        "_reading",
+        "_stall",
+        "limits",
+        "on_pressure",
+    )
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.limits: Limits = self.app.ctx.limits
         self.request_handler = self._handle
+        self._direct: dict[tuple[str, bytes], Route] = self.app.ctx.direct_routes
         # Told True when the client stops taking bytes, and False when it goes on.
         self.on_pressure: Callable[[bool], None] | None = None
+        self._more: asyncio.Future[None] | None = None
         self._reading: tuple[int, Stage] | None = None
         self._read_deadline = 0.0
         self._stall: asyncio.TimerHandle | None = None
@@ -57,7 +71,10 @@ class ClientProtocol(HttpProtocol):
             http.keep_alive = False
         serving.set(current := Serving(new_request_id()))
         try:
-            await self.app.handle_request(request)
+            if (route := self._direct.get((request.method, request.raw_url))) is None:
+                await self.app.handle_request(request)
+            else:
+                await self._serve_directly(request, route)
         finally:
             if access_log.wanted():
                 access_log.log_access(request, http)
@@ -67,10 +84,32 @@ class ClientProtocol(HttpProtocol):
             await self._can_write.wait()
             self.mark_activity()
 
+    async def _serve_directly(self, request: Request, route: Route) -> None:
+        """All that Sanic's `handle_request` does for one of `direct_routes`."""
+        request.route, self._http.request_max_size = route, inf
+        try:
+            for check in route.extra.request_middleware:
+                if check.func(request) is not None:
+                    raise TypeError("middleware before a direct route must refuse by raising")
+            await route.handler(request)
+        except Exception as error:
+            await self.app.handle_exception(request, error, run_middleware=False)
+
+    def data_received(self, data: bytes) -> None:
+        self._time = monotonic()
+        self.recv_buffer += data
+        if len(self.recv_buffer) >= READ_AHEAD_BYTES and self.transport:
+            self.transport.pause_reading()
+        if self._more is not None and not self._more.done():
+            self._more.set_result(None)
+
     async def receive_more(self) -> None:
+        """Waits on a bare future, where Sanic has an `Event` that costs several times as much."""
         http = self._http
+        self.transport.resume_reading()
+        more = self._more = self.loop.create_future()
         if http.stage is Stage.IDLE and not http.request_body:
-            return await super().receive_more()  # type: ignore[no-any-return,no-untyped-call]
+            return await more
         in_head = http.stage is Stage.REQUEST
         reading = (self.state["requests_count"], Stage.REQUEST if in_head else Stage.HANDLER)
         limit = self.limits.read_header_timeout if in_head else self.limits.read_timeout
@@ -78,7 +117,7 @@ class ClientProtocol(HttpProtocol):
             self._reading, self._read_deadline = reading, self.loop.time() + limit
         try:
             async with asyncio.timeout_at(self._read_deadline):
-                await super().receive_more()  # type: ignore[no-untyped-call]
+                await more
         except TimeoutError:
             http.keep_alive = False
             http.request_body = None

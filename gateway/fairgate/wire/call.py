@@ -29,8 +29,8 @@ class Call(Struct, gc=False):
     def size(self) -> int:
         """The bytes that it occupies."""
         size = len(self.public) + (len(self.upload.data) if self.upload else 0)
-        for fields in (self.extras, self.opted_in):
-            size += len(encode(fields)) if fields else 0
+        if self.extras or self.opted_in:
+            size += sum(len(encode(fields)) for fields in (self.extras, self.opted_in) if fields)
         return size
 
     def body(self, own: Object) -> list[bytes | memoryview]:

@@ -1,6 +1,7 @@
 """JSON from outside, decoded within bounds."""
 
 import gc
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -12,6 +13,8 @@ MAX_DEPTH = 128
 MAX_CONTAINERS = 1_000_000
 
 Object = dict[str, Any]
+
+_CONTAINERS = frozenset((list, dict))
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
@@ -49,6 +52,15 @@ def decode_members(data: bytes) -> Object:
         return _decode_members(data)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def is_plain_text(messages: list[Any], keys: frozenset[str]) -> bool:
+    """Whether all are objects with none of `keys` and no parts, which spares a walk through them."""
+    try:
+        kinds = map(type, map(dict.get, messages, repeat("content")))
+        return _CONTAINERS.isdisjoint(kinds) and keys.isdisjoint(chain.from_iterable(messages))
+    except TypeError:  # one is no object
+        return False
 
 
 def _deeper_than(value: object, limit: int) -> bool:

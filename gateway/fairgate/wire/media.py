@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 
 from fairgate.wire.errors import ApiError, invalid
-from fairgate.wire.json import Object
+from fairgate.wire.json import Object, is_plain_text
 
 _URL_KEYS = ("image_url", "audio_url", "video_url", "file_url")
 _NESTING_KEYS = ("content", "output", "source")
 _MEDIA_KEYS = frozenset((*_URL_KEYS, "uuid", "source", "input_audio"))
+_NOTABLE_KEYS = _MEDIA_KEYS.union(_NESTING_KEYS) - {"content"}
 # Stricter than any URL parser: no user part, backslash or escape can move the host.
 _HTTP_URL = re.compile(
     r"https?://(?P<host>[a-z0-9.-]+|\[[0-9a-f:]+\])(?P<port>:[0-9]{1,5})?(?:[/?#][!-\[\]-~]*)?",
@@ -30,7 +31,7 @@ class MediaRules:
 
     def apply(self, node: object, field: str) -> None:
         """Visits messages and their parts, but not tool arguments, which are the user's data."""
-        if type(node) is list:
+        if type(node) is list and not is_plain_text(node, _NOTABLE_KEYS):
             for item in node:
                 if type(item) is dict or type(item) is list:
                     self.apply(item, field)

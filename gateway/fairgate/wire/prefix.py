@@ -1,22 +1,25 @@
 """Keeping the start of a prompt the same from one turn to the next, so that caches hit."""
 
-from fairgate.wire.json import Object
+from fairgate.wire.json import Object, is_plain_text
 
 # Claude Code opens its system prompt with this line, and it can differ on every request.
 _BILLING_LINE = "x-anthropic-billing-header"
+_MARKERS = frozenset(("cache_control",))
 # In the order in which an engine reads them.
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 
 
 def with_stable_prefix(fields: Object) -> Object:
     """The same request with its prompt first, less what only Anthropic's servers read."""
-    _drop_billing_line(fields, "system")
+    if "system" in fields:
+        _drop_billing_line(fields, "system")
     messages = fields.get("messages")
     first = messages[0] if isinstance(messages, list) and messages else None
     if isinstance(first, dict) and first.get("role") == "system":
         _drop_billing_line(first, "content")
     for name in ("tools", "system", "messages"):
-        _drop_cache_markers(fields.get(name))
+        if name in fields:
+            _drop_cache_markers(fields[name])
     return with_prompt_first(fields)
 
 
@@ -47,7 +50,7 @@ def _without_billing_line(text: str) -> str:
 
 def _drop_cache_markers(blocks: object) -> None:
     # Agents move the markers along with each turn.
-    if type(blocks) is list:
+    if type(blocks) is list and not is_plain_text(blocks, _MARKERS):
         for block in blocks:
             if type(block) is dict:
                 block.pop("cache_control", None)

@@ -4,6 +4,7 @@ An event's members stay raw bytes. Only the model name and the usage are touched
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from msgspec import Raw, Struct
 from fairgate.wire import faults
 from fairgate.wire.call import Call
 from fairgate.wire.json import Object, decode_members, encode
+from fairgate.wire.splicing import match_text_event
 from fairgate.wire.usage import MessagesUsage, Usage, chat_counts, chat_usage, responses_usage
 
 Event = tuple[bytes, Object]
@@ -35,6 +37,10 @@ class Reader(ABC):
 
     def usage(self) -> Usage:
         return self._final or self._so_far()
+
+    def shortcut(self) -> Callable[[bytes], bytes | None] | None:
+        """From a framed event straight to the client's bytes, or to None if it must be `read`."""
+        return None
 
     def _so_far(self) -> Usage:
         return Usage(self._call.prompt_estimate, self._deltas, estimated=True)
@@ -140,6 +146,40 @@ class CompletionsReader(Reader):
 
 class ChatReader(CompletionsReader):
     running_totals_are_exact = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self._model = encode(call.model)
+        self._spliced = 0  # events since the last one that was read
+        self._latest = b""
+
+    def shortcut(self) -> Callable[[bytes], bytes | None] | None:
+        return self._splice if self.started and not self._call.wants_running_usage else None
+
+    def read(self, name: bytes, data: bytes) -> Event | None:
+        if self._spliced:
+            self._catch_up()
+        return super().read(name, data)
+
+    def usage(self) -> Usage:
+        if self._spliced:
+            self._catch_up()
+        return super().usage()
+
+    def _splice(self, framed: bytes) -> bytes | None:
+        if (parts := match_text_event(framed)) is None:
+            return None
+        self._spliced += 1
+        self._latest = framed
+        return b"%b%b%b}\n\n" % (parts[1], self._model, parts[2])
+
+    def _catch_up(self) -> None:
+        """They differ only in their totals, and a reader remembers no more than two events."""
+        repeats = min(self._spliced, 2)
+        self._deltas += self._spliced - repeats
+        self._spliced = 0
+        for _ in range(repeats):
+            super().read(b"", self._latest.removeprefix(b"data: "))
 
 
 def _event_type(name: bytes, members: Object) -> bytes:

@@ -45,6 +45,9 @@ class EventSplitter:
                 events.append(event)
         return events
 
+    def is_between_events(self) -> bool:
+        return not (self._tail or self._after_cr)
+
     def _with_line_feeds(self, chunk: bytes) -> bytes:
         if not chunk:
             return chunk

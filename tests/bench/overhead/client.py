@@ -11,6 +11,7 @@ from .failure import BenchFailure
 
 TIMEOUT_SECONDS = 60
 OPENED_PER_SECOND = 2000
+BEGUN_PER_SECOND = 5000
 
 
 class Connection(asyncio.Protocol):
@@ -90,7 +91,8 @@ async def connect_with_others(target, workload, number, everyone):
     try:
         async with connect(target, workload) as connection:
             await everyone.wait()
-            await asyncio.sleep(0.5)  # a connection is made before it is accepted
+            # A connection is made before it is accepted. Then they begin one after another.
+            await asyncio.sleep(0.5 + number / BEGUN_PER_SECOND)
             yield connection
     except asyncio.BrokenBarrierError:
         raise BenchFailure(f"{target.name} did not take every connection") from None
