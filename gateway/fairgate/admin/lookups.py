@@ -10,6 +10,7 @@ from fairgate.admin.backend import Backend
 from fairgate.admin.calls import AdminCall
 from fairgate.admin.desk import Desk
 from fairgate.admin.teams import permitted_team
+from fairgate.budgets.book import Scope
 from fairgate.budgets.definitions import Kind, Period, Unit
 from fairgate.tenancy.access import Permission
 from fairgate.tenancy.fields import missing
@@ -55,7 +56,7 @@ def add_lookup_routes(desk: Desk, backend: Backend) -> None:
         """Shows what remains of every budget over a working key."""
         call.require_on(await find_key(db, key_id), missing("key", key_id))
         key, now = await active_key(db, key_id), time()
-        scopes = [("key", key.id), ("project", f"{key.team}/{key.project or ''}")]
+        scopes: list[Scope] = [("key", key.id), ("project", f"{key.team}/{key.project or ''}")]
         scopes += [("team", key.team), ("org", key.org), *(("tag", tag) for tag in key.tags)]
         book = backend.budgets.book
         views = [meter.view(now) for scope in scopes for meter in book.of_scope(scope, now)]

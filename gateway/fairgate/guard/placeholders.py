@@ -128,7 +128,8 @@ class Restorer:
             unfinished = _UNFINISHED.search(text, max(0, len(text) - 72))
             end = len(text[: unfinished.start() if unfinished else None].rstrip("\\"))
             text, self._held = text[:end], text[end:]
-        pieces, at, read = [], 0, 0
+        pieces: list[str] = []
+        at = read = 0
         for match in _PLACEHOLDER.finditer(text):
             if (value := self._values.get(match[0])) is not None:
                 self._read(text[read : match.start()])

@@ -1,6 +1,7 @@
 """Rules for access tokens, single sign-on and provisioning."""
 
 import re
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from fairgate.config.checks.references import check_declared
@@ -14,7 +15,7 @@ MAX_SKEW_MINUTES = 10
 MAX_SESSION_HOURS = 168
 
 _SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749 §3.3
-_PLACES = {
+_PLACES: dict[str, Sequence[tuple[str, ...]]] = {
     "proxy_admin": [()],
     "proxy_viewer": [()],
     "org_admin": [("org",)],
