@@ -108,3 +108,7 @@ bench-tracing *args:
 # Measure the overhead beside a direct call, vllm-router and LiteLLM
 bench *args:
     python -m tests.bench.overhead {{ args }}
+
+# Check that a request costs no more with many keys, teams or waiters, and is linear in its size
+bench-scale *args:
+    python -m tests.bench.scale {{ args }}

@@ -1,5 +1,6 @@
 """`fairgate serve`."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,6 +60,7 @@ def serve(
     With neither -c nor --upstream it uses ./gateway.hcl, or else a vLLM (port 8000) or an Ollama
     (port 11434) on this machine. SIGHUP reloads.
     """
+    gc.set_threshold(100_000)  # starting makes little garbage; the gateway sets it back
     from msgspec.structs import replace
 
     from fairgate.cli import quickstart

@@ -54,6 +54,7 @@ from fairgate.web.app import App, apply_limits, create_app
 from fairgate.wire.errors import ApiError
 
 PRUNE_SECONDS = 3600.0
+GC_THRESHOLD = 2000  # Python's default since 3.13, and above what one long request allocates
 # Each may rely on those before it.
 FEATURES = (
     add_tracing,
@@ -134,7 +135,9 @@ class Gateway:
         # so it comes before the other replicas depend on this one.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(GC_THRESHOLD)
         await self._replication.start(core)
+        await self._budgets.refresh()  # the first reading is stale if sidecars were slow to start
         self._start_jobs()
         await listener.start(core.app, self._trouble)
         stack.push_async_callback(

@@ -55,7 +55,7 @@ def decode_members(data: bytes) -> Object:
 
 
 def is_plain_text(messages: list[Any], keys: frozenset[str]) -> bool:
-    """Whether all are objects with none of `keys` and no parts, which spares a walk through them."""
+    """Whether all are objects with no parts and none of `keys`. That spares a walk."""
     try:
         kinds = map(type, map(dict.get, messages, repeat("content")))
         return _CONTAINERS.isdisjoint(kinds) and keys.isdisjoint(chain.from_iterable(messages))

@@ -116,9 +116,9 @@ def rewrite(
     return Call(
         model=model,
         public=public,
-        extras=encoded(extras),
-        opted_in=encoded(opted_in),
-        dropped=[name[:64] for name in list(dict.fromkeys(dropped))[:MAX_DROPPED]],
+        extras=extras and encoded(extras),
+        opted_in=opted_in and encoded(opted_in),
+        dropped=dropped and [name[:64] for name in list(dict.fromkeys(dropped))[:MAX_DROPPED]],
         stream=stream,
         wants_usage=wants_usage,
         wants_running_usage=wants_usage and running,
