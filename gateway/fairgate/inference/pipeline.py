@@ -11,7 +11,7 @@ from fairgate.accounting.ledger import Ledger
 from fairgate.admission.leases import Admission, Permit
 from fairgate.guard.screening import Screening
 from fairgate.guard.tickets import Ticket, is_ticket
-from fairgate.guard.values import Guards
+from fairgate.guard.values import Guarding, Guards
 from fairgate.inference.asks import make_ask, make_claim
 from fairgate.inference.caching import Caching, Visit
 from fairgate.inference.deadlines import Deadline, Deadlines
@@ -102,8 +102,7 @@ class Pipeline:
         """Every refusal that costs nothing. The body is read only for a known caller."""
         token = credential(request)
         if ticket := self._ticket(token, endpoint):
-            caller, guarding = ticket.caller, None
-            reply.span = self.tracer.join(request)
+            caller, reply.span = ticket.caller, self.tracer.join(request)
         else:
             caller = await self._authenticator.authenticate(token, client_address(request))
         trace_caller(reply.span, caller)
@@ -114,10 +113,11 @@ class Pipeline:
             body = await read_body(request, policy.max_body_bytes)
         else:
             body = await dialect.read(policy, self._site().config.limits)
+
         received_at, site = monotonic(), self._site()
         fields = decode_request(body)
         if ticket:
-            model = site.catalog.find_for(model_name(fields), ticket)
+            model, guarding = site.catalog.find_for(model_name(fields), ticket), None
         else:
             model = choose_model(site.catalog, fields, caller)
             guarding = self.guards.of(caller) if endpoint.guarded else None
@@ -129,15 +129,25 @@ class Pipeline:
         reply.name_dropped(call.dropped)
         if error := self._trouble():
             raise error
-        terms = (tags, asks_for_batch(request), policy.max_response_bytes)
-        flight = Flight(endpoint, caller, scope, model, call, reply, received_at, *terms)
-        flight.fallbacks, flight.ticketed = fallbacks, ticket is not None
+
+        flight = Flight(
+            endpoint,
+            caller,
+            scope,
+            model,
+            call,
+            reply,
+            received_at,
+            tags,
+            lowered=asks_for_batch(request),
+            max_response_bytes=policy.max_response_bytes,
+            ticketed=ticket is not None,
+            fallbacks=fallbacks,
+        )
         if dialect is not None:
             dialect.adapt(flight)
         if guarding:
-            review = guarding.review(reply.request_id, reply.headers, tags)
-            review.tally.trace.request = reply.span
-            flight.screening = Screening(guarding.plan, review, endpoint)
+            flight.screening = _screening(flight, guarding)
         elif not ticket and (transcript := self._open_transcript(flight)) is not None:
             transcript.request(body)
         return flight
@@ -204,3 +214,10 @@ class Pipeline:
             return ApiError(503, "shutting_down", message, headers={"retry-after": "1"})
         message = f"The request took more than {limit:g} s."
         return ApiError(504, "request_timeout", message)
+
+
+def _screening(flight: Flight, guarding: Guarding) -> Screening:
+    reply = flight.reply
+    review = guarding.review(reply.request_id, reply.headers, flight.tags)
+    review.tally.trace.request = reply.span
+    return Screening(guarding.plan, review, flight.endpoint)
