@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from tests.support import servers
-from tests.support.processes import Gateway, Process, client
+from tests.support.processes import Gateway, Process, client, free_port
 from tests.support.waiting import until
 
 
@@ -60,7 +60,7 @@ class Balancer(Process):
 
     def __init__(self, folder, replicas):
         program = servers.find_programs(["traefik"], package="traefik") / "traefik"
-        self.port = servers.free_port()
+        self.port = free_port()
         service = {
             "servers": [{"url": replica.url} for replica in replicas],
             "healthCheck": {"path": "/readyz", "interval": "1s", "timeout": "5s"},

@@ -13,8 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import free_port as free_port
-
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 INSTALL_TIMEOUT = 900
 

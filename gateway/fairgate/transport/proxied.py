@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
@@ -77,9 +78,9 @@ class ProxiedExchange:
 
     finish = abort
 
-    async def _trace(self, event: str, details: dict[str, httpx.Request]) -> None:
+    async def _trace(self, event: str, details: dict[str, Any]) -> None:
         if event.endswith("send_request_body.started"):
-            self.sent = bytes(details["request"].method) != b"CONNECT"  # type: ignore[call-overload]
+            self.sent = details["request"].method != b"CONNECT"
 
     async def _run(self, transport: httpx.AsyncHTTPTransport, request: httpx.Request) -> None:
         failure = None
