@@ -72,6 +72,9 @@ def test_a_full_context_makes_it_compact(site, name, kind):
     assert "an early detail" in sent(fake)[-1]
     fake.text = "A summary of it all."
     fake.will("overflow")
+    if name == "codex":  # it ends this turn, and compacts before the next
+        with pytest.raises(AssertionError, match="context window"):
+            agent.ask(kind, "Go on.", again=True)
     agent.ask(kind, "Go on.", again=True)
     assert "A summary of it all." in sent(fake)[-1]
     assert "an early detail" not in sent(fake)[-1]
