@@ -20,6 +20,8 @@ def period_around(now: float, period: Period) -> tuple[float, float]:
 
 
 class Meter:
+    spent: int
+
     def __init__(self, budget: Budget, now: float, *, daily_cap: bool = False) -> None:
         self.daily_cap = daily_cap  # from the configuration, beside any like budget in the store
         self.held = 0

@@ -2,8 +2,9 @@
 
 import logging
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from types import SimpleNamespace
+from typing import Any
 
 from sanic import HTTPResponse, Request, Sanic
 from sanic.config import Config
@@ -16,6 +17,7 @@ from fairgate.web.responses import document
 from fairgate.wire.errors import ApiError, quoted
 
 App = Sanic[Config, SimpleNamespace]
+Handler = Callable[[Request], Coroutine[Any, Any, None]]
 
 # A refused body is read and thrown away up to here: a client that is still sending would
 # otherwise see a reset connection instead of the refusal.
@@ -46,7 +48,7 @@ def create_app(name: str, limits: Limits) -> App:
     return app
 
 
-def add_direct_route(app: App, path: str, handler: Callable[[Request], Awaitable[None]]) -> None:
+def add_direct_route(app: App, path: str, handler: Handler) -> None:
     """A POST whose handler reads its own body, and always answers through a `Downstream`.
 
     A request for exactly this path skips the router. Request middleware still runs, and must

@@ -106,10 +106,12 @@ class ClientProtocol(HttpProtocol):
     async def receive_more(self) -> None:
         """Waits on a bare future, where Sanic has an `Event` that costs several times as much."""
         http = self._http
+        assert self.transport is not None
         self.transport.resume_reading()
         more = self._more = self.loop.create_future()
         if http.stage is Stage.IDLE and not http.request_body:
-            return await more
+            await more
+            return
         in_head = http.stage is Stage.REQUEST
         reading = (self.state["requests_count"], Stage.REQUEST if in_head else Stage.HANDLER)
         limit = self.limits.read_header_timeout if in_head else self.limits.read_timeout
