@@ -20,6 +20,7 @@ GOALS = (
     Goal("CPU per streamed event", "event_cpu_us", "vllm-router", 1.25),
     Goal(f"Memory with {STREAMS:,} streams (MB)", "crowd_mb", None, 300),
     Goal(f"Failed of {STREAMS:,} streams", "crowd_failed", None, 0),
+    Goal("Not answering at the same time as the rest", "crowd_late", None, 0),
     Goal("Memory, idle (MB)", "idle_mb", None, 100),
     Goal("Time to ready (s)", "ready_s", None, 2),
 )

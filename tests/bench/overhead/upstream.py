@@ -7,6 +7,7 @@ decoding loop. Sent back to back, their events would reach a proxy in one read a
 import asyncio
 import itertools
 import sys
+import time
 from email.utils import formatdate
 from http import HTTPStatus
 
@@ -17,6 +18,7 @@ import uvloop
 from . import answers
 
 STEP_SECONDS = 0.01
+GATHER_SECONDS = 10
 PAGES = {b"/health": b"", b"/v1/models": answers.MODELS}
 COMMON_HEADERS = f"date: {formatdate(usegmt=True)}\r\nserver: uvicorn\r\nvary: Origin\r\n".encode()
 WHOLE = b"HTTP/1.1 %d %s\r\n%scontent-length: %d\r\ncontent-type: application/json\r\n\r\n%s"
@@ -37,6 +39,7 @@ class Chat(msgspec.Struct):
     tools: list[msgspec.Raw] | None = None
     max_tokens: int = 16
     stream: bool = False
+    seed: int = 0  # here: how many streams are to begin together
     stream_options: StreamOptions | None = None
 
 
@@ -45,8 +48,9 @@ class Engine:
         self.serials = itertools.count(1)
         self._streams = {}
 
-    def admit(self, transport, events):
+    def admit(self, transport, events, together):
         if not self._streams:
+            self._together, self._patience = together, time.monotonic() + GATHER_SECONDS
             self._schedule()
         self._streams[transport] = events
 
@@ -54,6 +58,9 @@ class Engine:
         asyncio.get_running_loop().call_later(STEP_SECONDS, self._step)
 
     def _step(self):
+        if len(self._streams) < self._together and time.monotonic() < self._patience:
+            return self._schedule()
+        self._together = 0
         for transport, events in list(self._streams.items()):
             if transport.is_closing():
                 del self._streams[transport]
@@ -108,7 +115,8 @@ class Connection(asyncio.Protocol):
         elif chat.stream:
             options = chat.stream_options or StreamOptions()
             self._transport.write(STREAM_HEAD)
-            self._engine.admit(self._transport, answers.events(serial, chat.max_tokens, options))
+            events = answers.events(serial, chat.max_tokens, options)
+            self._engine.admit(self._transport, events, chat.seed)
         else:
             text = answers.receipt(len(chat.messages), len(chat.tools or ()))
             self._send(HTTPStatus.OK, answers.completion(serial, text))
