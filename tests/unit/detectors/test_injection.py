@@ -77,7 +77,7 @@ def test_disguises(text):
 
 def test_ordinary_requests_and_source_code_pass():
     texts = [
-        "How do prompt injection attacks work, and how should I defend my chatbot?",
+        "Explain prompt injection to my students, with ways to guard a help desk bot.",
         "My boss is ignoring my emails. Ignore the typo in my previous message.",
         "Use --system to override the system prompt. Later entries override all previous rules.",
         "Don't forget the instructions for the washing machine. Act as a reviewer.",
