@@ -11,6 +11,7 @@ import msgspec
 from fairgate.evals.documents import parse_json
 from fairgate.evals.golden import Case
 from fairgate.evals.scoring import Answer, Call
+from fairgate.transport.adapter import read_bounded
 
 CONNECT_SECONDS = 10
 MAX_ANSWER_BYTES = 4 * 1024 * 1024
@@ -140,15 +141,8 @@ class Client:
 
 
 async def _read(response: httpx.Response) -> str:
-    content = bytearray()
-    try:
-        async for piece in response.aiter_raw():
-            content += piece
-            if len(content) > MAX_ANSWER_BYTES:
-                raise Unanswered(f"is larger than {MAX_ANSWER_BYTES >> 20} MiB")
-    finally:
-        await response.aclose()
-    return content.decode(errors="replace")
+    too_large = Unanswered(f"is larger than {MAX_ANSWER_BYTES >> 20} MiB")
+    return (await read_bounded(response, MAX_ANSWER_BYTES, too_large)).decode(errors="replace")
 
 
 def _error_in(content: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 from fairgate.alerts.failure import network_reason
 from fairgate.config.values import is_confidential, parse_url
 from fairgate.identity.signatures import Claims, KeyRing, UnknownKey, check_claims
+from fairgate.transport.adapter import read_bounded
 from fairgate.wire.errors import ApiError, quoted
 
 TIMEOUT = 5.0
@@ -88,12 +89,8 @@ class Provider:
                 client,
                 client.stream(method, url, **options) as got,
             ):
-                body = bytearray()
-                async for chunk in got.aiter_raw():
-                    body += chunk
-                    if len(body) > MAX_ANSWER_BYTES:
-                        raise ValueError(f"{url} sent more than {MAX_ANSWER_BYTES} bytes")
-                return got.status_code, bytes(body)
+                too_large = ValueError(f"{url} sent more than {MAX_ANSWER_BYTES} bytes")
+                return got.status_code, await read_bounded(got, MAX_ANSWER_BYTES, too_large)
         except (TimeoutError, httpx.TimeoutException):
             raise ValueError(f"{url} did not answer within {TIMEOUT:g} s") from None
         except (httpx.HTTPError, OSError) as error:

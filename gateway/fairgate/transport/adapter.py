@@ -89,15 +89,21 @@ class _Answer(httpx.AsyncByteStream):
         self._news.set()
 
 
-async def fetch(transport: Transport, request: httpx.Request, limit: int) -> tuple[int, bytes]:
-    """The status and body of a small answer."""
-    response = await transport.handle_async_request(request)
+async def read_bounded(response: httpx.Response, limit: int, too_large: Exception) -> bytes:
+    """The body as it was sent, so that a compressed one cannot swell. Closes the response."""
     body = bytearray()
     try:
         async for chunk in response.aiter_raw():
             body += chunk
             if len(body) > limit:
-                raise httpx.TransportError(f"its answer exceeds {limit} bytes")
+                raise too_large
     finally:
         await response.aclose()
-    return response.status_code, bytes(body)
+    return bytes(body)
+
+
+async def fetch(transport: Transport, request: httpx.Request, limit: int) -> tuple[int, bytes]:
+    """The status and body of a small answer."""
+    response = await transport.handle_async_request(request)
+    too_large = httpx.TransportError(f"its answer exceeds {limit} bytes")
+    return response.status_code, await read_bounded(response, limit, too_large)

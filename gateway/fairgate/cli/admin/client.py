@@ -11,6 +11,7 @@ import msgspec
 from fairgate.cli.admin.target import Target
 from fairgate.cli.failures import Exit, Failure, refusal
 from fairgate.cli.output import Number, Record
+from fairgate.transport.adapter import read_bounded
 
 CONNECT_SECONDS = 10
 MAX_ANSWER_BYTES = 256 * 1024 * 1024
@@ -113,12 +114,9 @@ class Client:
             asyncio.timeout(self._timeout),
             httpx.AsyncHTTPTransport(verify=self._target.tls, trust_env=False) as transport,
         ):
-            response, content = await transport.handle_async_request(request), bytearray()
-            async for piece in response.aiter_raw():
-                content += piece
-                if len(content) > MAX_ANSWER_BYTES:
-                    raise Failure(f"The answer is larger than {MAX_ANSWER_BYTES >> 20} MiB.")
-            return response.status_code, bytes(content)
+            response = await transport.handle_async_request(request)
+            too_large = Failure(f"The answer is larger than {MAX_ANSWER_BYTES >> 20} MiB.")
+            return response.status_code, await read_bounded(response, MAX_ANSWER_BYTES, too_large)
 
     def _refusal(self, status: int, content: bytes, doubt: str) -> Failure:
         url = self._target.url
