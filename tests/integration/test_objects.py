@@ -89,6 +89,7 @@ async def test_the_environment_has_no_say(minio, monkeypatch, tmp_path):
         "AWS_CA_BUNDLE": str(tmp_path / "missing"),
         "AWS_ACCESS_KEY_ID": minio.access_key,
         "AWS_SECRET_ACCESS_KEY": minio.secret_key,
+        "AWS_SESSION_TOKEN": "not of these keys",
         "http_proxy": f"{minio.endpoint}/",  # as a proxy, it would refuse the signature
         "no_proxy": "",
     }.items():
@@ -100,12 +101,29 @@ async def test_the_environment_has_no_say(minio, monkeypatch, tmp_path):
             await listed(bucket)
 
 
+async def test_temporary_keys_work_only_with_their_session_token(minio):
+    name, access = minio.new_bucket(), minio.temporary_access()
+    minio.s3.put_object(Bucket=name, Key="key", Body=b"x")
+    async with open_location(f"s3://{name}", **access) as bucket:
+        assert [await bucket.read(version, 1) for version in await listed(bucket)] == [b"x"]
+    async with open_location(f"s3://{name}", **access | {"session_token": None}) as bucket:
+        with pytest.raises(BucketError, match="InvalidTokenId"):
+            await listed(bucket)
+
+
 async def test_failures_say_what_is_wrong(minio, tmp_path):
     name = minio.new_bucket()
     for text, access, expected in [
         ("s3://no-such-bucket", {}, "NoSuchBucket"),
         (f"s3://{name}", {"secret_key": "wrong"}, "SignatureDoesNotMatch"),
         (f"s3://{name}", {"secret_key": None}, "go together"),
+        (
+            f"s3://{name}",
+            {"access_key": None, "secret_key": None, "session_token": "t"},
+            "needs its",
+        ),
+        (f"s3://{name}", {"session_token": "a\nb"}, "session token must be one line"),
+        (f"s3://{name}", {"access_key": "a\r"}, "access key must be one line"),
         (f"s3://{name}", {"endpoint": "no url"}, "Invalid endpoint"),
         ("s3://", {}, "expected s3://bucket/prefix"),
         (f"gs://{name}", {}, "expected s3://bucket/prefix"),

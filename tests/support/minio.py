@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import subprocess
+from contextlib import closing
 
 import httpx
 
@@ -20,19 +21,22 @@ class Minio:
     """`s3` is a botocore client that may do everything."""
 
     def __init__(self, program):
-        from botocore.config import Config
-        from botocore.session import Session
-
         self.access_key, self.secret_key = secrets.token_hex(8), secrets.token_hex(16)
         self._program = program
         self._folder = servers.scratch_folder("minio")
         self._listen = f"127.0.0.1:{free_port()}"
         self.endpoint = f"http://{self._listen}"
         self.process = None
+        self.s3 = self._client("s3")
+
+    def _client(self, service):
+        from botocore.config import Config
+        from botocore.session import Session
+
         nowhere = (None, None, os.devnull, None)
         sealed = {"config_file": nowhere, "credentials_file": nowhere, "profile": (None,) * 4}
-        self.s3 = Session(sealed).create_client(
-            "s3",
+        return Session(sealed).create_client(
+            service,
             region_name="us-east-1",
             endpoint_url=self.endpoint,
             aws_access_key_id=self.access_key,
@@ -100,6 +104,18 @@ class Minio:
     def access(self):
         """The keywords of `open_location`."""
         return {name: getattr(self, name) for name in ("endpoint", "access_key", "secret_key")}
+
+    def temporary_access(self):
+        """Like `access`, with keys and a session token from MinIO's own STS."""
+        with closing(self._client("sts")) as sts:
+            role = {"RoleArn": "arn:minio:iam:::role/auditor", "RoleSessionName": "auditor"}
+            given = sts.assume_role(**role)["Credentials"]
+        return {
+            "endpoint": self.endpoint,
+            "access_key": given["AccessKeyId"],
+            "secret_key": given["SecretAccessKey"],
+            "session_token": given["SessionToken"],
+        }
 
     def export_block(self, name, bucket, folder, *, lock=True, settings=""):
         """An `export` block, whose key files are written to `folder`."""

@@ -25,10 +25,14 @@ async def read_keys(export: Export) -> tuple[str, str] | None:
             keys.append(await asyncio.to_thread(read_secret, ref))
         except SecretError as error:
             raise BucketError(f'export "{export.name}": {name}: {error}', lasting=True) from None
-        if not (keys[-1].isascii() and keys[-1].isprintable()):
-            message = f'export "{export.name}": {name}: the key must be one line of printable ASCII'
-            raise BucketError(message, lasting=True)
+        _check_key(f'export "{export.name}": {name}: the key', keys[-1])
     return keys[0], keys[1]
+
+
+def _check_key(what: str, key: str | None) -> None:
+    """Otherwise the HTTP client refuses the header, with an error that may quote it."""
+    if key and not (key.isascii() and key.isprintable()):
+        raise BucketError(f"{what} must be one line of printable ASCII", lasting=True)
 
 
 @asynccontextmanager
@@ -58,9 +62,10 @@ async def open_location(
     region: str | None = None,
     access_key: str | None = None,
     secret_key: str | None = None,
+    session_token: str | None = None,
     ca_file: Path | None = None,
 ) -> AsyncIterator[Bucket]:
-    """`s3://bucket/prefix`, or a folder that exists."""
+    """`s3://bucket/prefix`, or a folder that exists. Temporary keys need their `session_token`."""
     scheme, is_url, rest = text.partition("://")
     if not is_url:
         if not await asyncio.to_thread(os.path.isdir, text):
@@ -72,6 +77,11 @@ async def open_location(
         raise BucketError("expected s3://bucket/prefix or a folder", lasting=True)
     if bool(access_key) != bool(secret_key):
         raise BucketError("an access key and a secret key go together", lasting=True)
+    if session_token and not access_key:
+        raise BucketError("a session token needs its access key and secret key", lasting=True)
+    _check_key("the access key", access_key)
+    _check_key("the secret key", secret_key)
+    _check_key("the session token", session_token)
     async with _open_s3(
         name,
         prefix,
@@ -79,6 +89,7 @@ async def open_location(
         region=region or "us-east-1",
         path_style=endpoint is not None,
         keys=(access_key, secret_key) if access_key and secret_key else None,
+        session_token=session_token or None,
         ca_file=ca_file,
         attempts=READER_ATTEMPTS,
     ) as bucket:

@@ -40,6 +40,7 @@ async def open_s3(
     keys: tuple[str, str] | None,
     ca_file: Path | None,
     attempts: int,
+    session_token: str | None = None,
 ) -> AsyncIterator["S3"]:
     """Makes no request. Without keys, requests are anonymous."""
     config = AioConfig(
@@ -70,6 +71,7 @@ async def open_s3(
                 verify=str(ca_file or ssl.get_default_verify_paths().cafile or "") or True,
                 aws_access_key_id=access,
                 aws_secret_access_key=secret,
+                aws_session_token=session_token,
                 config=config,
             )
             client = await stack.enter_async_context(opening)
