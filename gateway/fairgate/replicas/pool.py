@@ -10,15 +10,18 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from fairgate.fairshare.messages import Ask, PoolState
+from fairgate.fairshare.messages import Ask, PoolState, Refusal
 from fairgate.fairshare.scheduler import Scheduler
 from fairgate.replicas.holder import Holder
 from fairgate.replicas.lease import SharedLease
 from fairgate.replicas.link import Link
 from fairgate.replicas.messages import (
     Answer,
+    Answering,
     Arrive,
     Event,
+    Leave,
+    Move,
     Report,
     Sync,
     View,
@@ -38,7 +41,7 @@ class SharedPool:
     def __init__(self, link: Link, view: View, cooling: Mapping[str, float]) -> None:
         self.view = view
         self.usage = Usage(view.policy.half_life)
-        self.leases: dict[str, SharedLease] = {}
+        self._leases: dict[str, SharedLease] = {}
         self.holder: Holder | None = None
         self._link = link
         self._name = view.policy.name
@@ -61,25 +64,16 @@ class SharedPool:
     def see(self, view: View) -> None:
         if view != self.view:
             self.view = view
-            self.send(view)
+            self._send(view)
 
     def ask(self, ask: Ask) -> SharedLease:
         # A new id each time, so that a late answer to a request's earlier ask finds nobody.
         replica = self._link.replica
         name, route = f"{replica}.{next(self._numbers)}", route_name(replica, ask.model)
-        lease = self.leases[name] = SharedLease(
-            self, replace(ask, id=name, engines=(), model=route)
-        )
-        self.send(Arrive(lease.ask))
+        ask = replace(ask, id=name, engines=(), model=route)
+        lease = self._leases[name] = SharedLease(ask, self._on_lease)
+        self._send(Arrive(ask))
         return lease
-
-    def send(self, event: Event) -> None:
-        """With no holder it is dropped: the next one is told how things then stand."""
-        self._link.shared()
-        if self.holder is not None:
-            self._carry_out(self.holder.hear(self._link.replica, event, monotonic()))
-        elif isinstance(self._term, tuple):
-            self._link.post(self._topics["event"], event, self._term[1])
 
     def state(self) -> PoolState:
         if self.holder is not None and self.holder.scheduler is not None:
@@ -98,6 +92,14 @@ class SharedPool:
         self.holder = self._term = None
         if self._timer is not None:
             self._timer.cancel()
+
+    def _send(self, event: Event) -> None:
+        """With no holder it is dropped: the next one is told how things then stand."""
+        self._link.shared()
+        if self.holder is not None:
+            self._carry_out(self.holder.hear(self._link.replica, event, monotonic()))
+        elif isinstance(self._term, tuple):
+            self._link.post(self._topics["event"], event, self._term[1])
 
     def _follow(self) -> None:
         link = self._link
@@ -127,11 +129,22 @@ class SharedPool:
             self.holder = Holder(link.roster.serving(self._name), self._cooling)
         else:
             usage = nlargest(MAX_SYNCED_KEYS, usage, key=lambda row: row[3])
-        leases = [lease for lease in self.leases.values() if not lease.revoked]
+        leases = [lease for lease in self._leases.values() if not lease.revoked]
         moves = [lease.moving for lease in leases if lease.moving]
-        self.send(Sync(self.view, [lease.standing(now) for lease in leases], usage))
+        self._send(Sync(self.view, [lease.standing(now) for lease in leases], usage))
         for move in moves:
-            self.send(move)
+            self._send(move)
+
+    def _on_lease(self, event: Answering | Move | Leave) -> None:
+        if isinstance(event, Leave):
+            if (lease := self._leases.pop(event.id, None)) is None:
+                return  # it was refused, or has left already
+            if event.used:
+                ask = lease.ask
+                self.usage.add((ask.org, ask.team, ask.key), event.used, monotonic())
+        elif isinstance(event, Answering) and self.view.policy.cancel_after is None:
+            return  # only cancelling asks who has answered
+        self._send(event)
 
     def _on_event(self, sender: str, event: Event) -> None:
         if self.holder is not None:
@@ -153,7 +166,9 @@ class SharedPool:
 
     def _hand_out(self, answers: list[Answer]) -> None:
         for answer in answers:
-            if lease := self.leases.get(answer.id):
+            if lease := self._leases.get(answer.id):
+                if isinstance(answer, Refusal):
+                    del self._leases[answer.id]
                 lease.hear(answer)
 
     def _carry_out(self, answers: list[Answer]) -> None:
