@@ -32,14 +32,18 @@ async def check_export(
     region: str | None,
     access_key_file: SecretRef | None,
     secret_key_file: SecretRef | None,
+    session_token_file: SecretRef | None,
     ca_file: Path | None,
 ) -> Report:
+    # A token in the environment belongs to the keys there, and would spoil others.
+    is_foreign = access_key_file and not session_token_file
     async with open_location(
         location,
         endpoint=endpoint,
         region=region,
         access_key=_secret(access_key_file, "AWS_ACCESS_KEY_ID"),
         secret_key=_secret(secret_key_file, "AWS_SECRET_ACCESS_KEY"),
+        session_token=None if is_foreign else _secret(session_token_file, "AWS_SESSION_TOKEN"),
         ca_file=ca_file,
     ) as bucket:
         return await verify_export(bucket, keys, start, progress)

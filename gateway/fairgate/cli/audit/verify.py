@@ -51,6 +51,11 @@ def _public_key(given: str) -> str:
 @click.option("--region", envvar="AWS_REGION", help="[default: us-east-1]")
 @click.option("--access-key-file", type=SECRET_REF, help="[default: $AWS_ACCESS_KEY_ID]")
 @click.option("--secret-key-file", type=SECRET_REF, help="[default: $AWS_SECRET_ACCESS_KEY]")
+@click.option(
+    "--session-token-file",
+    type=SECRET_REF,
+    help="Of temporary keys.  [default: $AWS_SESSION_TOKEN]",
+)
 @click.option("--ca-file", type=Path, metavar="FILE", help="The authorities to trust for S3.")
 @click.option(
     "-c",
