@@ -113,7 +113,7 @@ def test_llmgate(tmp_path):
         "mini": ("llama-2",),
         "large": ("llama-2",),
         "llama": ("llama-2",),
-        "llama-2": ("mini",),
+        "llama-2": (),
         "*": ("mini",),
         "guard": (),
     }
@@ -122,9 +122,50 @@ def test_llmgate(tmp_path):
     assert models["mini"].upstream[0].key_file.target == "OPENAI_KEY"
     assert (config.listen.port, config.retries, config.health.breaker_failures) == (9090, 2, 0)
     assert (config.cache.ttl, config.rate_limit_rpm, config.budget_usd_daily) == (90, 30, 5)
-    *_, pii, judge = config.guardrail
+    injection, pii, judge = config.guardrail
+    assert (injection.type, pii.type) == ("injection_patterns", "pii")
     assert (pii.stages, judge.action, judge.on_error) == (("pre", "post"), "log", "allow")
     assert left_out(output) == {"providers[2]", "api_keys"}
+
+
+def providers(*entries, **settings):
+    entries = [{"name": "openai"} | entry for entry in entries]
+    return json.dumps({"providers": entries} | settings)
+
+
+def test_llmgate_expands_a_key_without_braces(tmp_path):
+    text = providers({"model": "a", "api_key": "$OPENAI_KEY"})
+    key = imported(tmp_path, "llmgate", text)[1]["a"].upstream[0].key_file
+    assert (key.kind, key.target) == ("env", "OPENAI_KEY")
+
+
+def test_a_second_server_of_a_model_does_not_take_the_name_of_another(tmp_path):
+    text = providers({"model": "phi"}, {"model": "phi"}, {"model": "phi-2"}, model_fallback=False)
+    models = imported(tmp_path, "llmgate", text)[1]
+    assert (models["phi-2"].upstream_model, models["phi"].fallbacks) == (None, ("phi-3",))
+
+
+def test_a_provider_that_serves_a_name_does_not_stand_in_for_it_too(tmp_path):
+    text = providers({"model": "a"}, {"model": "b", "models": "a"}, {"model": "c"})
+    assert imported(tmp_path, "llmgate", text)[1]["a"].fallbacks == ("a-2", "c")
+
+
+def test_two_accounts_at_one_vendor_stay_apart(tmp_path):
+    entries = [{"model": name, "api_key": f"sk-literal-{key}"} for name, key in ("a1", "b2", "c1")]
+    a, b, c = imported(tmp_path, "llmgate", providers(*entries))[1].values()
+    assert a.upstream[0].engine == c.upstream[0].engine != b.upstream[0].engine
+
+
+def test_what_llmgate_did_otherwise_is_pointed_out(tmp_path):
+    text = providers({"name": "ollama", "model": "a", "models": "*"}, {"model": "b"})
+    differences = imported(tmp_path, "llmgate", text)[2].partition("with a difference:")[2]
+    assert "addr: " in differences
+    assert "providers[0].models: " in differences
+
+
+def test_the_names_of_all_providers_are_limited(tmp_path):
+    text = providers({"model": "a", "models": ",".join(map(str, range(1000)))})
+    assert "more than 1,000 models" in run(tmp_path, "llmgate", text).output
 
 
 @pytest.mark.parametrize("name", ['a"b\\c', "${1 + 1} $${2} %{ if }", "$", "é 😀 # }", "3.10"])

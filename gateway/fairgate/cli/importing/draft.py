@@ -13,6 +13,7 @@ from fairgate.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE, hcl_st
 from fairgate.config.valkey_url import parse_url
 
 ORG = "default"  # and its one team
+MAX_MODELS = 1000
 
 
 @dataclass
@@ -85,6 +86,7 @@ class Draft(Block):
         self._folder = secrets_folder
         self.secrets: dict[str, str] = {}  # the file of each value
         self.variables: set[str] = set()
+        self.accounts: dict[tuple[str, str | None], str] = {}  # a name for each provider and key
         self.commands: list[str] = []  # for what the store keeps, rather than the file
         self.set(master_key_file=MASTER_KEY_FILE, cache_salt_key_file=CACHE_SALT_KEY_FILE)
         comment = "Every key belongs to a team. This organisation has one, of the same name."

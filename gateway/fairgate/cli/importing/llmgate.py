@@ -1,8 +1,12 @@
 """LLMGate's file. An absent setting has LLMGate's default, so that behaviour stays the same."""
 
+import re
+from itertools import product
 from typing import TypeVar
 
-from fairgate.cli.importing.draft import Block, Draft, add_fallback, model_name, unused
+import click
+
+from fairgate.cli.importing.draft import MAX_MODELS, Block, Draft, add_fallback, model_name, unused
 from fairgate.cli.importing.providers import add_upstream, base_url
 from fairgate.cli.importing.setting import Setting
 from fairgate.config.names import is_model_name
@@ -12,11 +16,16 @@ from fairgate.config.values import parse_address
 T = TypeVar("T")
 MODELS = "providers"
 
+# LLMGate expands $NAME in a key, as it does ${NAME}.
+_BARE_VARIABLE = re.compile(r"\$([A-Za-z_][A-Za-z0-9_]*)")
+
 
 def convert(file: Setting, draft: Draft) -> None:
     _listen(file["addr"], draft)
     _guardrails(file, draft)
-    _guard_model(file, draft, _chain(file, draft))
+    providers = _providers(file[MODELS])
+    _chain(file, draft, providers)
+    _guard_model(file, draft, providers)
     rpm = file["rate_limit_rpm"].count(10**9)
     burst = file["rate_limit_burst"].count(10**9)
     draft.set(
@@ -48,6 +57,8 @@ def _or(value: T | None, default: T) -> T:
 
 
 def _listen(setting: Setting, draft: Draft) -> None:
+    if not setting:
+        setting.remark('only this machine can connect; listen = ":8080" lets others in')
     try:
         if address := setting.text():
             parse_address(address)
@@ -56,39 +67,47 @@ def _listen(setting: Setting, draft: Draft) -> None:
         setting.refuse(str(error))
 
 
-def _chain(file: Setting, draft: Draft) -> dict[str, Setting]:
-    """A model for each name of each provider. Returns the providers that are carried over."""
-    usable: dict[str, Setting] = {}
-    serving: dict[str, list[Block]] = {}
-    own_models: list[tuple[Setting, Block]] = []
-    made: list[tuple[Setting, Block]] = []
-    for entry in file[MODELS].items():
+def _providers(entries: Setting) -> dict[Setting, list[str]]:
+    """Those that are carried over, each with the names that it serves."""
+    providers = {}
+    for entry in entries.items():
         try:
-            names = _names(entry)
+            providers[entry] = _names(entry)
         except ValueError as error:
             entry.refuse(str(error))
-            continue
-        usable.setdefault(entry["name"].text() or "", entry)
+    if sum(map(len, providers.values())) > MAX_MODELS:
+        raise click.ClickException(f"the providers serve more than {MAX_MODELS:,} models")
+    return providers
+
+
+def _chain(file: Setting, draft: Draft, providers: dict[Setting, list[str]]) -> None:
+    """A model for each name of each provider, with the fallbacks in LLMGate's order."""
+    taken = {name for names in providers.values() for name in names}
+    serving: dict[str, dict[Setting, Block]] = {}
+    for entry, names in providers.items():
         for name in names:
-            if name == ANY_MODEL and name in serving:
+            earlier = serving.setdefault(name, {})
+            if name == ANY_MODEL and earlier:
                 entry["models"].remark('only the first provider with "*" gets other names')
                 continue
-            model = _model(file, draft, entry, name, unused(name, draft.named("model")))
-            for earlier in serving.setdefault(name, []):
-                add_fallback(earlier, model.label or "", entry)
-            serving[name].append(model)
-            made.append((entry, model))
-            own_models += [(entry, model)] if name == names[0] else []
-    if own_models:
-        draft.set(default_model=own_models[0][1].label)
-    if _or(file["model_fallback"].flag(), True) and own_models:
-        for entry, model in made:
-            for other, fallback in own_models:
-                if other is not entry:
-                    add_fallback(model, fallback.label or "", file["model_fallback"])
-        if ANY_MODEL not in serving:
-            own_models[0][1].set(aliases=["*"])
-    return usable
+            if name == ANY_MODEL and len(providers) > 1:
+                entry["models"].remark('"*" gets only the names that no provider lists')
+            taken.add(label := unused(name, taken) if earlier else name)
+            for model in earlier.values():
+                add_fallback(model, label, entry)
+            earlier[entry] = _model(file, draft, entry, name, label)
+    own = {entry: serving[names[0]][entry] for entry, names in providers.items()}
+    if (first := next(iter(own.values()), None)) is None:
+        return
+    draft.set(default_model=first.label)
+    if not _or(file["model_fallback"].flag(), True):
+        return
+    for models in serving.values():
+        others = [model.label or "" for entry, model in own.items() if entry not in models]
+        for model, label in product(models.values(), others):
+            add_fallback(model, label, file["model_fallback"])
+    if ANY_MODEL not in serving:
+        first.set(aliases=["*"])
 
 
 def _names(entry: Setting) -> list[str]:
@@ -110,7 +129,9 @@ def _model(file: Setting, draft: Draft, entry: Setting, name: str, label: str) -
         model.add("cost").set(unit="usd", input_per_mtok=prices[0], output_per_mtok=prices[1])
     provider = entry["name"].text() or ""
     url = base_url(provider, entry["base_url"])
-    upstream = add_upstream(draft, model, provider, url, entry["api_key"], entry)
+    if isinstance((key := entry["api_key"]).value, str):
+        key.value = _BARE_VARIABLE.sub(r"${\1}", key.value)
+    upstream = add_upstream(draft, model, provider, url, key, entry)
     upstream.set(timeout=file["upstream_timeout_s"].duration() or "60s")
     return model
 
@@ -121,13 +142,14 @@ def _guardrails(file: Setting, draft: Draft) -> None:
     stages = ["pre"] if _or(file["redact_pii"].flag(), True) else []
     stages += ["post"] if file["redact_output"].flag() else []
     if stages:
-        draft.guardrail("secrets", "hide_secrets", file["redact_pii"]).set(stages=stages)
-        draft.guardrail("pii", "pii", file["redact_pii"]).set(stages=stages)
+        source = file["redact_pii" if "pre" in stages else "redact_output"]
+        draft.guardrail("pii", "pii", source).set(stages=stages)
 
 
-def _guard_model(file: Setting, draft: Draft, providers: dict[str, Setting]) -> None:
+def _guard_model(file: Setting, draft: Draft, providers: dict[Setting, list[str]]) -> None:
     source = file["guard_provider"]
-    if (entry := providers.get(source.text() or "")) is None:
+    named = (each for each in providers if each["name"].text() == source.text())
+    if (entry := next(named, None)) is None:
         return source.refuse("no such provider is carried over")
     name = model_name(file["guard_model"]) or model_name(entry["model"]) or ""
     label = unused("guard", draft.named("model"))

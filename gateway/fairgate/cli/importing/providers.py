@@ -77,5 +77,9 @@ def add_upstream(
         # What servers that copy OpenAI's API most often lack.
         dropped = [*model.settings.get("drop", ()), "responses", "max_completion_tokens"]
         model.set(drop=list(dict.fromkeys(dropped)))
-    upstream = model.add("upstream", plain_name(name, model.named("upstream")), source.path)
-    return upstream.set(kind=provider.kind, base_url=url, key_file=draft.secret(key, name, usual))
+    key_file = draft.secret(key, name, usual)
+    # Hosted upstreams of one name and URL count as one account, so each key gets its own name.
+    taken = set(draft.accounts.values())
+    account = draft.accounts.setdefault((name, key_file), plain_name(name, taken))
+    upstream = model.add("upstream", plain_name(account, model.named("upstream")), source.path)
+    return upstream.set(kind=provider.kind, base_url=url, key_file=key_file)

@@ -10,7 +10,7 @@ import click
 from fairgate.cli.configuration import DEFAULT_CONFIG, make_secrets
 from fairgate.cli.importing import litellm, llmgate
 from fairgate.cli.importing.document import read_document
-from fairgate.cli.importing.draft import ORG, Draft, unused
+from fairgate.cli.importing.draft import MAX_MODELS, ORG, Draft, unused
 from fairgate.cli.importing.setting import Setting
 from fairgate.config.diagnostics import ConfigError
 from fairgate.config.load import load_config
@@ -18,7 +18,6 @@ from fairgate.config.schema import Config
 from fairgate.config.secrets import SecretError, ensure_secret_file
 from fairgate.config.text import reason
 
-MAX_MODELS = 1000
 _PRODUCTS = {
     "litellm": ("LiteLLM", litellm.MODELS, litellm.convert),
     "llmgate": ("LLMGate", llmgate.MODELS, llmgate.convert),
