@@ -41,7 +41,7 @@ class Converter:
         try:
             result = self._convert(key, kind, value.data)
             for constraint in constraints if result is not None else ():
-                _check_bounds(result, constraint)
+                _check_bounds(result, constraint, _as_duration if kind is Seconds else str)
                 _check_shape(result, constraint)
         except ValueError as error:
             self._report.error(value.at, f"{key}: {error}")
@@ -114,17 +114,23 @@ def _address(data: Data) -> Address:
     return values.parse_address(_string(data))
 
 
-def _check_bounds(value: Any, meta: Meta) -> None:
+def _as_duration(seconds: float) -> str:
+    units = (("h", 3600), ("m", 60), ("s", 1))
+    unit, size = next((each for each in units if seconds % each[1] == 0), ("ms", 0.001))
+    return f'"{seconds / size:g}{unit}"'
+
+
+def _check_bounds(value: Any, meta: Meta, show: Callable[[float], str]) -> None:
     if meta.ge is not None and meta.le is not None and not meta.ge <= value <= meta.le:
-        raise ValueError(f"must be between {meta.ge} and {meta.le}")
+        raise ValueError(f"must be between {show(meta.ge)} and {show(meta.le)}")
     if meta.ge is not None and value < meta.ge:
-        raise ValueError(f"must be at least {meta.ge}")
+        raise ValueError(f"must be at least {show(meta.ge)}")
     if meta.le is not None and value > meta.le:
-        raise ValueError(f"must be at most {meta.le}")
+        raise ValueError(f"must be at most {show(meta.le)}")
     if meta.gt is not None and value <= meta.gt:
-        raise ValueError(f"must be more than {meta.gt}")
+        raise ValueError(f"must be more than {show(meta.gt)}")
     if meta.lt is not None and value >= meta.lt:
-        raise ValueError(f"must be less than {meta.lt}")
+        raise ValueError(f"must be less than {show(meta.lt)}")
 
 
 def _check_shape(value: Any, meta: Meta) -> None:

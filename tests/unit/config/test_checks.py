@@ -1,6 +1,7 @@
 import pytest
 
 POOL = 'pool "gpus" { capacity = 8 }\n'
+VALKEY_TIMEOUT = '3:11: timeout: must be between "200ms" and "30s"'
 
 
 def model(body="", name="m"):
@@ -41,12 +42,20 @@ def test_shares_may_add_up_to_one(folder, shares):
         (model('extra_fields = ["a", "priority"]'), "2:22: extra_fields: the gateway controls"),
         ('store { kind = "postgres" }', '1:16: kind = "postgres" needs dsn_file'),
         ('store { dsn_file = "salt.key" }', '1:20: dsn_file is only for kind = "postgres"'),
+        ('valkey {\nurl_file = "valkey.url"\ntimeout = "1m"\n}', VALKEY_TIMEOUT),
         ('health { path = "health" }', '1:17: path: must start with "/"'),
         ('health { path = "/a\\r\\nb" }', '1:17: path: must start with "/"'),
     ],
 )
 def test_rules(folder, text, expected):
+    (folder.root / "valkey.url").write_text("valkey://127.0.0.1")
     assert folder.error(text).startswith(expected)
+
+
+def test_a_pipeline_is_needed_only_where_secrets_are(folder):
+    text = 'guardrail g {\ntype = "pii"\nspacy_model = "on-the-cluster"\n}'
+    assert "not a pipeline's folder" in folder.error(text)
+    assert folder.config(text, check_secrets=False).guardrail  # as for `simulate` on a laptop
 
 
 def test_model_names_are_free_text(folder):

@@ -2,37 +2,31 @@
 
 import re
 
-from fairgate.config.checks.references import check_declared
-from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.checks.references import declared
+from fairgate.config.diagnostics import quote
 from fairgate.config.findings import Findings
-from fairgate.config.names import NAME_PATTERN, NAME_RULE
 from fairgate.config.schema import Config
 from fairgate.config.schema.exports import Export, Logging
 from fairgate.config.values import is_confidential
 from fairgate.contracts.exporter import KEY_RULE, is_key
-
-MAX_RETENTION_HOURS = 100 * 8760  # what S3 allows
 
 _S3_NEEDS = ("bucket", "access_key_file", "secret_key_file")
 _S3_ONLY = (*_S3_NEEDS, "endpoint", "path_style", "ca_file", "lock_mode", "retention")
 
 
 def check_exports(config: Config, findings: Findings) -> None:
-    blocks: list[Export | Logging] = [*config.export, *config.logging]
-    for block in blocks:
-        if not NAME_PATTERN.fullmatch(block.name):
-            kind = type(block).__name__.lower()
-            findings.error(block, "name", f"invalid {kind} name: use {NAME_RULE}")
     for export in config.export:
         _export(export, findings)
         unlocked = export.kind == "s3" and export.lock_mode is None and findings.usable(export)
         if unlocked and export.name == config.audit.anchor:
             findings.warn(export, "lock_mode", "without lock_mode, audit anchors are not locked")
-    listing = [block for block in config.logging if findings.sure(block, "teams")]
-    check_declared(config, findings, listing, "teams")
     _teams(config, findings)
-    for logging in config.logging:
-        _destination(config, logging, findings)
+    exports = declared(config, "export", findings) or {}
+    for block in config.logging:
+        target = exports.get(block.destination)
+        if target and block.lock and target.lock_mode is None and findings.usable(target):
+            message = f"lock: export {quote(target.name)} has no lock_mode and retention"
+            findings.error(block, "lock", message)
 
 
 def _export(export: Export, findings: Findings) -> None:
@@ -76,9 +70,6 @@ def _lock(export: Export, findings: Findings) -> None:
     elif export.retention and not export.lock_mode:
         message = 'retention needs a lock_mode, "COMPLIANCE" or "GOVERNANCE"'
         findings.error(export, "retention", message)
-    elif export.retention and not 1 <= export.retention <= MAX_RETENTION_HOURS * 3600:
-        message = f'retention: must be between "1s" and "{MAX_RETENTION_HOURS}h"'
-        findings.error(export, "retention", message)
 
 
 def _teams(config: Config, findings: Findings) -> None:
@@ -92,17 +83,3 @@ def _teams(config: Config, findings: Findings) -> None:
             if (other := first.setdefault(team, block)) is not block:
                 message = f"team {quote(team)} is already in logging {quote(other.name)}"
                 findings.error(block, "teams", message, item=index)
-
-
-def _destination(config: Config, block: Logging, findings: Findings) -> None:
-    exports = {export.name: export for export in config.export}
-    sure = findings.sure(config, "export") and all(findings.sure(e, "name") for e in config.export)
-    if not (sure and findings.sure(block, "destination")):
-        return
-    export = exports.get(block.destination)
-    if export is None:
-        advice = did_you_mean(findings.report.closest(block.destination, exports))
-        findings.error(block, "destination", f"unknown export {quote(block.destination)}{advice}")
-    elif block.lock and export.lock_mode is None and findings.usable(export):
-        message = f"lock: export {quote(export.name)} has no lock_mode and retention"
-        findings.error(block, "lock", message)

@@ -1,5 +1,6 @@
-"""Checks that the secrets and certificates a configuration refers to are there and usable."""
+"""Checks that the secrets and files that a configuration refers to are there and usable."""
 
+import os
 import ssl
 from collections.abc import Iterable
 from functools import cache
@@ -8,7 +9,6 @@ from typing import NoReturn
 
 from msgspec import structs
 
-from fairgate.config.checks.valkey import url_problem
 from fairgate.config.fields import Field, walk_values
 from fairgate.config.findings import Findings
 from fairgate.config.schema import MIB, Block, Config, SecretRef, Tls, Valkey, Vault
@@ -16,6 +16,7 @@ from fairgate.config.schema.identity import Scim
 from fairgate.config.secrets import SecretError, read_secret, read_secret_bytes
 from fairgate.config.signing_keys import read_signing_key
 from fairgate.config.text import Unreadable, read_regular
+from fairgate.config.valkey_url import parse_url
 from fairgate.config.vault.answer import VaultUnavailable
 
 MIN_SALT_KEY_BYTES = 32
@@ -39,6 +40,7 @@ def check_files(config: Config, findings: Findings, *, of_sidecars: bool) -> Non
     """The gateway itself must not read what is a sidecar's, and may not be able to."""
     values = [each for each in walk_values(config) if of_sidecars or each[0].keeper == "gateway"]
     _check_certificates(values, findings)
+    _check_pipelines(config, findings)
     secrets = [(b, f, ref) for b, f, ref in values if isinstance(ref, SecretRef)]
     for block, field, ref in secrets:
         if ref.kind != "vault":
@@ -63,6 +65,16 @@ def _check_certificates(values: Iterable[tuple[Block, Field, object]], findings:
             findings.error(block, field.name, f"{field.key}: {problem}")
 
 
+def _check_pipelines(config: Config, findings: Findings) -> None:
+    if any(each.name == "guardrails" and each.urls for each in config.sidecar):
+        return  # it runs elsewhere with its own files, and says so when it starts
+    for guardrail in config.guardrail:
+        folder = guardrail.spacy_model if guardrail.type == "pii" else None
+        if folder and not os.path.isfile(folder / "config.cfg"):  # noqa: PTH113
+            message = f"spacy_model: {folder} is not a pipeline's folder, with config.cfg"
+            findings.error(guardrail, "spacy_model", message)
+
+
 def _check_in_vault(vault: Vault, secrets: Iterable[_Secret], findings: Findings) -> None:
     try:
         for block, field, ref in secrets:
@@ -78,7 +90,7 @@ def _check_secret(block: Block, field: Field, ref: SecretRef, findings: Findings
         if isinstance(block, Scim) and not problem and len(read_secret(ref)) < MIN_SCIM_TOKEN_BYTES:
             problem = f"the token needs at least {MIN_SCIM_TOKEN_BYTES} bytes"
         if isinstance(block, Valkey) and not problem:
-            problem = url_problem(block, read_secret(ref))
+            problem = _valkey_problem(block, read_secret(ref))
         is_master = field.key == "master_key_file"
         if is_master and not problem and len(read_secret(ref)) < ADVISED_MASTER_KEY_BYTES:
             size = ADVISED_MASTER_KEY_BYTES
@@ -107,6 +119,14 @@ def _secret_problem(key: str, ref: SecretRef) -> str | None:
     if key in _SENT_IN_HEADERS:
         return "the key goes into an HTTP header, so it must be one line of printable ASCII"
     return "the password must be one line of printable ASCII" if key == "password_file" else None
+
+
+def _valkey_problem(valkey: Valkey, url: str) -> str | None:
+    try:
+        parse_url(url, has_ca_file=valkey.ca_file is not None)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _file_problem(path: Path) -> str | None:

@@ -8,33 +8,28 @@ from fairgate.config.checks.identity import check_identity
 from fairgate.config.checks.mcp import check_mcp
 from fairgate.config.checks.models import check_models
 from fairgate.config.checks.pools import check_pools
+from fairgate.config.checks.references import check_references
 from fairgate.config.checks.requests import check_requests
 from fairgate.config.checks.sidecars import check_sidecars
 from fairgate.config.checks.tenants import check_tenants
 from fairgate.config.checks.tracing import check_tracing
-from fairgate.config.checks.valkey import check_valkey
 from fairgate.config.checks.vault import check_vault
-from fairgate.config.diagnostics import did_you_mean, quote
+from fairgate.config.diagnostics import quote
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
-from fairgate.config.schema import Config, Model, Org, Policy, Pool, Team, Upstream
-from fairgate.config.values import (
-    is_url_path,
-)
-
-MIN_RETENTION_HOURS = 24
+from fairgate.config.schema import Config, Model
+from fairgate.config.values import is_url_path
 
 
 def check(config: Config, findings: Findings) -> None:
-    _names(config, findings)
+    check_references(config, findings)
     check_tenants(config, findings)
     check_models(config, findings)
-    _pool_references(config, findings)
     check_pools(config, findings)
     _cost_units(config, findings)
     _cache_salt(config, findings)
     _store(config, findings)
-    check_valkey(config, findings)
+    _valkey(config, findings)
     _health(config, findings)
     _listeners(config, findings)
     check_requests(config, findings)
@@ -48,27 +43,6 @@ def check(config: Config, findings: Findings) -> None:
     check_sidecars(config, findings)
     check_tracing(config, findings)
     _omissions(config, findings)
-
-
-def _names(config: Config, findings: Findings) -> None:
-    named: list[Org | Team | Pool | Policy | Upstream] = [*config.org, *config.pool, *config.policy]
-    named += (team for org in config.org for team in org.team)
-    named += (upstream for model in config.model for upstream in model.upstream)
-    for block in named:
-        if not NAME_PATTERN.fullmatch(block.name):
-            kind = type(block).__name__.lower()
-            findings.error(block, "name", f"invalid {kind} name: use {NAME_RULE}")
-
-
-def _pool_references(config: Config, findings: Findings) -> None:
-    if not (findings.sure(config, "pool") and all(findings.sure(p, "name") for p in config.pool)):
-        return
-    names = dict.fromkeys(pool.name for pool in config.pool)
-    for model in config.model:
-        if model.pool is not None and model.pool not in names:
-            advice = did_you_mean(findings.report.closest(model.pool, names))
-            advice = advice or "; declare it with a pool block"
-            findings.error(model, "pool", f"unknown pool {quote(model.pool)}{advice}")
 
 
 def _cost_units(config: Config, findings: Findings) -> None:
@@ -99,9 +73,6 @@ def _cache_salt(config: Config, findings: Findings) -> None:
 
 def _store(config: Config, findings: Findings) -> None:
     store = config.store
-    if store.usage_retention is not None and store.usage_retention < MIN_RETENTION_HOURS * 3600:
-        message = f'usage_retention: must be at least "{MIN_RETENTION_HOURS}h"'
-        findings.error(store, "usage_retention", message)
     if not findings.sure(store, "kind", "dsn_file"):
         return
     if store.kind == "postgres" and store.dsn_file is None:
@@ -109,6 +80,16 @@ def _store(config: Config, findings: Findings) -> None:
     if store.kind != "postgres" and store.dsn_file is not None:
         message = f'dsn_file is only for kind = "postgres", but the kind is {quote(store.kind)}'
         findings.error(store, "dsn_file", message)
+
+
+def _valkey(config: Config, findings: Findings) -> None:
+    if (valkey := config.valkey) is None:
+        return
+    if not NAME_PATTERN.fullmatch(valkey.prefix):
+        findings.error(valkey, "prefix", f"prefix: use {NAME_RULE}")
+    if config.store.kind == "memory":
+        message = 'replicas need a store that they share, and kind = "memory" is not one'
+        findings.error(config.store, "kind", message)
 
 
 def _health(config: Config, findings: Findings) -> None:

@@ -1,12 +1,9 @@
 """Rules for guardrails."""
 
-import os
 import re
 
-from fairgate.config.checks.references import check_declared
 from fairgate.config.diagnostics import did_you_mean, either, quote
 from fairgate.config.findings import Findings
-from fairgate.config.names import NAME_PATTERN, NAME_RULE
 from fairgate.config.schema import Config
 from fairgate.config.schema.guardrails import (
     CATEGORIES,
@@ -16,8 +13,6 @@ from fairgate.config.schema.guardrails import (
     Guardrail,
 )
 from fairgate.config.values import is_confidential
-
-MAX_TIMEOUT_SECONDS = 600
 
 _ONLY_FOR = {
     "restore": MASKERS,
@@ -37,24 +32,18 @@ _DEFAULTS = Guardrail(name="", type="pii")
 
 
 def check_guardrails(config: Config, findings: Findings) -> None:
-    check_declared(config, findings, config.guardrail, "orgs")
-    check_declared(config, findings, config.guardrail, "teams")
     for guardrail in config.guardrail:
-        if not NAME_PATTERN.fullmatch(guardrail.name):
-            findings.error(guardrail, "name", f"invalid guardrail name: use {NAME_RULE}")
-        if guardrail.timeout > MAX_TIMEOUT_SECONDS:
-            findings.error(guardrail, "timeout", 'timeout: must be at most "10m"')
         if not findings.sure(guardrail, "type"):
             continue
         _settings_fit(guardrail, findings)
         _stages(guardrail, findings)
         _actions(guardrail, findings)
         if guardrail.type == "pii":
-            _pii(config, guardrail, findings)
+            _pii(guardrail, findings)
         elif guardrail.type == "http":
             _http(guardrail, findings)
         elif guardrail.type in WITH_MODEL:
-            _model(config, guardrail, findings)
+            _model(guardrail, findings)
 
 
 def _settings_fit(guardrail: Guardrail, findings: Findings) -> None:
@@ -90,7 +79,7 @@ def _actions(guardrail: Guardrail, findings: Findings) -> None:
             findings.error(guardrail, "actions", message)
 
 
-def _pii(config: Config, guardrail: Guardrail, findings: Findings) -> None:
+def _pii(guardrail: Guardrail, findings: Findings) -> None:
     for index, region in enumerate(guardrail.phone_regions or ()):
         if region == "UK" or not re.fullmatch("[A-Z]{2}", region):
             message = f'phone_regions: {quote(region)} is no ISO country code, like "FR" or "GB"'
@@ -100,27 +89,13 @@ def _pii(config: Config, guardrail: Guardrail, findings: Findings) -> None:
             unfindable = name in ("person", "location") and action != "allow"
             if unfindable and findings.sure(guardrail, "spacy_model"):
                 findings.error(guardrail, "actions", f"actions: {quote(name)} needs a spacy_model")
-        return
-    # A sidecar that runs elsewhere has its own files, and says so when it starts.
-    is_here = not any(each.name == "guardrails" and each.urls for each in config.sidecar)
-    if is_here and not os.path.isfile(guardrail.spacy_model / "config.cfg"):  # noqa: PTH113
-        message = (
-            f"spacy_model: {guardrail.spacy_model} is not a pipeline's folder, with config.cfg"
-        )
-        findings.error(guardrail, "spacy_model", message)
 
 
-def _model(config: Config, guardrail: Guardrail, findings: Findings) -> None:
+def _model(guardrail: Guardrail, findings: Findings) -> None:
     if guardrail.labels is not None and not (guardrail.labels and all(guardrail.labels)):
         findings.error(guardrail, "labels", 'labels: name the classes to flag, like ["LABEL_1"]')
-    names = dict.fromkeys(model.name for model in config.model)
-    sure = findings.sure(config, "model") and all(findings.sure(m, "name") for m in config.model)
     if guardrail.model is None:
         findings.error(guardrail, "model", f"type = {quote(guardrail.type)} needs a model")
-    elif sure and guardrail.model not in names:
-        advice = did_you_mean(findings.report.closest(guardrail.model, names))
-        advice = advice or "; declare it with a model block"
-        findings.error(guardrail, "model", f"unknown model {quote(guardrail.model)}{advice}")
 
 
 def _http(guardrail: Guardrail, findings: Findings) -> None:

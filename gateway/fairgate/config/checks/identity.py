@@ -4,15 +4,11 @@ import re
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from fairgate.config.checks.references import check_declared
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
 from fairgate.config.schema import Block, Config
 from fairgate.config.schema.identity import Jwt, RoleMap, Scim, Sso
 from fairgate.config.values import is_confidential
-
-MAX_SKEW_MINUTES = 10
-MAX_SESSION_HOURS = 168
 
 _SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749 §3.3
 _PLACES: dict[str, Sequence[tuple[str, ...]]] = {
@@ -28,14 +24,10 @@ _PLACES: dict[str, Sequence[tuple[str, ...]]] = {
 def check_identity(config: Config, findings: Findings) -> None:
     if config.jwt:
         _jwt(config.jwt, findings)
-        check_declared(config, findings, config.jwt.map, "team")
     if config.sso:
         _sso(config.sso, findings)
-        check_declared(config, findings, config.sso.role, "team")
-        check_declared(config, findings, config.sso.role, "org")
     if config.scim:
         _scim(config.scim, findings)
-        check_declared(config, findings, config.scim.group, "team")
 
 
 def _jwt(jwt: Jwt, findings: Findings) -> None:
@@ -44,8 +36,6 @@ def _jwt(jwt: Jwt, findings: Findings) -> None:
     _url(jwt, "resource_url", findings, ending="/mcp")
     _filled(jwt, findings, "audience", "type", "username_claim", "groups_claim")
     _scopes(jwt, findings)
-    if jwt.clock_skew > MAX_SKEW_MINUTES * 60:
-        findings.error(jwt, "clock_skew", f'clock_skew: must be at most "{MAX_SKEW_MINUTES}m"')
     if not jwt.map:
         findings.error(jwt, "map", "the jwt block needs a map block, or every token is refused")
     for entry in jwt.map:
@@ -61,8 +51,6 @@ def _sso(sso: Sso, findings: Findings) -> None:
     _scopes(sso, findings)
     if "openid" not in sso.scopes:
         findings.error(sso, "scopes", 'scopes: must include "openid"')
-    if sso.session_ttl > MAX_SESSION_HOURS * 3600:
-        findings.error(sso, "session_ttl", f'session_ttl: must be at most "{MAX_SESSION_HOURS}h"')
     for entry in sso.role:
         _filled(entry, findings, "claim", "value")
         if findings.sure(entry, "role", "org", "team"):

@@ -12,8 +12,6 @@ def check_mcp(config: Config, findings: Findings) -> None:
         if not SERVER_NAME.fullmatch(server.name):
             message = "invalid mcp_server name: use 1 to 32 ASCII letters, digits, _ or -"
             findings.error(server, "name", message)
-        if not 1 <= server.timeout <= 600:
-            findings.error(server, "timeout", 'timeout: must be from "1s" to "10m"')
         if findings.sure(server, "url"):
             _url(server, findings)
 

@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 
+from fairgate.config.checks.references import declared
 from fairgate.config.diagnostics import did_you_mean, quote
 from fairgate.config.fields import walk_values
 from fairgate.config.findings import Findings
@@ -49,14 +50,12 @@ GATEWAY_FIELDS = frozenset(
 def check_models(config: Config, findings: Findings) -> None:
     for model in config.model:
         _settings(model, findings)
-    for model in config.model:
         _rules(model, findings)
         _price(model, findings)
         for upstream in model.upstream:
             _provider(model, upstream, findings)
-    if not (findings.sure(config, "model") and all(findings.sure(m, "name") for m in config.model)):
+    if (models := declared(config, "model", findings)) is None:
         return
-    models = {model.name: model for model in config.model}
     _aliases(models, findings)
     for model in config.model:
         _fallbacks(model, models, findings)

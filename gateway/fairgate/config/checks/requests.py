@@ -2,7 +2,6 @@
 
 import re
 
-from fairgate.config.checks.references import check_declared
 from fairgate.config.diagnostics import quote
 from fairgate.config.findings import Findings
 from fairgate.config.names import NAME_PATTERN, NAME_RULE
@@ -24,7 +23,6 @@ _PROTOCOL_HEADERS = frozenset(
 
 
 def check_requests(config: Config, findings: Findings) -> None:
-    check_declared(config, findings, config.policy, "teams")
     _one_policy_per_team(config, findings)
     for policy in config.policy:
         _required_fields(policy, findings)

@@ -4,10 +4,8 @@ from fairgate.config.diagnostics import did_you_mean, either, quote
 from fairgate.config.extras import missing_extra
 from fairgate.config.findings import Findings
 from fairgate.config.schema import Config
-from fairgate.config.schema.sidecars import MODULES, Sidecar
+from fairgate.config.schema.sidecars import MODULES, USED_BY, Sidecar
 from fairgate.config.values import is_confidential
-
-_USERS = {"exporter": "export", "guardrails": "guardrail", "mcp": "mcp_server"}
 
 
 def check_sidecars(config: Config, findings: Findings) -> None:
@@ -38,4 +36,4 @@ def check_extras(config: Config, findings: Findings) -> None:
     """That the sidecars which the gateway would start are installed."""
     for name, sidecar in config.sidecars_needed().items():
         if not sidecar.urls and findings.sure(sidecar, "urls") and (advice := missing_extra(name)):
-            findings.error(config, _USERS[name], advice)
+            findings.error(config, USED_BY[name], advice)

@@ -6,8 +6,6 @@ from fairgate.config.schema import Config, KeyRotation, SecretRef, Vault
 from fairgate.config.values import is_confidential
 from fairgate.config.vault.reference import SEGMENT_RULE, is_vault_path
 
-MIN_CACHE_TTL = 1.0
-
 _BLOCK = 'a vault block, like vault { address = "https://HOST:8200" ... }'
 
 
@@ -28,8 +26,6 @@ def _settings(vault: Vault, findings: Findings) -> None:
         findings.error(vault, "token_file", message)
     if vault.namespace is not None and not is_vault_path(vault.namespace.removesuffix("/")):
         findings.error(vault, "namespace", f"namespace: each part takes {SEGMENT_RULE}")
-    if vault.cache_ttl < MIN_CACHE_TTL:
-        findings.error(vault, "cache_ttl", f'cache_ttl: must be at least "{MIN_CACHE_TTL:g}s"')
 
 
 def _uses_without_a_block(config: Config, findings: Findings) -> None:

@@ -33,7 +33,7 @@ from fairgate.config.schema.models import Cost as Cost
 from fairgate.config.schema.models import Discover as Discover
 from fairgate.config.schema.models import Model as Model
 from fairgate.config.schema.models import Upstream as Upstream
-from fairgate.config.schema.sidecars import Sidecar
+from fairgate.config.schema.sidecars import USED_BY, Sidecar
 from fairgate.config.schema.tracing import Tracing
 from fairgate.config.schema.valkey import Valkey as Valkey
 
@@ -68,7 +68,7 @@ class Store(Block, frozen=True, kw_only=True):
     # Whether requests are refused once that many do, or once budgets are three refreshes old.
     fail_closed: bool = True
     budget_refresh: Seconds = Seconds(10)
-    usage_retention: Seconds | None = None
+    usage_retention: Annotated[Seconds, Meta(ge=24 * 3600)] | None = None
     batch_size: Annotated[int, Meta(ge=1, le=100_000)] = 2000
 
 
@@ -201,6 +201,6 @@ class Config(Block, frozen=True, kw_only=True):
     sidecar: tuple[Sidecar, ...] = ()
 
     def sidecars_needed(self) -> dict[str, Sidecar]:
-        users = {"exporter": self.export, "guardrails": self.guardrail, "mcp": self.mcp_server}
+        needed = (name for name, blocks in USED_BY.items() if getattr(self, blocks))
         written = {block.name: block for block in self.sidecar}
-        return {name: written.get(name, Sidecar(name=name)) for name in users if users[name]}
+        return {name: written.get(name, Sidecar(name=name)) for name in needed}

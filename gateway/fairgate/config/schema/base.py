@@ -1,9 +1,9 @@
 """The types of values, and the blocks that they refer to."""
 
 from pathlib import Path
-from typing import ClassVar, Literal, NewType
+from typing import Annotated, ClassVar, Literal, NewType
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -51,4 +51,4 @@ class Vault(Block, frozen=True, kw_only=True):
     token_file: SecretRef
     ca_file: Path | None = None
     namespace: str | None = None
-    cache_ttl: Seconds = Seconds(300)
+    cache_ttl: Annotated[Seconds, Meta(ge=1)] = Seconds(300)

@@ -23,7 +23,7 @@ class Export(Block, frozen=True, kw_only=True):
     ca_file: Path | None = None
     prefix: str = ""
     lock_mode: Literal["COMPLIANCE", "GOVERNANCE"] | None = None
-    retention: Seconds | None = None
+    retention: Annotated[Seconds, Meta(ge=1, le=100 * 8760 * 3600)] | None = None  # as in S3
     queue_size: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
     queue_bytes: Annotated[int, Meta(ge=1)] = 256 * MIB
 

@@ -45,7 +45,7 @@ class Guardrail(Block, frozen=True, kw_only=True):
     stages: tuple[Stage, ...] | None = None
     action: Action | None = None
     actions: dict[str, Treatment] | None = None
-    timeout: Seconds = Seconds(5)
+    timeout: Annotated[Seconds, Meta(le=600)] = Seconds(5)
     on_error: Literal["block", "allow"] = "block"
     unreadable: Literal["refuse", "strip", "allow"] = "refuse"
     restore: bool = False

@@ -23,7 +23,7 @@ class Jwt(Block, frozen=True, kw_only=True):
     ca_file: Path | None = None
     username_claim: str = "preferred_username"
     groups_claim: str = "groups"
-    clock_skew: Seconds = Seconds(60)
+    clock_skew: Annotated[Seconds, Meta(le=600)] = Seconds(60)
     min_refresh: Seconds = Seconds(60)
     rpm: Annotated[int, Meta(ge=0, le=10**9)] = 0
     tpm: Annotated[int, Meta(ge=0, le=10**12)] = 0
@@ -50,7 +50,7 @@ class Sso(Block, frozen=True, kw_only=True):
     ca_file: Path | None = None
     scopes: tuple[str, ...] = ("openid", "profile", "email")
     username_claim: str = "preferred_username"
-    session_ttl: Seconds = Seconds(8 * 3600)
+    session_ttl: Annotated[Seconds, Meta(le=168 * 3600)] = Seconds(8 * 3600)
     recheck: Seconds = Seconds(300)
     role: tuple[RoleMap, ...] = ()
 

@@ -22,5 +22,5 @@ class McpServer(Block, frozen=True, kw_only=True):
     token_file: SecretRef | None = None
     ca_file: Path | None = None
     protocol: Literal["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26"] | None = None
-    timeout: Seconds = Seconds(60)
+    timeout: Annotated[Seconds, Meta(ge=1, le=600)] = Seconds(60)
     max_response_bytes: Annotated[int, Meta(ge=KIB, le=64 * MIB)] = 8 * MIB

@@ -13,6 +13,8 @@ MODULES = {
     "guardrails": ("presidio_analyzer", "re2"),
     "mcp": ("mcp",),
 }
+# The kind of block that needs each sidecar.
+USED_BY = {"exporter": "export", "guardrails": "guardrail", "mcp": "mcp_server"}
 
 
 class Sidecar(Block, frozen=True, kw_only=True):

@@ -1,6 +1,9 @@
 """The server through which replicas share their state."""
 
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from fairgate.config.schema.base import Block, Seconds, SecretRef
 
@@ -9,4 +12,4 @@ class Valkey(Block, frozen=True, kw_only=True):
     url_file: SecretRef
     ca_file: Path | None = None
     prefix: str = "fairgate"
-    timeout: Seconds = Seconds(1)
+    timeout: Annotated[Seconds, Meta(ge=0.2, le=30)] = Seconds(1)
