@@ -6,7 +6,7 @@ depends only on what came before, so a stream is treated as its whole text is.
 
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -85,6 +85,24 @@ class Layout:
             bounds = max(span.start, start), min(span.end, end)
             clipped.append(Edit(*bounds, span.guardrail, span.category, self.within))
         return clipped
+
+
+def merged(spans: Iterable[Edit], ranks: Mapping[str, int]) -> list[Edit]:
+    """Spans that overlap become one, named by the guardrail of lowest rank, or else the first."""
+    apart: list[Edit] = []
+    for span in spans:
+        if apart and span.start < apart[-1].end:
+            last = apart.pop()
+            first = min(last, span, key=lambda each: ranks.get(each.guardrail, 0))
+            span = first._replace(start=last.start, end=max(last.end, span.end))
+        apart.append(span)
+    return apart
+
+
+def fitted(text: str, spans: Iterable[Edit]) -> tuple[Edit, ...]:
+    """The edits of a whole text, for spans that may overlap and may reach beyond it."""
+    apart = merged(sorted(spans, key=lambda span: (span.start, -span.end)), {})
+    return tuple(Layout().fit(text, apart, last=True)[1])
 
 
 def _end(pattern: re.Pattern[str], text: str, at: int) -> int:

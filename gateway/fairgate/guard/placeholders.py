@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fairgate.guard.escapes import View, escaped
-from fairgate.guard.layout import Edit, Layout, Within
+from fairgate.guard.layout import Edit, Layout, Within, fitted
 
 MAX_VALUES = 10_000
 # Values are sought one by one while they are few, and then only where their longest word is.
@@ -63,7 +63,7 @@ class Vault:
     def disarmed(self, text: str) -> str:
         return _PLACEHOLDER.sub(self._look_alike, text) if "[" in text else text
 
-    def with_known(self, text: str, edits: Sequence[Edit]) -> Sequence[Edit]:
+    def with_known(self, text: str, edits: tuple[Edit, ...]) -> tuple[Edit, ...]:
         """Adds the values that were restored into an answer, and are now sent back.
 
         A finder knows a password by what surrounds it, and the model may have put it anywhere.
@@ -76,13 +76,8 @@ class Vault:
                 if _BOUNDARY.match(text, at) and not text[end : end + 1].isalnum():
                     spans.append(self._spellings[spelling]._replace(start=at, end=end))
                 at = text.find(spelling, end)
-        apart: list[Edit] = []
-        for span in sorted(spans, key=lambda span: (span.start, -span.end)):
-            if not apart or span.start >= apart[-1].end:
-                apart.append(span)
-            elif span.end > apart[-1].end:
-                apart[-1] = apart[-1]._replace(end=span.end)
-        return edits if apart == list(edits) else Layout().fit(text, apart, last=True)[1]
+        is_new = len({(span.start, span.end) for span in spans}) > len(edits)
+        return fitted(text, spans) if is_new else edits
 
     def _candidates(self, text: str) -> Iterator[str]:
         if len(self._spellings) <= FEW_VALUES:

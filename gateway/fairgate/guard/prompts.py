@@ -4,7 +4,7 @@ Conversations are walked, to tell roles apart and to notice what cannot be read.
 read as one JSON document.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fairgate.guard.plans import Unreadable, uncheckable
@@ -66,6 +66,7 @@ class Prompt:
     ) -> None:
         self.slots: list[Slot] = []  # in the order in which an engine reads them
         self.asides: list[Slot] = []  # what is not part of the conversation
+        self.joined: list[list[Slot]] = []  # the text parts of each message that has several
         self.signed: list[tuple[list[Any], Object]] = []  # thinking blocks, with their lists
         self.stripped = False
         self._endpoint = endpoint
@@ -94,25 +95,35 @@ class Prompt:
             self._value(fields, name, role, name)
         elif role == "user" and items and type(items[0]) in (int, list):
             self._on_unreadable("token ids", name, True)
-        else:
+        elif role == "user":
             for index in range(len(items)):
-                self._value(items, index, role, f"{name}[{index}]", is_turn=role == "user")
+                self._value(items, index, role, f"{name}[{index}]", is_turn=True)
+        else:
+            self._join(self._value(items, n, role, f"{name}[{n}]") for n in range(len(items)))
+
+    def _join(self, texts: Iterable[Slot | None]) -> None:
+        if len(parts := list(filter(None, texts))) > 1:
+            self.joined.append(parts)
 
     def _value(
         self, holder: Any, key: str | int, role: str, place: str, *, is_turn: bool = False
-    ) -> None:
+    ) -> Slot | None:
+        """Gives its text, if it is a string or a text part."""
         value = holder[key]
         if len(self.slots) + (len(value) if type(value) in (dict, list) else 0) > MAX_TEXTS:
             raise uncheckable(f"it has more than {MAX_TEXTS} texts")
         if type(value) is dict:
-            self._part(holder, key, role, place, is_turn)
-        elif type(value) is list:
-            for index in range(len(value)):
-                self._value(value, index, role, place)
+            return self._part(holder, key, role, place, is_turn)
+        if type(value) is list:
+            self._join(self._value(value, index, role, place) for index in range(len(value)))
         elif value:
             self.slots.append(Slot(holder, key, role, place))
+            return self.slots[-1] if type(value) is str else None
+        return None
 
-    def _part(self, holder: Any, key: str | int, role: str, place: str, is_turn: bool) -> None:
+    def _part(
+        self, holder: Any, key: str | int, role: str, place: str, is_turn: bool
+    ) -> Slot | None:
         part = holder[key]
         kind = str(part.get("type") or "")
         if kind in _RESULTS:
@@ -122,13 +133,13 @@ class Prompt:
         what = _unreadable(part, kind)
         if what and self._on_unreadable(what, place, False) == "strip":
             holder[key], self.stripped = self._note(role, is_turn), True
-            return
+            return None
         if role == "tool" and not (kind or what or is_turn) and _is_record(part):
             self.slots.append(Slot(holder, key, role, place))
-            return
+            return None
         if kind == "thinking" and part.get("signature") and type(holder) is list:
             self.signed.append((holder, part))
-        sealed = _SEALED.get(kind)
+        sealed, text = _SEALED.get(kind), None
         for name, value in part.items():
             if (
                 name == sealed
@@ -143,8 +154,11 @@ class Prompt:
                     self.slots.append(Slot(part, name, role, place))
             elif value and value is not True:
                 self.slots.append(Slot(part, name, "" if name in _IDS else role, place))
+                if name == "text" and type(value) is str:
+                    text = self.slots[-1]
             if name not in _WORDS:
                 self.slots.append(NameSlot(part, name))
+        return text
 
     def _note(self, role: str, is_turn: bool) -> Object:
         if is_turn:

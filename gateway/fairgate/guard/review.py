@@ -1,7 +1,7 @@
 """One request's dealings with the sidecar. A call that fails is never taken for a clean text."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -13,6 +13,7 @@ from fairgate.config.schema.guardrails import Guardrail
 from fairgate.contracts import guardrails as api
 from fairgate.guard.escapes import View
 from fairgate.guard.memory import Memory
+from fairgate.guard.placeholders import masked
 from fairgate.guard.plans import Checks, Unreadable, unavailable
 from fairgate.guard.scan import CLEAN, Counts, Findings, Scan
 from fairgate.guard.slots import Slot
@@ -69,14 +70,30 @@ class Review:
         self.tally.found(guardrail.name, action, "unreadable")
         return guardrail.unreadable
 
-    async def find(self, checks: Checks, slots: Sequence[Slot], size: int) -> dict[str, Findings]:
+    async def mask(
+        self, checks: Checks, slots: Sequence[Slot], size: int, spared: Collection[str] = ()
+    ) -> None:
+        """With plain masks, in place. What the `spared` guardrails would mask is only logged."""
+        findings = await self.find(checks, (slot.text for slot in slots), size)
+
+        def apply() -> None:
+            for slot in slots:
+                found = findings[slot.text]
+                self.count(checks, found.counts, spared=spared)
+                if edits := [edit for edit in found.edits if edit.guardrail not in spared]:
+                    slot.put(masked(slot.text, edits))
+
+        await aside(size, apply)
+        self.tally.enforce(checks.stage)
+
+    async def find(self, checks: Checks, texts: Iterable[str], size: int) -> dict[str, Findings]:
         """The findings of each whole text. Only those that the scope has not sent are scanned."""
         memory, key = self._memory, self._memory.keyer(self._scope, *checks.maskers)
         findings: dict[str, Findings] = {}
         new: dict[str, bytes] = {}
 
         def recall() -> list[Scan]:
-            for text in {slot.text: None for slot in slots}:
+            for text in dict.fromkeys(texts):
                 if known := memory.get(digest := key(text)):
                     findings[text] = known
                 else:
@@ -173,11 +190,14 @@ class Review:
         if failure:
             raise failure
 
-    def count(self, checks: Checks, counts: Counts, times: int = 1) -> bool:
+    def count(
+        self, checks: Checks, counts: Counts, times: int = 1, spared: Collection[str] = ()
+    ) -> bool:
         """Whether one of them blocks."""
         blocks = False
         for (guardrail, category), count in counts:
             action = checks.treatment(guardrail, category)
+            action = "log" if action == "mask" and guardrail in spared else action
             self.tally.found(guardrail, action, category, count * times)
             blocks |= action == "block"
         return blocks

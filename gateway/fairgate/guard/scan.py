@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fairgate.contracts.guardrails import CONTEXT_CHARS, Found, Text
 from fairgate.guard.escapes import View, finished
-from fairgate.guard.layout import OPENERS, Edit, Layout
+from fairgate.guard.layout import OPENERS, Edit, Layout, merged
 from fairgate.guard.plans import Checks
 
 MAX_UNSETTLED = 64 * 1024
@@ -98,7 +98,7 @@ class Scan:
                 end = span.start
         treatment = self._checks.treatment
         masks = [s for s in self._spans if treatment(s.guardrail, s.category) == "mask"]
-        masks = self._begun + self._merged([span for span in masks if span.start < end])
+        masks = self._begun + merged((s for s in masks if s.start < end), self._checks.rank)
         end, edits = self._layout.fit(self.held[:end], masks, last=self.closed)
         findings = Findings(tuple(edits), _counted([s for s in self._spans if s.start < end]))
         self._begun = [_moved(span, end) for span in masks if span.start < end < span.end]
@@ -107,17 +107,6 @@ class Scan:
             lens.cursor -= end
         text, self.held = self.held[:end], self.held[end:]
         return text, findings
-
-    def _merged(self, spans: list[Edit]) -> list[Edit]:
-        """Spans that overlap become one, named by the guardrail that is configured first."""
-        merged: list[Edit] = []
-        for span in spans:
-            if merged and span.start < merged[-1].end:
-                last = merged.pop()
-                first = min(last, span, key=lambda each: self._checks.rank[each.guardrail])
-                span = first._replace(start=last.start, end=max(last.end, span.end))
-            merged.append(span)
-        return merged
 
 
 def _moved(span: Edit, by: int) -> Edit:

@@ -2,24 +2,31 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from itertools import chain
 
 from msgspec.json import decode
 from msgspec.structs import replace
 
 from fairgate.contracts.guardrails import Message
+from fairgate.guard.parts import add_joined
 from fairgate.guard.placeholders import Vault, masked
-from fairgate.guard.plans import Plan, Unreadable
+from fairgate.guard.plans import Checks, Plan, Unreadable
 from fairgate.guard.prompts import Prompt
 from fairgate.guard.review import Review, aside, conversation
 from fairgate.guard.scan import Findings
 from fairgate.guard.slots import Slot
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.errors import OVERFLOW, ApiError
 from fairgate.wire.json import Object, encode
 from fairgate.wire.rewrite import encoded
 
 # Asked with the masked request, before any classifier: whether a guard model may be called.
 MaySpend = Callable[[Call], Awaitable[bool]]
+
+# The errors that are in an upstream's own words.
+_QUOTED = ("invalid_request", OVERFLOW)
+_WITHHELD = "The upstream refused the request. Guardrails withheld why."
 
 
 class Screening:
@@ -41,6 +48,20 @@ class Screening:
         finally:
             self.review.tally.close(self.plan.pre)
 
+    async def checked(self, error: ApiError) -> ApiError:
+        """An upstream's refusal can quote the prompt or the output, so it is masked as they are."""
+        if error.code not in _QUOTED or not self.plan.post.maskers:
+            return error
+        checks = Checks("post", list(self.plan.post.maskers.values()))
+        words = [error.message, error.param or ""]
+        try:
+            await self.review.mask(checks, [Slot(words, n) for n in (0, 1) if words[n]], 0)
+        except ApiError:
+            words = [_WITHHELD, ""]
+        finally:
+            self.review.tally.close(checks)
+        return ApiError(error.status, error.code, words[0], param=words[1] or None)
+
     async def _check(self, call: Call, may_spend: MaySpend | None) -> Call:
         checks, review = self.plan.pre, self.review
         bodies = call.public, encode(call.extras), encode(call.opted_in)
@@ -56,9 +77,8 @@ class Screening:
         await aside(size, read)
         changed = prompt.stripped
         if checks.maskers:
-            slots = prompt.slots + prompt.asides
-            findings = await review.find(checks, slots, size)
-            changed |= await aside(size, lambda: self._mask(prompt, slots, findings))
+            found = await self._find(prompt, size)
+            changed |= await aside(size, lambda: self._mask(prompt, found))
         if changed:
             extras, opted_in = map(encoded, groups[1:])
             call = replace(call, public=encode(groups[0]), extras=extras, opted_in=opted_in)
@@ -75,19 +95,35 @@ class Screening:
     def _unreadable(self, what: str, place: str, fixed: bool) -> Unreadable:
         return self.review.unreadable(self.plan.pre, what, place, fixed=fixed)
 
-    def _mask(self, prompt: Prompt, slots: list[Slot], findings: dict[str, Findings]) -> bool:
+    async def _find(self, prompt: Prompt, size: int) -> dict[Slot, Findings]:
+        slots = prompt.slots + prompt.asides
+        joined = await aside(
+            size, lambda: ["".join(part.text for part in parts) for parts in prompt.joined]
+        )
+        texts = chain((slot.text for slot in slots), joined)
+        findings = await self.review.find(self.plan.pre, texts, size)
+
+        def by_slot() -> dict[Slot, Findings]:
+            found = {slot: findings[slot.text] for slot in slots}
+            for parts, text in zip(prompt.joined, joined, strict=True):
+                if findings[text].counts:
+                    add_joined(found, parts, findings[text])
+            return found
+
+        return await aside(size, by_slot)
+
+    def _mask(self, prompt: Prompt, found: dict[Slot, Findings]) -> bool:
         checks, review = self.plan.pre, self.review
-        repeats = Counter(findings[slot.text].counts for slot in slots)
+        repeats = Counter(each.counts for each in found.values())
         blocking = [counts for counts, n in repeats.items() if review.count(checks, counts, n)]
         if blocking:
-            first = next(slot for slot in slots if findings[slot.text].counts == blocking[0])
+            first = next(slot for slot, each in found.items() if each.counts == blocking[0])
             review.tally.enforce("pre", first.place)
         vault = Vault(checks.restored) if checks.restored else None
         altered: set[int] = set()
-        for slot in slots:
-            edits = findings[slot.text].edits
+        for slot, (edits, _) in found.items():
             if vault and slot.role in ("assistant", "tool"):
-                edits = tuple(vault.with_known(slot.text, edits))
+                edits = vault.with_known(slot.text, edits)
             if edits or vault:
                 # Thinking is never restored, so its placeholders are our own from earlier turns.
                 text = masked(slot.text, edits, vault, disarm=not slot.is_thinking)

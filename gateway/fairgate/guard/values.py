@@ -11,10 +11,8 @@ from msgspec.structs import replace
 from fairgate.config.schema import Config
 from fairgate.config.schema.guardrails import Guardrail, Stage
 from fairgate.guard.memory import Memory
-from fairgate.guard.placeholders import masked
 from fairgate.guard.plans import Checks, Plan, make_plan
 from fairgate.guard.review import Review, Services, aside, conversation
-from fairgate.guard.scan import Findings
 from fairgate.guard.slots import Slot
 from fairgate.guard.tally import Tally
 from fairgate.guard.tickets import Tickets
@@ -51,8 +49,8 @@ class Guarding:
         size = sum(len(slot.text) + 128 for slot in slots)
         try:
             if checks.maskers:
-                findings = await review.find(checks, slots, size)
-                await aside(size, lambda: self._mask(checks, review.tally, slots, findings))
+                spared = self.plan.pre.restored if stage == "post" else set()
+                await review.mask(checks, slots, size, spared)
             if checks.classifiers:
                 messages = await aside(size, lambda: conversation(slots))
                 if stage == "pre":
@@ -62,20 +60,6 @@ class Guarding:
         finally:
             review.tally.close(checks)
         return box
-
-    def _mask(
-        self, checks: Checks, tally: Tally, slots: list[Slot], findings: dict[str, Findings]
-    ) -> None:
-        spared = self.plan.pre.restored if checks.stage == "post" else set()
-        for slot in slots:
-            found = findings[slot.text]
-            for (name, category), count in found.counts:
-                action = checks.treatment(name, category)
-                action = "log" if action == "mask" and name in spared else action
-                tally.found(name, action, category, count)
-            if edits := [edit for edit in found.edits if edit.guardrail not in spared]:
-                slot.put(masked(slot.text, edits))
-        tally.enforce(checks.stage)
 
     def keeps_unreadable(self, stage: Stage, what: str, place: str, *, request_id: str) -> bool:
         """Applies `unreadable` to, say, "an image" in "the tool's result". False: strip it."""

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -10,7 +11,7 @@ from fairgate.tenancy.callers import Caller
 from fairgate.wire.errors import ApiError
 from tests.support.wire import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES
 from tests.unit.guard.agents import CLAUDE_CODE, CODEX
-from tests.unit.guard.rig import CARD, DSN, EMAIL, PASSWORD, TOKEN, Rig
+from tests.unit.guard.rig import CARD, DSN, EMAIL, PASSWORD, PEM, SECRETS, TOKEN, Rig
 
 X = EMAIL
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -124,6 +125,79 @@ def test_only_the_finding_changes():
 )
 def test_what_only_looks_like_json(text, expected):
     assert Rig().mask(text) == expected
+
+
+def parts(*texts, kind="text"):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def masked_parts(rig, *texts):
+    return [part["text"] for part in contents(rig.send(CHAT, turns(parts(*texts))))[0]]
+
+
+HALVES = f"Use {TOKEN[:20]}", "", f"{TOKEN[20:]} now"
+CUT = {
+    "chat": (CHAT, turns(parts(*HALVES))),
+    "strings": (CHAT, turns(list(HALVES))),
+    "system": (MESSAGES, {"system": parts(*HALVES), "messages": HELLO}),
+    "result": (MESSAGES, turns([{"type": "tool_result", "content": parts(*HALVES)}])),
+    "responses": (RESPONSES, {"input": [{"content": parts(*HALVES, kind="input_text")}]}),
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_a_value_cut_between_the_parts_of_a_message_is_found(name):
+    rig, (path, body) = Rig(), CUT[name]
+    expected = json.dumps(body).replace(TOKEN[:20], "[TOKEN]").replace(TOKEN[20:], "[TOKEN]")
+    assert rig.send(path, body).items() >= json.loads(expected).items()
+    assert [(each.detail["category"], each.detail["count"]) for each in rig.audited] == [
+        ("token", 1)
+    ]
+    with pytest.raises(ApiError, match=r"secrets \(token\)"):
+        Rig(action="block").send(path, body)
+
+
+@pytest.mark.parametrize("text", SECRETS, ids=range(len(SECRETS)))
+def test_wherever_a_value_is_cut_little_of_it_is_left(text):
+    for at in range(1, len(text)):
+        left = "".join(masked_parts(Rig(), text[:at], text[at:]))
+        assert SECRETS[text][:17] not in left
+        assert SECRETS[text][-17:] not in left
+        assert text != PEM or len(left) <= 16 + 2 * len("[PRIVATE_KEY]")
+
+
+def test_a_value_that_is_whole_in_its_part_takes_no_word_from_the_next():
+    rig = Rig(restore=True)
+    sent = masked_parts(rig, "Write to", EMAIL, "with ", TOKEN, "Thanks")
+    assert sent == ["Write to", "[EMAIL_1]", "with ", "[TOKEN_1]", "Thanks"]
+    assert list(rig.last.values.values()) == [EMAIL, TOKEN]
+    assert [each.detail["count"] for each in rig.audited] == [1, 1]
+
+
+def test_a_part_that_is_json_stays_json_beside_prose():
+    lines = json.dumps((PEM[:-25] * 3).splitlines())
+    assert len(json.loads(masked_parts(Rig(), "Read ", lines)[1])) == len(json.loads(lines))
+
+
+def test_prompts_and_messages_are_not_joined():
+    assert Rig().send(COMPLETIONS, {"prompt": HALVES[::2]})["prompt"] == list(HALVES[::2])
+    assert contents(Rig().send(CHAT, turns(*HALVES))) == list(HALVES)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message", "param"),
+    [
+        ({}, "Bad call to [EMAIL]", "[TOKEN]"),
+        ({"action": "block"}, "The upstream refused the request. Guardrails withheld why.", None),
+        ({"stages": ("pre",)}, f"Bad call to {EMAIL}", TOKEN),
+    ],
+    ids=["mask", "block", "pre"],
+)
+def test_an_upstreams_complaint_is_checked_as_its_answer_would_be(settings, message, param):
+    error = ApiError(422, "invalid_request", f"Bad call to {EMAIL}", param=TOKEN)
+    shown = asyncio.run(Rig(**settings).screening(CHAT).checked(error))
+    assert (shown.status, shown.code) == (422, "invalid_request")
+    assert (shown.message, shown.param) == (message, param)
 
 
 def test_keys_that_get_the_same_mask_keep_their_values():
