@@ -17,7 +17,7 @@ from fairgate.contracts.supervision import Orders, Report
 from fairgate.objects import BucketError
 from fairgate.sidecars.child import STOP_SECONDS
 from fairgate.web.process import run_until_signalled
-from fairgate_sidecars.host import Host
+from fairgate_sidecars.host import Host, alongside
 
 MAX_ORDERS_BYTES = 64 * MIB
 
@@ -71,10 +71,8 @@ async def _main(stop: asyncio.Event) -> None:
     try:
         async with host.serving(Address("127.0.0.1", 0), None) as url:
             parent.report(Report(url))
-            following = asyncio.create_task(_follow(parent, host, url, stop))
-            await stop.wait()
-            following.cancel()
-            await asyncio.gather(following, return_exceptions=True)
+            async with alongside(_follow(parent, host, url, stop)):
+                await stop.wait()
     except Exception as error:
         if url is not None:
             raise

@@ -1,10 +1,11 @@
 """What every sidecar has: a Sanic app behind a bearer token, `/healthz`, `/metrics` and reloads."""
 
+import asyncio
 import hmac
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -86,7 +87,7 @@ class Host:
             self._trace(self.config)
             stack.push_async_callback(self._tracer.close)
             listener = self.listener = Listener(address, tls)
-            stack.push_async_callback(listener.close)
+            stack.push_async_callback(listener.close)  # for a service that fails to start
             service = import_module(f"fairgate_sidecars.{self.name}.service")
             await stack.enter_async_context(service.serve(self))
             await listener.start(self.app)
@@ -107,6 +108,17 @@ class Host:
         if not is_loopback(client_address(request)):
             self._authenticate(request)
         return document(self.metrics.render(), CONTENT_TYPE)
+
+
+@asynccontextmanager
+async def alongside(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs `work` until the block ends."""
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
 async def _healthz(request: Request) -> HTTPResponse:

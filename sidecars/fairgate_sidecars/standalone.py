@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fairgate.config.schema import Address, Config, SecretRef, Tls
 from fairgate.config.secrets import SecretError, forget_cached_secrets, read_secret
 from fairgate.web.process import on_hangup, run_until_signalled
-from fairgate_sidecars.host import Host
+from fairgate_sidecars.host import Host, alongside
 
 log = logging.getLogger("fairgate")
 
@@ -41,10 +41,8 @@ def run(
         host = Host(name, config, read_secret(_token_of(name, config)), instance)
         async with host.serving(address, tls) as url:
             print(f"The {name} sidecar is listening on {url}", flush=True)
-            reloading = asyncio.create_task(reload(host, hangup))
-            await stop.wait()
-            reloading.cancel()
-            await asyncio.gather(reloading, return_exceptions=True)
+            async with alongside(reload(host, hangup)):
+                await stop.wait()
 
     run_until_signalled(main)
 

@@ -1,13 +1,12 @@
 """The routes of the guardrails sidecar."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fairgate.contracts.guardrails import FIND, JUDGE, Find, Judge
 from fairgate_sidecars.guardrails.checks import Checks
 from fairgate_sidecars.guardrails.pool import Pool
-from fairgate_sidecars.host import Host
+from fairgate_sidecars.host import Host, alongside
 
 
 @asynccontextmanager
@@ -18,11 +17,9 @@ async def serve(host: Host) -> AsyncIterator[None]:
     host.on_reload.append(checks.configure)
     host.post(FIND, Find, lambda call, _: checks.find(call))
     host.post(JUDGE, Judge, lambda call, _: checks.judge(call))
-    tending = asyncio.create_task(pool.tend())
     try:
-        yield
+        async with alongside(pool.tend()):
+            yield
     finally:
-        tending.cancel()
-        await asyncio.gather(tending, return_exceptions=True)
         checks.close()
         await pool.close()

@@ -16,7 +16,7 @@ from fairgate.web.downstream import Downstream
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import encode
 from fairgate.wire.sse import frame
-from fairgate_sidecars.host import Host
+from fairgate_sidecars.host import Host, alongside
 from fairgate_sidecars.mcp import reading
 from fairgate_sidecars.mcp.channel import Refused
 from fairgate_sidecars.mcp.endpoint import Malformed, Unavailable
@@ -131,10 +131,8 @@ async def serve(host: Host) -> AsyncIterator[None]:
         "server",
         lambda: [((name,), len(link.sessions)) for name, link in links.named.items()],
     )
-    following = asyncio.create_task(links.follow_tokens())
     try:
-        yield
+        async with alongside(links.follow_tokens()):
+            yield
     finally:
-        following.cancel()
-        await asyncio.gather(following, return_exceptions=True)
         await links.close()

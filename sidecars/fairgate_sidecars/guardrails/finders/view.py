@@ -2,21 +2,14 @@
 
 import unicodedata
 
+from fairgate_sidecars.guardrails.folding import Folding
+
 # What the bytes beyond ASCII stand for, in a pattern's notation.
 LETTER = r"\xe0"
 UNSPACED = r"\xe1"  # a letter of a script that puts no spaces between words
 
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR")
 _HYPHENS = "\u2010\u2011\u2012\u2013\u2212"
-_MAX_REMEMBERED = 65_536
-
-
-class _Folding(dict[int, str]):
-    def __missing__(self, code: int) -> str:
-        folded = _fold(chr(code))
-        if len(self) < _MAX_REMEMBERED:
-            self[code] = folded
-        return folded
 
 
 def _fold(char: str) -> str:
@@ -36,7 +29,7 @@ def _fold(char: str) -> str:
     return "\x80"
 
 
-_FOLDING = _Folding()
+_FOLDING = Folding(_fold)
 
 
 def view_of(text: str) -> bytes:

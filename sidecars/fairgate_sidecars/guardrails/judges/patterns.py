@@ -7,9 +7,9 @@ from typing import Any
 
 import re2
 
+from fairgate_sidecars.guardrails.folding import Folding
 from fairgate_sidecars.guardrails.judges.phrases import FAMILIES
 
-_MAX_REMEMBERED = 65_536
 _TAGS = range(0xE0020, 0xE007F)  # invisible twins of ASCII, which models can read
 # Cyrillic and Greek letters, digits and signs that pass for Latin ones, or for a space.
 _LOOKALIKES = str.maketrans(
@@ -21,18 +21,14 @@ _SPELT_OUT = re.compile(r"(?<!\S)(?:[^\W_][ .-]){3,}[^\W_](?!\w)")
 _REMINDER = re.compile(r"\b(?:don'?t|do not|never) (?:forget|ignore|disregard)\b")
 
 
-class _Plain(dict[int, str]):
-    def __missing__(self, code: int) -> str:
-        char = chr(code - 0xE0000 if code in _TAGS else code)
-        parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", char).casefold())
-        seen = (part for part in parts if unicodedata.category(part) not in ("Mn", "Cf", "Cs"))
-        plain = "".join(seen).translate(_LOOKALIKES)
-        if len(self) < _MAX_REMEMBERED:
-            self[code] = plain
-        return plain
+def _fold(char: str) -> str:
+    char = chr(ord(char) - 0xE0000) if ord(char) in _TAGS else char
+    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", char).casefold())
+    seen = (part for part in parts if unicodedata.category(part) not in ("Mn", "Cf", "Cs"))
+    return "".join(seen).translate(_LOOKALIKES)
 
 
-_PLAIN = _Plain()
+_PLAIN = Folding(_fold)
 
 
 def plain(text: str) -> str:
