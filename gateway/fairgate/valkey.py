@@ -12,6 +12,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from hashlib import sha256
 from time import monotonic
 from typing import Any
 
@@ -29,6 +30,10 @@ Argument = bytes | str | int | float
 
 class ValkeyError(Exception):
     """Valkey is away, too slow, or refused a command. The command may still have run."""
+
+
+class Misconfigured(ValkeyError):
+    """The URL, the login or the certificate is wrong, which waiting will not mend."""
 
 
 class Connection(asyncio.Protocol):
@@ -142,6 +147,7 @@ def _parse(data: bytearray, start: int) -> tuple[Any, int]:
 class Valkey:
     def __init__(self, settings: schema.Valkey) -> None:
         self.settings = settings
+        self.fingerprint = ""  # of the server and the prefix, once the URL has been read
         self._shared: Connection | None = None
         self._connecting = asyncio.Lock()
         self._failure = ("", 0.0)  # why the last attempt failed, and until when that stands
@@ -176,7 +182,7 @@ class Valkey:
             with suppress(Exception):
                 await wire.disconnect(nowait=True)
             if isinstance(error, Exception):
-                raise ValkeyError(_reason(error)) from None
+                raise _converted(error) from None
             raise
         return Connection(wire, self.settings.timeout)
 
@@ -187,7 +193,9 @@ class Valkey:
         try:
             to: Endpoint = parse_url(read_secret(self.settings.url_file), has_ca_file=bool(ca_file))
         except (SecretError, ValueError) as error:
-            raise ValkeyError(str(error)) from None
+            raise Misconfigured(str(error)) from None
+        where = f"{to.host} {to.port} {to.db} {self.settings.prefix}"
+        self.fingerprint = sha256(where.encode()).hexdigest()
         options: dict[str, Any] = {
             **{name: getattr(to, name) for name in ("host", "port", "db", "username", "password")},
             "protocol": 2,
@@ -200,23 +208,25 @@ class Valkey:
         return redis.SSLConnection(ssl_ca_certs=ca_certs, ssl_check_hostname=True, **options)
 
 
-def _reason(error: BaseException) -> str:
+def _converted(error: BaseException) -> ValkeyError:
     """Never the library's own text for a connection, which names the host."""
     from redis import exceptions
 
     if isinstance(error, exceptions.AuthenticationError):
-        return "the server refused the user or the password"
+        return Misconfigured("the server refused the user or the password")
     if isinstance(error, exceptions.ResponseError):
-        return _REFUSED + str(error)[:200]
+        return ValkeyError(_REFUSED + str(error)[:200])
     match error.__context__ if isinstance(error, exceptions.RedisError) else error:
         case TimeoutError():
-            return "the server does not answer"
+            return ValkeyError("the server does not answer")
         case socket.gaierror():
-            return "the host name does not resolve"
-        case ssl.SSLError():
-            return "the TLS handshake failed"
+            return ValkeyError("the host name does not resolve")
+        case ssl.SSLError() as cause:
+            # A proxy with no server behind it breaks the handshake off too.
+            kind = Misconfigured if isinstance(cause, ssl.SSLCertVerificationError) else ValkeyError
+            return kind("the TLS handshake failed")
         case OSError(errno=int(number)):
-            return os.strerror(number).lower()
+            return ValkeyError(os.strerror(number).lower())
     if isinstance(error, exceptions.RedisError | OSError):
-        return "the connection was lost"
-    return f"the connection failed ({type(error).__name__})"
+        return ValkeyError("the connection was lost")
+    return ValkeyError(f"the connection failed ({type(error).__name__})")

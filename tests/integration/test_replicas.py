@@ -20,6 +20,7 @@ from fairgate.replicas import asking
 from fairgate.replicas.admission import SharedAdmission
 from fairgate.replicas.link import Link
 from fairgate.replicas.peers import Peers
+from fairgate.replicas.place import PlaceFile
 from fairgate.valkey import Valkey, ValkeyError
 from fairgate.wire.errors import ApiError
 from tests.support.valkey import valkey  # noqa: F401
@@ -316,9 +317,53 @@ async def test_requests_are_served_while_valkey_is_full(three, server):
     await until(lambda: three[1].pool.inflight == 3)
 
 
-async def test_a_newcomer_does_not_start_without_valkey(server):
+async def test_only_a_successor_with_the_right_settings_starts_without_valkey(
+    three, server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fairgate.replicas.link.JOIN_SECONDS", 0.4)
+    settings = replace(three[0].link.valkey.settings, timeout=0.2)
+    places = [replica.link.place for replica in three]
+    as_before = [("alone", replica.link.part, replica.peers.leads()) for replica in three]
+
+    async def start(last, **changes):
+        link = Link(Valkey(replace(settings, **changes)))
+        try:
+            await link.start(last)
+            return link.state, link.part, Peers(link).leads()
+        except ValkeyError as error:
+            return str(error)
+        finally:
+            await link.close()
+
+    (tmp_path / "url").write_text(server.url.replace(server.password, "mistyped"))
+    mistyped = schema.SecretRef("file", str(tmp_path / "url"))
+    assert (await start(places[0], url_file=mistyped)).endswith("the user or the password")
     server.stop()
-    link = Link(Valkey(replace(server.settings(), timeout=0.2)))
-    with pytest.raises(ValkeyError, match=r"cannot join.*connection refused"):
-        await link.start()
-    await link.close()
+    newcomer, stranger, *successors = await asyncio.gather(
+        start(None), start(places[0], prefix="other"), *map(start, places)
+    )
+    assert "connection refused. Only a replica that has joined before" in newcomer == stranger
+    assert successors == as_before
+
+
+async def test_a_place_goes_to_one_successor_and_grows_only_after_a_while(three, tmp_path):
+    def left_behind():
+        file = PlaceFile(tmp_path)
+        file.close()
+        return file.place
+
+    whole, file = three[1].link.place, PlaceFile(tmp_path)
+    file.keep(whole, 1)
+    assert left_behind() is None
+    await three[0].close()
+    await until(lambda: three[1].link.part[1] == 2)
+    fewer = three[1].link.place
+    for seconds, kept in [(59, whole), (60, fewer)]:
+        file.keep(fewer, 100)
+        file.keep(fewer, 100 + seconds)
+        file.close()
+        assert left_behind() == kept
+        file = PlaceFile(tmp_path)
+    file.close()
+    (tmp_path / "0.json").write_bytes(b'{"valkey": "\xff')
+    assert left_behind() is None

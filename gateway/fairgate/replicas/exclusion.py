@@ -10,6 +10,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -35,7 +36,8 @@ async def claim_store(config: Config) -> AsyncIterator[None]:
         if config.store.kind == "sqlite":
             descriptor = os.open(config.state_dir / "gateway.lock", os.O_RDWR | os.O_CREAT, 0o600)
             stack.callback(os.close, descriptor)
-            await _wait_for(lambda: _lock_file(descriptor, shared), str(config.state_dir), shared)
+            take = partial(asyncio.to_thread, lock_file, descriptor, shared=shared)
+            await _wait_for(take, str(config.state_dir), shared)
         elif config.store.dsn_file is not None:
             lock = _DatabaseLock(config.store.dsn_file, shared)
             stack.callback(lock.release)
@@ -58,7 +60,8 @@ async def _wait_for(take: Callable[[], Awaitable[bool]], place: str, shared: boo
         await asyncio.sleep(0.05)
 
 
-async def _lock_file(descriptor: int, shared: bool) -> bool:
+def lock_file(descriptor: int, *, shared: bool) -> bool:
+    """False if another process is in the way."""
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:

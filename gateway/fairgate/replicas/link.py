@@ -17,10 +17,12 @@ from typing import Any, Literal
 import msgspec
 
 from fairgate.replicas.messages import Letter, Roster, replica_of
-from fairgate.valkey import Argument, Connection, Valkey, ValkeyError
+from fairgate.replicas.place import Place
+from fairgate.valkey import Argument, Connection, Misconfigured, Valkey, ValkeyError
 
 SHORT_GAP = 0.25
 RETRY_SECONDS = 0.1
+JOIN_SECONDS = 2.0  # at the start, beside the time in which a dead member's session expires
 # In time-outs.
 HEARTBEAT, LIFETIME, TRUSTED_FOR = 0.25, 3.0, 2.5
 
@@ -38,6 +40,7 @@ class Link:
         self.session = ""
         self.state: State = "gap"
         self.roster = Roster()
+        self.listed_as = self.replica  # in a roster from before a restart, it is its predecessor
         self.pools: set[str] = set()
         self.gaps = 0
         self.on_join: list[Callable[[], None]] = []  # first in each session
@@ -53,14 +56,18 @@ class Link:
         self._commands: Connection | None = None
         self._trusted_until = 0.0
         self._problem = "it took too long"
+        self._mistake = ""  # in the settings
         self._decided = asyncio.Event()  # set unless in a short gap
         self._give_up: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] | None = None
 
     @property
     def part(self) -> tuple[int, int]:
-        replicas = sorted({self.replica, *map(replica_of, self.roster.members)})
-        return replicas.index(self.replica), len(replicas)
+        return self.roster.part(self.listed_as)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.valkey.fingerprint, self.listed_as, self.roster)
 
     def shared(self) -> bool:
         """A process that was paused must not act on what it knew, so this looks at the clock."""
@@ -74,15 +81,15 @@ class Link:
             await self._decided.wait()
         return self.state == "shared"
 
-    async def start(self) -> None:
-        """Fails without Valkey, since a newcomer cannot know how many it would split with."""
+    async def start(self, last: Place | None = None) -> None:
+        """Without Valkey it serves alone in its `last` place. A newcomer has no part, and fails."""
         self._task = asyncio.create_task(self._stay(), name="valkey")
         try:
-            await asyncio.wait_for(
-                self._decided.wait(), 2 + LIFETIME * self.valkey.settings.timeout
-            )
+            async with asyncio.timeout(JOIN_SECONDS + LIFETIME * self.valkey.settings.timeout):
+                await self._decided.wait()
         except TimeoutError:
-            raise ValkeyError(f"cannot join the replicas in Valkey: {self._problem}") from None
+            if self.state != "shared":
+                self._start_alone(last)
 
     async def close(self) -> None:
         """The others take over at once."""
@@ -143,6 +150,8 @@ class Link:
                 try:
                     await self._be_member(f"{self.replica}.{number}", stack)
                 except ValkeyError as error:
+                    if isinstance(error, Misconfigured):
+                        self._mistake = str(error)
                     self._lose(str(error))
                 except Exception as error:  # or the replica would stay alone for good
                     self._lose(f"joining failed ({type(error).__name__})")
@@ -182,7 +191,8 @@ class Link:
 
     def _roster_command(self, action: str) -> tuple[Argument, ...]:
         timeout = round(1000 * self.valkey.settings.timeout)
-        pools, peers = " ".join(sorted(self.pools)), " ".join(map(replica_of, self.roster.members))
+        pools = " ".join(sorted(self.pools))
+        peers = " ".join({*map(replica_of, self.roster.members)} - {self.listed_as})
         head = ("EVALSHA", self._scripts["roster"], 2, self._members, self.valkey.key("leases"))
         return (
             *head,
@@ -215,7 +225,7 @@ class Link:
             return  # it is from after this session, or from before
         if own is None or monotonic() > self._trusted_until:
             return self._lose("this replica's session has expired")
-        self.roster = roster
+        self.roster, self.listed_as = roster, self.replica
         if own.ready and self.state != "shared":
             if self.gaps:
                 log.info("sharing through Valkey again, among %d replicas", len(roster.members))
@@ -234,6 +244,17 @@ class Link:
             self._notify()
         if commands is not None:
             commands.end(problem)
+
+    def _start_alone(self, last: Place | None) -> None:
+        problem = f"cannot join the replicas in Valkey: {self._mistake or self._problem}"
+        if self._mistake:
+            raise ValkeyError(problem) from None
+        if last is None or last.valkey != self.valkey.fingerprint:
+            rule = "Only a replica that has joined before starts without it."
+            raise ValkeyError(f"{problem}. {rule}") from None
+        log.warning("%s", problem)
+        self.roster, self.listed_as, self.gaps = last.roster, last.replica, self.gaps + 1
+        self._go_alone()
 
     def _go_alone(self) -> None:
         log.warning("Valkey is away; carrying on with 1/%d of each limit", self.part[1])

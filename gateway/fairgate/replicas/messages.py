@@ -27,6 +27,11 @@ class Roster(Struct):
         members = self.members.items()
         return {replica_of(session) for session, each in members if pool in each.pools.split()}
 
+    def part(self, replica: str) -> tuple[int, int]:
+        """Which of how many replicas this one is."""
+        replicas = sorted({replica, *map(replica_of, self.members)})
+        return replicas.index(replica), len(replicas)
+
 
 def replica_of(name: str) -> str:
     """Of a session or a request."""

@@ -44,7 +44,7 @@ class Peers:
         link.shared()
         members = link.roster.members
         first = min(members, key=lambda session: (members[session].since, session), default="")
-        return link.state != "gap" and first.startswith(link.replica)
+        return link.state != "gap" and first.startswith(link.listed_as)
 
     def _send(self, link: Link) -> None:
         topics, self._unsent = self._unsent, set()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from time import monotonic
 
 from fairgate.admission.leases import Configurable
 from fairgate.admission.local import LocalAdmission
@@ -10,12 +11,14 @@ from fairgate.config.schema import Config
 from fairgate.replicas.admission import SharedAdmission
 from fairgate.replicas.link import Link
 from fairgate.replicas.peers import Peers
+from fairgate.replicas.place import PlaceFile
 from fairgate.server.core import Core
 from fairgate.server.replicating_upstreams import SharedUpstreams
 from fairgate.valkey import Valkey
 
 # While announcements cannot arrive, the store is asked this often instead.
 ALONE_POLL_SECONDS = 1.0
+KEEP_PLACE_SECONDS = 1.0
 
 
 class Replication:
@@ -47,9 +50,17 @@ class Replication:
         _sample(core, link, self.alone)
         core.tasks.run("reporting to the other replicas", admission.run())
         core.tasks.run("sharing upstreams", SharedUpstreams(link, core.live).run())
+        file = PlaceFile(core.live.config.state_dir / "replicas")
+        core.stack.callback(file.close)
         core.stack.push_async_callback(link.close)
         core.stack.callback(admission.close)
-        await link.start()
+        await link.start(file.place)
+
+        async def keep_place() -> None:
+            if link.state == "shared":
+                file.keep(link.place, monotonic())
+
+        core.tasks.repeat("keeping its place", lambda: KEEP_PLACE_SECONDS, keep_place)
 
     def _follow_changes(self, core: Core) -> None:
         peers, authenticator, budgets = self.peers, core.backend.authenticator, core.backend.budgets

@@ -18,14 +18,14 @@ REFUSE = http_answer(401, b"{}")  # which is not tried again
 
 @pytest.fixture(scope="module")
 def _pair(module_lab, valkey):
-    first, spare = module_lab.scripted(), module_lab.scripted()
-    settings = f'state_dir = "{module_lab.path("state")}"\n{valkey.block("2s")}'
+    first, spare, state_dir = module_lab.scripted(), module_lab.scripted(), module_lab.path("state")
+    settings = f'state_dir = "{state_dir}"\n{valkey.block("2s")}'
     settings += 'pool "spare" { capacity = 4 }'
     settings += model_block("m", first.url, settings='fallbacks = ["spare"]\nfallback_after = "1s"')
     settings += model_block("spare", spare.url, pool="spare")
     with ThreadPoolExecutor() as threads:
-        start = lambda _: module_lab.gateway(settings, pool="capacity = 1")  # noqa: E731
-        return SimpleNamespace(replicas=list(threads.map(start, "ab")), first=first, spare=spare)
+        two = list(threads.map(lambda _: module_lab.gateway(settings, pool="capacity = 1"), "ab"))
+    return SimpleNamespace(replicas=two, first=first, spare=spare, state_dir=state_dir)
 
 
 @pytest.fixture
@@ -110,3 +110,21 @@ def test_a_fallback_is_settled_although_a_reload_has_brought_a_rate_limit(pair):
     assert asked.post(CHAT, body_for(CHAT), key["key"]).json()["model"] == "spare"
     reload("")
     assert asked.spent_by(key)["gpu_hours"] == COST
+
+
+def test_a_replica_that_restarts_while_valkey_is_away_takes_its_old_part(pair, valkey):
+    restarted, other = pair.replicas
+    key, text = other.new_key(rpm=4)["key"], restarted.config.read_text()
+    restarted.config.write_text(text.replace('timeout = "2s"', 'timeout = "300ms"'))
+    for place in pair.state_dir.glob("replicas/*"):
+        until(lambda p=place: p.read_text().count("since") == 2)
+    valkey.stop()
+    try:
+        restarted.kill()
+        restarted.start()
+        away = {"status": "degraded", "valkey": "away", "replicas": 2}
+        assert [each.http.get("/healthz").json() for each in pair.replicas] == [away, away]
+        answers = [restarted.post(CHAT, body_for(CHAT), key).status_code for _ in range(3)]
+        assert answers == [200, 200, 429]
+    finally:
+        valkey.start()
