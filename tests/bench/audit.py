@@ -61,12 +61,17 @@ class Direct:
 
     def __init__(self, bucket):
         self._bucket = bucket
+        self._last = {}
 
-    async def newest(self, *_):
-        return None
+    async def newest(self, _, prefix):
+        return next((item for item in self._last.items() if item[0].startswith(prefix)), None)
+
+    async def read(self, _, key):
+        return self._last.get(key)
 
     async def put(self, _, key, body):
         await self._bucket.create(key, body)
+        self._last = {key: body}
 
 
 async def grow(config, first, last):
@@ -76,7 +81,9 @@ async def grow(config, first, last):
             await append(session, [draft(tool_call(start + n)) for n in range(PER_CHECKPOINT)])
             await sign_head(session, KEY)
     async with open_bucket(config.export[0]) as bucket:
-        await Anchor(db, Direct(bucket), config.export[0]).catch_up()
+        anchor = Anchor(db, Direct(bucket), config.export[0])
+        while await anchor.advance():
+            pass
     await db.close()
 
 

@@ -28,19 +28,18 @@ from tests.support.wire import CHAT, body_for
 
 
 class Caller(Exports):
-    def __init__(self, *exporters):
-        self.sidecar = SidecarClient("exporter")
-        self.sidecar.instances += [Instance(each.url, TOKEN) for each in exporters]
-        super().__init__(self.sidecar)
+    def __init__(self, exporter):
+        self.instance, sidecar = Instance(exporter.url, TOKEN), SidecarClient("exporter")
+        sidecar.instances.append(self.instance)
+        super().__init__(sidecar)
 
     def close(self):
-        for instance in self.sidecar.instances:
-            instance.close()
+        self.instance.close()
 
-    async def when(self, export, condition=lambda status: not status.waiting, number=0):
+    async def when(self, export, condition=lambda status: not status.waiting):
         async with asyncio.timeout(30):
             while True:
-                status = (await self.status(self.sidecar.instances[number])).exports[export]
+                status = (await self.status(self.instance)).exports[export]
                 if condition(status):
                     return status
                 await asyncio.sleep(0.02)
@@ -178,23 +177,6 @@ async def test_bad_calls_are_refused(exports, export, key, code):
         with pytest.raises(SidecarError) as caught:
             await call()
         assert caught.value.code == code
-
-
-async def test_order_holds_when_an_exporter_is_lost_with_its_disk(lab):
-    out = lab.path("out")
-    pair = [lab.own(Exporter(lab.path("exporter"), stuck_export("e", out))) for _ in range(2)]
-    with contextlib.closing(Caller(*pair)) as exports:
-        for key in "123":
-            await exports.put("e", key, key.encode())
-        waiting = [(await exports.when("e", bool, number)).waiting for number in (0, 1)]
-        assert sorted(waiting) == [0, 3]
-        pair[waiting.index(3)].kill()
-        await exports.put("e", "4", b"4")
-        out.unlink()
-        await exports.when("e", number=waiting.index(0))
-        assert await exports.newest("e", "") == ("4", b"4")
-    arrived = sorted(out.iterdir(), key=lambda path: (path.stat().st_mtime_ns, path.name))
-    assert [path.read_text() for path in arrived] == list("1234")
 
 
 def test_every_log_arrives_through_an_outage_and_kills_in_mid_upload(lab, minio):

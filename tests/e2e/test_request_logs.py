@@ -6,7 +6,15 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.support.exporting import LOCAL, children, logged, logging_block, reload
+from tests.support.exporting import (
+    LOCAL,
+    children,
+    damage_spooled,
+    logged,
+    logging_block,
+    obstruct,
+    reload,
+)
 from tests.support.processes import bearer, model_block, write_config
 from tests.support.scripted import http_answer, send
 from tests.support.waiting import until
@@ -148,3 +156,25 @@ def test_logs_appear_change_and_go_with_reloads_and_end_with_the_gateway(lab, en
     assert gateway.stop() == 0
     assert seen() == [(first, False), (second, True), (last, False)]
     assert "Traceback" not in gateway.output()
+
+
+def test_a_damaged_batch_and_a_crash_lose_lines_that_the_accounts_still_count(lab, engine):
+    blocks = LOCAL + logging_block(batch_records=3, batch_interval="1h")
+    gateway = lab.gateway(model_block("m", engine.url) + blocks)
+    out, key = gateway.config.parent / "out", gateway.new_key()
+    obstacle = obstruct(out / "requests")
+    answers = [gateway.post(CHAT, body_for(CHAT), key["key"]) for _ in range(8)]
+    closed = int(damage_spooled(gateway, "requests/").rpartition("/")[2][:10])
+    obstacle.unlink()
+    when = f"{datetime.fromtimestamp(closed, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    gateway.wait_for(f'alert export_failed: .*The request log "log" lacks .* closed at {when}')
+    until(lambda: logged(out), "the second batch")
+    assert gateway.spent_by(key, 8)["requests"] == 8
+    gateway.kill()
+    gateway.start()
+    noted = gateway.admin.get("/admin/audit", params={"kind": "system"}).json()
+    runs = [entry["action"] for entry in noted if entry["action"].startswith("gateway.")]
+    assert runs == ["gateway.started", "gateway.started"]
+    assert gateway.stop() == 0
+    ids = [answer.headers["x-request-id"] for answer in answers]
+    assert [line["request_id"] for line in logged(out)] == ids[3:6]

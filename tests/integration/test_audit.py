@@ -1,22 +1,23 @@
 """The chain in both databases: writers, triggers, keys and pruning."""
 
 import asyncio
+import gzip
 from time import time
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
 
 import pytest
 from msgspec import structs
 
+from fairgate.audit import anchor as anchoring
 from fairgate.audit import log as audit_log
-from fairgate.audit import pruning, rows
-from fairgate.audit.anchor import Anchor
+from fairgate.audit import pruning, rows, segments
+from fairgate.audit.anchor import Anchor, AnchorMismatch
 from fairgate.audit.changes import change
 from fairgate.audit.checkpoints import sign
 from fairgate.audit.events import Event
 from fairgate.audit.listing import Filter, list_entries
 from fairgate.audit.log import AuditLog
-from fairgate.audit.segments import segment_name
+from fairgate.audit.segments import checkpoint_name, segment_name
 from fairgate.audit.signing import RetiredKey, sign_head
 from fairgate.audit.verify.database import verify_database
 from fairgate.audit.verify.verdict import Tampered, Unchecked
@@ -188,6 +189,54 @@ async def test_pruning_during_a_check_is_not_taken_for_tampering(db, monkeypatch
     assert (report.ok, report.first) == (True, 4)
 
 
+class Archive(dict):
+    """An exporter and its destination. It loses each name in `lose` once."""
+
+    def __init__(self, db, lose=()):
+        self.anchor = Anchor(db, self, SimpleNamespace(name="archive"))
+        self.handed, self._lose = [], set(lose)
+
+    async def put(self, _, name, body):
+        self.handed.append(name)
+        if name not in self._lose:
+            self.setdefault(name, body)
+        self._lose.discard(name)
+
+    async def read(self, _, name):
+        return self.get(name)
+
+    async def newest(self, _, prefix):
+        return max((item for item in self.items() if item[0].startswith(prefix)), default=None)
+
+
+async def test_an_object_that_is_lost_without_a_trace_is_overtaken_by_none(db, monkeypatch):
+    monkeypatch.setattr(segments, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(anchoring, "LOOKS", [0])
+    await write(db, 5)
+    await write(db, 1)
+    names = [segment_name(*ends) for ends in [(1, 2), (3, 4), (5, 5)]]
+    names += [checkpoint_name(5), segment_name(6, 6), checkpoint_name(6)]
+    archive = Archive(db, lose=names)
+    for _ in range(10):
+        await archive.anchor.advance()
+    assert archive.handed == [name for name in names for _ in range(2)]
+    assert (list(archive), await archive.anchor.waiting_since()) == (names, None)
+
+
+async def test_a_segment_that_is_there_already_must_hold_the_same_entries(db):
+    await write(db, 2)
+    first, name = Archive(db), segment_name(1, 2)
+    assert await first.anchor.advance()
+    text = gzip.decompress(first[name])
+    archive = Archive(db)
+    for archive[name] in (b"", gzip.compress(text.replace(b"key_1", b"key_2"))):
+        with pytest.raises(AnchorMismatch, match=name):
+            await archive.anchor.advance()
+    archive[name] = gzip.compress(text, 0)
+    assert await archive.anchor.advance()
+    assert archive.handed == [checkpoint_name(2)]
+
+
 async def test_pruning_by_another_replica_leaves_no_half_segment_in_the_export(db, monkeypatch):
     async def pruned_meanwhile(*arguments):
         monkeypatch.setattr(rows, "entry_pages", pages)
@@ -196,9 +245,9 @@ async def test_pruning_by_another_replica_leaves_no_half_segment_in_the_export(d
             await pruning.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
 
     await write(db, 3)
-    pages, exports = rows.entry_pages, AsyncMock(**{"newest.return_value": None})
+    pages, archive = rows.entry_pages, Archive(db)
     monkeypatch.setattr(rows, "PAGE", 2)
     monkeypatch.setattr(rows, "entry_pages", pruned_meanwhile)
-    await Anchor(db, exports, SimpleNamespace(name="archive")).catch_up()
-    names = [call.args[1] for call in exports.put.call_args_list]
-    assert [name for name in names if "entries" in name] == [segment_name(4, 4)]
+    while await archive.anchor.advance():
+        pass
+    assert [name for name in archive if "entries" in name] == [segment_name(4, 4)]

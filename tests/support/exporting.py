@@ -70,6 +70,27 @@ def children(gateway):
     return found
 
 
+def obstruct(path):
+    """Nothing can be written under `path` until it is unlinked. To readers it is empty."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to("nowhere")
+    return path
+
+
+def damage_spooled(gateway, prefix):
+    """Changes the last byte of a waiting object whose key starts so, and returns that key."""
+
+    def find():
+        for path in sorted(gateway.config.parent.glob(".fairgate/spool/*/*/*.object")):
+            with contextlib.suppress(FileNotFoundError):
+                data = path.read_bytes()
+                if (key := json.loads(data.partition(b"\n")[0])["key"]).startswith(prefix):
+                    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+                    return key
+
+    return until(find, f"{prefix} in the spool")
+
+
 def lines_of(objects):
     return [json.loads(line) for body in objects for line in gzip.decompress(body).splitlines()]
 

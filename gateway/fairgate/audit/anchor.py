@@ -1,25 +1,31 @@
 """Copies checkpoints, each after the entries that it covers, to an export.
 
 The database is the queue: what the export lacks is found by asking for its newest checkpoint.
+An object is handed over only once the one before has been read back from the destination. So
+whatever happens to a spool, the export has no gap, and pruning can rely on its newest checkpoint.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from time import time
 
 from fairgate.audit import rows
 from fairgate.audit.checkpoints import Checkpoint, decode_checkpoint
-from fairgate.audit.segments import CHECKPOINTS, Packer, checkpoint_name
+from fairgate.audit.segments import CHECKPOINTS, Packer, Segment, checkpoint_name, unpack
 from fairgate.config.schema.exports import Export
 from fairgate.exports.client import Exports
 from fairgate.store import Database
+
+# Pauses between looks for an object that was handed over. After the last, it is handed over again.
+LOOKS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.4)
 
 
 class AnchorMismatch(Exception):
     """The export holds a history that the database does not. Adding to it would mix the two."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(f"the export's {name[:200]} is not a checkpoint of this database")
+        super().__init__(f"the export's {name[:200]} is not from this database")
 
 
 class Anchor:
@@ -30,7 +36,7 @@ class Anchor:
         self.arrived: Checkpoint | None = None  # the newest one seen at the destination
         self._db = db
         self._exports = exports
-        self._handed_over = 0
+        self._through = 0  # the last entry that has arrived ahead of its checkpoint
         self._started = time()
 
     async def newest(self) -> Checkpoint | None:
@@ -48,23 +54,25 @@ class Anchor:
         self.arrived = newest
         return newest.seq if newest else 0
 
-    async def catch_up(self) -> None:
-        start = max(await self.confirm(), self._handed_over)
-        async for checkpoint in rows.checkpoints(self._db, start + 1, 2**62):
-            packer, last = Packer(), 0
-            async for page in rows.entry_pages(self._db, checkpoint.previous + 1, checkpoint.seq):
-                await self._put(packer.add(page))
-                last = page[-1].seq
-            # Otherwise another replica has exported and pruned them, and a part would clash.
-            if last == checkpoint.seq:
-                await self._put(packer.finish())
-            name = checkpoint_name(checkpoint.seq)
-            await self._exports.put(self.export.name, name, checkpoint.encode())
-            self._handed_over = checkpoint.seq
-
-    def start_over(self) -> None:
-        """For when a spool may have been lost. Handing an object over twice does no harm."""
-        self._handed_over = 0
+    async def advance(self) -> bool:
+        """Exports the next checkpoint. False if there is none, or if it is still on its way."""
+        checkpoint = await rows.checkpoint_after(self._db, await self.confirm())
+        if checkpoint is None:
+            return False
+        first, packer, last = checkpoint.previous + 1, Packer(), 0
+        if first <= self._through <= checkpoint.seq:
+            first = self._through + 1
+        async for page in rows.entry_pages(self._db, first, checkpoint.seq):
+            if not await self._deliver_segments(packer.add(page)):
+                return False
+            last = page[-1].seq
+        # Otherwise another replica has exported and pruned them, and a part would clash.
+        if last == checkpoint.seq and not await self._deliver_segments(packer.finish()):
+            return False
+        if not await self._deliver(checkpoint_name(checkpoint.seq), checkpoint.encode()):
+            return False
+        self.arrived, self._through = checkpoint, 0
+        return True
 
     async def waiting_since(self) -> float | None:
         """When the oldest checkpoint that has not been seen to arrive began to wait."""
@@ -74,7 +82,32 @@ class Anchor:
         )
         return max(found[0][0] / 1000, self._started) if found else None
 
-    async def _put(self, segments: Iterator[tuple[str, bytes]]) -> None:
+    async def _deliver_segments(self, segments: Iterable[Segment]) -> bool:
         # On a thread, since compressing a full segment would hold up every request.
-        for name, body in await asyncio.to_thread(list, segments):
+        for name, body, last in await asyncio.to_thread(list, segments):
+            if not await self._deliver(name, body):
+                return False
+            self._through = last
+        return True
+
+    async def _deliver(self, name: str, body: bytes) -> bool:
+        """Whether it has arrived."""
+        found = await self._exports.read(self.export.name, name)
+        if found in (None, body):  # one that is there already may still lack its lock
             await self._exports.put(self.export.name, name, body)
+        for pause in LOOKS:
+            if found is None:
+                await asyncio.sleep(pause)
+                found = await self._exports.read(self.export.name, name)
+        if found is None:
+            return False
+        if found != body and not await asyncio.to_thread(_same_entries, found, body):
+            raise AnchorMismatch(name)
+        return True
+
+
+def _same_entries(one: bytes, other: bytes) -> bool:
+    """A replica with another zlib packs them differently."""
+    with suppress(ValueError):
+        return unpack(one) == unpack(other)
+    return False

@@ -73,20 +73,22 @@ class Keeper:
 
     async def anchor_all(self, *, insist: bool = True) -> None:
         """Until every checkpoint has arrived, or without `insist` until something is in the way."""
-        pause, restarted = FIRST_PAUSE, time()
+        pause, reported = FIRST_PAUSE, time()
         while True:
             self._news.clear()
             if (anchor := self.anchor) is None:
                 return
             try:
-                trouble = await self._push(anchor)
+                advanced, trouble = await self._push(anchor)
                 self.waiting_since = since = await anchor.waiting_since()
                 if (trouble and not insist) or (since is None and not trouble):
                     return
-                if since and time() > max(since, restarted) + self.settings.max_lag:
-                    restarted = time()
-                    anchor.start_over()
+                if since and time() > max(since, reported) + self.settings.max_lag:
+                    reported = time()
                     await self._report_lag(anchor, since, trouble)
+                if advanced:
+                    pause = FIRST_PAUSE
+                    continue
             except Exception as error:  # the store, above all; nothing may end the anchoring
                 log.log(
                     logging.DEBUG if pause > FIRST_PAUSE else logging.WARNING,
@@ -119,17 +121,16 @@ class Keeper:
             return Report(problems=[Problem("malformed", 1, f"The anchor is unusable: {error}.")])
         return await verify_database(self._db, keys, anchor)
 
-    async def _push(self, anchor: Anchor) -> str:
-        """What is in the way, if anything."""
+    async def _push(self, anchor: Anchor) -> tuple[bool, str]:
+        """Whether a checkpoint has arrived, and what is in the way, if anything."""
         try:
-            await anchor.catch_up()
+            return await anchor.advance(), ""
         except SidecarError as error:
-            return str(error)
+            return False, str(error)
         except AnchorMismatch as error:
             subject = f'The audit log contradicts the export "{anchor.export.name}": {error}'
             await self._alarm("audit_anchor_mismatch", error, subject, export=anchor.export.name)
-            return str(error)
-        return ""
+            return False, str(error)
 
     async def _report_lag(self, anchor: Anchor, since: float, trouble: str) -> None:
         name, waited = anchor.export.name, time() - since

@@ -49,6 +49,11 @@ async def checkpoint_at_or_before(
     return _checkpoint(rows[0]) if rows else None
 
 
+async def checkpoint_after(db: Database, seq: int) -> Checkpoint | None:
+    rows = await db.fetch(f"{_CHECKPOINTS} WHERE seq > $1 ORDER BY seq LIMIT 1", seq)
+    return _checkpoint(rows[0]) if rows else None
+
+
 async def _pages(db: Database, select: str, first: int, last: int) -> AsyncIterator[Sequence[Row]]:
     query = f"{select} WHERE seq >= $1 AND seq <= $2 ORDER BY seq LIMIT {PAGE}"
     while first <= last and (rows := await db.scan(query, first, last)):

@@ -6,6 +6,7 @@ A segment's bytes follow from its entries alone, so a retry or a second replica 
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -33,14 +34,20 @@ def segment_name(first: int, last: int) -> str:
     return f"{SEGMENTS}{first:020}-{last:020}.jsonl.gz"
 
 
+class Segment(NamedTuple):
+    name: str
+    body: bytes
+    last: int
+
+
 class Packer:
-    """Cuts the entries of one checkpoint into segments, each given as its name and its bytes."""
+    """Cuts the entries of one checkpoint into segments."""
 
     def __init__(self) -> None:
         self._text = bytearray()
         self._first = self._last = self._count = 0
 
-    def add(self, entries: Iterable[Entry]) -> Iterator[tuple[str, bytes]]:
+    def add(self, entries: Iterable[Entry]) -> Iterator[Segment]:
         for entry in entries:
             line = _encode(entry) + b"\n"
             if self._count == MAX_ENTRIES or len(self._text) + len(line) > MAX_BYTES:
@@ -50,10 +57,11 @@ class Packer:
             self._text += line
             self._last, self._count = entry.seq, self._count + 1
 
-    def finish(self) -> Iterator[tuple[str, bytes]]:
+    def finish(self) -> Iterator[Segment]:
         if self._count:
             text, self._text, self._count = self._text, bytearray(), 0
-            yield segment_name(self._first, self._last), zlib.compress(text, 6, _GZIP)
+            name = segment_name(self._first, self._last)
+            yield Segment(name, zlib.compress(text, 6, _GZIP), self._last)
 
 
 def unpack(packed: bytes) -> list[Entry]:

@@ -67,7 +67,7 @@ class Backlog:
         while queue:
             _, key, body, lock, _ = queue[0]
             try:
-                await self._exports.put(name, key, body, lock, ordered=False)
+                await self._exports.put(name, key, body, lock)
             except SidecarError as error:
                 if name not in self._limits:
                     self._on_drop(self._pop(name), "its export was removed")

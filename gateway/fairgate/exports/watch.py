@@ -1,13 +1,15 @@
 """Asks the exporters how their exports fare, and adds their answers up."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from time import monotonic
 
 from msgspec.structs import replace
 
-from fairgate.contracts.exporter import ExportStatus, Problem, Status
+from fairgate.contracts.exporter import ExportStatus, Failure, Problem, Status
 from fairgate.exports.client import Exports
 from fairgate.sidecars.client import SidecarClient
 from fairgate.sidecars.instance import Instance, SidecarError
@@ -15,6 +17,7 @@ from fairgate.sidecars.instance import Instance, SidecarError
 REMEMBERED_RUNS = 256
 
 _COUNTS = ("delivered", "retries", "failed")
+_BATCH = re.compile(r"requests/([^/]+)/[0-9/]+/([0-9]{10})[0-9]{9}-")
 _NOTHING = ExportStatus(0, 0, 0.0, 0, 0, 0)
 _SILENCE = Problem("unavailable", "no exporter is running that knows it")
 
@@ -64,7 +67,7 @@ class Watch:
 
     def _sum(self, name: str, parts: list[ExportStatus]) -> ExportStatus:
         problems = [part.problem for part in parts if part.problem]
-        failures = [part.last_failure for part in parts if part.last_failure]
+        failures = [_with_loss(part.last_failure) for part in parts if part.last_failure]
         return ExportStatus(
             waiting=sum(part.waiting for part in parts),
             waiting_bytes=sum(part.waiting_bytes for part in parts),
@@ -75,3 +78,15 @@ class Watch:
             problem=min(problems, key=lambda each: each.kind == "unavailable", default=None),
             last_failure=max(failures, key=lambda each: each.time, default=None),
         )
+
+
+def _with_loss(failure: Failure) -> Failure:
+    """Adds what it costs to the reason. To an exporter, all objects are alike."""
+    if batch := _BATCH.match(failure.key):
+        closed = f"{datetime.fromtimestamp(int(batch[2]), UTC):%Y-%m-%d %H:%M:%S} UTC"
+        loss = f'The request log "{batch[1]}" lacks the batch that was closed at {closed}'
+    elif failure.key.startswith("audit/"):
+        loss = "Nothing is lost, since the database still has it"
+    else:
+        loss = "If it held request logs, they are lost"
+    return replace(failure, reason=f"{failure.reason}. {loss}")

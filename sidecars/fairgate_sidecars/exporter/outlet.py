@@ -14,7 +14,7 @@ from fairgate.config.text import reason
 from fairgate.contracts.exporter import ExportStatus, Problem, Put
 from fairgate.objects import BucketError
 from fairgate_sidecars.exporter.destination import Destination
-from fairgate_sidecars.exporter.spool import Item, Spool
+from fairgate_sidecars.exporter.spool import DAMAGED, Item, Spool
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.2, 10.0
 # How soon an orphaned spool is noticed, and a lock that a bucket has been given.
@@ -100,7 +100,7 @@ class Outlet:
         spool = self._spool
         body = await asyncio.to_thread(spool.read, item)
         if body is None:
-            await asyncio.to_thread(spool.give_up, item, "its file in the spool is damaged")
+            await asyncio.to_thread(spool.give_up, item, DAMAGED)
         elif await destination.write(item.label.key, body, item.label.lock):
             await asyncio.to_thread(spool.remove, item)
             self._delivered += 1

@@ -33,16 +33,13 @@ def adopt_orphans(slot: Path, export: str) -> list[Path]:
             continue
         with _locked(folder.parent) as orphaned:
             if orphaned:
-                adopted += [file.rename(slot / export / file.name) for file in _objects(folder)]
+                files = list(folder.glob("*.object"))
+                adopted += [file.rename(slot / export / file.name) for file in files]
                 sync_folder(slot / export)
                 sync_folder(folder)
     if adopted:
         log.info('export "%s": took over %d objects of an ended exporter', export, len(adopted))
     return adopted
-
-
-def _objects(folder: Path) -> list[Path]:
-    return list(folder.glob("*.object"))
 
 
 @contextmanager

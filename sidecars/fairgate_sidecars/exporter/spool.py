@@ -7,6 +7,7 @@ field added to that line needs a default. The methods block, and take turns.
 import hashlib
 import logging
 import threading
+import zlib
 from pathlib import Path
 from secrets import token_hex
 from time import time, time_ns
@@ -20,6 +21,7 @@ from fairgate_sidecars.exporter.slots import adopt_orphans
 
 KEPT_FAILURES = 16
 MAX_LABEL_BYTES = 4096
+DAMAGED = "its file in the spool is damaged"
 
 T = TypeVar("T")
 
@@ -34,6 +36,11 @@ class Label(msgspec.Struct, frozen=True):
     key: str
     lock: bool
     sha256: str
+    check: int | None = None  # of `key` and `lock`; older releases wrote none
+
+
+def _check(key: str, lock: bool) -> int:
+    return zlib.crc32(f"{key} {lock:d}".encode())
 
 
 class Item(NamedTuple):
@@ -65,7 +72,8 @@ class Spool:
 
     def add(self, put: Put, max_objects: int, max_bytes: int) -> None:
         """Durable on return. An empty spool takes an object of any size."""
-        label = Label(put.key, put.lock, hashlib.sha256(put.body).hexdigest())
+        digest = hashlib.sha256(put.body).hexdigest()
+        label = Label(put.key, put.lock, digest, _check(put.key, put.lock))
         head = msgspec.json.encode(label) + b"\n"
         size = len(head) + len(put.body)
         with self._turn:
@@ -116,10 +124,10 @@ class Spool:
             with path.open("rb") as file:
                 label = _decoded(file.readline(MAX_LABEL_BYTES), Label)
             stamp = path.name.partition("-")[0]
-            if label is None or not stamp.isdecimal():
-                self._set_aside(path, path.name, "its file in the spool is damaged")
-            else:
+            if label and label.check in (None, _check(label.key, label.lock)) and stamp.isdecimal():
                 items.append(Item(int(stamp), path, label, path.stat().st_size))
+            else:
+                self._set_aside(path, path.name, DAMAGED)
         # Of two copies, the one that was here stays, since it may be on its way. It takes the
         # earlier place.
         merged: dict[Label, Item] = {}

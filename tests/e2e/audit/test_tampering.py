@@ -315,7 +315,7 @@ def test_a_thief_cannot_continue_the_export_with_another_history(log, export):
     entry = Entry(log.last + 1, 0, "admin", "x", "", "", "", "", "", "", "", 0, "null")
     entry.hash = entry_hash("f" * 64, entry)
     packer = segments.Packer()
-    export.put(*[*packer.add([entry]), *packer.finish()][0])
+    export.put(*[*packer.add([entry]), *packer.finish()][0][:2])
     forged = sign(log.stolen, entry.seq, entry.hash, log.last, 0)
     export.put(segments.checkpoint_name(entry.seq), forged.encode())
     assert fault(export.check()) == ("entry_altered", entry.seq)

@@ -25,6 +25,7 @@ from tests.e2e.audit.officer import (
     settle,
     verify,
 )
+from tests.support.exporting import Exporter, damage_spooled, obstruct, sidecar_block
 from tests.support.processes import model_block
 from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import until
@@ -99,6 +100,36 @@ def test_a_late_anchor_alerts_once_and_catches_up_at_the_next_start(site):
     assert outsider.verify(site.objects(), site.public) == last
     until(lambda: gateway.metric("audit_anchor_lag_seconds") == 0, "the end of the lag")
     assert gateway.metric("audit_anchor_age_seconds") > 0
+
+
+def test_what_is_damaged_in_the_spool_is_sent_again_and_leaves_no_gap(site):
+    obstacles = [obstruct(site.archive / "audit" / name) for name in ("entries", "checkpoints")]
+    gateway = site.start('anchor = "archive"\nanchor_max_lag = "5m"')
+    gateway.new_key()  # so that a later checkpoint could overtake the first
+    until(lambda: not gateway.admin.post("/admin/audit/verify").json()["unsigned"], "signing")
+    for obstacle in obstacles:
+        damage_spooled(gateway, f"audit/{obstacle.name}/")
+        obstacle.unlink()
+    last = settle(gateway)
+    assert [report["problems"] for report in both(site, gateway, site.public)] == [[], []]
+    assert outsider.verify(site.objects(), site.public) == last
+    until(lambda: gateway.metric("export_failed_total") == 2, "the count")
+    gateway.wait_for("alert export_failed: .*damaged. Nothing is lost")
+
+
+def test_the_order_holds_when_an_exporter_is_lost_with_its_disk(lab, site):
+    obstacle = obstruct(site.archive / "audit" / "entries")
+    pair = [lab.own(Exporter(lab.path("exporter"), folder_export(site.archive))) for _ in range(2)]
+    remote = sidecar_block(pair[0].token_file, *(each.url for each in pair))
+    gateway = site.start('anchor = "archive"\nanchor_max_lag = "5m"', remote)
+    gateway.new_key()
+    holders = until(lambda: [each for each in pair if any(each.folder.rglob("*.object"))])
+    holders[0].kill()
+    obstacle.unlink()
+    last = settle(gateway)
+    assert outsider.verify(site.objects(), site.public) == last
+    arrived = sorted(site.archive.glob("audit/*/0*"), key=lambda path: path.stat().st_mtime_ns)
+    assert (arrived[0].parent.name, arrived[-1].name) == ("entries", f"{last:020}.json")
 
 
 def test_a_gateway_on_an_emptied_database_alerts_and_leaves_the_anchor_alone(site):

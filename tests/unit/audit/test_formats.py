@@ -33,7 +33,7 @@ def pack(entries, page):
 
 def test_the_example_on_the_page():
     line, signed = re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL)
-    ((_, packed),) = pack(segments.unpack(gzip.compress(line.encode())), 1)
+    ((_, packed, _),) = pack(segments.unpack(gzip.compress(line.encode())), 1)
     assert gzip.decompress(packed).decode() == line
     checkpoint = decode_checkpoint(signed)
     assert (checkpoint.is_genuine, checkpoint.encode().decode()) == (True, signed)
@@ -51,12 +51,12 @@ def test_segments_are_bounded_and_the_same_however_they_were_read(count, size, p
     entries = [entry(seq, detail="x" * size) for seq in range(1, count + 1)]
     packed = pack(entries, 500)
     assert (len(packed), packed) == (pieces, pack(entries, 7))
-    assert [each for _, body in packed for each in segments.unpack(body)] == entries
-    assert {body[4:8] for _, body in packed} == {bytes(4)}  # gzip's time
+    assert [each for _, body, _ in packed for each in segments.unpack(body)] == entries
+    assert {body[4:8] for _, body, _ in packed} == {bytes(4)}  # gzip's time
 
 
 def test_nothing_can_hide_behind_a_segment():
-    ((_, body),) = pack([entry()], 1)
+    ((_, body, _),) = pack([entry()], 1)
     for changed in (body + body, body[:-1]):
         with pytest.raises(ValueError, match="exactly one"):
             segments.unpack(changed)

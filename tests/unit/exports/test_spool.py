@@ -1,5 +1,7 @@
 """The spool on disk."""
 
+import pytest
+
 from fairgate.contracts.exporter import Put
 from fairgate_sidecars.exporter import spool as spool_module
 from fairgate_sidecars.exporter.slots import own_slot
@@ -62,3 +64,13 @@ def test_damage_is_noticed_and_only_so_much_is_kept_aside(tmp_path):
         assert spool.failed == KEPT_FAILURES + 1
         assert len(list(slot.glob("e/failed/*.object"))) == KEPT_FAILURES
         assert empty_out(spool) == ["b"]
+
+
+@pytest.mark.parametrize(("old", "new"), [(b'"a"', b'"c"'), (b"false", b"true")])
+def test_a_damaged_label_sends_nothing_to_another_key_or_under_another_lock(tmp_path, old, new):
+    with own_slot(tmp_path, 0) as slot:
+        add(Spool(slot, "e"), "a", "b")
+        path = min(slot.glob("e/*.object"))
+        path.write_bytes(path.read_bytes().replace(old, new))
+        spool = Spool(slot, "e")
+        assert (spool.failed, empty_out(spool)) == (1, ["b"])
