@@ -169,6 +169,13 @@ async def test_no_password_without_tls_off_loopback(remote):
     assert ("no STARTTLS" in str(failed), logins, relay.offered) == (True, [], [])
 
 
+async def test_a_password_that_smtplib_cannot_send_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setenv("ALERT_SECRET", "hunter2é")
+    with guarded_relay([]) as relay:
+        failed = await failure_of(send_mail(by_mail(relay.port, **LOGIN), DELIVERY))
+    assert (str(failed), failed.final) == ("password_file: the password must be ASCII", False)
+
+
 @pytest.mark.parametrize("self_signed", [False, True])
 async def test_a_local_relay_needs_no_trusted_certificate(tmp_path, self_signed):
     logins = []

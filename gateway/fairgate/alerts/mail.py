@@ -97,6 +97,8 @@ class _Conversation(smtplib.SMTP):
             raise Undelivered("the relay offers no STARTTLS, so it does not get the password")
         if not self.has_extn("auth"):
             raise Undelivered("the relay offers no AUTH, but a username is set")
+        if not password.isascii():
+            raise Undelivered("password_file: the password must be ASCII")
         self.login(username, password)
 
     def _submit(self, recipients: list[str], letter: bytes) -> dict[str, int]:

@@ -76,9 +76,9 @@ def test_parts_add_up_and_stay_within_one_of_their_quota(total, weights):
 
 @pytest.mark.parametrize("allocated", ["1", "1.00001"])
 def test_the_rounded_table_adds_up_too(allocated):
-    query, sixth = parse(allocated=allocated), 10**12 // 6
+    query, sixth = parse(allocated=allocated, format="table"), 10**12 // 6
     rows = [OrgLine(org, Decimal("0.3"), 0, sixth, sixth, 2 * sixth) for org in "abc"]
-    table = render_statement(Statement(query, rows, query.allocated - 6 * sixth, 6, []), "table")
+    table = render_statement(Statement(query, rows, query.allocated - 6 * sixth, 6, []))
     *parts, total = (Decimal(line.split()[-1]) for line in table.decode().splitlines()[3:])
     assert len(parts) == 4
     assert sum(parts) == total == Decimal(allocated)

@@ -17,9 +17,9 @@ _NUMBERS = ("share", "entitled", "own", "borrowed", "gpu_hours", "recorded")
 _IDLE, _TOTAL = "(idle)", "(total)"
 
 
-def render_statement(statement: Statement, format: str | None = None) -> bytes:  # noqa: A002
-    """In the query's format by default. "csv" and "parsable2" have no place for the notes."""
-    form = format or statement.query.format
+def render_statement(statement: Statement) -> bytes:
+    """In the query's format. "csv" and "parsable2" have no place for the notes."""
+    form = statement.query.format
     if form == "json":
         return _json(statement)
     if form == "table":
