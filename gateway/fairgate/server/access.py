@@ -12,12 +12,16 @@ from fairgate.wire.errors import ApiError
 
 _LOOPBACK = Networks(LOOPBACK)
 _LOCAL_BY_DEFAULT = ("metrics", "status", "healthz")
-# By a route's first part.
-_KINDS = {
+_CLASSES = {
     **dict.fromkeys(("admin", "ui", "scim"), "admin"),
     **dict.fromkeys(("healthz", "livez", "readyz"), "healthz"),
     **dict.fromkeys(("metrics", "status"), "metrics"),
 }
+
+
+def route_class(first_part: str) -> str:
+    """As the `routes` block names them."""
+    return _CLASSES.get(first_part, "inference")
 
 
 class Access:
@@ -41,7 +45,7 @@ class Access:
         if door and request.conn_info and request.conn_info.sockname == door:
             return self._refuse_unless_ticket(request)
         first = request.route.parts[0]
-        kind = _KINDS.get(first, "inference")
+        kind = route_class(first)
         if networks := self._allowed.get(kind):
             allowed = client_address(request) in networks
         else:

@@ -139,7 +139,7 @@ class Gateway:
         await self._replication.start(core)
         await self._budgets.refresh()  # the first reading is stale if sidecars were slow to start
         self._start_jobs()
-        await listener.start(core.app, self._trouble)
+        await listener.start(core.app)
         stack.push_async_callback(
             lambda: listener.drain(self.config.limits, self._pipeline.cut_short)
         )

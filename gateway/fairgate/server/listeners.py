@@ -5,20 +5,16 @@ import logging
 from collections.abc import Callable
 from time import monotonic
 
-from sanic import HTTPResponse, Request
+from sanic import Request
 
 from fairgate.config.schema import Config, Limits, Tls
+from fairgate.server.access import route_class
 from fairgate.web.app import App
 from fairgate.web.listener import Listener
-from fairgate.web.responses import json_response
 from fairgate.wire.errors import ApiError, quoted
 
 # After the drain: time for the error events of what was cut short to reach their clients.
 LAST_WORDS_SECONDS = 1.0
-
-_FOR_OPERATORS = ("admin", "ui", "scim", "metrics", "status")
-# A balancer checks the port that it sends to, and a supervisor the one that stays open longest.
-_FOR_BOTH = ("healthz", "livez", "readyz")
 
 log = logging.getLogger("fairgate")
 
@@ -31,9 +27,8 @@ class Listeners:
         self.url = self._client.url
         self.admin_url = self._all[-1].url
 
-    async def start(self, app: App, trouble: Callable[[], ApiError | None]) -> None:
+    async def start(self, app: App) -> None:
         self._app = app
-        _add_probes(app, trouble)
         if self._admin:
             app.register_middleware(self._keep_apart, "request", priority=1)
         await self._client.start(app)
@@ -66,10 +61,11 @@ class Listeners:
             await listener.close()
 
     def _keep_apart(self, request: Request) -> None:
-        if request.route is None or (first := request.route.parts[0]) in _FOR_BOTH:
+        # A balancer checks the port that it sends to, and a supervisor the one open longest.
+        if request.route is None or (kind := route_class(request.route.parts[0])) == "healthz":
             return
         reached = request.conn_info.sockname if request.conn_info else ()
-        if (first in _FOR_OPERATORS) != _is_bound_to(self._all[-1].address, reached):
+        if (kind == "inference") == _is_bound_to(self._all[-1].address, reached):
             message = f"There is no route {quoted(f'{request.method} {request.path}')}."
             raise ApiError(404, "no_route", message)
 
@@ -78,17 +74,3 @@ def _is_bound_to(bound: tuple[object, ...], reached: tuple[object, ...]) -> bool
     if bound[0] in ("0.0.0.0", "::"):  # the length tells IPv4 from IPv6
         return len(reached) == len(bound) and reached[1] == bound[1]
     return reached[:2] == bound[:2]
-
-
-def _add_probes(app: App, trouble: Callable[[], ApiError | None]) -> None:
-    @app.route("/livez", methods=["GET", "HEAD"], ignore_body=True)
-    async def livez(request: Request) -> HTTPResponse:
-        return json_response({"status": "ok"})
-
-    @app.route("/readyz", methods=["GET", "HEAD"], ignore_body=True)
-    async def readyz(request: Request) -> HTTPResponse:
-        if app.ctx.draining:
-            return json_response({"status": "draining"}, 503)
-        if error := trouble():
-            return json_response({"status": error.code}, 503)
-        return json_response({"status": "ok"})

@@ -1,4 +1,4 @@
-"""`/healthz` and `/metrics`, and the metrics that are read from live state at each scrape."""
+"""The health routes, `/metrics`, and the metrics that are read from live state at each scrape."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -27,6 +27,18 @@ def add_monitoring_routes(
         if error := trouble():
             return json_response(sharing() | {"status": error.code}, 503)
         return json_response({"status": "ok"} | sharing())
+
+    @app.route("/livez", methods=["GET", "HEAD"], ignore_body=True)
+    async def livez(request: Request) -> HTTPResponse:
+        return json_response({"status": "ok"})
+
+    @app.route("/readyz", methods=["GET", "HEAD"], ignore_body=True)
+    async def readyz(request: Request) -> HTTPResponse:
+        if app.ctx.draining:
+            return json_response({"status": "draining"}, 503)
+        if error := trouble():
+            return json_response({"status": error.code}, 503)
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def scrape(request: Request) -> HTTPResponse:
