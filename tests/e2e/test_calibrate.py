@@ -56,6 +56,20 @@ def test_slots_as_the_limit_with_one_engine_behind_two_models(lab, three_slots):
     assert 'hits_total{engine="0",model_name="served"} 0.0' in three_slots.http.get("/metrics").text
 
 
+def test_discovered_engines_give_the_figure_for_their_block(lab, three_slots):
+    (folder := lab.path("jobs")).mkdir()
+    (folder / "job-1").write_text(three_slots.url)
+    block = f'discover {{\nfolder = "{folder}"\nnetworks = ["127.0.0.0/8"]\ncapacity = 9\n}}'
+    done = run(lab, model_block("m", settings=block))
+    assert done.stdout.endswith('\n# in model "m", discover\ncapacity = 3\n')
+    assert "more upstreams may come" in done.stdout
+
+    (folder / "job-1").unlink()
+    pool = measure(lab, model_block("m", settings=block))
+    assert pool["capacity"] is None
+    assert "no upstream" in pool["engines"][0]["problem"]
+
+
 def test_kv_blocks_as_the_limit(lab):
     # Eleven prompts fit, but a whole request takes 23 blocks.
     engine = lab.engine("--slots=64", "--kv-blocks=144", PACE)

@@ -19,7 +19,7 @@ from fairgate.config.load import load_config
 from fairgate.probes.access import check_access
 from fairgate.probes.engine import Engine
 from fairgate.probes.scheduling import check_scheduling
-from fairgate.probes.targets import Bounds, list_targets
+from fairgate.probes.targets import Bounds, by_engine, list_targets
 from tests.support import scripted, vllm
 from tests.support.processes import (
     ENGINE_KEY,
@@ -64,6 +64,10 @@ def assert_idle(engine):
 
 def configure(lab, models, pool="capacity = 4"):
     return write_config(lab.path("config"), models, pool=pool)
+
+
+def discover_block(folder):
+    return f'discover {{\nfolder = "{folder}"\nnetworks = ["127.0.0.0/8"]\ncapacity = 4\n}}'
 
 
 def run(config, *flags, stdin=subprocess.DEVNULL):
@@ -220,6 +224,42 @@ def test_keys_models_and_ports_that_are_wrong(lab, sound):
     assert "none is configured" in keyless["key"]["detail"]
     assert 'Did you mean "served"?' in name["model"]["fix"]
     assert "could not be reached" in port["health"]["detail"]
+
+
+def test_discovered_upstreams_are_examined_and_those_passed_over_fail(lab, sound):
+    (folder := lab.path("jobs")).mkdir()
+    (folder / "job-1").write_text(sound.url)
+    (folder / "job-2").write_text("")
+    models = model_block("m", settings=discover_block(folder))
+    models += model_block("gone", settings=discover_block(folder / "gone"), pool=None)
+    (empty := lab.path("empty")).mkdir()
+    models += model_block("idle", settings=discover_block(empty), pool=None)
+    found = examine(configure(lab, models, "capacity = 100"))
+
+    assert not_ok(found[0]) == {}
+    for checks, cause in zip(found[1:], ("job-2", "cannot be read", "no upstream"), strict=True):
+        assert [check["status"] for check in checks.values()] == ["failed", *["skipped"] * 8]
+        assert cause in checks["health"]["detail"]
+
+
+def test_the_model_for_any_name_is_tried_under_a_served_one(lab, sound):
+    models = model_block("*", sound.url).replace('upstream_model = "served"', "")
+    [found] = examine(configure(lab, models), "--no-load")
+    assert not_ok(found) == dict.fromkeys(LOAD_CHECKS, "skipped")
+
+
+def test_one_url_behind_two_proxies_is_two_engines(lab):
+    models = "".join(
+        model_block(
+            name, "http://localhost:8000", upstream=f'proxy_url = "http://127.0.0.1:{port}"'
+        )
+        for name, port in (("a", 3128), ("b", 3129), ("c", 3129))
+    )
+    engines = by_engine(list_targets(load_config(configure(lab, models)).config))
+    assert [[each.model.name for each in group] for group in engines.values()] == [
+        ["a"],
+        ["b", "c"],
+    ]
 
 
 def test_a_certificate_needs_its_ca(lab):

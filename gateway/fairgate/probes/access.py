@@ -93,18 +93,26 @@ def _model(engine: Engine, listing: Answer) -> Finding:
     if (cards := kinds.read_listing(listing.body)) is None:
         return Finding("model", "failed", "it did not answer with a list of models", _CHECK_URL)
     if engine.target.model.name == ANY_MODEL:
+        if cards:
+            _choose(engine, cards[0].id, cards[0].max_model_len)
         return Finding("model", "ok", f"it lists {len(cards)} models, and is asked for any name")
-    wanted = engine.target.served_name
+    wanted = engine.served_name
     if engine.target.upstream.kind == "gemini":
         wanted = wanted.removeprefix("models/")
     for card in cards:
         # Ollama takes a name without its tag to mean ":latest".
         if card.id == wanted or (card.id == f"{wanted}:latest" and not engine.target.is_vllm):
-            engine.context = card.max_model_len if (card.max_model_len or 0) > 2 else None
+            _choose(engine, card.id, card.max_model_len)
             return Finding("model", "ok", f'it serves "{wanted}"')
     return _not_served(
         wanted, [engine.shown(card.id) for card in cards], engine.target.upstream.is_hosted
     )
+
+
+def _choose(engine: Engine, name: str, context: int | None) -> None:
+    """The model that the test requests go to."""
+    engine.served_name = name
+    engine.context = context if (context or 0) > 2 else None
 
 
 def _not_served(wanted: str, names: list[str], hosted: bool) -> Finding:

@@ -9,12 +9,14 @@ from fairgate.probes.access import can_generate, check_access
 from fairgate.probes.capacity import Capacity, Cause, Workload, measure
 from fairgate.probes.engine import Engine, ProbeError
 from fairgate.probes.targets import Bounds, Target, by_engine, list_targets
+from fairgate.upstreams.listings import Listed
 
 
 class Use(Struct, frozen=True):
     model: str
     upstream: str
     stated: int | None  # the capacity that the upstream's block gives now
+    discovered: bool  # then that block is the model's `discover`
 
 
 class EngineCapacity(Struct, frozen=True):
@@ -38,30 +40,32 @@ class Calibration:
         self._config = config
         self._workload = work
         self._bounds = bounds
-        self._all = by_engine(list_targets(config))
+        targets = list_targets(config)
+        self._all = by_engine(targets)
         self._pools = [pool for pool in config.pool if only in (None, pool.name)]
         self._outcomes: dict[str, Capacity | str] = {}
-        self.engines = by_engine(each for each in list_targets(config) if each.pool in self._pools)
+        self.engines = by_engine(each for each in targets if each.pool in self._pools)
 
-    async def measure(self, url: str) -> None:
+    async def measure(self, name: str) -> None:
         """Through the first of the engine's models that generates text."""
-        for target in self.engines[url]:
+        for target in self.engines[name]:
             if not target.is_vllm:
-                self._outcomes.setdefault(url, "it is not a vLLM, so it has no metrics to go by")
+                why = target.problem or "it is not a vLLM, so it has no metrics to go by"
+                self._outcomes.setdefault(name, why)
                 continue
             with closing(Engine(target, self._config.limits.connect_timeout)) as engine:
                 found = await check_access(engine, self._config.health.path)
                 if can_generate(found):
-                    self._outcomes[url] = await self._attempt(engine)
+                    self._outcomes[name] = await self._attempt(engine)
                     return
             advice = "; `fairgate doctor` names the fix" if found[-1].fix else ""
-            self._outcomes.setdefault(url, found[-1].detail + advice)
+            self._outcomes.setdefault(name, found[-1].detail + advice)
 
     def results(self) -> list[PoolCapacity]:
         results = []
         for pool in self._pools:
             mine = (each for group in self.engines.values() for each in group if each.pool == pool)
-            engines = [self._engine(url, targets) for url, targets in by_engine(mine).items()]
+            engines = [self._engine(name, targets) for name, targets in by_engine(mine).items()]
             figures = [engine.capacity or 0 for engine in engines]
             if engines:
                 total = sum(figures) if all(figures) else None
@@ -74,10 +78,13 @@ class Calibration:
         except ProbeError as error:
             return str(error)
 
-    def _engine(self, url: str, targets: list[Target]) -> EngineCapacity:
-        uses = [Use(t.model.name, t.upstream.name, t.upstream.capacity) for t in targets]
-        others = sorted({t.pool.name for t in self._all[url] if t.pool and t not in targets})
-        outcome = self._outcomes[url]
+    def _engine(self, name: str, targets: list[Target]) -> EngineCapacity:
+        uses = [
+            Use(t.model.name, t.upstream.name, t.upstream.capacity, isinstance(t.upstream, Listed))
+            for t in targets
+        ]
+        others = sorted({t.pool.name for t in self._all[name] if t.pool and t not in targets})
+        url, outcome = targets[0].url, self._outcomes[name]
         if isinstance(outcome, str):
             return EngineCapacity(url, uses, others, problem=outcome)
         return EngineCapacity(url, uses, others, outcome.requests, outcome.limit)

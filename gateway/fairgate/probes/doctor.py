@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import closing
+from itertools import chain
 
 from msgspec import Struct
 
@@ -12,6 +13,8 @@ from fairgate.probes.engine import Engine
 from fairgate.probes.findings import CHECKS, LOAD_CHECKS, Finding, alike
 from fairgate.probes.scheduling import cancels_instead, check_scheduling
 from fairgate.probes.targets import Bounds, Target, by_engine, list_targets
+
+_SOURCE_FIX = "Check the discover block's folder or dns, what is listed there, and its networks."
 
 
 class Examination(Struct, frozen=True):
@@ -27,40 +30,50 @@ class Doctor:
         self._bounds = bounds
         self._may_load = may_load
         self.engines = by_engine(list_targets(config))
-        # By URL: what belongs to an engine is found once, however many models it serves.
+        # What belongs to an engine is found once, however many models it serves.
         self._caches: dict[str, list[Finding]] = {}
         self._schedulers: dict[str, list[Finding]] = {}
 
-    def will_load(self, url: str) -> bool:
-        return self._may_load and any(each.is_vllm and each.pool for each in self.engines[url])
+    def will_load(self, engine: str) -> bool:
+        return self._may_load and any(each.is_vllm and each.pool for each in self.engines[engine])
 
     async def examine(self) -> AsyncIterator[Examination]:
-        for url, targets in self.engines.items():
-            for target in targets:
+        for target in chain.from_iterable(self.engines.values()):
+            if target.problem:
+                checks = _cut_short(
+                    target, [Finding("health", "failed", target.problem, _SOURCE_FIX)]
+                )
+            else:
                 with closing(Engine(target, self._config.limits.connect_timeout)) as engine:
                     checks = await self._check(engine)
-                yield Examination(target.model.name, target.upstream.name, url, checks)
+            yield Examination(target.model.name, target.upstream.name, target.url, checks)
 
     async def _check(self, engine: Engine) -> list[Finding]:
         target = engine.target
         found = await check_access(engine, self._config.health.path)
         if not can_generate(found):
-            return found + alike(CHECKS[len(found) :], "skipped", _why_no_more(target, found[-1]))
-        if target.url not in self._caches:
+            return _cut_short(target, found)
+        if target.engine not in self._caches:
             isolated = self._config.cache_isolation != "none"
-            self._caches[target.url] = await check_cache(engine, isolated=isolated)
-        return found + self._caches[target.url] + await self._scheduling(engine)
+            self._caches[target.engine] = await check_cache(engine, isolated=isolated)
+        return found + self._caches[target.engine] + await self._scheduling(engine)
 
     async def _scheduling(self, engine: Engine) -> list[Finding]:
-        url, pool = engine.target.url, engine.target.pool
+        name, pool = engine.target.engine, engine.target.pool
         if pool is None:
             return alike(LOAD_CHECKS, "skipped", "the model is in no pool")
         if not self._may_load:
             return alike(LOAD_CHECKS, "skipped", "--no-load was given")
-        if url not in self._schedulers:
-            self._schedulers[url] = await check_scheduling(engine, self.engines[url], self._bounds)
-        priority, preemption, slots = self._schedulers[url]
+        if name not in self._schedulers:
+            self._schedulers[name] = await check_scheduling(
+                engine, self.engines[name], self._bounds
+            )
+        priority, preemption, slots = self._schedulers[name]
         return [priority, cancels_instead(pool) or preemption, slots]
+
+
+def _cut_short(target: Target, found: list[Finding]) -> list[Finding]:
+    return found + alike(CHECKS[len(found) :], "skipped", _why_no_more(target, found[-1]))
 
 
 def _why_no_more(target: Target, last: Finding) -> str:

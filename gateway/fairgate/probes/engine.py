@@ -59,6 +59,7 @@ def new_prompt(tokens: int) -> list[int]:
 class Engine:
     def __init__(self, target: Target, connect_timeout: float) -> None:
         self.target = target
+        self.served_name = target.model.upstream_model or target.model.name
         self.context: int | None = None  # in tokens; known once its models have been listed
         self._replicas = 1
         self._key = read_secret(target.key) if target.key else None
@@ -120,7 +121,7 @@ class Engine:
         if self._replicas > 1:
             # Each replica has its own queue and cache, and a probe must stay with one.
             headers["x-data-parallel-rank"] = "0"
-        body = {"model": self.target.served_name, "priority": priority, **fields}
+        body = {"model": self.served_name, "priority": priority, **fields}
         url = f"{self.target.url}/v1/completions"
         return httpx.Request("POST", url, headers=headers, content=msgspec.json.encode(body))
 

@@ -87,15 +87,23 @@ def _outcome(engine: EngineCapacity) -> str:
 
 def _settings(pool: PoolCapacity) -> Iterator[str]:
     exact = all(engine.limit in ("slots", "kv_blocks") for engine in pool.engines)
+    uses = [(use, engine.capacity or 0) for engine in pool.engines for use in engine.upstreams]
     yield f"# in pool {_quoted(pool.pool)}" + ("" if exact else " (a lower bound)")
+    if any(use.discovered for use, _ in uses):
+        yield "# Here it is a ceiling, so raise it if more upstreams may come."
     yield f"capacity = {pool.capacity}"
     unequal = len({engine.capacity for engine in pool.engines}) > 1
     # A figure that is already stated would skew equal parts if it were left as it is.
-    if unequal or any(use.stated for engine in pool.engines for use in engine.upstreams):
-        for engine in pool.engines:
-            for use in engine.upstreams:
-                yield f"# in model {_quoted(use.model)}, upstream {_quoted(use.upstream)}"
-                yield f"capacity = {engine.capacity}"
+    if unequal or any(use.stated for use, _ in uses):
+        blocks: dict[str, int] = {}
+        for use, capacity in uses:
+            block = "discover" if use.discovered else f"upstream {_quoted(use.upstream)}"
+            place = f"model {_quoted(use.model)}, {block}"
+            # Discovered upstreams share one setting, which the smallest must sustain.
+            blocks[place] = min(capacity, blocks.get(place, capacity))
+        for place, capacity in blocks.items():
+            yield f"# in {place}"
+            yield f"capacity = {capacity}"
 
 
 def _quoted(name: str) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from fairgate.config.schema import KIB, MIB
 from fairgate.probes.engine import Answer, Engine, ProbeError
 from fairgate.probes.readings import SETTLE_STEPS
+from fairgate.transport.adapter import read_bounded
 from fairgate.wire.sse import EventSplitter
 
 _QUEUE_LIMIT = "; a queue limit (--max-num-queued-reqs) turns owners away too"
@@ -89,11 +90,8 @@ class Stream:
         self._clock.step = self._last_step = max(self._clock.step, self._first_step + tokens)
 
     async def _refused(self, response: httpx.Response) -> None:
-        body = b""
-        async for chunk in response.aiter_raw():
-            body += chunk
-            if len(body) > 64 * KIB:
-                break
+        too_large = ProbeError(f"a test request was refused: it answered {response.status_code}")
+        body = await read_bounded(response, 64 * KIB, too_large)
         refusal = self._engine.describe(Answer(response.status_code, body))
         hint = _QUEUE_LIMIT if response.status_code == 503 else ""
         raise ProbeError(f"a test request was refused: it {refusal}{hint}")
