@@ -2,11 +2,14 @@
 
 It runs in a fork that the kernel ends. A signal handler would not do: `re` can scan a long answer
 for half a minute between two looks at it, and a circular schema makes jsonschema's Rust panic.
+The event loop goes on meanwhile, or the check would count toward other answers' latency.
 """
 
+import asyncio
 import json
 import os
 import signal
+import socket
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
@@ -19,20 +22,33 @@ class Uncheckable(Exception):
     """The fault is the expectation's, so the answer has neither passed nor failed."""
 
 
-def bounded(field: str, check: Checking) -> list[str]:
-    reading, writing = os.pipe()
-    if (child := os.fork()) == 0:
-        _report(check, writing)
-    os.close(writing)
-    with os.fdopen(reading, "rb") as pipe:
-        sent = pipe.read()
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+async def bounded(field: str, check: Checking) -> list[str]:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            if (child := os.fork()) == 0:
+                _report(check, theirs.fileno())
+        try:
+            sent = await _read_all(ours)
+        except BaseException:
+            os.kill(child, signal.SIGKILL)
+            raise
+        finally:
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])  # noqa: ASYNC222 (it has ended)
     if status == -signal.SIGPROF:
         raise Uncheckable(f"{field} took over {CHECK_SECONDS:g} s on this answer; simplify it")
     found: list[str] | str = "its process died" if status else json.loads(sent)
     if isinstance(found, str):
         raise Uncheckable(f"{field} cannot be applied to this answer: {found}")
     return found
+
+
+async def _read_all(source: socket.socket) -> bytes:
+    source.setblocking(False)
+    sent = b""
+    while piece := await asyncio.get_running_loop().sock_recv(source, 65_536):
+        sent += piece
+    return sent
 
 
 def _report(check: Checking, pipe: int) -> NoReturn:
@@ -46,7 +62,8 @@ def _report(check: Checking, pipe: int) -> NoReturn:
         except BaseException as error:  # a panic is no Exception
             circular = "RecursionError" in repr(error)
             found = "it refers to itself without end" if circular else repr(error)
-        with os.fdopen(pipe, "w") as file:
+        # Left open, so that its end tells the parent that there is nothing left to wait for.
+        with os.fdopen(pipe, "w", closefd=False) as file:
             json.dump(found, file)
         os._exit(0)
     finally:

@@ -37,10 +37,11 @@ class Runner:
     async def run(self, client: Client, concurrency: int, tick: Callable[[], None]) -> str | None:
         """Fills `runs`. Returns why they are incomplete, if they are."""
         jobs, stopped = self._jobs(), None
+        scoring = asyncio.Lock()  # one fork at a time
 
         async def work() -> None:
             for case, run, result in jobs:
-                result.attempts.append(attempt := await _attempt(client, case, run.model))
+                result.attempts.append(attempt := await _attempt(client, case, run.model, scoring))
                 tick()
                 if attempt.outcome == "error":
                     self._errors.append(f"{case.name} on {run.label}: {attempt.reasons[0]}")
@@ -66,10 +67,14 @@ class Runner:
                     yield case, run, run.cases[number]
 
 
-async def _attempt(client: Client, case: Case, model: str | None) -> Attempt:
+async def _attempt(client: Client, case: Case, model: str | None, scoring: asyncio.Lock) -> Attempt:
     try:
         answer, seconds = await client.ask(case, model)
-        reasons = [str(answer)] if isinstance(answer, Unanswered) else failures(case, answer)
+        if isinstance(answer, Unanswered):
+            reasons = [str(answer)]
+        else:
+            async with scoring:
+                reasons = await failures(case, answer)
     except (Unavailable, Uncheckable) as error:
         return Attempt("error", reasons=[_kept(str(error), REASON_CHARS)])
     attempt = Attempt(

@@ -30,19 +30,19 @@ class Answer:
     model: str = ""
 
 
-def failures(case: Case, answer: Answer) -> list[str]:
+async def failures(case: Case, answer: Answer) -> list[str]:
     """Raises Uncheckable."""
     text = _folded(answer.text)
     found = [f"lacks {each!r}" for each in case.expect_contains if _folded(each) not in text]
     found += [f"contains {each!r}" for each in case.expect_not_contains if _folded(each) in text]
     for index, pattern in enumerate(case.expect_regex):
-        found += bounded(f"expect_regex[{index}]", partial(_mismatch, pattern, answer.text))
+        found += await bounded(f"expect_regex[{index}]", partial(_mismatch, pattern, answer.text))
     if (schema := case.expect_json_schema) is not None:
-        found += bounded(
+        found += await bounded(
             "expect_json_schema", lambda: filter(None, [_json_problem(answer.text, schema, {})])
         )
     if (expected := case.expect_tool_calls) is not None:
-        found += bounded("expect_tool_calls", lambda: _call_problems(expected, answer.calls))
+        found += await bounded("expect_tool_calls", lambda: _call_problems(expected, answer.calls))
     if found and answer.finish_reason == "length":
         found.append("was cut off at the token limit")
     return found

@@ -1,3 +1,4 @@
+import asyncio
 import select
 import socket
 
@@ -6,6 +7,7 @@ import pytest
 from fairgate.evals import bounded, scoring
 from fairgate.evals.bounded import Uncheckable
 from fairgate.evals.golden import Case, ExpectedCall
+from fairgate.evals.runner import Runner
 from fairgate.evals.schemas import schema_problems
 from fairgate.evals.scoring import Answer, Call
 
@@ -13,7 +15,7 @@ NUMBER = {"properties": {"n": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "i
 
 
 def failures(text="", calls=(), **expectations):
-    return scoring.failures(Case("c", [], **expectations), Answer(text, calls))
+    return asyncio.run(scoring.failures(Case("c", [], **expectations), Answer(text, calls)))
 
 
 def test_substrings_ignore_case_and_composition_and_each_miss_is_named():
@@ -79,6 +81,20 @@ def test_a_check_that_runs_away_is_ended(expectation, monkeypatch):
     monkeypatch.setattr(bounded, "CHECK_SECONDS", 0.05)
     with pytest.raises(Uncheckable, match=next(iter(expectation))):
         failures(f'"{"a" * 1_000_000}!"', **expectation)
+
+
+def test_a_slow_check_does_not_hold_up_answers_that_are_being_timed(monkeypatch):
+    monkeypatch.setattr(bounded, "CHECK_SECONDS", 0.2)
+    runner = Runner([Case("slow", [], expect_regex=["(a+)+$"]), Case("other", [])], ["m"], 1)
+    slow, checked_by_then = runner.runs[0].cases[0], []
+
+    class Client:
+        async def ask(self, case, model):
+            checked_by_then.append(len(slow.attempts))
+            return Answer("a" * 100 + "!"), 0.0
+
+    assert "took over" in asyncio.run(runner.run(Client(), 2, lambda: None))
+    assert checked_by_then == [0, 0]
 
 
 def test_no_reference_is_fetched(tmp_path):
