@@ -85,6 +85,17 @@ def test_a_mistake_gets_a_message_and_no_page(simulate, folder, arguments, messa
     assert not list(folder.glob("*.html"))
 
 
+def test_a_model_that_only_discovers_is_told_to_name_upstreams(simulate, folder):
+    with (folder / "shares.hcl").open("a") as file:
+        file.write(
+            'pool "jobs" { capacity = 8 }\nmodel "found" {\npool = "jobs"\n'
+            'discover {\nfolder = "."\nnetworks = ["127.0.0.0/8"]\ncapacity = 4\n}\n}\n'
+        )
+    done = simulate(*BOTH, "--model", "found")
+    assert done.returncode == 2
+    assert "give it an upstream block for each engine" in done.stderr
+
+
 def test_a_terminal_gets_a_progress_bar(folder):
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}

@@ -137,7 +137,7 @@ def test_a_replay_repeats_exactly():
 
 def test_sleeping_through_steps_changes_nothing(monkeypatch):
     skipping = crowd()
-    monkeypatch.setattr(engine._Foreseeing, "steps_of_decoding", lambda self: 0)
+    monkeypatch.setattr(engine.Scheduler, "quiet_steps", lambda self, limit: 0)
     assert crowd() == pytest.approx(skipping)
 
 

@@ -102,7 +102,7 @@ class Scheduler:
         Several are taken only while all they do is decode. They end with the first finish, or
         just before blocks run out.
         """
-        steps = self._quiet_steps(max_steps)
+        steps = self.quiet_steps(max_steps)
         if steps < 2:
             return self.step()
         for sequence in self.running:
@@ -201,7 +201,7 @@ class Scheduler:
         self.running.remove(sequence)
         self.pool.release(sequence)
 
-    def _quiet_steps(self, limit: int) -> int:
+    def quiet_steps(self, limit: int) -> int:
         """How many steps from now, up to `limit`, will only decode."""
         running, pool = self.running, self.pool
         if limit < 2 or not running or not all(each.decoding for each in running):

@@ -17,6 +17,14 @@ class BadChoice(Exception):
 
 
 def choose_model(config: Config, name: str | None) -> Model:
+    model = _pooled_model(config, name)
+    if not model.upstream:
+        message = f"model {quote(model.name)} only discovers its upstreams, which a replay does not"
+        raise BadChoice("--config", f"{message}; give it an upstream block for each engine")
+    return model
+
+
+def _pooled_model(config: Config, name: str | None) -> Model:
     pooled = {model.name: model for model in config.model if model.pool is not None}
     if not pooled:
         raise BadChoice("--config", "no model is in a pool, so there are no shares to simulate")

@@ -16,16 +16,11 @@ from fairgate.sim.replay.clock import Alarm, Clock
 Listener = Callable[[Step, float, float], None]
 
 
-class _Foreseeing(Scheduler):
-    def steps_of_decoding(self) -> int:
-        return self._quiet_steps(sys.maxsize)
-
-
 class VirtualEngine:
     def __init__(
         self, config: SchedulerConfig, timing: Timing, clock: Clock, listener: Listener
     ) -> None:
-        self._scheduler = _Foreseeing(config)
+        self._scheduler = Scheduler(config)
         self._timing = timing
         self._clock = clock
         self._listener = listener
@@ -50,7 +45,7 @@ class VirtualEngine:
         self._began = self._clock.now
         if self._scheduler.idle:
             self._alarm = None
-        elif steps := self._scheduler.steps_of_decoding():
+        elif steps := self._scheduler.quiet_steps(sys.maxsize):
             self._foreseen = steps
             self._end_in(steps * self._timing.step_seconds)
         else:

@@ -8,7 +8,7 @@ from sanic import HTTPResponse
 
 from fairgate.sim.engine.api.errors import Refusal
 from fairgate.sim.engine.api.exchange import Exchange, Json, Positive, random_id
-from fairgate.sim.engine.api.sampling import FINGERPRINT, SamplingBody, counts, reply
+from fairgate.sim.engine.api.sampling import FINGERPRINT, SamplingBody, counts, heading, reply
 from fairgate.sim.engine.api.tools import forced_call
 from fairgate.sim.engine.job import Choice, Job, Token
 from fairgate.sim.engine.prompts import render_chat
@@ -61,7 +61,7 @@ async def chat(exchange: Exchange) -> HTTPResponse | None:
         body,
         job,
         whole=answer.whole,
-        head=answer.head("chat.completion.chunk"),
+        head=heading(job, "chatcmpl", "chat.completion.chunk"),
         chunks=answer.chunks,
         final_usage=answer.final_usage,
     )
@@ -85,20 +85,11 @@ class _Answer:
         self._prompt_details = prompt_details
         self._roles_sent = False
 
-    def head(self, kind: str) -> Json:
-        job = self._job
-        return {
-            "id": f"chatcmpl-{job.id}",
-            "object": kind,
-            "created": job.created,
-            "model": job.model,
-        }
-
     def whole(self) -> Json:
         usage = self.final_usage()
         details = usage.get("prompt_tokens_details")
         usage["prompt_tokens_details"] = details and details | {"multimodal_tokens": None}
-        return self.head("chat.completion") | {
+        return heading(self._job, "chatcmpl", "chat.completion") | {
             "choices": [self._whole_choice(choice) for choice in self._job.choices],
             "system_fingerprint": FINGERPRINT,
             "usage": usage | {"completion_tokens_details": None},

@@ -4,11 +4,9 @@ from typing import Any
 
 from sanic import HTTPResponse
 
-from fairgate.sim.engine.api.errors import Refusal
-from fairgate.sim.engine.api.exchange import Exchange, Json, Positive
-from fairgate.sim.engine.api.sampling import FINGERPRINT, SamplingBody, counts, reply
+from fairgate.sim.engine.api.exchange import Exchange, Json, Positive, read_prompts
+from fairgate.sim.engine.api.sampling import FINGERPRINT, SamplingBody, counts, heading, reply
 from fairgate.sim.engine.job import Choice, Job, Token
-from fairgate.sim.engine.prompts import plain_prompts
 from fairgate.sim.engine.script import Wish
 
 _NULL_IN_CHOICE = dict.fromkeys(["logprobs", "stop_reason", "prompt_token_ids", "token_ids"])
@@ -26,10 +24,7 @@ class CompletionsBody(SamplingBody, kw_only=True):
 
 async def completions(exchange: Exchange) -> HTTPResponse | None:
     body = exchange.parse(CompletionsBody)
-    try:
-        prompts = plain_prompts(body.prompt)
-    except ValueError as problem:
-        raise Refusal(str(problem), "prompt") from None
+    prompts = read_prompts(body.prompt, "prompt")
     wish = Wish(body.max_tokens, body.min_tokens, body.ignore_eos, body.answer_schema())
     job = exchange.job(body, prompts, wish, exchange.priority(body.priority), body.n or 1)
     prompt_details = exchange.settings.prompt_details
@@ -45,8 +40,7 @@ async def completions(exchange: Exchange) -> HTTPResponse | None:
 
 
 def _head(job: Job) -> Json:
-    kind = "text_completion"
-    return {"id": f"cmpl-{job.id}", "object": kind, "created": job.created, "model": job.model}
+    return heading(job, "cmpl", "text_completion")
 
 
 def _part(choice: Choice, text: str, last: bool) -> Json:

@@ -9,11 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from sanic import HTTPResponse
 
-from fairgate.sim.engine.api.errors import Refusal
-from fairgate.sim.engine.api.exchange import Body, Exchange, Json
-from fairgate.sim.engine.api.sampling import counts
+from fairgate.sim.engine.api.exchange import Body, Exchange, Json, read_prompts
+from fairgate.sim.engine.api.sampling import counts, heading
 from fairgate.sim.engine.job import Job
-from fairgate.sim.engine.prompts import plain_prompts
 
 _DIMENSIONS = 384
 _NULL_IN_USAGE = dict.fromkeys(["prompt_tokens_details", "completion_tokens_details"])
@@ -28,20 +26,13 @@ class EmbeddingsBody(Body, kw_only=True):
 
 async def embeddings(exchange: Exchange) -> HTTPResponse:
     body = exchange.parse(EmbeddingsBody)
-    try:
-        prompts = plain_prompts(body.input)
-    except ValueError as problem:
-        raise Refusal(str(problem), "input") from None
+    prompts = read_prompts(body.input, "input")
     job = exchange.job(body, prompts, None, body.priority)  # vLLM reads no priority header here
     return await exchange.answer(job, lambda: _whole(job, body, prompts))
 
 
 def _whole(job: Job, body: EmbeddingsBody, prompts: list[list[str]]) -> Json:
-    return {
-        "id": f"embd-{job.id}",
-        "object": "list",
-        "created": job.created,
-        "model": job.model,
+    return heading(job, "embd", "list") | {
         "data": [
             {"index": index, "object": "embedding", "embedding": _embedding(prompt, body)}
             for index, prompt in enumerate(prompts)

@@ -11,7 +11,7 @@ from sanic import HTTPResponse, Request
 
 from fairgate.sim.engine.api.errors import InvalidBody, Refusal
 from fairgate.sim.engine.job import Choice, Job
-from fairgate.sim.engine.prompts import block_hashes
+from fairgate.sim.engine.prompts import block_hashes, plain_prompts
 from fairgate.sim.engine.runner import Runner
 from fairgate.sim.engine.script import Script, Wish, write_script
 from fairgate.sim.engine.sequence import Sequence
@@ -20,6 +20,9 @@ from fairgate.sim.engine.settings import Settings
 Json = dict[str, Any]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
+DONE = b"data: [DONE]\n\n"
+
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
 _MAX_SEQUENCES = 16_384
 _TRUTH = dict.fromkeys(["yes", "y", "on", "t"], True) | dict.fromkeys(
     ["no", "n", "off", "f"], False
@@ -50,6 +53,13 @@ def data_event(value: Json) -> bytes:
 
 def named_event(value: Json) -> bytes:
     return f"event: {value['type']}\n".encode() + data_event(value)
+
+
+def read_prompts(given: str | list[Any], param: str) -> list[list[str]]:
+    try:
+        return plain_prompts(given)
+    except ValueError as problem:
+        raise Refusal(str(problem), param) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,14 +129,14 @@ class Exchange:
 
     async def stream(self, job: Job, events: AsyncIterator[bytes]) -> None:
         with self.runner.submit(job):
-            response = await self.request.respond(content_type="text/event-stream; charset=utf-8")
+            response = await self.request.respond(content_type=_EVENT_STREAM)
             await response.send(b"", end_stream=False)  # headers do not wait for admission
             async for event in events:
                 await response.send(event)
         await response.eof()
 
     async def fail_in_stream(self, events: bytes) -> None:
-        response = await self.request.respond(content_type="text/event-stream; charset=utf-8")
+        response = await self.request.respond(content_type=_EVENT_STREAM)
         await response.send(events)
         await response.eof()
 

@@ -7,14 +7,13 @@ import msgspec
 from sanic import HTTPResponse
 
 from fairgate.sim.engine.api.errors import Refusal
-from fairgate.sim.engine.api.exchange import Body, Exchange, Json, Positive, data_event
+from fairgate.sim.engine.api.exchange import DONE, Body, Exchange, Json, Positive, data_event
 from fairgate.sim.engine.api.tools import format_schema
 from fairgate.sim.engine.job import Job, Token
 from fairgate.sim.engine.settings import VERSION
 
 FINGERPRINT = f"vllm-{VERSION}"
 _VOCABULARY = 200_000
-_DONE = b"data: [DONE]\n\n"
 
 
 class StreamOptions(msgspec.Struct):
@@ -53,6 +52,10 @@ class SamplingBody(Body, kw_only=True):
         return format_schema(self.response_format.type, named.schema if named else None)
 
 
+def heading(job: Job, prefix: str, kind: str) -> Json:
+    return {"id": f"{prefix}-{job.id}", "object": kind, "created": job.created, "model": job.model}
+
+
 def counts(prompt: int, output: int) -> Json:
     return {"prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output}
 
@@ -77,7 +80,7 @@ async def reply(
             raise late_error
         return await exchange.answer(job, whole)
     if late_error:
-        await exchange.fail_in_stream(data_event(late_error.openai_shape()) + _DONE)
+        await exchange.fail_in_stream(data_event(late_error.openai_shape()) + DONE)
     else:
         options = body.stream_options or StreamOptions()
         await exchange.stream(job, _events(job, options, head, chunks, final_usage))
@@ -102,7 +105,7 @@ async def _events(
     if options.include_usage:
         last = {"choices": [], "usage": final_usage(), "system_fingerprint": FINGERPRINT}
         yield data_event(head | last)
-    yield _DONE
+    yield DONE
 
 
 def _vocabulary_error(body: SamplingBody) -> Refusal | None:

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator
 from sanic import HTTPResponse
 
 from fairgate.sim.engine.api.errors import InvalidBody, Refusal
-from fairgate.sim.engine.api.exchange import Body, Exchange, Json, Positive, data_event
+from fairgate.sim.engine.api.exchange import DONE, Body, Exchange, Json, Positive, data_event
+from fairgate.sim.engine.api.sampling import counts, heading
 from fairgate.sim.engine.job import Job
 from fairgate.sim.engine.prompts import tokenize
 from fairgate.sim.engine.script import Wish
@@ -71,13 +72,12 @@ def _whole(job: Job, body: TranscriptionBody, seconds: float) -> Json:
 
 
 async def _events(job: Job, body: TranscriptionBody, seconds: float) -> AsyncIterator[bytes]:
-    head = {"id": f"transcribe-{job.id}", "object": "transcription.chunk", "model": job.model}
+    head = heading(job, "transcribe", "transcription.chunk")
     prompt = job.usage().prompt + math.ceil(round(seconds * _TOKENS_PER_SECOND, 6))
 
     def chunk(choices: list[Json], written: int, *, counted: bool) -> bytes:
-        counts = {"prompt_tokens": prompt, "completion_tokens": written}
-        usage = {"usage": counts | {"total_tokens": prompt + written}} if counted else {}
-        return data_event({**head, "created": job.created, "choices": choices, **usage})
+        usage = {"usage": counts(prompt, written)} if counted else {}
+        return data_event({**head, "choices": choices, **usage})
 
     script = job.choices[0].script
     running = body.stream_include_usage and body.stream_continuous_usage_stats
@@ -88,4 +88,4 @@ async def _events(job: Job, body: TranscriptionBody, seconds: float) -> AsyncIte
         yield chunk([choice], token.number, counted=running)
     if body.stream_include_usage:
         yield chunk([], script.length, counted=True)
-    yield b"data: [DONE]\n\n"
+    yield DONE
