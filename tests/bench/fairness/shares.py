@@ -1,8 +1,9 @@
 """Two workloads with a backlog each, as organisations and as teams of one organisation."""
 
 from decimal import Decimal
+from typing import NamedTuple
 
-from fairgate.sim.replay.measures import all_waiting, slots
+from fairgate.sim.replay.measures import Level, all_waiting, slots
 from fairgate.sim.replay.run import replay
 from fairgate.sim.replay.traces import read_trace
 from fairgate.sim.replay.workload import Client, Tenant
@@ -20,12 +21,28 @@ TEAMS = {"major": Decimal("0.8"), "minor": Decimal("0.2")}
 SUSTAINED = 10
 
 
+class Split(NamedTuple):
+    part: float  # the first tenant's
+    seconds: float
+    detail: str = ""
+
+
 def slot_share(large, small, *, one_queue=False):
     """The first trace's part of the slot-seconds while both wait, and how long they do."""
     clients = [Client(Tenant(LARGE), "key", large)]
     clients.append(Client(Tenant(LARGE if one_queue else SMALL), "key", small))
     groups, backlog = _contend(cluster(CAPACITY, 1), clients)
-    return _first_part([slots(group).area(backlog) for group in groups], backlog)
+    used = [slots(group).area(backlog) for group in groups]
+    split = _first_part(used, backlog)
+    # A grant without a slot is on its way to the engine, or paused there.
+    held = [_grants(group).area(backlog) for group in groups]
+    means = ["/".join(f"{area / split.seconds:.2f}" for area in each) for each in (held, used)]
+    pauses = "/".join(f"{sum(each.reclaims for each in group):,}" for group in groups)
+    return split._replace(detail=f": {means[0]} grants, {means[1]} slots; {pauses} pauses in all")
+
+
+def _grants(outcomes):
+    return Level((each.granted, each.ended) for each in outcomes if each.granted is not None)
 
 
 def cost_share(major, minor, *, stated=True):
@@ -48,7 +65,7 @@ def _contend(pool, clients):
 
 
 def _first_part(amounts, backlog):
-    return amounts[0] / sum(amounts), sum(end - start for start, end in backlog)
+    return Split(amounts[0] / sum(amounts), sum(end - start for start, end in backlog))
 
 
 def run(data):
@@ -71,6 +88,6 @@ def run(data):
 
 
 def _result(case, measured, due, role="target"):
-    part, seconds = measured
-    figures = f"{part:.1%} and {1 - part:.1%}, over {seconds:,.0f} s"
+    part, seconds, detail = measured
+    figures = f"{part:.1%} and {1 - part:.1%}, over {seconds:,.0f} s{detail}"
     return Result(case, figures, abs(part - float(due)) <= 0.02, role)

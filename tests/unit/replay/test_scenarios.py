@@ -57,19 +57,19 @@ def traces():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_organisations_with_a_backlog_get_their_shares_of_slot_time(traces, order):
-    part, seconds = shares.slot_share(*traces[::order])
+    part, seconds, _ = shares.slot_share(*traces[::order])
     assert seconds > 50
     assert part == pytest.approx(13 / 16, abs=0.02)
-    part, _ = shares.slot_share(*traces[::order], one_queue=True)
+    part, *_ = shares.slot_share(*traces[::order], one_queue=True)
     assert part != pytest.approx(13 / 16, abs=0.02)
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_teams_with_a_backlog_get_their_shares_of_cost(traces, order):
-    part, seconds = shares.cost_share(*traces[::order])
+    part, seconds, _ = shares.cost_share(*traces[::order])
     assert seconds > 50
     assert part == pytest.approx(0.8, abs=0.02)
-    part, _ = shares.cost_share(*traces[::order], stated=False)
+    part, *_ = shares.cost_share(*traces[::order], stated=False)
     assert part != pytest.approx(0.8, abs=0.02)
 
 
