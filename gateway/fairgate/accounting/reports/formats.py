@@ -1,7 +1,7 @@
 """A report as JSON, CSV or parsable2. All three have the same columns and the same digits."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import quote
 
 import msgspec
@@ -25,7 +25,7 @@ _PARSABLE_SPECIAL = re.compile(r'[|%"\x00-\x1f\x7f\x85\u2028\u2029]')
 def render(report: Report, format: str) -> bytes:  # noqa: A002
     if format == "json":
         return _json(report)
-    rows = ([*line.group, *_numbers(line)] for line in report.rows)
+    rows = (list(map(str, _cells(line, str))) for line in report.rows)
     return delimited([*report.query.group_by, *_TOTALS], rows, format, len(report.query.group_by))
 
 
@@ -38,22 +38,17 @@ def delimited(header: Sequence[str], rows: Iterable[Sequence[str]], form: str, n
 
 def _json(report: Report) -> bytes:
     query = report.query
-    rows = [
-        _json_groups(query.group_by, line.group)
-        | dict(zip(_TOTALS, map(msgspec.Raw, _numbers(line)), strict=True))
-        for line in report.rows
-    ]
+    names = (*query.group_by, *_TOTALS)
+    rows = [dict(zip(names, _cells(line, msgspec.Raw), strict=True)) for line in report.rows]
+    if "borrowed" in query.group_by:
+        rows = [row | {"borrowed": row["borrowed"] == "true"} for row in rows]
     return msgspec.json.encode({"rows": rows, "from": query.start, "to": query.end}) + b"\n"
 
 
-def _json_groups(names: Sequence[str], group: Sequence[str]) -> dict[str, object]:
-    cells = zip(names, group, strict=True)
-    return {name: cell == "true" if name == "borrowed" else cell for name, cell in cells}
-
-
-def _numbers(line: Line) -> list[str]:
+def _cells(line: Line, amount: Callable[[str], object]) -> tuple[object, ...]:
     counts = (line.requests, line.prompt_tokens, line.completion_tokens, line.cached_tokens)
-    return [*map(str, counts), *map(amount_text, (line.gpu_hours, line.usd)), str(line.estimated)]
+    costs = (amount(amount_text(line.gpu_hours)), amount(amount_text(line.usd)))
+    return (*line.group, *counts, *costs, line.estimated)
 
 
 def _as_text(name: str) -> str:

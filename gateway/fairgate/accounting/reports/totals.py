@@ -1,7 +1,7 @@
 """Adds up the usage of a period."""
 
 from collections.abc import Callable, Iterable, Mapping
-from operator import add
+from operator import add, attrgetter, call
 from typing import Any
 
 from msgspec import Struct
@@ -18,6 +18,9 @@ from fairgate.store.database import Row
 from fairgate.wire.errors import invalid
 
 MAX_ROWS = 50_000
+
+# For each group, the numbers of its `Line`.
+_Totals = dict[tuple[Any, ...], tuple[int, ...]]
 
 _LABELS: dict[str, Callable[[Any], str]] = {
     "day": date_of,
@@ -49,7 +52,7 @@ async def spend(db: Database, query: Query, visible: Visibility | None = None) -
     first_midnight = min(day_of(start + DAY_MS - 1), end)
     last_midnight = max(day_of(end), first_midnight)
     condition, arguments = restriction(visible)
-    totals: dict[tuple[Any, ...], list[int]] = {}
+    totals: _Totals = {}
     for source, since, until in [
         (sources.from_records, start, first_midnight),
         (sources.from_rollups, first_midnight, last_midnight),
@@ -60,7 +63,7 @@ async def spend(db: Database, query: Query, visible: Visibility | None = None) -
             _add(totals, await db.scan(sql, since, until, *arguments), len(query.group_by))
     # Last, so that it also catches a day that was pruned while it was being read.
     await _require_records(db, {"from": start, "to": end})
-    return _sorted(query, (_line(query, group, sums) for group, sums in totals.items()))
+    return _sorted(query, _lines(query, totals))
 
 
 def user_ids(report: Report) -> set[str]:
@@ -84,10 +87,12 @@ def with_user_names(report: Report, names: Mapping[str, str]) -> Report:
     return _sorted(report.query, map(named, report.rows))
 
 
-def _add(totals: dict[tuple[Any, ...], list[int]], rows: Iterable[Row], width: int) -> None:
+def _add(totals: _Totals, rows: Iterable[Row], width: int) -> None:
     for row in rows:
-        group, sums = tuple(row[:width]), [int(value or 0) for value in row[width:]]
-        totals[group] = list(map(add, totals[group], sums)) if group in totals else sums
+        requests, estimated, prompt, completion, cached = map(int, row[width:-4])
+        group = tuple(row[:width])
+        sums = (requests, prompt, completion, cached, *money(row[-4:]), estimated)
+        totals[group] = tuple(map(add, totals[group], sums)) if group in totals else sums
     if len(totals) > MAX_ROWS:
         raise invalid(
             "group_by",
@@ -107,12 +112,11 @@ async def _require_records(db: Database, bounds: Mapping[str, int]) -> None:
             )
 
 
-def _line(query: Query, group: tuple[Any, ...], sums: list[int]) -> Line:
-    labels = (_LABELS.get(name, str)(v) for name, v in zip(query.group_by, group, strict=True))
-    requests, estimated, prompt, completion, cached, *cost = sums
-    return Line(tuple(labels), requests, prompt, completion, cached, *money(cost), estimated)
+def _lines(query: Query, totals: _Totals) -> Iterable[Line]:
+    labellers = [_LABELS.get(name, str) for name in query.group_by]
+    return (Line(tuple(map(call, labellers, group)), *sums) for group, sums in totals.items())
 
 
 def _sorted(query: Query, lines: Iterable[Line]) -> Report:
     # Sorted here, since the order of text in SQL depends on the database and its locale.
-    return Report(query, sorted(lines, key=lambda line: line.group))
+    return Report(query, sorted(lines, key=attrgetter("group")))
