@@ -19,6 +19,7 @@ from fairgate.tenancy.projects import create_project
 from fairgate.tenancy.teams import create_team, disable_team, set_models
 from fairgate.tenancy.tenants import ensure_tenants
 from fairgate.tenancy.users import create_user, names_of
+from fairgate.tools.allowlists import ToolAllowlists, patterns_of
 from fairgate.wire.errors import ApiError
 
 
@@ -154,9 +155,12 @@ async def test_the_configuration_does_not_adopt_another_organisations_team(keys,
     assert (await teams(db))["guessed"] == "north"
     assert "'guessed' stays in organisation 'north'" in caplog.text
 
+    await set_models(db, "ada", "guessed", ["paid"])
+    await ToolAllowlists(db, lambda: None).replace("ada", "guessed", ("*",))
     await disable_team(db, "ada", "guessed")
     await ensure_tenants(db, (org("south", "guessed"),))
-    assert (await create_team(db, "ada", "guessed", "south")).disabled_at is None
+    team = await create_team(db, "ada", "guessed", "south")
+    assert (team.disabled_at, team.models, await patterns_of(db, "guessed")) == (None, (), ())
     assert await roles.roles_of(db, user.id) == []
 
 

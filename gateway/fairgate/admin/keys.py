@@ -71,7 +71,7 @@ def add_key_routes(desk: Desk, backend: Backend) -> None:
     @desk.route("DELETE /admin/keys/{key_id}", Permission.WRITE_KEYS, scoped=True)
     async def revoke_key(call: AdminCall, key_id: str) -> Key:
         """Revokes a key. Its running requests finish."""
-        await _permitted_key(db, call, key_id)
+        await permitted_key(db, call, key_id)
         with backend.authenticator.changing(lambda caller: caller.key_id == key_id):
             return await keys.revoke(call.actor, key_id)
 
@@ -82,7 +82,7 @@ def add_rotation_routes(desk: Desk, backend: Backend) -> None:
     @desk.route("POST /admin/keys/{key_id}/rotate", Permission.WRITE_KEYS, scoped=True)
     async def rotate_key(call: AdminCall, key_id: str, body: Grace) -> RotatedKey:
         """Gives a key a new secret. The old one works until the grace period ends."""
-        await _permitted_key(db, call, key_id)
+        await permitted_key(db, call, key_id)
         longest = key_secrets.MAX_GRACE_HOURS
         grace = duration_ms("grace_period", body.grace_period, max_hours=longest)
         with backend.authenticator.changing(lambda caller: caller.key_id == key_id):
@@ -91,11 +91,11 @@ def add_rotation_routes(desk: Desk, backend: Backend) -> None:
     @desk.route("PUT /admin/keys/{key_id}/rotation", Permission.WRITE_KEYS, scoped=True)
     async def schedule_rotation(call: AdminCall, key_id: str, body: NewSchedule) -> Key:
         """Has a key's secret replaced at intervals and delivered to Vault."""
-        await _permitted_key(db, call, key_id)
+        await permitted_key(db, call, key_id)
         return await set_schedule(db, call.actor, key_id, body, backend.config().key_rotation)
 
 
-async def _permitted_key(db: Database, call: AdminCall, key_id: str) -> Key:
+async def permitted_key(db: Database, call: AdminCall, key_id: str) -> Key:
     return call.require_on(await find_key(db, key_id), missing("key", key_id))
 
 

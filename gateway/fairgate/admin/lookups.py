@@ -9,13 +9,13 @@ from msgspec import Struct
 from fairgate.admin.backend import Backend
 from fairgate.admin.calls import AdminCall
 from fairgate.admin.desk import Desk
+from fairgate.admin.keys import permitted_key
 from fairgate.admin.teams import permitted_team
 from fairgate.budgets.book import Scope
 from fairgate.budgets.definitions import Kind, Period, Unit
 from fairgate.tenancy.access import Permission
-from fairgate.tenancy.fields import missing
-from fairgate.tenancy.key_records import Key, active_key, find_key
-from fairgate.tenancy.teams import Team, find_team
+from fairgate.tenancy.key_records import Key
+from fairgate.tenancy.teams import Team, covers, list_teams
 
 
 class Remainder(Struct, frozen=True):
@@ -48,14 +48,14 @@ def add_lookup_routes(desk: Desk, backend: Backend) -> None:
     @desk.route("GET /admin/keys/{key_id}", Permission.READ_KEYS, scoped=True)
     async def get_key(call: AdminCall, key_id: str) -> Key:
         """Shows a key, without its secret."""
-        return call.require_on(await find_key(db, key_id), missing("key", key_id))
+        return await permitted_key(db, call, key_id)
 
     # It tells what /v1/usage tells the key's holder, so it takes the right to get a new secret.
     @desk.route("GET /admin/keys/{key_id}/budgets", Permission.WRITE_KEYS, scoped=True)
     async def get_remainders(call: AdminCall, key_id: str) -> Remainders:
         """Shows what remains of every budget over a working key."""
-        call.require_on(await find_key(db, key_id), missing("key", key_id))
-        key, now = await active_key(db, key_id), time()
+        key, now = await permitted_key(db, call, key_id), time()
+        key.check_in_force()
         scopes: list[Scope] = [("key", key.id), ("project", f"{key.team}/{key.project or ''}")]
         scopes += [("team", key.team), ("org", key.org), *(("tag", tag) for tag in key.tags)]
         book = backend.budgets.book
@@ -70,13 +70,14 @@ def add_lookup_routes(desk: Desk, backend: Backend) -> None:
 
     @desk.route("GET /admin/models", Permission.READ_TEAMS, scoped=True)
     async def list_model_offers(call: AdminCall) -> ModelOffers:
-        """Lists the configured models. A role on a team shows only what that team may use."""
+        """Lists the configured models. A team's members and viewers see those that it may use."""
         models, reach = list(backend.config().model), call.reach
         if reach and not reach.orgs and not call.principal.may_somewhere(Permission.WRITE_MODELS):
-            lists = [team.models for name in reach.teams if (team := await find_team(db, name))]
+            theirs = await list_teams(db, reach, None, None, len(reach.teams))
             models = [
-                m
-                for m in models
-                if any(m.name in each or not (each or m.is_hosted) for each in lists)
+                model
+                for model in models
+                if model.class_ != "guard"
+                and any(covers(team.models, model.name, model.is_hosted) for team in theirs)
             ]
         return ModelOffers([ModelOffer(m.name, m.class_, m.is_hosted) for m in models])

@@ -12,9 +12,8 @@ from fairgate.identity.erasure import Erasure, erase
 from fairgate.identity.people import Identity, unbind
 from fairgate.identity.token_keys import set_revoked
 from fairgate.tenancy.access import Permission
-from fairgate.tenancy.fields import missing
 from fairgate.tenancy.key_records import Key
-from fairgate.tenancy.users import User, find_user
+from fairgate.tenancy.users import get_user
 from fairgate.wire.errors import ApiError
 
 
@@ -36,13 +35,8 @@ class Continuation(Struct, frozen=True):
 def add_people_routes(desk: Desk, backend: Backend) -> None:
     db, path = backend.db, "/admin/users/{user}"
 
-    async def named(name: str) -> User:
-        if (user := await find_user(db, name)) is None:
-            raise missing("user", name)
-        return user
-
     async def set_access(call: AdminCall, name: str, *, revoked: bool) -> Key:
-        person = await named(name)
+        person = await get_user(db, name)
         with backend.authenticator.changing(lambda caller: caller.user_id == person.id):
             return await set_revoked(db, call.actor, person.id, revoked=revoked)
 
@@ -64,19 +58,19 @@ def add_people_routes(desk: Desk, backend: Backend) -> None:
     @desk.route(f"DELETE {path}/identities", Permission.DISABLE_USERS)
     async def unbind_identities(call: AdminCall, user: str) -> Unbound:
         """Unties a user from their accounts at providers, so that a new account gets them."""
-        person = await named(user)
+        person = await get_user(db, user)
         with backend.authenticator.changing(lambda caller: caller.user_id == person.id):
             return Unbound(await unbind(db, call.actor, person.id))
 
     @desk.route(f"GET {path}/export", Permission.PERSONAL_DATA, audited=True)
     async def export_user(call: AdminCall, user: str, query: Continuation) -> Dossier:
         """Gives everything that is held about a person."""
-        return await compile_dossier(db, await named(user), query.after)
+        return await compile_dossier(db, await get_user(db, user), query.after)
 
     @desk.route(f"POST {path}/erase", Permission.PERSONAL_DATA)
     async def erase_user(call: AdminCall, user: str) -> Erasure:
         """Disables a user and removes what names them, for good."""
-        person = await named(user)
+        person = await get_user(db, user)
         if person.id == call.actor:
             message = "Another admin must erase you: this request would record your address anew."
             raise ApiError(409, "own_user", message)

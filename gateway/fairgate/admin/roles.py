@@ -11,7 +11,7 @@ from fairgate.store import Database
 from fairgate.tenancy import roles
 from fairgate.tenancy.access import EVERYWHERE, Permission, Role, RoleName
 from fairgate.tenancy.fields import missing
-from fairgate.tenancy.users import User, find_user
+from fairgate.tenancy.users import find_user, get_user
 from fairgate.wire.errors import invalid, quoted
 
 
@@ -46,14 +46,15 @@ def add_role_routes(desk: Desk, backend: Backend) -> None:
     async def grant_role(call: AdminCall, user: str, body: RoleChoice) -> Role:
         """Grants a role."""
         role = await _permitted_role(db, call, body)
-        await roles.grant_role(db, call.actor, await _user(db, user), role)
+        # Any user can be given one: people work across organisations.
+        await roles.grant_role(db, call.actor, await get_user(db, user), role)
         return role
 
     @desk.route(f"DELETE {path}", Permission.GRANT_ROLES, scoped=True)
     async def remove_role(call: AdminCall, user: str, query: RoleChoice) -> Role:
         """Removes a role, and revokes the user's keys in teams that they leave by this."""
         role = await _permitted_role(db, call, query)
-        person = await _user(db, user)
+        person = await get_user(db, user)
         with backend.authenticator.changing(lambda caller: caller.user_id == person.id):
             await roles.remove_role(db, call.actor, person, role)
         return role
@@ -71,11 +72,3 @@ async def _permitted_role(db: Database, call: AdminCall, choice: RoleChoice) -> 
     lesser = role.role in ("member", "viewer")
     call.require(role.scope, Permission.GRANT_ROLES if lesser else Permission.GRANT_ADMINS)
     return role
-
-
-async def _user(db: Database, name: str) -> User:
-    """Any user can be given a role: people work across organisations."""
-    user = await find_user(db, name)
-    if user is None:
-        raise missing("user", name)
-    return user

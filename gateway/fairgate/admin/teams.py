@@ -34,7 +34,7 @@ class TeamPage(Struct):
 
 
 class ModelList(Struct, frozen=True, forbid_unknown_fields=True):
-    """An empty list allows every model."""
+    """An empty list stands for every model that is not hosted."""
 
     models: Annotated[tuple[str, ...], Meta(max_length=MAX_MODELS)]
 
@@ -83,12 +83,21 @@ def add_team_routes(desk: Desk, backend: Backend) -> None:
 
     @desk.route("PUT /admin/teams/{team}/models", Permission.WRITE_MODELS, scoped=True)
     async def set_models(call: AdminCall, team: str, body: ModelList) -> ModelList:
-        """Sets which models a team may use."""
-        await permitted_team(db, call, team)
-        if unknown := set(body.models) - {model.name for model in backend.config().model}:
+        """Sets which models a team may use.
+
+        What the organisation's admins set is the team's grant. Its own admins choose within that,
+        and for them an empty list stands for the whole grant.
+        """
+        known, configured = await permitted_team(db, call, team), backend.config().model
+        if unknown := set(body.models) - {model.name for model in configured}:
             raise missing("model", min(unknown), "models")
         with backend.authenticator.changing(lambda caller: caller.team == team):
-            return ModelList((await teams.set_models(db, call.actor, team, body.models)).models)
+            if call.may(known.scope, Permission.WRITE_TEAMS):
+                saved = await teams.set_models(db, call.actor, team, body.models)
+            else:
+                hosted = {model.name for model in configured if model.is_hosted}
+                saved = await teams.choose_models(db, call.actor, team, body.models, hosted)
+        return ModelList(saved.models)
 
 
 def add_project_routes(desk: Desk, backend: Backend) -> None:

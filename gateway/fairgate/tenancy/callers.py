@@ -46,7 +46,7 @@ class Caller(Struct, frozen=True, gc=False):
     user_id: str = ""  # of the key's owner
     tags: tuple[str, ...] = ()
     policy: str = ""  # the key's own
-    models: frozenset[str] = frozenset()  # the team's list; empty allows all
+    models: frozenset[str] = frozenset()  # the team's list; empty allows all that are not hosted
     rpm: int = 0  # zero is no limit
     tpm: int = 0
     max_inflight: int = 0

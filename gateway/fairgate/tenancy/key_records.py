@@ -1,6 +1,7 @@
 """A key as listings and changes show it."""
 
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -9,7 +10,7 @@ from fairgate.store.database import Row
 from fairgate.tenancy.access import Scope
 from fairgate.tenancy.credentials import JWT_KEY_PREFIX
 from fairgate.tenancy.fields import duration_text, missing
-from fairgate.tenancy.rows import Source, find_row, moment, moment_or_none, now_ms, to_ms, unpack
+from fairgate.tenancy.rows import Source, find_row, moment, moment_or_none, unpack
 from fairgate.wire.errors import ApiError
 
 SELECT_KEYS = (
@@ -57,6 +58,23 @@ class Key(Struct, frozen=True, rename={"class_": "class"}):
     def scope(self) -> Scope:
         return Scope(self.org, self.team, self.owner_id)
 
+    @property
+    def has_secret(self) -> bool:
+        """Otherwise it stands for its owner's access tokens."""
+        return not self.id.startswith(JWT_KEY_PREFIX)
+
+    @property
+    def state(self) -> Literal["active", "revoked", "expired"]:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= datetime.now(UTC) else "active"
+
+    def check_in_force(self) -> None:
+        if self.state == "revoked":
+            raise ApiError(409, "key_revoked", "This key has been revoked.")
+        if self.state == "expired":
+            raise ApiError(409, "key_expired", "This key has expired.")
+
     def for_the_log(self) -> "Key":
         """A change names people by id only, and a label often names one."""
         return structs.replace(self, owner=None, name=self.name and WITHHELD)
@@ -77,12 +95,9 @@ async def get_key(source: Source, key_id: str) -> Key:
 async def active_key(source: Source, key_id: str) -> Key:
     """One whose secret can be replaced."""
     key = await get_key(source, key_id)
-    if key.id.startswith(JWT_KEY_PREFIX):
+    if not key.has_secret:
         raise ApiError(409, "key_has_no_secret", "This key stands for a person's access tokens.")
-    if key.revoked_at:
-        raise ApiError(409, "key_revoked", "This key has been revoked.")
-    if key.expires_at and to_ms(key.expires_at) <= now_ms():
-        raise ApiError(409, "key_expired", "This key has expired.")
+    key.check_in_force()
     return key
 
 

@@ -14,7 +14,6 @@ from fairgate.tenancy.access import Reach
 Source = Database | Session
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_VALUES_PER_QUERY = 500
 
 
 def now_ms() -> int:
@@ -54,12 +53,8 @@ async def find_row(source: Source, sql: str, *texts: str) -> Row | None:
 
 async def rows_among(source: Source, select: str, column: str, texts: Collection[str]) -> list[Row]:
     """The rows whose `column` is one of any number of texts."""
-    wanted, rows = sorted(filter(storable, set(texts))), list[Row]()
-    for start in range(0, len(wanted), _VALUES_PER_QUERY):
-        where = Where()
-        where.add(where.among(column, wanted[start : start + _VALUES_PER_QUERY]))
-        rows += await source.fetch(f"{select} WHERE {where}", *where.args)
-    return rows
+    wanted = list(filter(storable, set(texts)))
+    return list(await source.fetch(f"{select} WHERE {column} = ANY($1)", wanted)) if wanted else []
 
 
 class Where:

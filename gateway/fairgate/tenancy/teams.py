@@ -1,12 +1,15 @@
-"""Teams and their model lists. A team's name is unique across organisations."""
+"""Teams and their model lists. A team's name is unique across organisations.
 
-from collections.abc import Sequence
+An organisation's admins grant a team its models. The team's own admins choose among those.
+"""
+
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from msgspec import Struct, structs
 
 from fairgate.audit.changes import change
-from fairgate.store import Database
+from fairgate.store import Database, Session
 from fairgate.store.database import Row
 from fairgate.tenancy.access import Reach, Scope
 from fairgate.tenancy.fields import check_name, disabled, missing, taken
@@ -22,21 +25,30 @@ from fairgate.tenancy.rows import (
     pack,
     unpack,
 )
+from fairgate.wire.errors import ApiError, quoted
 
-_SELECT = "SELECT name, org, models, disabled_ms FROM teams"
+_SELECT = "SELECT name, org, models, COALESCE(granted_models, models), disabled_ms FROM teams"
 
 
 class Team(Struct, frozen=True):
-    """An empty `models` allows every model."""
+    """It may use `models`, which its admins choose among `granted_models`.
+
+    An empty list stands for every model that is not hosted.
+    """
 
     name: str
     org: str
     models: tuple[str, ...]
+    granted_models: tuple[str, ...]
     disabled_at: datetime | None
 
     @property
     def scope(self) -> Scope:
         return Scope(self.org, self.name)
+
+
+def covers(model_list: Sequence[str], model: str, hosted: bool) -> bool:
+    return model in model_list if model_list else not hosted
 
 
 async def find_team(source: Source, name: str) -> Team | None:
@@ -76,7 +88,7 @@ async def create_team(db: Database, actor: str, name: str, org: str) -> Team:
             name,
             org,
         )
-        made.after = team = Team(name, org, known.models if known else (), None)
+        made.after = team = await active_team(made.session, name)
     return team
 
 
@@ -94,16 +106,38 @@ async def disable_team(db: Database, actor: str, name: str) -> Team:
 
 
 async def set_models(db: Database, actor: str, name: str, models: Sequence[str]) -> Team:
-    chosen = tuple(sorted(set(models)))
+    """Grants these models, in place of any earlier grant and choice."""
     async with change(db, actor=actor, action="team.models_set", target=name) as made:
-        made.before = known = await active_team(made.session, name)
-        await made.session.execute(
-            "UPDATE teams SET models = $1 WHERE name = $2", pack(chosen), name
-        )
-        made.after = team = structs.replace(known, models=chosen)
+        made.before = await active_team(made.session, name)
+        made.after = team = await _save_models(made.session, name, models, models)
     return team
 
 
+async def choose_models(
+    db: Database, actor: str, name: str, models: Sequence[str], hosted: Collection[str]
+) -> Team:
+    """For the team's own admins. An empty list goes back to all that was granted."""
+    async with change(db, actor=actor, action="team.models_set", target=name) as made:
+        made.before = known = await active_team(made.session, name)
+        granted = known.granted_models
+        for model in models:
+            if not covers(granted, model, model in hosted):
+                message = f"Only the organisation's admins may give the team {quoted(model)}."
+                raise ApiError(403, "forbidden", message, param="models")
+        made.after = team = await _save_models(made.session, name, models or granted, granted)
+    return team
+
+
+async def _save_models(
+    session: Session, name: str, models: Sequence[str], granted: Sequence[str]
+) -> Team:
+    await session.execute(
+        "UPDATE teams SET models = $2, granted_models = NULLIF($3, $2) WHERE name = $1",
+        *(name, pack(sorted(set(models))), pack(sorted(set(granted)))),
+    )
+    return await active_team(session, name)
+
+
 def _team(row: Row) -> Team:
-    name, org, models, disabled_ms = row
-    return Team(name, org, unpack(models), moment_or_none(disabled_ms))
+    name, org, models, granted, disabled_ms = row
+    return Team(name, org, unpack(models), unpack(granted), moment_or_none(disabled_ms))

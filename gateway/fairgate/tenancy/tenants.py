@@ -11,6 +11,11 @@ from fairgate.tenancy.revocation import disable_teams, revoke_stranded_keys
 
 _ORGS = "SELECT name, disabled_ms FROM orgs"
 _TEAMS = "SELECT name, org, declared, disabled_ms IS NOT NULL FROM teams"
+_FORGET_GRANTS = (
+    "DELETE FROM roles WHERE team = $1",
+    "DELETE FROM team_tools WHERE team = $1",
+    "UPDATE teams SET models = '[]', granted_models = NULL WHERE name = $1",
+)
 _CONTESTED = (
     "team %r stays in organisation %r, which created it through the admin API, and is not moved"
     " to %r: declare it under the first for one reload, or disable it to free its name"
@@ -62,7 +67,9 @@ async def _place(session: Session, team: str, org: str, known: _Known | None) ->
         if not known.disabled:
             log.warning(_CONTESTED, team, known.org, org)
             return False
-        await session.execute("DELETE FROM roles WHERE team = $1", team)
+        # Only the name is reused: what the other organisation granted does not come along.
+        for statement in _FORGET_GRANTS:
+            await session.execute(statement, team)
     await session.execute(
         "INSERT INTO teams (name, org, declared) VALUES ($1, $2, TRUE)"
         " ON CONFLICT (name) DO UPDATE SET org = excluded.org, declared = TRUE",

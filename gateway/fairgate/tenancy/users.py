@@ -54,6 +54,12 @@ async def find_user(source: Source, name: str, reach: Reach | None = None) -> Us
     return _user(rows[0]) if rows else None
 
 
+async def get_user(source: Source, name: str) -> User:
+    if (user := await find_user(source, name)) is None:
+        raise missing("user", name)
+    return user
+
+
 async def check_enabled(source: Source, user: User) -> None:
     """For use inside a change, since `user` was read before it began."""
     query = "SELECT 1 FROM users WHERE id = $1 AND disabled_ms IS NULL"

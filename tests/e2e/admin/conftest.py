@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.e2e.admin.office import open_office, postgres_block
+from tests.e2e.admin.office import open_office, postgres_block, withheld_models
 from tests.e2e.conftest import Lab
 
 
@@ -12,7 +12,7 @@ def _office(request, tmp_path_factory):
         lab, store = Lab(tmp_path_factory.mktemp("office"), stack), ""
         if request.param == "postgres":
             store = postgres_block(lab, request.getfixturevalue("postgres"))
-        yield open_office(lab, store)
+        yield open_office(lab, store + withheld_models(lab))
 
 
 @pytest.fixture

@@ -46,6 +46,13 @@ def open_office(lab, settings=""):
     return Office(lab.gateway(SETTINGS + models + settings, orgs=ORGS))
 
 
+def withheld_models(lab):
+    """A hosted one and a guard, which a team without a list cannot call."""
+    url = lab.scripted().url
+    paid = model_block("paid", url, upstream='kind = "openai"\nhosted = true', pool=None)
+    return paid + model_block("judge", url, settings='class = "guard"', pool=None)
+
+
 def postgres_block(lab, postgres):
     dsn = lab.path("dsn")
     dsn.write_text(postgres.new_database())

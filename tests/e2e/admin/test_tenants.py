@@ -72,6 +72,31 @@ def test_a_model_list_applies_to_the_next_request(office):
     assert office.status(key) == [200]
 
 
+def test_a_teams_admin_chooses_only_among_the_models_that_it_was_granted(office):
+    team = office.team()
+    head, dean = office.user("team_admin", team=team), office.user("org_admin", org="north")
+    key, line = office.key(team), f"PUT /teams/{team}/models"
+
+    def offered_after(by, *models):
+        office.ok(line, {"models": models}, by)
+        listing = office.gateway.http.get("/v1/models", headers=bearer(key["key"]))
+        return [model["id"] for model in listing.json()["data"]]
+
+    assert refusal(office.call(line, {"models": ["m", "paid"]}, head)) == (403, "models")
+    assert offered_after(head, "m") == ["m"]
+    assert offered_after(head) == ["m", "other"]
+
+    assert offered_after(dean, "m", "paid") == ["m", "paid"]
+    assert refusal(office.call(line, {"models": ["other"]}, head)) == (403, "models")
+    assert offered_after(head, "m") == ["m"]
+    assert office.ok(f"GET /teams/{team}", by=head)["granted_models"] == ["m", "paid"]
+    assert offered_after(head, "paid") == ["paid"]
+    assert offered_after(head) == ["m", "paid"]
+
+    assert offered_after(head, "m") == offered_after(dean, "m") == ["m"]
+    assert refusal(office.call(line, {"models": ["paid"]}, head)) == (403, "models")
+
+
 def test_every_allow_list_must_match(office):
     org = office.org()
     team = office.team(org)
