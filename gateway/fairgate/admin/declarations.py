@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 from msgspec import Struct
+from sanic import HTTPResponse
 
 from fairgate.tenancy.access import Permission
 
@@ -21,10 +22,14 @@ class NoQuery(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Document:
-    """The answer of a handler that renders its own: the shape of its JSON, and its other types."""
+    """An answer over HTTP: the shape of its JSON, and its other types.
+
+    `render` makes it from what the handler returns. Without one, that is encoded as JSON.
+    """
 
     json: type | None
     others: tuple[str, ...] = ()
+    render: Callable[[Any], Awaitable[HTTPResponse]] | None = None
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,6 @@ from fairgate.wire.errors import ApiError
 
 MAX_SECONDS = 60
 
-
 log = logging.getLogger("fairgate")
 
 
@@ -46,7 +45,7 @@ class Desk:
         recorder: Recorder,
         sessions: Sessions,
     ) -> None:
-        self.routes: list[Route] = []
+        self.routes: dict[str, Route] = {}
         self._app = app
         self._db = db
         self._recorder = recorder
@@ -78,7 +77,7 @@ class Desk:
 
         def register(handler: Handler) -> Handler:
             route = declare(line, needs, scoped, status, answer, audited, handler)
-            self.routes.append(route)
+            self.routes[line] = route
 
             async def serve(request: Request, **parts: str) -> HTTPResponse:
                 return await self._serve(route, request, parts)
@@ -105,8 +104,7 @@ class Desk:
 
         `given` holds the path's parts, and the fields of the body or else of the query.
         """
-        route = next(each for each in self.routes if f"{each.method} {each.path}" == line)
-        fields = dict(given)
+        route, fields = self.routes[line], dict(given)
         inputs: dict[str, Any] = {name: fields.pop(name) for name in route.parts}
         visit = Visit(route, new_request_id(), client_address(request), inputs)
         status, code = CLIENT_LEFT, "client_left"
@@ -162,8 +160,8 @@ class Desk:
             call = await self._admit(visit, request)
         elif request.headers.getone("content-length", None) == "0":
             await read_body(request, 0)  # or Sanic logs an error for the body that is not there
-        answer = await self._handle(visit, call)
-        return answer if isinstance(answer, HTTPResponse) else json_response(answer, route.status)
+        answer, render = await self._handle(visit, call), route.answer.render
+        return await render(answer) if render else json_response(answer, route.status)
 
     async def _handle(self, visit: Visit, call: AdminCall) -> object:
         if visit.route.audited:

@@ -33,7 +33,7 @@ class Error(Struct):
 
 def add_openapi_route(desk: Desk) -> None:
     # Made at the first request, when every route has been declared.
-    described = cache(lambda: describe(desk.routes))
+    described = cache(lambda: describe(list(desk.routes.values())))
 
     @desk.route("GET /admin/openapi.json", Permission.READ_SELF, scoped=True)
     async def openapi(call: AdminCall) -> Json:

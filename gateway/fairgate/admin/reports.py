@@ -16,9 +16,20 @@ from fairgate.tenancy.access import Permission, Scope
 from fairgate.tenancy.users import names_of
 from fairgate.web.responses import document
 
-_SPEND = Document(report_shapes.Spend, ("text/csv", "text/plain"))
-_CSV = Document(None, ("text/csv",))
-_STATEMENT = Document(report_shapes.Statement, ("text/csv", "text/plain"))
+
+async def render_spend(report: reports.Report) -> HTTPResponse:
+    form = report.query.format
+    body = await asyncio.to_thread(reports.render, report, form)  # it can be long
+    return document(body, reports.CONTENT_TYPES[form])
+
+
+async def _render_statement(made: statement.Statement) -> HTTPResponse:
+    return document(statement.render_statement(made), statement.CONTENT_TYPES[made.query.format])
+
+
+_SPEND = Document(report_shapes.Spend, ("text/csv", "text/plain"), render_spend)
+_CSV = Document(None, ("text/csv",), render_spend)
+_STATEMENT = Document(report_shapes.Statement, ("text/csv", "text/plain"), _render_statement)
 
 
 class PeriodQuery(Struct, frozen=True, rename={"start": "from", "end": "to"}):
@@ -44,23 +55,22 @@ class FairShare(Struct):
 
 def add_report_routes(desk: Desk, backend: Backend) -> None:
     @desk.route("GET /admin/spend", Permission.READ_SPEND, scoped=True, answer=_SPEND)
-    async def spend(call: AdminCall, query: SpendQuery) -> HTTPResponse:
+    async def spend(call: AdminCall, query: SpendQuery) -> reports.Report:
         """Adds up a period's requests, tokens and costs by the chosen groups."""
         return await _report(backend, call, query)
 
     @desk.route("GET /admin/usage.csv", Permission.READ_SPEND, scoped=True, answer=_CSV)
-    async def usage_csv(call: AdminCall, query: PeriodQuery) -> HTTPResponse:
+    async def usage_csv(call: AdminCall, query: PeriodQuery) -> reports.Report:
         """Gives the spend by team and pool as CSV."""
         return await _report(backend, call, SpendQuery(query.start, query.end, "team,pool", "csv"))
 
     @desk.route("GET /admin/statement", Permission.READ_GATEWAY, answer=_STATEMENT)
-    async def get_statement(call: AdminCall, query: StatementQuery) -> HTTPResponse:
+    async def get_statement(call: AdminCall, query: StatementQuery) -> statement.Statement:
         """Splits a month's allocated GPU-hours into own use, borrowing and idle."""
         wish = statement.parse_statement(**structs.asdict(query))
         await backend.ledger.flush()
         shares = {org.name: org.share for org in backend.config().org}
-        body = statement.render_statement(await statement.statement(backend.db, wish, shares))
-        return document(body, statement.CONTENT_TYPES[wish.format])
+        return await statement.statement(backend.db, wish, shares)
 
     @desk.route("GET /admin/fairshare", Permission.READ_FAIRSHARE, scoped=True)
     async def fairshare(call: AdminCall) -> FairShare:
@@ -75,11 +85,9 @@ def add_report_routes(desk: Desk, backend: Backend) -> None:
         )
 
 
-async def _report(backend: Backend, call: AdminCall, given: SpendQuery) -> HTTPResponse:
+async def _report(backend: Backend, call: AdminCall, given: SpendQuery) -> reports.Report:
     query, reach = reports.parse_query(**structs.asdict(given)), call.reach
     visible = None if reach is None else reports.Visibility(reach.orgs, reach.teams, reach.user_ids)
     await backend.ledger.flush()  # a report includes every request that has already ended
     report = await reports.spend(backend.db, query, visible)
-    report = reports.with_user_names(report, await names_of(backend.db, reports.user_ids(report)))
-    body = await asyncio.to_thread(reports.render, report, query.format)  # it can be long
-    return document(body, reports.CONTENT_TYPES[query.format])
+    return reports.with_user_names(report, await names_of(backend.db, reports.user_ids(report)))

@@ -4,9 +4,18 @@ import math
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+from fairgate.tenancy.key_records import Key
+
 Number = Decimal | float | int
 
-UNITS = {"gpu_hours": "GPU-hours", "usd": "US dollars", "tokens": "tokens", "requests": "requests"}
+# As a heading, and inside a sentence.
+MEASURES = {
+    "gpu_hours": "GPU-hours",
+    "usd": "US dollars",
+    "tokens": "Tokens",
+    "requests": "Requests",
+}
+UNITS = MEASURES | {"tokens": "tokens", "requests": "requests"}
 KINDS = {"org": "Organisation", "team": "Team", "project": "Project", "key": "Key", "tag": "Tag"}
 ROLES = {
     "member": "Member",
@@ -52,6 +61,12 @@ def day(moment: date) -> str:
 
 def minute(moment: datetime) -> str:
     return f"{day(moment)}, {moment:%H:%M} UTC"
+
+
+def key_title(key: Key) -> str:
+    if not key.has_secret:
+        return f"Access tokens of {key.owner}"
+    return key.name or f"Unnamed key {key.prefix}…"
 
 
 def percent(part: Number, whole: Number) -> str:

@@ -1,6 +1,5 @@
 """Templates and answers. Whatever a template prints is escaped."""
 
-from datetime import UTC, datetime
 from importlib.resources import files
 from urllib.parse import urlencode
 
@@ -11,18 +10,11 @@ from sanic import HTTPResponse
 from fairgate.console import figures
 from fairgate.console.forms import explain
 from fairgate.tenancy.access import Scope
-from fairgate.tenancy.key_records import Key
 
 
 def link(path: str, /, **parameters: object) -> str:
     query = urlencode({name: v for name, v in parameters.items() if v not in ("", None)})
     return f"{path}?{query}" if query else path
-
-
-def state_of(key: Key) -> str:
-    if key.revoked_at:
-        return "revoked"
-    return "expired" if key.expires_at and key.expires_at <= datetime.now(UTC) else "active"
 
 
 def _pretty(value: object) -> str:
@@ -37,11 +29,13 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {name: getattr(figures, name) for name in ("UNITS", "KINDS", "ROLES")}
-_templates.globals |= {"link": link, "explain": explain, "state_of": state_of, "Scope": Scope}
+_templates.globals |= {
+    name: getattr(figures, name) for name in ("MEASURES", "UNITS", "KINDS", "ROLES")
+}
+_templates.globals |= {"link": link, "explain": explain, "Scope": Scope}
 _templates.filters |= {
     name: getattr(figures, name)
-    for name in ("number", "short", "figure", "amount", "day", "minute", "percent")
+    for name in ("number", "short", "figure", "amount", "day", "minute", "percent", "key_title")
 }
 _templates.filters["pretty"] = _pretty
 

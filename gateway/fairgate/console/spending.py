@@ -1,27 +1,24 @@
 """Spend reports as pages need them."""
 
+import heapq
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
-import msgspec
-
-from fairgate.admin.report_shapes import Spend, SpendRow
+from fairgate.accounting.pricing import PARTS_PER_UNIT
+from fairgate.accounting.reports.totals import Line as Row
+from fairgate.accounting.reports.totals import Report
+from fairgate.budgets.definitions import BudgetView
 from fairgate.console import charts
+from fairgate.console.figures import MEASURES, key_title
 from fairgate.console.visits import Visit
+from fairgate.tenancy.key_records import Key
 from fairgate.wire.errors import ApiError
 
-MEASURES = {
-    "gpu_hours": "GPU-hours",
-    "usd": "US dollars",
-    "tokens": "Tokens",
-    "requests": "Requests",
-}
 # With more groups than this, a report by day and group is slow and its chart mostly "others".
 MAX_STACKED = 50
-
-_decode = msgspec.json.Decoder(Spend).decode
 
 
 @dataclass(frozen=True)
@@ -36,14 +33,13 @@ class Days:
 
 @dataclass(frozen=True)
 class Line:
-    name: str
     label: str
-    values: dict[str, Decimal | int]
+    values: dict[str, Decimal]
 
 
 @dataclass(frozen=True)
 class Spending:
-    totals: dict[str, Decimal | int]
+    totals: dict[str, Decimal]
     estimated: int
     measure: str
     chart: charts.Chart
@@ -65,48 +61,59 @@ async def spending(visit: Visit, days: Days, group: str, top: int, measure: str 
     # A request can have several tags, so tags do not add up to the total.
     stacked = len(rows) <= MAX_STACKED and group != "tag"
     by_day = await _report(visit, days, f"day,{group}" if stacked else "day")
-    totals = {each: sum(_value(row, each) for row in by_day) for each in MEASURES}
+    totals = _totals(by_day)
     measure = measure or next((each for each in MEASURES if totals[each]), "gpu_hours")
-    rows.sort(key=lambda row: _value(row, measure), reverse=True)
-    lines = []
-    for row in rows[:top]:
-        name, values = str(getattr(row, group)), {each: _value(row, each) for each in MEASURES}
-        lines.append(Line(name, await _label(visit, group, name), values))
-    labels = {line.name: line.label for line in lines}
-    names = [str(getattr(row, group)) if stacked else "Total" for row in by_day]
+    largest = heapq.nlargest(top, rows, key=lambda row: _parts(row, measure))
+    labels = {row.group[0]: await _label(visit, group, row.group[0]) for row in largest}
+    lines = [Line(labels[row.group[0]], _totals([row])) for row in largest]
+    names = [labels.get(row.group[1], row.group[1]) if stacked else "Total" for row in by_day]
     points = (
-        (str(row.day), labels.get(name, name), float(_value(row, measure)))
+        (row.group[0], name, float(_total([row], measure)))
         for name, row in zip(names, by_day, strict=True)
     )
     chart = charts.daily(points, days.first, days.last, measure)
     return Spending(totals, sum(row.estimated for row in by_day), measure, chart, lines, len(rows))
 
 
-async def own_totals(visit: Visit) -> dict[str, Decimal | int]:
+async def own_totals(visit: Visit) -> dict[str, Decimal]:
     """This month's, of the keys that the signed-in person owns."""
-    rows = [row for row in await _report(visit, this_month(), "user") if row.user == visit.me.name]
-    return {each: sum(_value(row, each) for row in rows) for each in MEASURES}
+    rows = await _report(visit, this_month(), "user")
+    return _totals([row for row in rows if row.group == (visit.me.name,)])
 
 
 async def key_label(visit: Visit, key_id: str) -> str:
-    with suppress(ApiError):  # an access token's spend has no key behind it
-        key = await visit.ask("GET /keys/{key_id}", key_id=key_id)
-        return f"{key.name or key.team} ({key.prefix}…)"
+    with suppress(ApiError):  # a key that has moved to another team leaves its spend behind
+        key: Key = await visit.ask("GET /keys/{key_id}", key_id=key_id)
+        return f"{key.name or key.team} ({key.prefix}…)" if key.has_secret else key_title(key)
     return key_id
+
+
+async def key_labels(visit: Visit, budgets: Iterable[BudgetView]) -> dict[str, str]:
+    return {b.name: await key_label(visit, b.name) for b in budgets if b.kind == "key"}
 
 
 async def _label(visit: Visit, group: str, name: str) -> str:
     if group == "borrowed":
-        return "Borrowed" if name == "True" else "Not borrowed"
+        return "Borrowed" if name == "true" else "Not borrowed"
     return await key_label(visit, name) if group == "key" else name or f"No {group}"
 
 
-async def _report(visit: Visit, days: Days, groups: str) -> list[SpendRow]:
-    return _decode((await visit.ask("GET /spend", group_by=groups, **days.bounds)).body).rows
+async def _report(visit: Visit, days: Days, groups: str) -> list[Row]:
+    report: Report = await visit.ask("GET /spend", group_by=groups, **days.bounds)
+    return report.rows
 
 
-def _value(row: SpendRow, measure: str) -> Decimal | int:
+def _totals(rows: list[Row]) -> dict[str, Decimal]:
+    return {measure: _total(rows, measure) for measure in MEASURES}
+
+
+def _total(rows: list[Row], measure: str) -> Decimal:
+    parts = Decimal(sum(_parts(row, measure) for row in rows))
+    return parts / PARTS_PER_UNIT if measure in ("gpu_hours", "usd") else parts
+
+
+def _parts(row: Row, measure: str) -> int:
     if measure == "tokens":
         return row.prompt_tokens + row.completion_tokens
-    value: Decimal | int = getattr(row, measure)
-    return value
+    parts: int = getattr(row, measure)
+    return parts

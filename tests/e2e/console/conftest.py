@@ -2,13 +2,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.admin.office import open_office
+from tests.e2e.admin.office import open_office, withheld_models
 from tests.e2e.console.visitor import Visitor
+from tests.e2e.identity.campus import jwt_block
+from tests.support.oidc_scripted import ScriptedIssuer
 
 
 @pytest.fixture(scope="module")
 def _campus(module_lab):
-    office = open_office(module_lab)
+    issuer = module_lab.own(ScriptedIssuer())
+    office = open_office(module_lab, jwt_block(issuer.url) + withheld_models(module_lab))
+    office.issuer = issuer
     return SimpleNamespace(office=office, root=Visitor(office.gateway))
 
 

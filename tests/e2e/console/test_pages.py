@@ -177,11 +177,12 @@ def test_verification_names_an_altered_entry(lab):
 
 
 def test_with_an_admin_listener_a_set_up_names_the_clients_one(lab):
-    settings = 'admin_listen = "127.0.0.1:0"\n' + model_block("m", lab.scripted().url)
-    gateway = lab.gateway(settings)
+    any_name = model_block("*", lab.scripted().url).replace('upstream_model = "served"', "")
+    gateway = lab.gateway('admin_listen = "127.0.0.1:0"\n' + any_name)
     url = gateway.wait_for(r"the admin API is at (\S+)")[1]
     page = Visitor(SimpleNamespace(url=url, http=client(url))).submit("/ui/keys/new", team="a1")
     assert f"OPENAI_BASE_URL={gateway.url}/v1 " in page.text
+    assert "ANTHROPIC_MODEL=MODEL_NAME " in page.text  # no client can ask for "*" itself
     assert gateway.http.get("/ui/signin").status_code == 404
 
 
@@ -208,3 +209,36 @@ def test_health_is_shown_and_only_the_admin_networks_are_served(lab):
     (child,) = (each for each in children if "exporter" in " ".join(each.cmdline()))
     child.kill()
     until(lambda: "Not answering: the exporter sidecar" in root.get("/ui/").text, "the warning")
+
+
+def test_a_teams_admin_is_offered_the_granted_models_and_a_set_up_only_callable_ones(
+    office, person
+):
+    team = office.team()
+    head, dean = person("team_admin", team=team), person("org_admin", org="north")
+    path = f"/ui/teams/{team}/models"
+
+    def boxes(visitor):
+        return [box["value"] for box in visitor.get(path).all("input") if box["name"] == "models"]
+
+    assert (boxes(head), boxes(dean)) == (["m", "other"], ["m", "other", "paid"])
+    assert "The key can use m, other." in head.submit("/ui/me", team=team).text
+    refused = head.post(path, reach="some", models=["paid"])
+    assert (refused.status, "Only the organisation's admins" in refused.text) == (403, True)
+    dean.submit(path, reach="some", models=["m", "paid"])
+    assert "Also granted: paid" in head.submit(path, reach="some", models=["m"]).text
+    assert boxes(head) == ["m", "paid"]
+
+
+def test_the_key_of_access_tokens_is_named_by_its_owner_and_has_no_secret(office, person):
+    user = person()
+    name = user.user["name"]
+    token = {"key": office.issuer.token(name)}
+    assert office.status(token) == [200]
+    (key,) = office.ok("GET /keys", owner=name)["keys"]
+    office.ok("PUT /budgets", {"kind": "key", "name": key["id"], "max_cost": 7})
+    for path in ("/ui/me", f"/ui/keys/{key['id']}", "/ui/spend"):
+        page = user.get(path)
+        assert (page.status, f"Access tokens of {name}" in page.text) == (200, True), path
+        assert not any(url.endswith("/rotate") for url in page.links)
+    assert f"GPU-hours Key Access tokens of {name}" in user.get("/ui/me").text

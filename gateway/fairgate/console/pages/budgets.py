@@ -2,23 +2,24 @@
 
 from datetime import UTC, timedelta
 from time import time
+from typing import get_args
 
 from sanic import HTTPResponse
 
-from fairgate.budgets.definitions import BudgetView
+from fairgate.budgets.definitions import BudgetView, Unit
 from fairgate.console.burn import burn_of
-from fairgate.console.figures import KINDS, UNITS, amount, minute
+from fairgate.console.figures import KINDS, MEASURES, UNITS, amount, minute
 from fairgate.console.forms import Field, Form, options
-from fairgate.console.pages.choices import model_names, require
+from fairgate.console.pages.choices import model_offers, require
 from fairgate.console.routing import page
-from fairgate.console.spending import key_label
+from fairgate.console.spending import key_label, key_labels
 from fairgate.console.visits import Visit
 from fairgate.tenancy.access import EVERYWHERE, Scope
 from fairgate.wire.errors import ApiError
 
 _LIST = "/ui/budgets"
 _IDENTITY = ("kind", "name", "model", "unit")
-_UNITS = {"gpu_hours": UNITS["gpu_hours"], "usd": UNITS["usd"], "tokens": "Tokens"}
+_UNITS = {unit: MEASURES[unit] for unit in get_args(Unit)}
 _PERIODS = {"month": "Month", "week": "Week, from Monday", "day": "Day"}
 _NAME_HINT = "A project is written team/project. A key goes by its id, which is on its page."
 
@@ -26,12 +27,11 @@ _NAME_HINT = "A project is written team/project. A key goes by its id, which is 
 @page("GET /ui/budgets")
 async def list_budgets(visit: Visit) -> HTTPResponse:
     listing = await visit.ask("GET /budgets", kind=visit.query.text("kind"), **visit.window)
-    keys = {budget.name for budget in listing.budgets if budget.kind == "key"}
     return visit.render(
         "budgets.html",
         listing=listing,
         burns=[burn_of(budget, time()) for budget in listing.budgets],
-        labels={key_id: await key_label(visit, key_id) for key_id in keys},
+        labels=await key_labels(visit, listing.budgets),
         settable=_settable(visit),
     )
 
@@ -39,7 +39,8 @@ async def list_budgets(visit: Visit) -> HTTPResponse:
 @page("GET /ui/budgets/set")
 async def set_form(visit: Visit) -> HTTPResponse:
     require(visit, "WRITE_BUDGETS")
-    kinds, models = _settable(visit), options(await model_names(visit), "All models")
+    kinds = _settable(visit)
+    models = options((model.name for model in await model_offers(visit)), "All models")
     fields = [
         Field("kind", "Applies to", "select", "", kinds, "team" if "team" in kinds else "project"),
         Field("name", "Name", hint=_NAME_HINT, required=True),

@@ -1,9 +1,13 @@
 """Fields whose choices come from the admin API."""
 
+from collections.abc import Sequence
+
 from fairgate.admin.calls import forbidden
+from fairgate.admin.lookups import ModelOffer
 from fairgate.console.forms import Field, options
 from fairgate.console.visits import Visit
 from fairgate.tenancy.access import Permission, Scope
+from fairgate.tenancy.teams import covers
 
 
 def require(visit: Visit, permission: str, scope: Scope | None = None) -> None:
@@ -30,5 +34,9 @@ async def org_field(visit: Visit, permission: str, none: str = "", hint: str = "
     return Field("org", "Organisation", kind, hint, offered, required=not none)
 
 
-async def model_names(visit: Visit) -> list[str]:
-    return [model.name for model in (await visit.ask("GET /models")).models]
+async def model_offers(visit: Visit, model_list: Sequence[str] | None = None) -> list[ModelOffer]:
+    """With a team's list, those that its keys can call."""
+    offers: list[ModelOffer] = (await visit.ask("GET /models")).models
+    if model_list is None:
+        return offers
+    return [m for m in offers if m.class_ != "guard" and covers(model_list, m.name, m.hosted)]

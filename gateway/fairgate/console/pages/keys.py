@@ -4,12 +4,12 @@ from time import time
 
 from sanic import HTTPResponse
 
+from fairgate.config.schema.models import ANY_MODEL
 from fairgate.console import figures, snippets
 from fairgate.console.burn import burn_of
 from fairgate.console.forms import Field, Form
 from fairgate.console.navigation import oversees
-from fairgate.console.pages.choices import require, team_field
-from fairgate.console.rendering import state_of
+from fairgate.console.pages.choices import model_offers, require, team_field
 from fairgate.console.routing import page
 from fairgate.console.visits import Visit
 from fairgate.tenancy.key_records import Key
@@ -81,7 +81,7 @@ async def show_key(visit: Visit, key_id: str) -> HTTPResponse:
         home=_home(visit),
         limits={label: getattr(key, name) for name, label in _LIMITS.items()},
         burns=[burn_of(budget, time()) for budget in budgets],
-        **await set_up(visit, key.team if state_of(key) == "active" else None),
+        **await set_up(visit, [key]),
     )
 
 
@@ -111,16 +111,19 @@ async def revoke_form(visit: Visit, key_id: str) -> HTTPResponse:
 @page("POST /ui/keys/{key_id}/revoke")
 async def revoke_key(visit: Visit, key_id: str) -> HTTPResponse:
     key = await visit.ask("DELETE /keys/{key_id}", key_id=key_id)
-    return visit.done(_home(visit), f"The key {key.name or key.prefix + '…'} is revoked.")
+    return visit.done(_home(visit), f"{figures.key_title(key)} is revoked.")
 
 
-async def set_up(visit: Visit, team: str | None) -> dict[str, object]:
-    """What setup.html needs for a key of `team`. A model that is asked for has to be on offer."""
+async def set_up(visit: Visit, keys: list[Key]) -> dict[str, object]:
+    """What setup.html needs for the first key that has a working secret."""
+    key = next((key for key in keys if key.has_secret and key.state == "active"), None)
     models = []
-    if team and visit.may("READ_TEAMS"):
-        allowed = (await visit.ask("GET /teams/{team}", team=team)).models
-        offers = sorted((await visit.ask("GET /models")).models, key=lambda m: m.class_ == "guard")
-        models = [m.name for m in offers if m.name in allowed or not (allowed or m.hosted)]
+    if key and visit.may("READ_TEAMS", key.scope):
+        team = await visit.ask("GET /teams/{team}", team=key.team)
+        offered = [model.name for model in await model_offers(visit, team.models)]
+        # The model "*" takes any name but its own, so the reader has to fill one in.
+        models = [name for name in offered if name != ANY_MODEL]
+        models += ["MODEL_NAME"] * (ANY_MODEL in offered)
     asked = visit.query.text("model")
     model = asked if asked in models else next(iter(models), None)
     return {"models": models, "model": model, "clients": _CLIENTS}
@@ -130,8 +133,8 @@ async def _facts(visit: Visit, key_id: str) -> dict[str, str]:
     key: Key = await visit.ask("GET /keys/{key_id}", key_id=key_id)
     require(visit, "WRITE_KEYS", key.scope)
     return {
-        "Name": key.name,
-        "Secret": f"{key.prefix}…",
+        "Name": figures.key_title(key),
+        "Secret": key.prefix and f"{key.prefix}…",
         "Team": key.team,
         "Owner": key.owner or "",
     }

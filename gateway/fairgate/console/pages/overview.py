@@ -8,7 +8,7 @@ from fairgate.console.burn import burn_of
 from fairgate.console.navigation import oversees, sees_shares
 from fairgate.console.rendering import redirect
 from fairgate.console.routing import page
-from fairgate.console.spending import key_label, spending, this_month
+from fairgate.console.spending import key_labels, spending, this_month
 from fairgate.console.visits import Visit
 
 SHOWN = 4
@@ -26,13 +26,12 @@ async def overview(visit: Visit) -> HTTPResponse:
             budgets += (await visit.ask("GET /budgets", kind=kind)).budgets
     burns = [burn_of(budget, time()) for budget in budgets]
     burns = sorted(burns, key=lambda burn: (burn.state == "fine", -burn.used))[:SHOWN]
-    keys = [burn.budget.name for burn in burns if burn.budget.kind == "key"]
     return visit.render(
         "overview.html",
         days=this_month(),
         spent=await spending(visit, this_month(), "team", top=6),
         burns=burns,
-        labels={key_id: await key_label(visit, key_id) for key_id in keys},
+        labels=await key_labels(visit, (burn.budget for burn in burns)),
         pools=(await visit.ask("GET /fairshare")).pools if sees_shares(visit.me) else [],
         down=await _down(visit) if visit.may("READ_GATEWAY") else [],
     )

@@ -3,6 +3,7 @@
 from sanic import HTTPResponse
 
 from fairgate.admin.lookups import Remainder
+from fairgate.console.figures import key_title
 from fairgate.console.forms import Field
 from fairgate.console.pages.choices import team_field
 from fairgate.console.pages.keys import set_up
@@ -27,10 +28,10 @@ async def own_page(visit: Visit) -> HTTPResponse:
         "own.html",
         listing=listing,
         left=sorted(left.values(), key=lambda each: each.remaining > 0),
-        labels={key.id: key.name or f"{key.prefix}…" for key in listing.keys},
+        labels={key.id: key_title(key) for key in listing.keys},
         totals=await own_totals(visit),
         fields=[Field("name", "Name", hint="Such as “laptop”"), team] if team.choices else [],
-        **await set_up(visit, listing.keys[0].team if listing.keys else None),
+        **await set_up(visit, listing.keys),
     )
 
 

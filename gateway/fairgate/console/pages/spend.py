@@ -4,10 +4,12 @@ from datetime import timedelta
 
 from sanic import HTTPResponse
 
+from fairgate.admin.reports import render_spend
+from fairgate.console.figures import MEASURES
 from fairgate.console.forms import Field
 from fairgate.console.navigation import oversees
 from fairgate.console.routing import page
-from fairgate.console.spending import MEASURES, Days, spending, this_month, today
+from fairgate.console.spending import Days, spending, this_month, today
 from fairgate.console.visits import PAGE_SIZE, Visit
 from fairgate.wire.errors import ApiError, invalid
 
@@ -63,9 +65,8 @@ async def show_spend(visit: Visit) -> HTTPResponse:
 async def download_spend(visit: Visit) -> HTTPResponse:
     days, group = _days(visit), _choice(visit, "group_by", _GROUPS) or _usual_group(visit)
     groups = f"day,{group}" if visit.query.text("daily") else group
-    response: HTTPResponse = await visit.ask(
-        "GET /spend", group_by=groups, format="csv", **days.bounds
-    )
+    report = await visit.ask("GET /spend", group_by=groups, format="csv", **days.bounds)
+    response = await render_spend(report)
     name = f"spend-{days.first}-to-{days.last}-by-{groups.replace(',', '-')}.csv"
     response.headers["content-disposition"] = f'attachment; filename="{name}"'
     return response

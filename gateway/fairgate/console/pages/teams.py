@@ -2,15 +2,15 @@
 
 from sanic import HTTPResponse
 
-from fairgate.console.forms import Field, Form, options
-from fairgate.console.pages.choices import model_names, org_field, require
+from fairgate.console.forms import Field, Form
+from fairgate.console.pages.choices import model_offers, org_field, require
 from fairgate.console.routing import page
 from fairgate.console.visits import Visit
 from fairgate.tenancy.teams import Team
 from fairgate.wire.errors import invalid
 
 _NAME_HINT = "Letters, digits and . _ @ + -. It cannot be changed later."
-_REACHES = {"all": "Every model, also those added later", "some": "Only those ticked below"}
+_ON_SITE = "Every model that is not hosted, also those added later"
 
 
 @page("GET /ui/teams")
@@ -55,12 +55,22 @@ async def show_team(visit: Visit, team: str) -> HTTPResponse:
 
 @page("GET /ui/teams/{team}/models")
 async def models_form(visit: Visit, team: str) -> HTTPResponse:
-    chosen = (await _team(visit, team, "WRITE_MODELS")).models
-    fields = [
-        Field("reach", "The team may use", "radios", "", _REACHES, "some" if chosen else "all"),
-        Field("models", "Models", "checks", "", options(await model_names(visit)), chosen),
-    ]
+    found = await _team(visit, team, "WRITE_MODELS")
     lead = "Any other model looks unknown to the team's keys."
+    if visit.may("WRITE_TEAMS", found.scope):
+        chosen, everything = found.granted_models, _ON_SITE
+        offers = [model for model in await model_offers(visit) if model.class_ != "guard"]
+        lead += " The team's admins can then narrow the list, but not widen it."
+    else:
+        chosen, everything = found.models, "Every model that the organisation has granted it"
+        offers = await model_offers(visit, found.granted_models)
+        lead += " The organisation's admins can grant more."
+    reaches = {"all": everything, "some": "Only those ticked below"}
+    boxes = {model.name: model.name + " (hosted)" * model.hosted for model in offers}
+    fields = [
+        Field("reach", "The team may use", "radios", "", reaches, "some" if chosen else "all"),
+        Field("models", "Models", "checks", "", boxes, chosen),
+    ]
     return visit.show(Form(f"Models of {team}", lead, "Save models", _path(team), fields))
 
 
@@ -80,10 +90,8 @@ async def tools_form(visit: Visit, team: str) -> HTTPResponse:
     now = await visit.ask("GET /teams/{team}/tools", team=team)
     hint = "One a line: server.tool, server.* or *. Empty allows none."
     tools = Field("tools", "Tools", "lines", hint, default="\n".join(now.tools))
-    lead, facts = (
-        "The MCP tools that the team's keys may call.",
-        {"Servers": ", ".join(now.servers) or "None is configured"},
-    )
+    lead = "The MCP tools that the team's keys may call."
+    facts = {"Servers": ", ".join(now.servers) or "None is configured"}
     return visit.show(Form(f"Tools of {team}", lead, "Save tools", _path(team), [tools], facts))
 
 
