@@ -1,6 +1,7 @@
 """Provisioning, in the words of Entra ID and Okta."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx2
 import pytest
@@ -20,6 +21,7 @@ from tests.e2e.identity.campus import (
 )
 from tests.support.processes import MASTER_KEY, bearer
 from tests.support.waiting import until
+from tests.support.wire import connect, request_bytes
 
 MEMBER, LEAD = ("member", "optics"), ("team_admin", "lasers")
 
@@ -280,6 +282,17 @@ def test_concurrent_changes_to_a_group_are_all_kept(scim):
     assert sorted(member["value"] for member in members) == sorted(ids)
     stale = scim.http.delete(f"/Groups/{group}", headers={"if-match": 'W/"1"'})
     assert stale.status_code == 412
+
+
+def test_requests_whose_bodies_are_still_to_come_count_as_waiting(gateway):
+    scim = Directory(gateway)
+    request = request_bytes("/scim/v2/Users", SCIM_TOKEN, b"{}", "expect: 100-continue\r\n")
+    with ExitStack() as stack:
+        for _ in range(32):
+            slow = stack.enter_context(connect(gateway, request.removesuffix(b"{}")))
+            assert slow.recv(100).startswith(b"HTTP/1.1 100")
+        assert scim.http.get("/Users").status_code == 429
+    until(lambda: scim.http.get("/Users").status_code == 200)
 
 
 def test_the_door_and_reconciliation(gateway):

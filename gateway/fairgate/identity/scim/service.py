@@ -40,6 +40,7 @@ class ScimDoor:
         self._service = Service(PROVIDER)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="fairgate-scim")
         self._running: dict[asyncio.Task[ScimResponse], Storage] = {}
+        self._reading = 0
 
     async def serve(self, request: Request, path: str, settings: Scim, token: str) -> HTTPResponse:
         writer = Writer(self._db, settings, new_request_id(), client_address(request))
@@ -62,16 +63,21 @@ class ScimDoor:
         self._thread.shutdown(wait=False)
 
     async def _in_turn(self, request: Request, path: str, writer: Writer) -> ScimResponse:
-        if len(self._running) >= MAX_WAITING:
+        if self._reading + len(self._running) >= MAX_WAITING:
             message = "Too many SCIM requests are waiting."
             raise ApiError(429, "", message, headers={"Retry-After": "1"})
+        self._reading += 1
+        try:
+            body = await read_body(request, MAX_BODY_BYTES)
+        finally:
+            self._reading -= 1
         asked = ScimRequest(
             request.method,
             writer.settings.base_url,
             f"/{unquote(path)}",
             dict(parse_qsl(request.query_string, keep_blank_values=True)),
             list(request.headers.items()),
-            (await read_body(request, MAX_BODY_BYTES)).removeprefix(b"\xef\xbb\xbf"),
+            body.removeprefix(b"\xef\xbb\xbf"),
         )
         storage = Storage(PROVIDER, writer, asyncio.get_running_loop(), monotonic() + MAX_SECONDS)
         # A task of its own: if the provider hangs up, a deactivation must still reach the caches.
