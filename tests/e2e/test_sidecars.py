@@ -207,6 +207,18 @@ def test_sidecars_on_their_own_with_tls_and_tokens(lab, model):
     assert "Traceback" not in gateway.output() + plain.output()
 
 
+@pytest.mark.parametrize(
+    "body", [b"<html>", b'{"error": {"message": "\xff"}}', b'{"a":' + b"[" * 60_000], ids=len
+)
+async def test_a_refusal_that_cannot_be_read_is_still_a_refusal(lab, body):
+    server, sidecar = lab.scripted(), SidecarClient("mcp")
+    server.always(send(http_answer(500, body)))
+    sidecar.instances.append(Instance(server.url, TOKEN))
+    with pytest.raises(SidecarError, match="it answered 500"):
+        await sidecar.call("/v1/any", {}, dict, timeout=10)
+    sidecar.instances[0].close()
+
+
 async def test_a_call_that_must_not_be_repeated_never_is(lab):
     server, sidecar = lab.scripted(), SidecarClient("mcp")
     server.always(send(http_answer(200, b"{}")))

@@ -127,7 +127,7 @@ class _Answer:
         if self._status != 200:
             try:
                 detail = msgspec.json.decode(self._refusal, type=_Refusal).error
-            except ValueError:
+            except (ValueError, RecursionError):
                 detail = _Detail(f"it answered {self._status}", "bad_answer")
             self.on_error(SidecarError(detail.message, status=self._status, code=detail.code))
         elif not self.done.done():
