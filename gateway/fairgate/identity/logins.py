@@ -19,6 +19,7 @@ from fairgate.tenancy.rows import now_ms
 
 LOGIN_SECONDS = 600
 LANDINGS = {"session": "/admin/session", "ui": "/ui/"}
+AGAIN = "Start again at /admin/login."
 
 _STATE = re.compile(rf"(([0-9]{{1,12}})\.({'|'.join(LANDINGS)})\.[0-9a-f]{{32}})\.([A-Za-z0-9_-]+)")
 _SECRET = re.compile(r"[A-Za-z0-9_-]{43}")

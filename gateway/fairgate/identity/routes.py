@@ -19,7 +19,7 @@ from fairgate.tenancy.failures import FailureLimit
 from fairgate.web.app import App
 from fairgate.web.incoming import client_address
 from fairgate.web.responses import document, json_response
-from fairgate.wire.errors import ApiError, invalid, quoted
+from fairgate.wire.errors import ApiError, invalid
 
 if TYPE_CHECKING:
     from fairgate.identity.sign_on import SignOn
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 MAX_SECONDS = 60
 
 _COOKIE = "login"
-_AGAIN = "Start again at /admin/login."
 
 log = logging.getLogger("fairgate.identity")
 
@@ -64,7 +63,7 @@ class Entrance:
             message = (
                 f"This sign-in has expired, or was not started in this browser at {sign_on.origin}."
             )
-            raise ApiError(400, "invalid_state", f"{message} {_AGAIN}")
+            raise ApiError(400, "invalid_state", f"{message} {logins.AGAIN}")
         # Anyone can get this far, and the next steps cost a write and a call to the provider.
         address = client_address(request)
         self._failures.per_minute = self._config().auth_failures_per_minute
@@ -74,30 +73,11 @@ class Entrance:
                 429, "too_many_auth_failures", message, headers={"retry-after": str(wait)}
             )
         try:
-            cookie = await self._finish(request, sign_on, login)
+            cookie = await sign_on.finish(request, login)
         except ApiError:
             self._failures.count(address, digest_of(state), monotonic())
             raise
         return _redirect(logins.LANDINGS[login.landing], cookie)
-
-    async def _finish(self, request: Request, sign_on: "SignOn", login: logins.Login) -> str:
-        from fairgate.identity.signatures import Refused
-
-        if not await logins.use_up(self._db, login):
-            raise ApiError(400, "invalid_state", f"This sign-in has been used already. {_AGAIN}")
-        issuer, code = sign_on.settings.issuer, request.args.get("code")
-        if not code:
-            said = quoted(request.args.get("error", "nothing"))
-            raise ApiError(403, "login_refused", f"The provider answered {said}. {_AGAIN}")
-        try:
-            if request.args.get("iss", issuer) != issuer:  # RFC 9207
-                raise Refused("the answer is another provider's")
-            claims, refresh_token = await sign_on.party.exchange(login, code)
-        except Refused as reason:
-            log.info("a sign-in was refused: %s", reason)
-            message = f"The provider's answer could not be accepted. {_AGAIN}"
-            raise ApiError(401, "login_failed", message) from None
-        return await sign_on.admit(request, claims, refresh_token)
 
     async def _describe(self, request: Request) -> HTTPResponse:
         session = await self._sessions.require(request)

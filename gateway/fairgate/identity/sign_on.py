@@ -17,6 +17,7 @@ from fairgate.config.schema.identity import Sso
 from fairgate.identity.browsers import origin_of
 from fairgate.identity.claimed import claimed_roles, remember
 from fairgate.identity.grounds import Grounds, find_grounds
+from fairgate.identity.logins import AGAIN, Login, use_up
 from fairgate.identity.people import bind, find_person, runs_the_gateway, user_name, user_named
 from fairgate.identity.provider import TIMEOUT, ProviderDown
 from fairgate.identity.relying import RelyingParty
@@ -28,7 +29,7 @@ from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.credentials import digest_of, new_secret
 from fairgate.tenancy.roles import roles_of
 from fairgate.tenancy.rows import now_ms
-from fairgate.wire.errors import ApiError
+from fairgate.wire.errors import ApiError, quoted
 
 # One request at a time renews a session, since a refresh token may be good for one use only.
 LEASE_MS = 30_000
@@ -58,8 +59,25 @@ class SignOn:
     async def end_session_url(self) -> str | None:
         return await self.party.end_session_url()
 
-    async def admit(self, request: Request, claims: Claims, refresh_token: str) -> str:
-        """Starts a session and returns its `Set-Cookie` value, or raises a 403."""
+    async def finish(self, request: Request, login: Login) -> str:
+        """Takes the provider's answer, starts a session and returns its `Set-Cookie` value."""
+        if not await use_up(self._db, login):
+            raise ApiError(400, "invalid_state", f"This sign-in has been used already. {AGAIN}")
+        issuer, code = self.settings.issuer, request.args.get("code")
+        if not code:
+            said = quoted(request.args.get("error", "nothing"))
+            raise ApiError(403, "login_refused", f"The provider answered {said}. {AGAIN}")
+        try:
+            if request.args.get("iss", issuer) != issuer:  # RFC 9207
+                raise Refused("the answer is another provider's")
+            claims, refresh_token = await self.party.exchange(login, code)
+        except Refused as reason:
+            log.info("a sign-in was refused: %s", reason)
+            message = f"The provider's answer could not be accepted. {AGAIN}"
+            raise ApiError(401, "login_failed", message) from None
+        return await self._admit(request, claims, refresh_token)
+
+    async def _admit(self, request: Request, claims: Claims, refresh_token: str) -> str:
         async with self._db.transaction() as store:
             await store.lock("changes")
             earlier = (await find_person(store, "jwt", claims.issuer, claims.subject)).user_id

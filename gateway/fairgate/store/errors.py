@@ -7,3 +7,11 @@ class StoreError(Exception):
 
 class DataRejected(StoreError):
     """The store works but refuses these values, so sending them again cannot help."""
+
+
+class NoSuchTable(StoreError):
+    """A query names a table that does not exist."""
+
+
+class TableBusy(StoreError):
+    """PostgreSQL gave up waiting for a lock."""

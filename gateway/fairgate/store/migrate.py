@@ -13,7 +13,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from fairgate.store.database import Database, Session
-from fairgate.store.errors import StoreError
+from fairgate.store.errors import NoSuchTable, StoreError, TableBusy
 
 MIGRATION_TIMEOUT = 300.0
 # While a migration waits for a table, running gateways' queries wait behind it.
@@ -31,14 +31,6 @@ _BOOKS = """
     CREATE TABLE IF NOT EXISTS schema_migrations (version INTEGER PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS schema_needs (version INTEGER PRIMARY KEY, needs INTEGER NOT NULL);
 """
-
-
-class NoSuchTable(StoreError):
-    """A query names a table that does not exist."""
-
-
-class TableBusy(StoreError):
-    """PostgreSQL gave up waiting for a lock."""
 
 
 class TooNew(StoreError):

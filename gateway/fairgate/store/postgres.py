@@ -12,8 +12,7 @@ from typing import Any
 import asyncpg
 
 from fairgate.store.database import Lane, Row, Session, Table, in_dialect
-from fairgate.store.errors import DataRejected, StoreError
-from fairgate.store.migrate import NoSuchTable, TableBusy
+from fairgate.store.errors import DataRejected, NoSuchTable, StoreError, TableBusy
 
 POOL_SIZES: dict[Lane, int] = {"read": 4, "write": 3, "report": 2, "poll": 1}
 CONNECT_TIMEOUT = 5.0

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TypeVar, get_args
 
 from fairgate.store.database import Lane, Row, Session, Table, in_dialect
-from fairgate.store.errors import DataRejected, StoreError
-from fairgate.store.migrate import NoSuchTable
+from fairgate.store.errors import DataRejected, NoSuchTable, StoreError
 
 T = TypeVar("T")
 

@@ -50,7 +50,8 @@ class Writer:
     async def save(self, pushed: Pushed, resource_id: str | None, version: int | None) -> Stored:
         """Without an id, it is created."""
         async with self.db.transaction() as store:
-            old = await self._begin(store, pushed.kind, resource_id, version)
+            await store.lock("changes")
+            old = await _expected(store, pushed.kind, resource_id, version) if resource_id else None
             new = await _revised(store, old, pushed)
             if pushed.kind == "User":
                 detail = await self._link(store, old, new, pushed.name)
@@ -66,7 +67,7 @@ class Writer:
     async def delete(self, kind: str, resource_id: str, version: int | None) -> None:
         async with self.db.transaction() as store:
             await store.lock("changes")
-            old = _expected(await get(store, kind, resource_id), version)
+            old = await _expected(store, kind, resource_id, version)
             await drop(store, old.id)
             if old.user_id:
                 self.affected.add(old.user_id)
@@ -75,12 +76,6 @@ class Writer:
                 await self._record(store, old, "deleted", detail, {old.user_id})
             else:
                 await self._record(store, old, "deleted", None, None)
-
-    async def _begin(
-        self, store: Session, kind: str, resource_id: str | None, version: int | None
-    ) -> Stored | None:
-        await store.lock("changes")
-        return _expected(await get(store, kind, resource_id), version) if resource_id else None
 
     async def _link(self, store: Session, old: Stored | None, new: Stored, name: str) -> object:
         former = old.user_id if old else None
@@ -114,7 +109,8 @@ class Writer:
         self.affected |= await sync_roles(store, self.settings, users)
 
 
-def _expected(stored: Stored, version: int | None) -> Stored:
+async def _expected(store: Session, kind: str, resource_id: str, version: int | None) -> Stored:
+    stored = await get(store, kind, resource_id)
     if version not in (None, stored.version):
         raise ApiError(412, "", "The resource has changed since it was read.")
     return stored
