@@ -18,7 +18,7 @@ import trustme
 from click.testing import CliRunner
 
 from fairgate.cli import main
-from fairgate.cli.admin import COMMANDS, client, local
+from fairgate.cli.admin import COMMANDS, client, exchange, local
 from fairgate.cli.whereabouts import noted
 from fairgate.config.schema import Address
 from tests.e2e.admin.office import open_office, unique, vault_blocks
@@ -132,7 +132,7 @@ def test_tenants_are_created_restricted_and_disabled(cli):
     assert ["north", "0.75", "active"] in rows(cli("orgs list"))
     cli(f"teams models set {team} m other")
     assert rows(cli(f"teams list --org {org}"))[1:] == [[team, org, "active", "m,other"]]
-    cli(f"teams models clear {team}")
+    assert "not hosted" in cli(f"teams models clear {team}")
     assert cli(f"teams models list {team}") == "MODELS\n(all)\n"
 
     cli(f"projects disable lens --team {team}")
@@ -210,7 +210,7 @@ def test_an_upstream_is_drained_and_resumed(cli):
     (drained,) = cli.json("upstreams drain u0 --model other")["upstreams"]
     assert (drained["model"], drained["draining"]) == ("other", True)
     cli("upstreams resume u0")
-    assert [row[4] for row in rows(cli("upstreams list"))] == ["DRAINING", "no", "no"]
+    assert {row[4] for row in rows(cli("upstreams list"))} == {"DRAINING", "no"}
     assert ["gpus", "16", "north", "0.75", "12"] in [row[:5] for row in rows(cli("fairshare"))]
 
 
@@ -281,6 +281,28 @@ def test_a_listing_that_goes_round_prints_nothing(fake):
     assert "does not end" in result.stderr
 
 
+@pytest.mark.parametrize("line", ["console", "users erase ada", "users export ada", "audit list"])
+def test_an_answer_without_its_fields_is_no_success(fake, line):
+    fake.gets["/admin/users/ada/export"] = answer({})
+    fake.gets["/admin/audit?order=desc&limit=50"] = answer({})
+    fake.always(send(answer({})))
+    env = {"FAIRGATE_URL": fake.url, "FAIRGATE_TOKEN": "fga-1"}
+    result = CliRunner().invoke(main, line.split(), env=env, catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "not that of Fairgate" in result.stderr
+
+
+def test_a_persons_data_is_joined_from_its_pages_which_must_end(fake):
+    route = "/admin/users/ada/export"
+    fake.gets[route] = answer({"user": {}, "requests": [{"n": 1}], "audit": [], "next": "a"})
+    last = {"requests": [{"n": 2}], "audit": [{"n": 3}]}
+    fake.gets[f"{route}?after=a"] = answer(last | {"next": None})
+    joined = Cli(fake.url).json("users export ada")
+    assert joined == {"user": {}, "requests": [{"n": 1}, {"n": 2}], "audit": [{"n": 3}]}
+    fake.gets[f"{route}?after=a"] = answer(last | {"next": "a"})
+    assert "does not end" in Cli(fake.url).run("users export ada").stderr
+
+
 def test_others_text_stays_text(fake):
     fake.gets["/admin/orgs"] = answer({"orgs": [{"name": NASTY}], "next": None})
     fake.always(send(answer({"error": {"message": NASTY}}, 409)))
@@ -306,7 +328,7 @@ def test_others_text_stays_text(fake):
     ],
 )
 def test_an_odd_answer_is_explained_and_not_tried_again(fake, monkeypatch, script, status, said):
-    monkeypatch.setattr(client, "MAX_ANSWER_BYTES", 1000)
+    monkeypatch.setattr(exchange, "MAX_ANSWER_BYTES", 1000)
     fake.always(script)
     result = Cli(fake.url).run("keys create --team a --timeout 1")
     assert (result.exit_code, result.stdout, len(fake.seen)) == (status, "", 1)

@@ -1,3 +1,5 @@
+import gc
+import json
 import re
 import stat
 import subprocess
@@ -5,8 +7,11 @@ import sys
 from decimal import Decimal
 
 import pytest
+from click.testing import CliRunner
 
+from fairgate.cli import main, quickstart
 from fairgate.config.load import load_config
+from tests.support.scripted import http_answer
 
 
 @pytest.fixture
@@ -96,6 +101,34 @@ def test_warnings_do_not_fail_the_check(fairgate, tmp_path):
     result = fairgate("check-config")
     assert result.returncode == 0
     assert result.stderr.startswith("gateway.hcl:1:1: warning: no model")
+
+
+def test_a_team_that_is_implied_counts(tmp_path):
+    (tmp_path / "key").write_text("m" * 32)
+    (path := tmp_path / "g.hcl").write_text(
+        'cache_isolation="none"\nmaster_key_file="key"\norg a {}'
+    )
+    assert (
+        "1 organisation, 1 team," in CliRunner().invoke(main, ["check-config", "-c", path]).stdout
+    )
+
+
+@pytest.mark.parametrize("command", ["serve", "export"])
+def test_a_broken_link_is_not_taken_for_no_file(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(quickstart, "USUAL_URLS", ())
+    monkeypatch.setattr(gc, "set_threshold", lambda _: None)  # this process must keep its own
+    (tmp_path / "gateway.hcl").symlink_to("unmounted/gateway.hcl")
+    assert "gateway.hcl:1:1: cannot read" in CliRunner().invoke(main, [command]).stderr
+
+
+def test_without_a_file_only_what_every_server_can_do_is_offered(lab):
+    servers = lab.scripted(), lab.scripted()
+    for server, window in zip(servers, (4096, 8192), strict=True):
+        cards = [{"id": id_, "owned_by": "vllm", "max_model_len": window} for id_ in ("m", "\x1b")]
+        server.gets["/v1/models"] = http_answer(200, json.dumps({"data": cards}).encode())
+    config = quickstart.configure([each.url for each in servers], None, None, lab.path("state"))
+    assert [(model.name, model.context_window) for model in config.model] == [("m", 4096)]
 
 
 def test_a_missing_file_points_to_init(fairgate):

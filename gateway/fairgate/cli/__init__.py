@@ -6,7 +6,6 @@ from fairgate.cli.admin import COMMANDS as ADMIN_COMMANDS
 from fairgate.cli.audit import audit
 from fairgate.cli.calibrate import calibrate
 from fairgate.cli.configuration import check_config, init
-from fairgate.cli.console import console
 from fairgate.cli.demo import demo
 from fairgate.cli.doctor import doctor
 from fairgate.cli.eval import evaluate
@@ -47,7 +46,6 @@ for command in (
     sidecar,
     guard,
     evaluate,
-    console,
     *ADMIN_COMMANDS,
 ):
     main.add_command(command)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli.configuration import load_or_exit
+from fairgate.cli.options import confirm
 from fairgate.cli.output import print_json
-from fairgate.cli.probing import ask_to_go_on, list_engines, probe_options, run_probes
+from fairgate.cli.probing import list_engines, probe_options, run_probes
+from fairgate.config.schema import Config
 
 if TYPE_CHECKING:
-    from fairgate.config.schema import Config
     from fairgate.probes.calibration import Calibration
     from fairgate.probes.capacity import Workload
     from fairgate.probes.targets import Bounds
@@ -64,7 +65,7 @@ def calibrate(
     if not calibration.engines:
         raise click.ClickException(f"no model uses {'that' if pool else 'a'} pool")
     if _give_notice(calibration, workload, bounds):
-        ask_to_go_on(yes=yes)
+        confirm("Go on?", yes=yes)
 
     async def measure() -> None:
         for url in calibration.engines:

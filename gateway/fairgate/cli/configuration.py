@@ -1,18 +1,18 @@
-"""`fairgate check-config` and `fairgate init`. Imports wait until a command runs."""
-
-from __future__ import annotations
+"""Finding, loading and writing a configuration; `fairgate check-config` and `fairgate init`."""
 
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-if TYPE_CHECKING:
-    from fairgate.config.schema import Config
+from fairgate.cli.failures import explained
+from fairgate.config.schema import Config
+from fairgate.config.text import reason
 
 DEFAULT_CONFIG = Path("gateway.hcl")
+DEFAULT_STATE_DIR = Path(".fairgate")
 _EXAMPLE_UPSTREAM = "http://127.0.0.1:8000"
 _EXAMPLE_MODEL = "my-model"
 
@@ -28,6 +28,11 @@ config_option = click.option(
 )
 
 
+def found_config() -> Path | None:
+    """A broken link counts, or the command would go on as for a gateway without a file."""
+    return DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None
+
+
 def load_or_exit(path: Path, *, check_secrets: bool = True, of_sidecars: bool = False) -> Config:
     """Print warnings to stderr; on errors, print those and exit with status 1."""
     from fairgate.config.diagnostics import ConfigError
@@ -36,7 +41,7 @@ def load_or_exit(path: Path, *, check_secrets: bool = True, of_sidecars: bool = 
     try:
         loaded = load_config(path, check_secrets=check_secrets, of_sidecars=of_sidecars)
     except ConfigError as error:
-        advice = "" if os.path.lexists(path) else f"; `{_command('init', path)}` writes one"
+        advice = "" if os.path.lexists(path) else f"; `{command_line('init', path)}` writes one"
         click.echo(f"{error}{advice}", err=True)
         raise SystemExit(1) from None
     for warning in loaded.warnings:
@@ -51,7 +56,7 @@ def check_config(path: Path) -> None:
     config = load_or_exit(path, of_sidecars=True)
     counts = {
         "organisation": len(config.org),
-        "team": sum(len(org.team) for org in config.org),
+        "team": sum(len(org.team) or 1 for org in config.org),
         "pool": len(config.pool),
         "model": len(config.model),
         "upstream": sum(len(model.upstream) for model in config.model),
@@ -69,14 +74,7 @@ def init(path: Path, upstream: str | None, model: str | None) -> None:
     text = _starter_text(upstream, model)
     if os.path.lexists(path):
         raise click.ClickException(f"{path} already exists; edit it, or name another file with -c")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Secrets first: if they fail, no configuration is left to block the next attempt.
-        made = make_secrets(path.parent)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+    made = write_config(path, text, {})
     click.echo(f"Wrote {path}")
     for key_file, is_new in made.items():
         click.echo(f"Made {key_file} (mode 0600)" if is_new else f"Kept {key_file}")
@@ -97,15 +95,25 @@ def _starter_text(upstream: str | None, model: str | None) -> str:
     return starter_config(base_url, model or _EXAMPLE_MODEL)
 
 
-def make_secrets(folder: Path) -> dict[Path, bool]:
+def write_config(path: Path, text: str, secrets: Mapping[str, str]) -> dict[Path, bool]:
+    """With `secrets` by file name. Tells of the gateway's own keys whether each is new."""
     from fairgate.config.secrets import SecretError, ensure_secret_file
     from fairgate.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE
 
-    paths = folder / MASTER_KEY_FILE, folder / CACHE_SALT_KEY_FILE
+    own = path.parent / MASTER_KEY_FILE, path.parent / CACHE_SALT_KEY_FILE
     try:
-        return {path: ensure_secret_file(path) for path in paths}
-    except SecretError as error:
-        raise click.ClickException(str(error)) from None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Secrets first: if they fail, no configuration is left to block the next attempt.
+        with explained(SecretError):
+            made = {key: ensure_secret_file(key) for key in own}
+            for name, value in secrets.items():
+                if not ensure_secret_file(path.parent / name, value.strip):
+                    raise click.ClickException(f"{path.parent / name} already exists")
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {reason(error)}") from None
+    return made
 
 
 def _next_steps(path: Path, *, names_engine: bool) -> str:
@@ -115,10 +123,10 @@ def _next_steps(path: Path, *, names_engine: bool) -> str:
     return f"""
 Next:
   1. In {path}, set {engine}the institutions and the pool's capacity.
-  2. {_command("check-config", path)}
-  3. {_command("serve", path)}
-  4. From another terminal: {_command("keys create", path)} --team {EXAMPLE_TEAM}"""
+  2. {command_line("check-config", path)}
+  3. {command_line("serve", path)}
+  4. From another terminal: {command_line("keys create", path)} --team {EXAMPLE_TEAM}"""
 
 
-def _command(verb: str, path: Path) -> str:
+def command_line(verb: str, path: Path) -> str:
     return f"fairgate {verb}" + ("" if path == DEFAULT_CONFIG else f" -c {shlex.quote(str(path))}")

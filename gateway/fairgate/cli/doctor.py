@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli.configuration import load_or_exit
+from fairgate.cli.options import confirm
 from fairgate.cli.output import print_json
-from fairgate.cli.probing import ask_to_go_on, list_engines, probe_options, run_probes
+from fairgate.cli.probing import list_engines, probe_options, run_probes
 
 if TYPE_CHECKING:
     from fairgate.probes.doctor import Doctor, Examination
@@ -35,7 +36,7 @@ def doctor(
     bounds, config = Bounds(max_concurrency, timeout), load_or_exit(path)
     examiner = Doctor(config, bounds, may_load=not no_load)
     if _give_notice(examiner, bounds):
-        ask_to_go_on(yes=yes)
+        confirm("Go on?", yes=yes)
     own = [check_state_dir(config)]
     done: list[Examination] = []
 

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import msgspec
 
 from fairgate.cli.failures import Exit, Failure
-from fairgate.cli.options import BASE_URL, SECRET_REF
+from fairgate.cli.options import SECRET_REF, ca_file_option, url_option
 from fairgate.cli.output import Output, json_option, plain
 from fairgate.config.schema import SecretRef
+from fairgate.config.text import reason
 from fairgate.config.values import parse_duration
 
 if TYPE_CHECKING:
@@ -74,20 +76,9 @@ def _model(text: str) -> str:
     metavar="SECONDS",
     help="The longest wait for each answer.  [default: 120, or twice --max-latency if more]",
 )
-@click.option(
-    "--url",
-    type=BASE_URL,
-    envvar="FAIRGATE_URL",
-    help="The gateway.  [default: $FAIRGATE_URL, or the local gateway]",
-)
+@url_option
 @click.option("--key-file", type=SECRET_REF, help=f"Holds an API key.  [default: ${KEY_VARIABLE}]")
-@click.option(
-    "--ca-file",
-    type=Path,
-    metavar="FILE",
-    envvar="FAIRGATE_CA_FILE",
-    help="The authorities to trust.  [default: $FAIRGATE_CA_FILE, or the system's]",
-)
+@ca_file_option
 @click.option("--junit", type=Path, metavar="FILE", help="Write the results as JUnit XML.")
 @json_option
 def evaluate(
@@ -111,8 +102,6 @@ def evaluate(
     and 3 if the run could not be completed.
     """
     with _never_status_1():
-        import msgspec
-
         from fairgate.evals.gate import Gate
         from fairgate.evals.junit import junit_xml
         from fairgate.evals.runner import MAX_ATTEMPTS, Runner
@@ -186,8 +175,6 @@ def _target(url: str | None, key_file: SecretRef | None, ca_file: Path | None) -
 
 
 def _write(path: Path, content: bytes) -> None:
-    from fairgate.config.text import reason
-
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

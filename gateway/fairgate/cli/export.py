@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fairgate.cli import records
+from fairgate.cli.options import report_options
 
 if TYPE_CHECKING:
     from fairgate.accounting.reports import Query, Report
@@ -17,18 +18,7 @@ if TYPE_CHECKING:
 @click.command()
 @records.config_option
 @records.state_dir_option
-@click.option(
-    "--from", "start", metavar="DATE", help="A date or RFC 3339 time, UTC.  [default: this month]"
-)
-@click.option("--to", "end", metavar="DATE", help="The period stops just before this.")
-@click.option(
-    "--group-by",
-    metavar="GROUPS",
-    default="org,team",
-    show_default=True,
-    help="Any of org, team, project, key, model, pool, tag, user, day and borrowed, with commas"
-    " between.",
-)
+@report_options
 @click.option(
     "--format",
     "form",

@@ -1,5 +1,7 @@
 """How a command fails: one line on standard error, and a status that scripts can test."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import click
@@ -32,6 +34,15 @@ class Failure(click.ClickException):
     def __init__(self, message: str, status: Exit = Exit.OTHER) -> None:
         super().__init__(plain(message))
         self.exit_code = status  # type: ignore[misc]
+
+
+@contextmanager
+def explained(*kinds: type[Exception]) -> Iterator[None]:
+    """These errors are written for people, so they end the command without a traceback."""
+    try:
+        yield
+    except kinds as error:
+        raise click.ClickException(str(error)) from None
 
 
 def refusal(status: int, message: str, field: str | None = None) -> Failure:

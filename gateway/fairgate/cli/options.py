@@ -1,12 +1,18 @@
-"""Command-line values that are written as they are in a configuration file."""
+"""What several commands take. Values are written as they are in a configuration file."""
 
+import sys
 from collections.abc import Callable
+from math import isnan
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
+from fairgate.cli.output import plain
 from fairgate.config import values
 from fairgate.config.schema import SecretRef
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class _Parsed(click.ParamType[object]):
@@ -23,6 +29,18 @@ class _Parsed(click.ParamType[object]):
             self.fail(str(error), param, ctx)
 
 
+class Real(click.FloatRange):
+    name = "number"
+
+    def convert(
+        self, value: float, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        number: float = super().convert(value, param, ctx)
+        if isnan(number):  # which click finds inside every range
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
 def _local_secret(text: str) -> SecretRef:
     if text.startswith("vault:"):
         raise ValueError("vault: needs a configuration's vault block; use a path or env:NAME")
@@ -35,3 +53,53 @@ BASE_URL = _Parsed(
     "url", lambda text: values.parse_base_url(text if "//" in text else f"http://{text}")
 )
 SECRET_REF = _Parsed("file", _local_secret)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several options as one decorator, in the order of the help."""
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+url_option = click.option(
+    "--url",
+    type=BASE_URL,
+    envvar="FAIRGATE_URL",
+    help="The gateway.  [default: $FAIRGATE_URL, or the local gateway]",
+)
+ca_file_option = click.option(
+    "--ca-file",
+    type=Path,
+    metavar="FILE",
+    envvar="FAIRGATE_CA_FILE",
+    help="The authorities to trust.  [default: $FAIRGATE_CA_FILE, or the system's]",
+)
+report_options = together(
+    click.option(
+        "--from",
+        "start",
+        metavar="DATE",
+        help="A date or RFC 3339 time, UTC.  [default: this month]",
+    ),
+    click.option("--to", "end", metavar="DATE", help="The period stops just before this."),
+    click.option(
+        "--group-by",
+        metavar="GROUPS",
+        default="org,team",
+        show_default=True,
+        help="Any of org, team, project, key, model, pool, tag, user, day and borrowed, with commas"
+        " between.",
+    ),
+)
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Only a person at a terminal is asked."""
+    if not yes and sys.stdin is not None and sys.stdin.isatty():
+        click.confirm(plain(question), abort=True, err=True)

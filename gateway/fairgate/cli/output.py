@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
+import msgspec
 
 Record = dict[str, Any]
 # A heading, and the field below it or a function of the record.
@@ -70,6 +71,11 @@ json_option = click.option(
 )
 
 
+def fields(names: str) -> dict[str, str]:
+    """Columns that are headed by their fields' names."""
+    return {name: name for name in names.split()}
+
+
 def plain(text: str) -> str:
     """With control and invisible characters spelled out."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -94,8 +100,6 @@ def state(record: Record) -> str:
 
 
 def print_json(answer: object) -> None:
-    import msgspec
-
     encoded = msgspec.json.encode(answer, enc_hook=lambda number: msgspec.Raw(number.text))
     # JSON itself lets some control characters stand, such as U+009B, which starts an escape.
     lines = (

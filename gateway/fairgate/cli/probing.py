@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
 from fairgate.cli.configuration import config_option
+from fairgate.cli.options import Command, together
 
 if TYPE_CHECKING:
     from fairgate.probes.targets import Target
 
 INTERRUPTED = 130
 
-Command = TypeVar("Command", bound=Callable[..., None])
-
 
 def probe_options(*, seconds: int) -> Callable[[Command], Command]:
-    options = [
+    return together(
         config_option,
         click.option(
             "--max-concurrency",
@@ -39,14 +37,7 @@ def probe_options(*, seconds: int) -> Callable[[Command], Command]:
         ),
         click.option("-y", "--yes", is_flag=True, help="Do not ask before loading the engines."),
         click.option("--json", "as_json", is_flag=True, help="Print the results as JSON."),
-    ]
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )
 
 
 def list_engines(engines: Iterable[list[Target]]) -> None:
@@ -54,11 +45,6 @@ def list_engines(engines: Iterable[list[Target]]) -> None:
         models = ", ".join(dict.fromkeys(target.model.name for target in targets))
         click.echo(f"  {targets[0].url} ({models})", err=True)
     click.echo(err=True)
-
-
-def ask_to_go_on(*, yes: bool) -> None:
-    if not yes and sys.stdin is not None and sys.stdin.isatty():
-        click.confirm("Go on?", abort=True, err=True)
 
 
 def run_probes(probes: Callable[[], Awaitable[None]]) -> None:

@@ -11,10 +11,11 @@ from urllib.parse import urlsplit
 import click
 from msgspec.structs import replace
 
-from fairgate.cli import snippets
 from fairgate.cli.running import announce
 from fairgate.config import schema
+from fairgate.config.names import is_model_name
 from fairgate.config.secrets import ensure_secret_file, read_secret
+from fairgate.console.snippets import claude_code, curl, openai_sdk
 from fairgate.server.gateway import Gateway
 from fairgate.tenancy.credentials import new_secret
 from fairgate.tenancy.keys import NewKey
@@ -46,7 +47,9 @@ def configure(
     groups: dict[frozenset[str], list[schema.Upstream]] = {}
     for upstream, served in found:
         groups.setdefault(frozenset(model.id for model in served), []).append(upstream)
-    windows = {card.id: card.max_model_len for _, served in found for card in served}
+    # A request may go to any server of its model, so the smallest window is the one to publish.
+    cards = (card for _, served in found for card in served if card.max_model_len)
+    windows = {c.id: c.max_model_len for c in sorted(cards, key=lambda c: -(c.max_model_len or 0))}
     pools = []
     models: dict[str, schema.Model] = {}
     for number, (names, upstreams) in enumerate(groups.items(), 1):
@@ -56,7 +59,7 @@ def configure(
         )
         for name in sorted(names):
             model = models.setdefault(
-                name, schema.Model(name=name, pool=pool, context_window=windows[name])
+                name, schema.Model(name=name, pool=pool, context_window=windows.get(name))
             )
             models[name] = replace(model, upstream=(*model.upstream, *upstreams))
     return schema.Config(
@@ -88,7 +91,13 @@ async def welcome(config: schema.Config, gateway: Gateway) -> None:
     click.echo(f"First key: {secret} (kept in {path})" if is_new else f"First key: in {path}")
     if sys.stdout.isatty() or is_new:
         shown = f"$(cat {quote(str(path))})"
-        click.echo(f"\n{snippets.all_clients(gateway.url, shown, config.model[0].name)}\n")
+        click.echo(f"\n{all_clients(gateway.url, shown, config.model[0].name)}\n")
+
+
+def all_clients(url: str, key: str, model: str) -> str:
+    """`key` is a key, or a shell expression that gives one."""
+    clients = {"curl": curl, "OpenAI SDK": openai_sdk, "Claude Code": claude_code}
+    return "\n\n".join(f"# {name}\n{lines(url, key, model)}" for name, lines in clients.items())
 
 
 async def _ask_all(urls: Sequence[schema.BaseUrl], key: schema.SecretRef | None) -> Found:
@@ -116,7 +125,7 @@ async def _ask(
 ) -> tuple[schema.Upstream, list[Card]]:
     # Whoever names a server here means it to be used, so it needs no place on a team's list.
     upstream = schema.Upstream(name=urlsplit(url).netloc, base_url=url, key_file=key, hosted=False)
-    served = await served_models(upstream, timeout)
+    served = [card for card in await served_models(upstream, timeout) if is_model_name(card.id)]
     if not served:
         raise click.ClickException(f"{url} has no model yet. Load one, then start again.")
     if served[0].owned_by == "vllm":

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import click
 
+from fairgate.cli.configuration import DEFAULT_STATE_DIR, found_config, load_or_exit
+from fairgate.config import schema
+
 if TYPE_CHECKING:
-    from fairgate.config import schema
     from fairgate.store import Database
 
 T = TypeVar("T")
-
-_DEFAULT_CONFIG = Path("gateway.hcl")
-_DEFAULT_STATE_DIR = Path(".fairgate")
 
 config_option = click.option(
     "-c",
@@ -54,16 +53,11 @@ def clear_errors() -> Iterator[None]:
 
 
 def find_source(path: Path | None, state_dir: Path | None) -> Source:
-    from fairgate.config import schema
-
     if path and state_dir:
         raise click.UsageError("Give --config or --state-dir, not both.")
-    if path is None and (state_dir or not _DEFAULT_CONFIG.exists()):
-        return Source(schema.Store(), state_dir or _DEFAULT_STATE_DIR, schema.FairShare().half_life)
-
-    from fairgate.cli.configuration import load_or_exit
-
-    config = load_or_exit(path or _DEFAULT_CONFIG, check_secrets=False)
+    if state_dir or not (path := path or found_config()):
+        return Source(schema.Store(), state_dir or DEFAULT_STATE_DIR, schema.FairShare().half_life)
+    config = load_or_exit(path, check_secrets=False)
     return Source(config.store, config.state_dir, config.fairshare.half_life, config)
 
 

@@ -2,15 +2,12 @@
 
 import gc
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+from fairgate.cli.configuration import DEFAULT_STATE_DIR, found_config, load_or_exit
 from fairgate.cli.options import ADDRESS, BASE_URL, SECRET_REF
-
-if TYPE_CHECKING:
-    from fairgate.config.schema import Address, BaseUrl, Config, SecretRef
+from fairgate.config.schema import Address, BaseUrl, Config, SecretRef
 
 
 @click.command()
@@ -48,10 +45,10 @@ if TYPE_CHECKING:
 )
 def serve(
     path: Path | None,
-    urls: "tuple[BaseUrl, ...]",
-    key: "SecretRef | None",
+    urls: tuple[BaseUrl, ...],
+    key: SecretRef | None,
     capacity: int | None,
-    listen: "Address | None",
+    listen: Address | None,
     state_dir: Path | None,
     workers: int,
 ) -> None:
@@ -66,18 +63,18 @@ def serve(
     from fairgate.cli import quickstart
     from fairgate.cli.running import announce, explain_failures, load_again, run, run_workers
 
-    if path is None and not urls and DEFAULT_CONFIG.exists():
-        path = DEFAULT_CONFIG
+    if path is None and not urls:
+        path = found_config()
     if path is not None and (urls or key or capacity):
         flags = "--upstream, --upstream-key-file and --capacity"
         raise click.UsageError(f"{flags} are for running without a file; set them in {path}.")
 
-    def with_flags(config: "Config") -> "Config":
+    def with_flags(config: Config) -> Config:
         folder = (state_dir or config.state_dir).absolute()
         return replace(config, state_dir=folder, listen=listen or config.listen)
 
-    def discovered() -> "Config":
-        folder = (state_dir or Path(".fairgate")).absolute()
+    def discovered() -> Config:
+        folder = (state_dir or DEFAULT_STATE_DIR).absolute()
         return with_flags(quickstart.configure(urls, key, capacity, folder))
 
     with explain_failures():

@@ -2,21 +2,21 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from fairgate.cli.configuration import config_option, load_or_exit
+from fairgate.cli.failures import explained
 from fairgate.cli.options import ADDRESS
-
-if TYPE_CHECKING:
-    from fairgate.config.schema import Address
+from fairgate.config.schema import Address, Tls
+from fairgate.config.schema.sidecars import MODULES
+from fairgate.config.values import is_loopback
 
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("name", type=click.Choice(["guardrails", "mcp", "exporter"]))
+@click.argument("name", type=click.Choice(list(MODULES)))
 @config_option
 @click.option("--listen", type=ADDRESS, required=True, help="Where to listen.")
 @click.option("--cert-file", type=_PEM, help="Serve TLS with this certificate.")
@@ -31,7 +31,7 @@ _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 def sidecar(
     name: str,
     path: Path,
-    listen: "Address",
+    listen: Address,
     cert_file: Path | None,
     key_file: Path | None,
     insecure: bool,
@@ -40,9 +40,7 @@ def sidecar(
     """Run a sidecar on its own, for a gateway whose sidecar block has urls. SIGHUP reloads."""
     from fairgate.config.extras import missing_extra
     from fairgate.config.load import load_config
-    from fairgate.config.schema import Tls
     from fairgate.config.secrets import SecretError
-    from fairgate.config.values import is_loopback
     from fairgate.objects import BucketError
 
     if bool(cert_file) != bool(key_file):
@@ -56,7 +54,7 @@ def sidecar(
     config = load_or_exit(path, check_secrets=False)
     # By name: this is a process's entry point, and nothing in the gateway may import a sidecar.
     run = import_module("fairgate_sidecars.standalone").run
-    try:
+    with explained(BucketError, SecretError, OSError, ValueError):
         run(
             name,
             config,
@@ -65,5 +63,3 @@ def sidecar(
             tls,
             instance,
         )
-    except (BucketError, SecretError, OSError, ValueError) as error:
-        raise click.ClickException(str(error)) from None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from math import isnan
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+from fairgate.cli.failures import explained
+from fairgate.cli.options import Real
 from fairgate.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -20,18 +21,6 @@ if TYPE_CHECKING:
     from fairgate.sim.replay.workload import Request, Tenant
 
     Trace = tuple[Tenant, Path, list[Request]]
-
-
-class _Number(click.FloatRange):
-    name = "number"
-
-    def convert(
-        self, value: float, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        number: float = super().convert(value, param, ctx)
-        if isnan(number):  # which click finds inside every range
-            self.fail(f"{value} is not a number.", param, ctx)
-        return number
 
 
 def _split_traces(
@@ -65,20 +54,20 @@ def _split_traces(
 )
 @click.option("--model", metavar="NAME", help="The model to call, if several are in pools.")
 @click.option(
-    "--speed", type=_Number(0.001, 1e6), default=1, help="Make arrivals this many times as fast."
+    "--speed", type=Real(0.001, 1e6), default=1, help="Make arrivals this many times as fast."
 )
 @click.option(
     "--limit", type=click.IntRange(1, 10**6), metavar="N", help="The earliest N of each trace."
 )
 @click.option(
     "--decode-rate",
-    type=_Number(0.1, 1e4),
+    type=Real(0.1, 1e4),
     default=50,
     help="Output tokens a second, for each running request.",
 )
 @click.option(
     "--prefill-rate",
-    type=_Number(1, 1e9),
+    type=Real(1, 1e9),
     default=50_000,
     help="Prompt tokens a second, for each upstream.",
 )
@@ -117,7 +106,6 @@ def simulate(
     Traces run through the real scheduler and simulated engines, in virtual time. Nothing is
     contacted.
     """
-
     from fairgate.sim.engine.timing import Timing
     from fairgate.sim.replay import choices
     from fairgate.sim.replay.cluster import Cluster, Hardware
@@ -157,10 +145,8 @@ def _read(files: list[tuple[Tenant, Path]], limit: int | None, speed: float) -> 
 
     traces: list[Trace] = []
     for tenant, file in files:
-        try:
+        with explained(TraceError):
             traces.append((tenant, file, read_trace(file, limit=limit, speed=speed)))
-        except TraceError as error:
-            raise click.ClickException(str(error)) from None
         if sum(len(requests) for *_, requests in traces) > MAX_REQUESTS:
             raise click.ClickException(
                 f"the traces have more than {MAX_REQUESTS:,} requests; take fewer with --limit"

@@ -1,17 +1,11 @@
 """`fairgate allowlists`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import click
 
 from fairgate.cli.admin.arguments import scope_name
+from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
 from fairgate.cli.output import Columns, Output
-
-if TYPE_CHECKING:
-    from fairgate.cli.admin.client import Client
 
 _COLUMNS: Columns = {"kind": "kind", "name": "name", "networks": "cidrs"}
 _EPILOG = "KIND is org, team or key (named by its id)."

@@ -1,16 +1,12 @@
-"""What several commands take: names for a path, ids, times and a confirmation."""
+"""What several admin commands take: names for a path, ids and times."""
 
-import sys
 from datetime import UTC, date, datetime, timedelta
 from urllib.parse import quote
 
 import click
 
 from fairgate.cli.failures import Exit, Failure
-from fairgate.cli.output import plain
 from fairgate.config.values import parse_duration
-
-yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
 def path(*parts: str) -> str:
@@ -41,9 +37,3 @@ def moment(text: str) -> str:
         if text[:4].isdigit() and text[4:5] == "-":
             return text
     return (datetime.now(UTC) + timedelta(seconds=parse_duration(text))).isoformat("T", "seconds")
-
-
-def confirm(question: str, *, yes: bool) -> None:
-    """Only a person at a terminal is asked."""
-    if not yes and sys.stdin is not None and sys.stdin.isatty():
-        click.confirm(plain(question), abort=True, err=True)

@@ -1,28 +1,14 @@
 """`fairgate budgets`. Amounts travel as text, so that they keep every digit."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import click
 
 from fairgate.cli.admin.arguments import moment, scope_name
+from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.output import Columns, Output, minute
-
-if TYPE_CHECKING:
-    from fairgate.cli.admin.client import Client
+from fairgate.cli.output import Columns, Output, fields, minute
 
 _COLUMNS: Columns = {
-    "kind": "kind",
-    "name": "name",
-    "model": "model",
-    "unit": "unit",
-    "period": "period",
-    "limit": "limit",
-    "soft_limit": "soft_limit",
-    "spent": "spent",
-    "remaining": "remaining",
+    **fields("kind name model unit period limit soft_limit spent remaining"),
     "resets": lambda budget: minute(budget.get("resets_at")),
     "increase": "increase",
     "until": lambda budget: minute(budget.get("increase_expires_at")),

@@ -1,39 +1,25 @@
 """The options that say which gateway to call, for every command that uses the admin API."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from fairgate.cli.options import BASE_URL, SECRET_REF
+from fairgate.cli.admin.client import Client
+from fairgate.cli.options import SECRET_REF, ca_file_option, together, url_option
 from fairgate.cli.output import json_option
+from fairgate.config.schema import SecretRef
 
-if TYPE_CHECKING:
-    from fairgate.config.schema import SecretRef
-
-_OPTIONS = (
-    click.option(
-        "--url",
-        type=BASE_URL,
-        envvar="FAIRGATE_URL",
-        help="The gateway.  [default: $FAIRGATE_URL, or the local gateway]",
-    ),
+_options = together(
+    url_option,
     click.option(
         "--token-file",
         type=SECRET_REF,
         help="Holds an admin token.  [default: $FAIRGATE_TOKEN, or the local master key]",
     ),
-    click.option(
-        "--ca-file",
-        type=Path,
-        metavar="FILE",
-        envvar="FAIRGATE_CA_FILE",
-        help="The authorities to trust.  [default: $FAIRGATE_CA_FILE, or the system's]",
-    ),
+    ca_file_option,
     click.option(
         "-c",
         "--config",
@@ -71,16 +57,13 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
         timeout: int,
         **own: Any,
     ) -> None:
-        from fairgate.cli.admin.client import Client
+        from fairgate.cli.admin.exchange import Connection
         from fairgate.cli.admin.target import find_target
 
         target = find_target(url, token_file, ca_file, config, state_dir)
-        command(admin=Client(target, timeout), **own)
+        command(admin=Client(Connection(target, timeout)), **own)
 
-    decorated: Callable[..., None] = run
-    for option in reversed(_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return _options(run)
 
 
 def admin_command(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,18 +1,13 @@
 """`fairgate keys`."""
 
-from __future__ import annotations
-
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 import click
 
 from fairgate.cli.admin.arguments import moment, not_a_secret, path
+from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
 from fairgate.cli.output import Columns, Output, Record, minute, state
-
-if TYPE_CHECKING:
-    from fairgate.cli.admin.client import Client
 
 
 def _state(key: Record) -> str:

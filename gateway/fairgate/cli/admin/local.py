@@ -4,14 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+from fairgate.cli.configuration import DEFAULT_CONFIG, DEFAULT_STATE_DIR, found_config, load_or_exit
 from fairgate.cli.failures import Exit, Failure
 from fairgate.cli.whereabouts import running_url
 from fairgate.config.schema import Address, SecretRef
 from fairgate.config.values import is_loopback
 
 DEFAULT_LISTEN = Address("127.0.0.1", 8080)
-DEFAULT_STATE_DIR = Path(".fairgate")
 
 _EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -24,7 +23,7 @@ class LocalGateway:
 
 
 def find_local(config: Path | None, state_dir: Path | None) -> LocalGateway:
-    if config is None and (state_dir or not os.path.lexists(DEFAULT_CONFIG)):
+    if config is None and (state_dir or not found_config()):
         return _without_a_file(state_dir)
     loaded = load_or_exit(config or DEFAULT_CONFIG, check_secrets=False)
     certificate = loaded.tls.cert_file if loaded.tls else None

@@ -1,29 +1,15 @@
 """`fairgate spend`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import click
 
+from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
+from fairgate.cli.options import report_options
 from fairgate.cli.output import Output, minute, print_document
-
-if TYPE_CHECKING:
-    from fairgate.cli.admin.client import Client
 
 
 @click.command()
-@click.option(
-    "--from", "start", metavar="DATE", help="A date or RFC 3339 time, UTC.  [default: this month]"
-)
-@click.option("--to", "end", metavar="DATE", help="The period stops just before this.")
-@click.option(
-    "--group-by",
-    metavar="GROUPS",
-    help="Any of org, team, project, key, model, pool, tag, user, day and borrowed, with commas"
-    " between.  [default: org,team]",
-)
+@report_options
 @click.option(
     "--format",
     "form",
@@ -36,7 +22,7 @@ def spend(
     out: Output,
     start: str | None,
     end: str | None,
-    group_by: str | None,
+    group_by: str,
     form: str | None,
 ) -> None:
     """Report requests, tokens and costs, as far as you may see."""
@@ -44,7 +30,7 @@ def spend(
         raise click.UsageError(f"Give --json or --format {form}, not both.")
     query = {"from": start, "to": end, "group_by": group_by}
     if form in ("csv", "parsable2"):
-        return print_document(admin.fetch("GET", "/spend", None, format=form, **query))
+        return print_document(admin.download("/spend", format=form, **query))
     out, report = Output(out.as_json or form == "json"), admin.call("GET", "/spend", None, **query)
     rows = admin.records(report, "rows")
     out.note(f"From {minute(report.get('from'))} to {minute(report.get('to'))}")

@@ -2,15 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
+from fairgate.cli.failures import explained
 from fairgate.cli.options import SECRET_REF
-
-if TYPE_CHECKING:
-    from fairgate.config.schema import SecretRef
+from fairgate.config.schema import SecretRef
 
 
 @click.command()
@@ -21,11 +19,9 @@ def keygen(output: Path) -> None:
     from fairgate.config.signing_keys import SigningKey
 
     key = SigningKey(os.urandom(32))
-    try:
+    with explained(SecretError):
         if not ensure_secret_file(output.absolute(), key.pem):
             raise click.ClickException(f"{output} exists, and a key is never overwritten.")
-    except SecretError as error:
-        raise click.ClickException(str(error)) from None
     click.echo(f"Wrote {output}. Give this public key to whoever will verify the log:", err=True)
     click.echo(key.public)
 
@@ -39,7 +35,7 @@ def keygen(output: Path) -> None:
     metavar="FILE",
     help="Take the key that this configuration names.  [default: ./gateway.hcl]",
 )
-def pubkey(key: "SecretRef | None", config: Path | None) -> None:
+def pubkey(key: SecretRef | None, config: Path | None) -> None:
     """Print the public key of a signing key."""
     from fairgate.config.secrets import SecretError
     from fairgate.config.signing_keys import read_signing_key
@@ -50,7 +46,5 @@ def pubkey(key: "SecretRef | None", config: Path | None) -> None:
     key = key or load_or_exit(config, check_secrets=False).audit.signing_key_file
     if key is None:
         raise click.ClickException(f"{config} has no signing_key_file in an audit block.")
-    try:
+    with explained(SecretError):
         click.echo(read_signing_key(key).public)
-    except SecretError as error:
-        raise click.ClickException(str(error)) from None

@@ -1,20 +1,16 @@
 """`fairgate audit list`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, get_args
+from datetime import UTC, datetime, timedelta
+from typing import get_args
 
 import click
 
 from fairgate.cli.admin.arguments import moment
+from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.failures import Failure
-from fairgate.cli.output import Columns, Number, Output, Record
+from fairgate.cli.output import Columns, Output, Record
 from fairgate.config.schema.audit import Kind
 from fairgate.config.values import parse_duration
-
-if TYPE_CHECKING:
-    from fairgate.cli.admin.client import Client
 
 PAGE = 200
 
@@ -32,8 +28,6 @@ _COLUMNS: Columns = {
 
 def _past(text: str) -> str:
     """A date, a time, or how long ago."""
-    from datetime import UTC, datetime, timedelta
-
     if text[4:5] == "-":
         return moment(text)
     return (datetime.now(UTC) - timedelta(seconds=parse_duration(text))).isoformat()
@@ -64,22 +58,10 @@ def list_entries(admin: Client, out: Output, start: int | None, limit: int, **on
     order, step = ("desc", -1) if start is None else ("asc", 1)
     entries: list[Record] = []
     while size := min(PAGE, limit - len(entries)):
-        page = _page(admin, only | {"from": start, "order": order, "limit": size})
+        query = only | {"from": start, "order": order, "limit": size}
+        page = admin.decode(admin.download("/audit", **query), list[Record])
         entries += page[:size]
         if len(page) < size:
             break
-        start = page[-1]["seq"] + step
+        start = admin.field(page[-1], "seq", int) + step
     out.listing("entries", entries[::step], _COLUMNS)
-
-
-def _page(admin: Client, query: dict[str, object]) -> list[Record]:
-    import msgspec
-
-    decoder = msgspec.json.Decoder(list[Record], float_hook=Number)
-    try:
-        page = decoder.decode(admin.fetch("GET", "/audit", None, **query))
-        if all(isinstance(entry.get("seq"), int) for entry in page):
-            return page
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        pass
-    raise Failure("The answer is not that of Fairgate's admin API.")

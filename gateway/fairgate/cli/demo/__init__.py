@@ -1,20 +1,16 @@
 """`fairgate demo`: the real gateway, a simulated engine, and two institutions taking turns."""
 
-from typing import TYPE_CHECKING
-
 import click
 
-from fairgate.cli.options import ADDRESS
-
-if TYPE_CHECKING:
-    from fairgate.config.schema import Address
+from fairgate.cli.options import ADDRESS, Real
+from fairgate.config.schema import Address
 
 
 @click.command()
 @click.option("--listen", type=ADDRESS, help="[default: 127.0.0.1:8080, or a free port]")
-@click.option("--seconds", type=click.FloatRange(0, min_open=True), help="Stop after this long.")
+@click.option("--seconds", type=Real(0, min_open=True), help="Stop after this long.")
 @click.option("--traffic/--no-traffic", default=True, help="Play the two institutions' load.")
-def demo(listen: "Address | None", seconds: float | None, traffic: bool) -> None:
+def demo(listen: Address | None, seconds: float | None, traffic: bool) -> None:
     """Try Fairgate on a simulated engine. Needs no GPU, and keeps nothing."""
     from fairgate.cli.demo.stage import play
     from fairgate.cli.running import explain_failures

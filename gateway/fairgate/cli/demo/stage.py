@@ -13,9 +13,8 @@ from tempfile import TemporaryDirectory
 import click
 import httpx
 
-from fairgate.cli import snippets
 from fairgate.cli.demo.story import CAPACITY, MODEL, Institution, tell
-from fairgate.cli.quickstart import made_secret
+from fairgate.cli.quickstart import all_clients, made_secret
 from fairgate.config import schema
 from fairgate.config.schema.log import Log
 from fairgate.config.secrets import read_secret
@@ -108,7 +107,7 @@ async def _introduce(config: schema.Config, gateway: Gateway) -> list[Institutio
         click.echo(f"{org.name:<11}{org.share:.2%}  {secret}")
     master = read_secret(config.master_key_file)
     click.echo(f"{'master key':<19}{master}\n")
-    click.echo(snippets.all_clients(gateway.url, institutions[0].key, MODEL))
+    click.echo(all_clients(gateway.url, institutions[0].key, MODEL))
     click.echo("\n# Who used what")
     spend = f"{gateway.url}/admin/spend?format=csv"
     click.echo(f"curl '{spend}' -H 'Authorization: Bearer {master}'\n")

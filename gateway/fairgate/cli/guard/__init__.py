@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from fairgate.cli.configuration import config_option, load_or_exit
+from fairgate.cli.failures import explained
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -56,10 +57,8 @@ def check(
     if not guardrails:
         raise click.ClickException(f"{path} has no guardrail to try")
     samples = read_labelled(labelled) if labelled else [read(text, file)]
-    try:
+    with explained(SecretError, SidecarError):
         outcomes = asyncio.run(try_texts(config, guardrails, [each.text for each in samples]))
-    except (SecretError, SidecarError) as error:
-        raise click.ClickException(str(error)) from None
     if labelled:
         print_scores(guardrails, samples, outcomes, not_tried, as_json=as_json)
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from fairgate.cli.configuration import DEFAULT_CONFIG, make_secrets
+from fairgate.cli.configuration import DEFAULT_CONFIG, command_line, write_config
 from fairgate.cli.importing import litellm, llmgate
 from fairgate.cli.importing.document import read_document
 from fairgate.cli.importing.draft import MAX_MODELS, ORG, Draft, unused
@@ -15,8 +15,6 @@ from fairgate.cli.importing.setting import Setting
 from fairgate.config.diagnostics import ConfigError
 from fairgate.config.load import load_config
 from fairgate.config.schema import Config
-from fairgate.config.secrets import SecretError, ensure_secret_file
-from fairgate.config.text import reason
 
 _PRODUCTS = {
     "litellm": ("LiteLLM", litellm.MODELS, litellm.convert),
@@ -47,7 +45,8 @@ def run(product: str, source: Path, output: Path) -> None:
     body = "\n".join([_HEAD.format(title=title), *draft.lines(), ""])
     config = _checked(body)
     report += _next_steps(config, draft, output)
-    _write(output, body + "".join(f"# {line}\n" if line else "\n" for line in report), draft)
+    text = body + "".join(f"# {line}\n" if line else "\n" for line in report)
+    write_config(output, text, {name: value for value, name in draft.secrets.items()})
     click.echo("\n".join([f"Wrote {output}", *report]))
 
 
@@ -72,27 +71,10 @@ def _next_steps(config: Config, draft: Draft, output: Path) -> list[str]:
         # A team gets a hosted model only by name.
         commands.append(f"teams models set {ORG} {shlex.join(model.name for model in offered)}")
     commands.append(f"keys create --team {ORG}")
-    option = "" if output == DEFAULT_CONFIG else f" -c {shlex.quote(str(output))}"
     unpriced = [model.name for model in offered if model.is_hosted and model.cost is None]
     return [
         *_section("Hosted models that need a cost block, as Fairgate knows no prices", unpriced),
         *_section("Keys that were in the file, now with mode 0600", [*draft.secrets.values()]),
         *_section("Environment variables to set", sorted(draft.variables)),
-        *_section("Next", [f"fairgate {command}{option}" for command in commands]),
+        *_section("Next", [command_line(command, output) for command in commands]),
     ]
-
-
-def _write(output: Path, text: str, draft: Draft) -> None:
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        # Secrets first: if they fail, no configuration is left to block the next attempt.
-        make_secrets(output.parent)
-        for value, name in draft.secrets.items():
-            if not ensure_secret_file(output.parent / name, value.strip):
-                raise click.ClickException(f"{output.parent / name} already exists")
-        with output.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise click.ClickException(f"cannot write {output}: {reason(error)}") from None
-    except SecretError as error:
-        raise click.ClickException(str(error)) from None

@@ -7,6 +7,8 @@ from msgspec import Meta
 
 from fairgate.config.schema.base import Block, Seconds, SecretRef, Url
 
+Role = Literal["proxy_admin", "proxy_viewer", "org_admin", "team_admin", "member", "viewer"]
+
 
 class TeamMap(Block, frozen=True, kw_only=True):
     claim: str | None = None
@@ -37,7 +39,7 @@ class Jwt(Block, frozen=True, kw_only=True):
 class RoleMap(Block, frozen=True, kw_only=True):
     claim: str = "groups"
     value: str
-    role: Literal["proxy_admin", "proxy_viewer", "org_admin", "team_admin", "member", "viewer"]
+    role: Role
     org: str | None = None
     team: str | None = None
 

@@ -1,25 +1,57 @@
-"""`fairgate teams`."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""`fairgate orgs`, `teams` and `projects`."""
 
 import click
 
-from fairgate.cli.admin.arguments import confirm, path, yes_option
+from fairgate.cli.admin.arguments import path
+from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
+from fairgate.cli.options import confirm, yes_option
 from fairgate.cli.output import Columns, Output, Record, state
-
-if TYPE_CHECKING:
-    from fairgate.cli.admin.client import Client
 
 
 def _models(team: Record) -> object:
     return team.get("models") or "(all)"
 
 
-_COLUMNS: Columns = {"name": "name", "org": "org", "state": state, "models": _models}
+_TEAMS: Columns = {"name": "name", "org": "org", "state": state, "models": _models}
 _MODELS: Columns = {"models": _models}
+_ORGS: Columns = {"name": "name", "share": "share", "state": state}
+_PROJECTS: Columns = {"name": "name", "team": "team", "state": state}
+
+_team_option = click.option("--team", metavar="TEAM", required=True, help="The team in question.")
+
+
+@click.group()
+def orgs() -> None:
+    """Create, list and disable organisations."""
+
+
+@orgs.command("list")
+@admin_command
+def list_orgs(admin: Client, out: Output) -> None:
+    """List organisations with their shares."""
+    out.listing("orgs", admin.listing("/orgs", "orgs"), _ORGS)
+
+
+@orgs.command("create")
+@click.argument("name")
+@admin_command
+def create_org(admin: Client, out: Output, name: str) -> None:
+    """Create an organisation, or enable a disabled one.
+
+    It only borrows, until the configuration gives it a share.
+    """
+    out.done(admin.call("POST", "/orgs", {"name": name}), f"Created organisation {name}.")
+
+
+@orgs.command("disable")
+@click.argument("name")
+@yes_option
+@admin_command
+def disable_org(admin: Client, out: Output, name: str, yes: bool) -> None:
+    """Disable an organisation and its teams, and revoke its keys."""
+    confirm(f"Disable {name}, and revoke all its keys for good?", yes=yes)
+    out.done(admin.call("DELETE", path("orgs", name)), f"Disabled organisation {name}.")
 
 
 @click.group()
@@ -32,24 +64,24 @@ def teams() -> None:
 @admin_command
 def list_teams(admin: Client, out: Output, org: str | None) -> None:
     """List teams."""
-    out.listing("teams", admin.listing("/teams", "teams", org=org), _COLUMNS)
+    out.listing("teams", admin.listing("/teams", "teams", org=org), _TEAMS)
 
 
-@teams.command()
+@teams.command("create")
 @click.argument("name")
 @click.option("--org", metavar="ORG", required=True, help="The organisation that it belongs to.")
 @admin_command
-def create(admin: Client, out: Output, name: str, org: str) -> None:
+def create_team(admin: Client, out: Output, name: str, org: str) -> None:
     """Create a team, or enable a disabled one."""
     team = admin.call("POST", "/teams", {"name": name, "org": org})
     out.done(team, f"Created team {name} in {org}.")
 
 
-@teams.command()
+@teams.command("disable")
 @click.argument("name")
 @yes_option
 @admin_command
-def disable(admin: Client, out: Output, name: str, yes: bool) -> None:
+def disable_team(admin: Client, out: Output, name: str, yes: bool) -> None:
     """Disable a team and its projects, and revoke its keys."""
     confirm(f"Disable {name}, and revoke all its keys for good?", yes=yes)
     out.done(admin.call("DELETE", path("teams", name)), f"Disabled team {name}.")
@@ -82,9 +114,13 @@ def set_models(admin: Client, out: Output, team: str, models: tuple[str, ...]) -
 @click.argument("team")
 @admin_command
 def clear(admin: Client, out: Output, team: str) -> None:
-    """Allow every model."""
+    """Allow every model that is not hosted.
+
+    A team's own admin goes back to the models that the team was granted.
+    """
     answer = admin.call("PUT", path("teams", team, "models"), {"models": []})
-    out.done(answer, f"{team} may use every model.")
+    granted = ", ".join(map(str, admin.field(answer, "models", list)))
+    out.done(answer, f"{team} may use {granted or 'every model that is not hosted'}.")
 
 
 @teams.group("tools")
@@ -118,3 +154,38 @@ def clear_tools(admin: Client, out: Output, team: str) -> None:
     """Allow no tool."""
     answer = admin.call("PUT", path("teams", team, "tools"), {"tools": []})
     out.done(answer, f"{team} may call no tool.")
+
+
+@click.group()
+def projects() -> None:
+    """Create, list and disable a team's projects."""
+
+
+@projects.command("list")
+@_team_option
+@admin_command
+def list_projects(admin: Client, out: Output, team: str) -> None:
+    """List a team's projects."""
+    out.listing("projects", admin.listing(path("teams", team, "projects"), "projects"), _PROJECTS)
+
+
+@projects.command("create")
+@click.argument("name")
+@_team_option
+@admin_command
+def create_project(admin: Client, out: Output, name: str, team: str) -> None:
+    """Create a project, or enable a disabled one."""
+    project = admin.call("POST", path("teams", team, "projects"), {"name": name})
+    out.done(project, f"Created project {team}/{name}.")
+
+
+@projects.command("disable")
+@click.argument("name")
+@_team_option
+@yes_option
+@admin_command
+def disable_project(admin: Client, out: Output, name: str, team: str, yes: bool) -> None:
+    """Disable a project, and revoke its keys."""
+    confirm(f"Disable {team}/{name}, and revoke all its keys for good?", yes=yes)
+    project = admin.call("DELETE", path("teams", team, "projects", name))
+    out.done(project, f"Disabled project {team}/{name}.")

@@ -1,23 +1,29 @@
-"""`fairgate upstreams`."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""`fairgate fairshare` and `fairgate upstreams`."""
 
 import click
 
 from fairgate.cli.admin.arguments import path
+from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.output import Columns, Output
+from fairgate.cli.output import Output, fields
 
-if TYPE_CHECKING:
-    from fairgate.cli.admin.client import Client
-
-_COLUMNS: Columns = {
-    name: name for name in ("model", "name", "url", "healthy", "draining", "inflight")
-}
+_SHARES = fields("pool capacity org share reserved inflight borrowing queued rank")
+_UPSTREAMS = fields("model name url healthy draining inflight")
 
 _model_option = click.option("--model", metavar="MODEL", help="If several models use that name.")
+
+
+@click.command()
+@admin_command
+def fairshare(admin: Client, out: Output) -> None:
+    """Show who holds, borrows and waits for each pool now."""
+    answer = admin.call("GET", "/fairshare")
+    rows = [
+        {"pool": pool.get("pool"), "capacity": pool.get("capacity")} | org
+        for pool in admin.records(answer, "pools")
+        for org in admin.records(pool, "orgs")
+    ]
+    out.table(answer, rows, _SHARES, empty="No pools.")
 
 
 @click.group()
@@ -29,7 +35,7 @@ def upstreams() -> None:
 @admin_command
 def list_upstreams(admin: Client, out: Output) -> None:
     """List upstreams with their health and load."""
-    out.listing("upstreams", admin.listing("/upstreams", "upstreams"), _COLUMNS)
+    out.listing("upstreams", admin.listing("/upstreams", "upstreams"), _UPSTREAMS)
 
 
 @upstreams.command()
@@ -39,7 +45,7 @@ def list_upstreams(admin: Client, out: Output) -> None:
 def drain(admin: Client, out: Output, name: str, model: str | None) -> None:
     """Send an upstream no new request. Those it has finish."""
     answer = admin.call("PUT", path("upstreams", name, "drain"), model=model)
-    out.listing("upstreams", admin.records(answer, "upstreams"), _COLUMNS)
+    out.listing("upstreams", admin.records(answer, "upstreams"), _UPSTREAMS)
 
 
 @upstreams.command()
@@ -49,4 +55,4 @@ def drain(admin: Client, out: Output, name: str, model: str | None) -> None:
 def resume(admin: Client, out: Output, name: str, model: str | None) -> None:
     """Put a drained upstream back in service."""
     answer = admin.call("DELETE", path("upstreams", name, "drain"), model=model)
-    out.listing("upstreams", admin.records(answer, "upstreams"), _COLUMNS)
+    out.listing("upstreams", admin.records(answer, "upstreams"), _UPSTREAMS)
