@@ -10,6 +10,7 @@ from fairgate.tenancy.authenticator import Caller
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import COUNT_TOKENS, MESSAGES, RESPONSES, Endpoint
 from fairgate.wire.errors import invalid
+from fairgate.wire.history import History
 from fairgate.wire.json import Object
 from fairgate.wire.media import MediaRules
 from fairgate.wire.rewrite import model_name, rewrite
@@ -32,6 +33,7 @@ def make_call(
     request: Request,
     endpoint: Endpoint,
     fields: Object,
+    history: History | None,
     model: Model,
     caller: Caller,
     media: MediaRules,
@@ -45,7 +47,7 @@ def make_call(
     if model.max_tokens is not None:
         translate.clamp(fields, model.max_tokens)
     needs_chat = endpoint is RESPONSES and translate.needs_chat(fields)
-    call = rewrite(endpoint, fields, model.extra_fields, media, wide=wide)
+    call = rewrite(endpoint, fields, model.extra_fields, media, wide=wide, history=history)
     call.needs_chat = needs_chat
     if wide and endpoint in (MESSAGES, COUNT_TOKENS):
         call.headers = _anthropic_headers(request)

@@ -41,6 +41,7 @@ from fairgate.web.incoming import (
 from fairgate.wire.call import Call
 from fairgate.wire.endpoints import CLASSIFY, Endpoint
 from fairgate.wire.errors import ApiError
+from fairgate.wire.history import decode_conversation
 from fairgate.wire.json import decode_request
 from fairgate.wire.media import MediaRules
 from fairgate.wire.rewrite import model_name
@@ -115,7 +116,10 @@ class Pipeline:
             body = await dialect.read(policy, self._site().config.limits)
 
         received_at, site = monotonic(), self._site()
-        fields = decode_request(body)
+        if endpoint.prompt_fields == ("messages",):
+            fields, history = decode_conversation(body)
+        else:
+            fields, history = decode_request(body), None
         if ticket:
             model, guarding = site.catalog.find_for(model_name(fields), ticket), None
         else:
@@ -125,7 +129,7 @@ class Pipeline:
                 policy.enforce(fields, tags)
         scope = site.isolation.scope(caller)
         media = MediaRules(model.media_hosts, scope.media_uuid)
-        call, fallbacks = make_call(request, endpoint, fields, model, caller, media)
+        call, fallbacks = make_call(request, endpoint, fields, history, model, caller, media)
         reply.name_dropped(call.dropped)
         if error := self._trouble():
             raise error

@@ -1,6 +1,7 @@
 """JSON from outside, decoded within bounds."""
 
 import gc
+from codecs import utf_8_decode
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,6 +16,7 @@ MAX_CONTAINERS = 1_000_000
 Object = dict[str, Any]
 
 _CONTAINERS = frozenset((list, dict))
+_SLICE = 32 * 1024
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
@@ -39,7 +41,7 @@ def decode_request(body: bytes) -> Object:
         raise _malformed(str(error) if body else "it is empty") from None
     if not isinstance(value, dict):
         raise _malformed("it must be an object")
-    if _deeper_than(value, MAX_DEPTH):
+    if is_deeper(value, MAX_DEPTH):
         raise _too_deep()
     return value
 
@@ -47,11 +49,18 @@ def decode_request(body: bytes) -> Object:
 def decode_members(data: bytes) -> Object:
     """An upstream's object, its members left as raw bytes. Raises ValueError if it is none."""
     if not data.isascii():
-        data.decode()  # raw members are otherwise passed on unchecked
+        _check_utf_8(data)  # raw members are otherwise passed on unchecked
     try:
         return _decode_members(data)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def _check_utf_8(data: bytes) -> None:
+    # In slices: one emoji would have the whole widened to four bytes a character.
+    view = memoryview(data)
+    while view:
+        view = view[utf_8_decode(view[:_SLICE], "strict", len(view) <= _SLICE)[1] :]
 
 
 def is_plain_text(messages: list[Any], keys: frozenset[str]) -> bool:
@@ -63,7 +72,8 @@ def is_plain_text(messages: list[Any], keys: frozenset[str]) -> bool:
         return False
 
 
-def _deeper_than(value: object, limit: int) -> bool:
+def is_deeper(value: object, limit: int) -> bool:
+    """Only for decoded JSON: the instance of a class would lead on to the whole heap."""
     # The collector lists what containers hold at C speed: 30 times faster than a Python walk.
     level = [value]
     for _ in range(limit + 1):

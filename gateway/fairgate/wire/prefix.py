@@ -13,13 +13,14 @@ def with_stable_prefix(fields: Object) -> Object:
     """The same request with its prompt first, less what only Anthropic's servers read."""
     if "system" in fields:
         _drop_billing_line(fields, "system")
+        _drop_cache_markers(fields["system"])
     messages = fields.get("messages")
     first = messages[0] if isinstance(messages, list) and messages else None
     if isinstance(first, dict) and first.get("role") == "system":
         _drop_billing_line(first, "content")
-    for name in ("tools", "system", "messages"):
-        if name in fields:
-            _drop_cache_markers(fields[name])
+    if "tools" in fields:
+        _drop_cache_markers(fields["tools"])
+    _drop_cache_markers(messages)
     return with_prompt_first(fields)
 
 

@@ -11,6 +11,7 @@ from fairgate.wire.call import Call
 from fairgate.wire.endpoints import CHAT, EMBEDDINGS, RESPONSES, Endpoint
 from fairgate.wire.errors import ApiError, invalid, quoted
 from fairgate.wire.foreign import NEVER_PASSED
+from fairgate.wire.history import History
 from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
 from fairgate.wire.prefix import may_be_unstable, with_prompt_first, with_stable_prefix
@@ -62,6 +63,7 @@ def rewrite(
     media: MediaRules,
     *,
     wide: bool = False,
+    history: History | None = None,
 ) -> Call:
     """Consumes `fields`. Raises `ApiError` for a request that cannot be served safely.
 
@@ -72,7 +74,9 @@ def rewrite(
     model = fields.pop("model")
     dropped: list[str] = []
     stream = endpoint.reader is not None and _flag(fields.pop("stream", None), "stream")
-    options = _stream_options(fields) if stream and endpoint.usage_on_request else {}
+    usage = running_usage = False
+    if stream and endpoint.usage_on_request:
+        usage, running_usage = _usage_wishes(fields.pop("stream_options", None))
     if fields.get("use_beam_search") not in (None, False):
         # Some vLLM releases run a beam search at priority 0, whatever was asked.
         raise _unsupported("use_beam_search", "Beam search is not available.")
@@ -85,7 +89,8 @@ def rewrite(
         fields.setdefault("reasoning_effort", fields.pop("think"))
 
     extras, opted_in, unknown = {}, {}, {}
-    for name in [name for name in fields if name not in endpoint.public]:
+    all_public = endpoint.public.issuperset(fields)
+    for name in () if all_public else [name for name in fields if name not in endpoint.public]:
         value = fields.pop(name)
         if name in extra_fields:
             opted_in[name] = value
@@ -109,10 +114,12 @@ def rewrite(
         raise ApiError(400, "too_many_sequences", message)
     if stream:
         fields["stream"] = True
+    if history is not None:
+        if not wide:
+            history.drop_cache_markers()
+        fields["messages"] += history.messages
     public = encode(fields)
     text_bytes = len(public) - media.inline_bytes + (repeated_bytes(fields) if check else 0)
-    running = _flag(options.get("continuous_usage_stats"), "stream_options.continuous_usage_stats")
-    wants_usage = _flag(options.get("include_usage"), "stream_options.include_usage")
     return Call(
         model=model,
         public=public,
@@ -120,8 +127,8 @@ def rewrite(
         opted_in=opted_in and encoded(opted_in),
         dropped=dropped and [name[:64] for name in list(dict.fromkeys(dropped))[:MAX_DROPPED]],
         stream=stream,
-        wants_usage=wants_usage,
-        wants_running_usage=wants_usage and running,
+        wants_usage=usage,
+        wants_running_usage=usage and running_usage,
         choices=choices,
         sequences=sequences,
         prompt_estimate=max(1, text_bytes // BYTES_PER_TOKEN),
@@ -141,11 +148,11 @@ def _flag(value: object, name: str) -> bool:
     return bool(value)
 
 
-def _stream_options(fields: Object) -> Object:
-    options = fields.pop("stream_options", None)
+def _usage_wishes(options: object) -> list[bool]:
     if options is not None and not isinstance(options, dict):
         raise invalid("stream_options", "'stream_options' must be an object.")
-    return options or {}
+    names = ("include_usage", "continuous_usage_stats")
+    return [_flag((options or {}).get(name), f"stream_options.{name}") for name in names]
 
 
 def _choices(n: object) -> int:
@@ -160,10 +167,10 @@ def _token_limit(fields: Object) -> int:
     """The largest that is given, since engines differ in which name wins."""
     largest = 0
     for name in _TOKEN_LIMITS:
-        if (limit := fields.get(name)) is not None:
+        if name in fields and (limit := fields[name]) is not None:
             if type(limit) is not int or limit < 0:
                 raise invalid(name, f"'{name}' must be a whole number.")
-            largest = max(largest, limit)
+            largest = limit if limit > largest else largest
     return largest
 
 

@@ -1,0 +1,101 @@
+"""Reading a long conversation without decoding its texts, which is most of what it would cost.
+
+The types below have no member that can name media, and they refuse unknown ones. So messages that
+fit them hold nothing that the checks look for. Their keys are decoded and written anew like any
+others, and only whole strings pass as they came. A request that does not fit is decoded whole.
+"""
+
+from typing import Any
+
+from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec.json import Decoder
+
+from fairgate.wire.json import (
+    MAX_CONTAINERS,
+    Object,
+    decode_members,
+    decode_request,
+    encode,
+    is_deeper,
+)
+
+MIN_BYTES = 16 * 1024
+# No more brackets fit than a request may have.
+MAX_BYTES = 2 * MAX_CONTAINERS
+# Of what tools are called with. It leaves the whole well within `MAX_DEPTH`.
+MAX_CALL_DEPTH = 64
+
+_ABSENT = Raw()
+_STRING_OR_NULL = b'"n'
+
+
+class _Block(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    type: str
+    id: str | UnsetType = UNSET
+    name: str | UnsetType = UNSET
+    input: Any = UNSET
+    tool_use_id: str | UnsetType = UNSET
+    text: Raw = _ABSENT
+    content: Raw = _ABSENT
+    is_error: bool | UnsetType = UNSET
+    thinking: str | UnsetType = UNSET
+    signature: str | UnsetType = UNSET
+    cache_control: dict[str, str] | UnsetType = UNSET
+
+
+class _Message(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    role: str
+    name: str | UnsetType = UNSET
+    tool_call_id: str | UnsetType = UNSET
+    content: Raw = _ABSENT
+    reasoning: str | UnsetType | None = UNSET
+    reasoning_content: str | UnsetType | None = UNSET
+    refusal: str | UnsetType | None = UNSET
+    tool_calls: Any = UNSET
+
+
+_decode_messages = Decoder(list[_Message]).decode
+_decode_blocks = Decoder(list[_Block]).decode
+
+
+class History:
+    """Raises `ValueError` for messages that do not fit."""
+
+    def __init__(self, raw: Raw) -> None:
+        self.messages = _decode_messages(raw)
+        self._blocks: list[_Block] = []
+        self._open(self.messages)
+        self._open(self._blocks[:])  # a tool's result may have blocks of its own, but no deeper
+        calls = [message.tool_calls for message in self.messages if message.tool_calls]
+        for block in self._blocks:
+            for text in (block.text, block.content):
+                if type(text) is Raw and text and memoryview(text)[0] not in _STRING_OR_NULL:
+                    raise ValueError("a text is no string")
+            if block.input:
+                calls.append(block.input)
+        if is_deeper(calls, MAX_CALL_DEPTH):
+            raise ValueError("a call is nested deeply")
+
+    def _open(self, holders: list[Any]) -> None:
+        for holder in holders:
+            if (content := holder.content) and memoryview(content)[0] not in _STRING_OR_NULL:
+                holder.content = _decode_blocks(content)
+                self._blocks += holder.content
+
+    def drop_cache_markers(self) -> None:
+        for block in self._blocks:
+            block.cache_control = UNSET
+
+
+def decode_conversation(body: bytes) -> tuple[Object, History | None]:
+    """As `decode_request`, but all messages after the first may be given apart."""
+    # ASCII is decoded quickly. It may also be full of escapes, which would swell the estimate.
+    if not MIN_BYTES <= len(body) <= MAX_BYTES or body.isascii():
+        return decode_request(body), None
+    try:
+        members = decode_members(body)
+        history = History(members["messages"])
+        members["messages"] = [history.messages.pop(0)]
+    except (ValueError, LookupError, RecursionError):
+        return decode_request(body), None
+    return decode_request(encode(members)), history
