@@ -5,12 +5,13 @@ own estimate. So requests that stay within their holds overspend by less than on
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import monotonic, time
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from fairgate.accounting.pricing import PARTS_PER_UNIT
 from fairgate.admission.grants import Grants
 from fairgate.admission.leases import Claim, Lease, Permit
 from fairgate.admission.rates import RateLimiter
@@ -67,19 +68,21 @@ class Line:
 
 
 class _LocalPermit:
-    __slots__ = ("_admission", "_claim", "_holds", "headers")
+    __slots__ = ("_admission", "_claim", "_edition", "_held", "headers")
 
     def __init__(self, admission: LocalAdmission, claim: Claim) -> None:
         self._admission = admission
         self._claim = claim
-        self._holds: list[tuple[Meter, int]] = []
+        self._held: Sequence[Meter] = ()
+        self._edition = -1  # of the book in which those were found
         self.headers: Mapping[str, str] = {}
         if claim.rates is not None:
             limiter, now = admission.limiter, monotonic()
             self.headers = limiter.take(claim.key, claim.rates, claim.prompt_estimate, now)
 
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
-        self._drop_holds()  # nothing is held while a request waits
+        if self._held:
+            self._drop_holds()  # nothing is held while a request waits
         patience = HELD_WAIT_SECONDS
         while True:
             meters = self._meters()
@@ -105,9 +108,13 @@ class _LocalPermit:
         admission, claim = self._admission, self._claim
         if claim.rates is not None:
             admission.limiter.settle(claim.key, tokens - claim.prompt_estimate, monotonic())
+        budgets = admission.budgets
+        meters = self._held if self._edition == budgets.book.edition else self._meters()
         self._drop_holds()
-        for meter in self._meters():
-            admission.budgets.charge(meter, meter.amount(tokens, cost))
+        now = time()
+        for meter in meters:
+            if meter.spend(tokens * PARTS_PER_UNIT if meter.counts_tokens else cost, now):
+                budgets.attend()
 
     def _meters(self) -> list[Meter]:
         claim = self._claim
@@ -122,24 +129,24 @@ class _LocalPermit:
         )
 
     def _hold(self, meters: list[Meter]) -> None:
+        self._held, self._edition = meters, self._admission.budgets.book.edition
+        tokens, cost = self._claim.hold_tokens * PARTS_PER_UNIT, self._claim.hold_cost
         for meter in meters:
-            amount = meter.amount(self._claim.hold_tokens, self._claim.hold_cost)
-            meter.held += amount
-            self._holds.append((meter, amount))
+            meter.held += tokens if meter.counts_tokens else cost
 
     def _drop_holds(self) -> None:
-        for meter, amount in self._holds:
-            meter.held -= amount
-        self._holds.clear()
+        tokens, cost = self._claim.hold_tokens * PARTS_PER_UNIT, self._claim.hold_cost
+        for meter in self._held:
+            meter.held -= tokens if meter.counts_tokens else cost
+        self._held, self._edition = (), -1
 
 
 def _blocker(meters: list[Meter]) -> Meter | None:
     """A budget whose room is all held. Raises if one is spent."""
     blocker, now = None, time()
     for meter in meters:
-        left = meter.left(now)
-        if left <= 0:
-            raise budget_spent(meter.view(now))
-        if left <= meter.held:
+        if (left := meter.left(now)) <= meter.held:
+            if left <= 0:
+                raise budget_spent(meter.view(now))
             blocker = meter
     return blocker

@@ -43,25 +43,29 @@ class Buckets:
 
     def refill(self, now: float) -> None:
         minutes, self.at = (now - self.at) / 60, now
-        self.requests_taken = max(0, self.requests_taken - minutes * self.rates.rpm)
-        self.tokens_taken = max(0, self.tokens_taken - minutes * self.rates.tpm)
+        requests = self.requests_taken - minutes * self.rates.rpm
+        tokens = self.tokens_taken - minutes * self.rates.tpm
+        self.requests_taken = requests if requests > 0 else 0
+        self.tokens_taken = tokens if tokens > 0 else 0
 
     def headers(self) -> dict[str, str]:
         rates, headers = self.rates, {}
         if rates.rpm:
             taken = self.requests_taken
-            limit, left = str(rates.rpm), str(max(0, int(rates.burst - taken)))
+            limit, left = f"{rates.rpm}", int(rates.burst - taken)
+            remaining = f"{left}" if left > 0 else "0"
             headers = {
                 "x-ratelimit-limit": limit,
-                "x-ratelimit-remaining": left,
+                "x-ratelimit-remaining": remaining,
                 "x-ratelimit-limit-requests": limit,
-                "x-ratelimit-remaining-requests": left,
+                "x-ratelimit-remaining-requests": remaining,
                 "x-ratelimit-reset-requests": f"{ceil(60 * taken / rates.rpm)}s",
             }
         if rates.tpm:
             taken = self.tokens_taken
-            headers["x-ratelimit-limit-tokens"] = str(rates.tpm)
-            headers["x-ratelimit-remaining-tokens"] = str(max(0, int(rates.tpm - taken)))
+            headers["x-ratelimit-limit-tokens"] = f"{rates.tpm}"
+            left = int(rates.tpm - taken)
+            headers["x-ratelimit-remaining-tokens"] = f"{left}" if left > 0 else "0"
             headers["x-ratelimit-reset-tokens"] = f"{ceil(60 * taken / rates.tpm)}s"
         return headers
 

@@ -16,6 +16,7 @@ def _daily_budget(key: str, unit: Unit, cap: Decimal) -> Budget:
 class Book:
     def __init__(self) -> None:
         self.meters: dict[Identity, Meter] = {}
+        self.edition = 0  # what `over` has said holds until this changes
         self._by_scope: dict[Scope, list[Meter]] = {}
         # The configuration's daily caps on every key. A key gets its meters when it is first seen.
         self.daily_caps: Mapping[Unit, Decimal] = {}
@@ -24,6 +25,7 @@ class Book:
     def define(self, budgets: Iterable[Budget], now: float) -> None:
         """These are now the budgets. One that stays keeps its count and its holds."""
         known, self.meters, self._by_scope = self.meters, {}, {}
+        self.edition += 1
         for budget in budgets:
             meter = known.get(budget.identity)
             if meter is None or meter.budget.period != budget.period:
@@ -38,6 +40,7 @@ class Book:
         if caps == self.daily_caps:
             return
         self.daily_caps = caps
+        self.edition += 1
         for key, meters in self._daily.items():
             known = {meter.budget.unit: meter for meter in meters}
             meters.clear()
@@ -63,11 +66,12 @@ class Book:
 
     def over(self, scopes: Iterable[Scope], model: str, unit: str, now: float) -> list[Meter]:
         """The meters that count a request. Money in one unit is nothing to a budget in another."""
-        if not (self._by_scope or self.daily_caps):
-            return []
-        meters, models, units = [], ("", model), ("tokens", unit)
+        meters = []
         for scope in scopes:
-            for meter in self.of_scope(scope, now):
-                if meter.budget.model in models and meter.budget.unit in units:
+            for meter in (
+                self.of_scope(scope, now) if self.daily_caps else self._by_scope.get(scope, ())
+            ):
+                budget = meter.budget
+                if (budget.unit == unit or meter.counts_tokens) and budget.model in ("", model):
                     meters.append(meter)
         return meters

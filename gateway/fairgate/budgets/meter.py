@@ -32,6 +32,7 @@ class Meter:
     def define(self, budget: Budget) -> None:
         """The same budget with other amounts. Another period needs another meter."""
         self.budget = budget
+        self.counts_tokens = budget.unit == "tokens"
         self._max = _parts(budget.max_cost)
         self._soft = _parts(budget.soft_limit or 0)
         self._increase = _parts(budget.increase or 0)
@@ -42,7 +43,7 @@ class Meter:
         """What is not spent, whatever is held."""
         if now >= self.ends:
             self._begin(now)
-        return self.limit(now) - self.spent
+        return (self.limit(now) if self._increase else self._max) - self.spent
 
     def follow(self, now: float) -> None:
         if now >= self.ends:
@@ -56,7 +57,7 @@ class Meter:
         return before < self._soft <= self.spent and self.owes_alert
 
     def amount(self, tokens: int, cost: int) -> int:
-        return tokens * PARTS_PER_UNIT if self.budget.unit == "tokens" else cost
+        return tokens * PARTS_PER_UNIT if self.counts_tokens else cost
 
     @property
     def owes_alert(self) -> bool:

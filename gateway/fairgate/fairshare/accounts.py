@@ -27,7 +27,9 @@ class Account:
         return self._used * exp2(min(self._at - now, 0.0) / self._half_life)
 
     def charge(self, amount: float, now: float) -> None:
-        self._used = self.usage(now) + amount
+        if now > self._at:
+            self._used *= exp2((self._at - now) / self._half_life)
+        self._used += amount
         self._at = now
 
     def served(self) -> float:

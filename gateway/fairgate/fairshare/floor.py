@@ -86,13 +86,18 @@ class Floor:
         return FIRST_BORROWER_PRIORITY + 10 * rank + ticket.ask.batch
 
     def _count(self, ticket: Ticket) -> None:
-        self._add_load(ticket, ticket.ask.weight)
-        self._cover(ticket)
+        org, weight = ticket.org, ticket.ask.weight
+        self._add_load(ticket, weight)
+        if org.own + weight <= org.reserved:
+            self._add_own(ticket, weight)
+        else:
+            self._cover(ticket)
 
     def _uncount(self, ticket: Ticket) -> None:
+        if ticket.own < ticket.ask.weight:
+            del self._borrowing[ticket.org][ticket]
         self._add_load(ticket, -ticket.ask.weight)
         self._add_own(ticket, -ticket.own)
-        self._borrowing[ticket.org].pop(ticket, None)
 
     def _cover(self, ticket: Ticket) -> None:
         """Puts as much of it as fits within the reservation."""
@@ -106,8 +111,10 @@ class Floor:
     def _add_load(self, ticket: Ticket, change: int) -> None:
         ticket.counted = change > 0
         self.load += change
-        for account in ticket.path:
-            account.in_flight += change
+        org, team, key = ticket.path
+        org.in_flight += change
+        team.in_flight += change
+        key.in_flight += change
 
     def _add_own(self, ticket: Ticket, change: int) -> None:
         ticket.own += change

@@ -4,7 +4,9 @@ An agent leaves a few milliseconds between one call and the next. Lending its sl
 would mean reclaiming it at once, so the slot is kept from borrowers for a moment.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+
+from msgspec import Struct
 
 from fairgate.fairshare.accounts import Org
 from fairgate.fairshare.fleet import Engine
@@ -12,31 +14,28 @@ from fairgate.fairshare.fleet import Engine
 HOLD_SECONDS = 0.25
 
 
-class _Hold:
-    __slots__ = ("engine", "org", "slots", "until")
-
-    def __init__(self, org: Org, engine: Engine, slots: int, until: float) -> None:
-        self.org = org
-        self.engine = engine
-        self.slots = slots
-        self.until = until
+class _Hold(Struct, eq=False, gc=False):
+    org: Org
+    engine: Engine
+    slots: int
+    until: float
 
 
 class Holds:
     def __init__(self) -> None:
         self.slots = 0
         self._all: OrderedDict[_Hold, None] = OrderedDict()  # oldest first
-        self._by_org: dict[Org, dict[_Hold, None]] = {}
+        self._by_org: dict[Org, dict[_Hold, None]] = defaultdict(dict)
 
     def add(self, org: Org, engine: Engine, slots: int, now: float) -> None:
         hold = _Hold(org, engine, slots, now + HOLD_SECONDS)
-        self._all[hold] = self._by_org.setdefault(org, {})[hold] = None
+        self._all[hold] = self._by_org[org][hold] = None
         self.slots += slots
         engine.held += slots
 
     def use(self, org: Org, engine: Engine, slots: int) -> None:
         """The organisation has taken reserved slots on this engine."""
-        holds = self._by_org.get(org)
+        holds = self._by_org[org]
         while holds and slots:
             # The newest, or steady traffic would keep a departed client's slot held for ever.
             hold = next(reversed(holds))

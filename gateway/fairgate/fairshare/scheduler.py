@@ -86,7 +86,8 @@ class Scheduler:
     def arrive(self, ask: Ask, now: float) -> list[Decision]:
         if ask.weight > self.policy.most_at_once:
             return [Refusal(ask.id, "too_large", 0)]
-        ticket = Ticket(ask, self._accounts.path(ask.org, ask.team, ask.key), now)
+        path = self._accounts.path(ask.org, ask.team, ask.key)
+        ticket = Ticket(ask, path, path[0], now)
         if ticket.org.own < ticket.org.reserved:
             return [self._start(ticket, now)]
         if not self._line.tickets and self._can_lend(now):
@@ -96,12 +97,15 @@ class Scheduler:
 
     def leave(self, ask: Ask, used: float, now: float) -> list[Decision]:
         """The request is over, wherever it stood. `used` counts toward its accounts' usage."""
+        if ticket := self._floor.running.get(ask.id):
+            for account in ticket.path if used else ():
+                account.charge(used, now)
+            grants = self._finish(ticket, now)
+            return grants + self._lend(now) if self._line.tickets else grants
         if used:
             self.charge(ask.org, ask.team, ask.key, used, now)
         if ticket := self._line.tickets.get(ask.id):
             self._line.remove(ticket)
-        elif ticket := self._floor.running.get(ask.id):
-            return self._finish(ticket, now) + self._lend(now)
         return []
 
     def charge(self, org: str, team: str, key: str, used: float, now: float) -> None:
@@ -171,8 +175,7 @@ class Scheduler:
         waiters = []
         for each in sorted(found, key=lambda each: -each.age):
             path = self._accounts.path(each.ask.org, each.ask.team, each.ask.key)
-            ticket = Ticket(each.ask, path, now - each.age)
-            ticket.answering = each.answering
+            ticket = Ticket(each.ask, path, path[0], now - each.age, answering=each.answering)
             if each.grant is None:
                 waiters.append(ticket)
             else:

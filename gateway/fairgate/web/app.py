@@ -57,7 +57,7 @@ def add_direct_route(app: App, path: str, handler: Handler) -> None:
     name = "post" + path.replace("/", "_")
     app.add_route(handler, path, ["POST"], name=name, stream=True)
     (route,) = (route for route in app.router.routes if route.handler is handler)
-    app.ctx.direct_routes["POST", path.encode()] = route
+    app.ctx.direct_routes[path.encode()] = route
 
 
 def apply_limits(app: App, limits: Limits) -> None:

@@ -4,6 +4,7 @@ This saves a task switch per event. Sanic is told afterwards that the request ha
 """
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from http import HTTPStatus
 from typing import Any
 
@@ -77,9 +78,14 @@ class Downstream:
     def _finish(self, status: int) -> None:
         # A response with no `response_func` is one that Sanic considers complete.
         http = self._http
-        http.response = HTTPResponse(status=status)
-        http.response.stream = http
+        http.response = _answered(status)
         http.response_func = None
         http.stage = Stage.IDLE
         self._request.responded = True
         self._protocol.mark_activity()
+
+
+@cache
+def _answered(status: int) -> HTTPResponse:
+    """Only its status is ever read."""
+    return HTTPResponse(status=status)

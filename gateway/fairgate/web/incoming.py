@@ -11,7 +11,7 @@ from sanic.exceptions import BadRequest, PayloadTooLarge
 
 from fairgate.web.networks import forwarded_client
 from fairgate.wire.errors import ApiError
-from fairgate.wire.serving import serving, serving_id
+from fairgate.wire.serving import serving
 
 # A piece costs about 130 bytes until it is joined, and a client can send them a byte at a time.
 MAX_PIECES = 4096
@@ -19,12 +19,15 @@ MAX_PIECES = 4096
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
-def new_request_id() -> str:
-    """Unique, not secret, and one for each request, however often it is asked for.
+def make_request_id() -> str:
+    """Unique, not secret. The time comes first so that the store's index only ever appends."""
+    return "req_" + (time_ns() // 1_000_000 << 64 | getrandbits(64)).to_bytes(14).hex()
 
-    The time comes first so that the store's index only ever appends.
-    """
-    return serving_id() or f"req_{time_ns() // 1_000_000:012x}{getrandbits(64):016x}"
+
+def new_request_id() -> str:
+    """One for each request, however often it is asked for."""
+    request = serving.get()
+    return (request and request.id) or make_request_id()
 
 
 def adopt_request_id(request: Request) -> str:
@@ -37,10 +40,11 @@ def adopt_request_id(request: Request) -> str:
 
 def credential(request: Request) -> str:
     """The bearer token if there is one, else `x-api-key`. Coding agents may send both."""
-    scheme, _, token = request.headers.getone("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not token.strip():
-        token = request.headers.getone("x-api-key", "")
-    return str(token.strip())
+    given: str = request.headers.getone("authorization", "")
+    scheme, _, token = given.partition(" ")
+    if scheme.lower() == "bearer" and (token := token.strip()):
+        return token
+    return str(request.headers.getone("x-api-key", "").strip())
 
 
 def client_address(request: Request) -> str:
@@ -53,8 +57,8 @@ def client_address(request: Request) -> str:
 
 async def read_body(request: Request, limit: int) -> bytes:
     http: Any = request.stream
-    encoding = request.headers.getone("content-encoding", "").strip().lower()
-    if encoding not in ("", "identity"):
+    encoding = request.headers.getone("content-encoding", "")
+    if encoding and encoding.strip().lower() not in ("", "identity"):
         message = "Compressed request bodies are not accepted. Send it without Content-Encoding."
         raise ApiError(415, "unsupported_encoding", message)
     size = http.request_bytes  # as declared; 0 for a chunked body

@@ -4,7 +4,6 @@ Sanic's time-outs measure silence, so a trickle of bytes resets them. These boun
 """
 
 import asyncio
-import re
 from collections.abc import Callable
 from math import inf
 from time import monotonic
@@ -18,13 +17,11 @@ from sanic_routing import Route
 
 from fairgate.config.schema import Limits
 from fairgate.web import access_log
-from fairgate.web.incoming import new_request_id
+from fairgate.web.heads import ClientHttp
+from fairgate.web.incoming import make_request_id
 from fairgate.wire.serving import Serving, serving
 
 READ_AHEAD_BYTES = 256 * 1024
-
-# `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
-_WELL_FORMED_HEAD = re.compile(rb"[^\r\n]*+(?:\r\n[-!#$%&'*+.^_`|~0-9A-Za-z]++:[^\r\n]*+)*+")
 
 
 class TooSlow(BadRequest):
@@ -32,12 +29,14 @@ class TooSlow(BadRequest):
 
 
 class ClientProtocol(HttpProtocol):
+    HTTP_CLASS = ClientHttp
+
     __slots__ = (
-        "_direct",
         "_more",
         "_read_deadline",
         "_reading",
         "_stall",
+        "direct_routes",
         "limits",
         "on_pressure",
     )
@@ -46,7 +45,7 @@ class ClientProtocol(HttpProtocol):
         super().__init__(**options)
         self.limits: Limits = self.app.ctx.limits
         self.request_handler = self._handle
-        self._direct: dict[tuple[str, bytes], Route] = self.app.ctx.direct_routes
+        self.direct_routes: dict[bytes, Route] = self.app.ctx.direct_routes
         # Told True when the client stops taking bytes, and False when it goes on.
         self.on_pressure: Callable[[bool], None] | None = None
         self._more: asyncio.Future[None] | None = None
@@ -60,18 +59,14 @@ class ClientProtocol(HttpProtocol):
 
     async def _handle(self, request: Request) -> None:
         http = self._http
-        http.upgrade_websocket = False  # it would switch Sanic's time-outs off
-        if not _WELL_FORMED_HEAD.fullmatch(request.head):
-            http.keep_alive = False
-            raise BadRequest("A header is malformed")
         if self._stall is not None:
             await self._can_write.wait()  # pipelined answers must not pile up unread
         # Only an answer that says so ends its connection: the client would use it again otherwise.
         if self.app.ctx.draining:
             http.keep_alive = False
-        serving.set(current := Serving(new_request_id()))
+        serving.set(current := Serving(make_request_id()))
         try:
-            if (route := self._direct.get((request.method, request.raw_url))) is None:
+            if (route := http.direct_route) is None:
                 await self.app.handle_request(request)
             else:
                 await self._serve_directly(request, route)
