@@ -43,7 +43,7 @@ class Dispatcher:
         else:
             fault = await self._serve(flight, permit, last=True)
         if fault is not None:
-            raise fault.error
+            raise await flight.screening.checked(fault.error) if flight.screening else fault.error
 
     async def _serve_by_any(self, flight: Flight, permit: Permit) -> Fault | None:
         """A fallback that refuses the request is passed over, and its refusal is not shown."""

@@ -10,7 +10,7 @@ import pytest
 from tests.e2e.guard.scripts import audited, frames, says
 from tests.support.exporting import LOCAL, logged, logging_block
 from tests.support.processes import model_block
-from tests.support.scripted import LAST_CHUNK, SSE_HEAD, hang, send
+from tests.support.scripted import LAST_CHUNK, SSE_HEAD, chunk, hang, http_answer, send
 from tests.support.waiting import until
 from tests.support.wire import (
     CHAT,
@@ -224,6 +224,16 @@ def test_an_answer_blocked_before_any_content_is_a_plain_400_and_is_charged(
     response = gateway.post(CHAT, body_for(CHAT, stream=stream), key["key"])
     assert (response.status_code, len(upstream.seen)) == (400, 1)
     assert gateway.spent_by(key)["completion_tokens"] == 11
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_upstreams_error_is_masked(gateway, upstream, stream):
+    error = json.dumps({"error": {"code": 400, "message": f"Bad call to {EMAIL}"}}).encode()
+    events = *frames(CHAT, Said(WORDS), 64)[:2], chunk(b"data: %b\n\n" % error), LAST_CHUNK
+    upstream.will(send(SSE_HEAD, *events) if stream else send(http_answer(400, error)))
+    response = gateway.post(CHAT, body_for(CHAT, stream=stream))
+    assert '"Bad call to [EMAIL]"' in response.text
+    assert audited(gateway, response) == [("guardrail.mask", "pii", "post", "email", 1)]
 
 
 def test_an_attempt_whose_text_is_still_held_is_replaced(gateway, upstream):
