@@ -18,6 +18,9 @@ MAX_UPSTREAMS = 1024
 MAX_FILE_BYTES = 4096
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
+# By a file's URL: the resolver's last answer, for when it has none.
+_last_answers: dict[str, list[str]] = {}
+
 
 class Listed(schema.Upstream, frozen=True, kw_only=True):
     address: str
@@ -60,13 +63,24 @@ def _from_file(path: Path, settings: schema.Discover) -> Listed:
     if len(urls) != 1:
         raise ValueError("expected one line with a URL, like http://gpu01:8000")
     url = parse_base_url(urls[0] if "//" in urls[0] else f"http://{urls[0]}")
-    addresses = _resolve(url)
+    addresses = _resolve_or_recall(url)
     allowed = [address for address in addresses if _within(address, settings)]
     if not allowed:
         raise ValueError(
             "its host is " + ("outside the configured networks" if addresses else "unknown")
         )
     return _listed(path.name.removesuffix(".url"), url, allowed[0], settings)
+
+
+def _resolve_or_recall(url: str) -> list[str]:
+    """A file left behind with a name that the resolver fails on must not hold up the others."""
+    if len(_last_answers) > 4 * MAX_UPSTREAMS:
+        _last_answers.clear()
+    try:
+        addresses = _last_answers[url] = _resolve(url)
+    except socket.gaierror:
+        return _last_answers.get(url, [])
+    return addresses
 
 
 def _resolve(url: str) -> list[str]:
