@@ -14,6 +14,7 @@ from fairgate.inference.flight import Flight
 from fairgate.inference.policies import Policy
 from fairgate.inference.reply import Reply
 from fairgate.translate import CompactWriter, compact_answer, compact_request
+from fairgate.translate.events import MISSHAPEN
 from fairgate.web.downstream import Downstream
 from fairgate.web.incoming import new_request_id, read_body
 from fairgate.wire import audio, faults, forms
@@ -21,8 +22,6 @@ from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object, decode_request, encode
 from fairgate.wire.readers import Event
 from fairgate.wire.writers import Writer
-
-_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Dialect(ABC):
@@ -61,7 +60,7 @@ class _CompactReply(Reply):
     def answer(self, members: Object) -> None:
         try:
             members = compact_answer(members, self.headers["x-fairgate-provider"])
-        except _MISSHAPEN:
+        except MISSHAPEN:
             return self.fail(_rubbish())
         super().answer(members)
 
@@ -70,7 +69,7 @@ class _CompactReply(Reply):
             self.compact.provider = self.headers["x-fairgate-provider"]
             try:
                 super().events(events, last=last)
-            except _MISSHAPEN:
+            except MISSHAPEN:
                 self.fail(_rubbish())
 
 
@@ -123,7 +122,7 @@ class _TextReply(Reply):
             return super().answer(members)
         try:
             text = msgspec.json.decode(encode(members["text"]), type=str)
-        except _MISSHAPEN:
+        except MISSHAPEN:
             return self.fail(_rubbish())
         self.downstream.respond_with_text(self.headers, text.encode())
         self._complete(200)

@@ -1,6 +1,6 @@
 """For a cache: a stream can fill it and be served from it, as can a whole answer."""
 
-from fairgate.translate.events import as_event, as_members, as_plain
+from fairgate.translate.events import MISSHAPEN, as_event, as_members, as_plain
 from fairgate.translate.folding.base import Folder
 from fairgate.translate.folding.chat import ChatFolder
 from fairgate.translate.folding.messages import MessagesFolder
@@ -15,8 +15,6 @@ FOLDERS: dict[str, type[Folder]] = {
     "messages": MessagesFolder,
     "responses": ResponsesFolder,
 }
-# An upstream's events are checked only as far as relaying them needs.
-_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Assembler:
@@ -29,14 +27,14 @@ class Assembler:
         if self._folder is not None:
             try:
                 self._folder.add(as_plain(event[1]))
-            except _MISSHAPEN:
+            except MISSHAPEN:
                 self._folder = None
 
     def answer(self, usage: Usage) -> Object | None:
         """None unless the events make a whole answer. `usage` serves if they carry none."""
         try:
             return as_members(self._folder.answer(usage)) if self._folder else None
-        except _MISSHAPEN:
+        except MISSHAPEN:
             return None
 
 
@@ -53,5 +51,5 @@ def reusable(api: str, answer: Object) -> bool:
     try:
         ended_well = FOLDERS[api].ended_well(as_plain(answer))
         return ended_well and bool(replay(api, answer, wants_usage=False))
-    except _MISSHAPEN:
+    except MISSHAPEN:
         return False

@@ -5,6 +5,9 @@ import msgspec
 from fairgate.wire.json import Object, decode_members, encode
 from fairgate.wire.readers import Event
 
+# An upstream's events are checked only as far as relaying them needs. Reading more can raise these.
+MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
 _decode = msgspec.json.Decoder(Object).decode
 
 

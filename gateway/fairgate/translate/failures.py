@@ -1,7 +1,8 @@
 """A provider's errors: whether to try again, how long to wait, and whether the context is full."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from email.utils import mktime_tz, parsedate_tz
 
 import msgspec
@@ -33,73 +34,97 @@ _FIGURES = [
     )
 ]
 _ANTHROPIC_WORDS = ("prompt is too long", "input length and `max_tokens` exceed context limit")
-_NO_CREDIT = re.compile(r"insufficient_quota|billing_error|credit balance is too low")
-_BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid|API key expired")
-_STATUSES = {"authentication_error": 401, "permission_error": 403, "request_too_large": 413}
+# A complaint about a request can begin with any text of the client's, but a colon follows that.
+_NO_CREDIT = re.compile(r"Your credit balance is too low[^:]*")
+_BAD_KEY = re.compile(r"(API_KEY_INVALID|API key not valid|API key expired)[^:]*")
+_BILLING = ("insufficient_quota", "billing_error")
+# The status that an error in a stream stands for, by its code or type.
+_STATUSES = {
+    "authentication_error": 401,
+    "permission_error": 403,
+    "request_too_large": 413,
+    "rate_limit_exceeded": 429,
+}
+# The codes with which OpenAI fails a response that it has begun, for its prompt's sake.
+_BAD_PROMPT = re.compile(r"invalid_prompt|image|policy")
 
 
-class ProviderFault(Fault):
-    """`blame` says whether another upstream can help, `retryable` whether this one can."""
+def fault(api: str, status: int, headers: Mapping[bytes, bytes], body: bytes, now: float) -> Fault:
+    """For any upstream's status but 200. Header names are in lower case; `now` is Unix time."""
+    return _in_clients_words(api, _from_status(status, headers, _detail(body), now))
 
-    def __init__(self, fault: Fault, *, retryable: bool, wait: float | None = None) -> None:
-        super().__init__(fault.blame, fault.error)
-        self.retryable = retryable
-        self.wait = wait  # in seconds, if the provider said
 
-    @property
-    def overflow(self) -> bool:
-        return self.error.code == OVERFLOW
+def stream_fault(api: str, event: bytes) -> Fault:
+    """For an error in a stream that passes through."""
+    return _in_clients_words(api, in_stream(event))
+
+
+@contextmanager
+def translating(api: str) -> Iterator[None]:
+    """Whatever goes wrong with an answer leaves this block as a `Fault`."""
+    try:
+        yield
+    except Fault as found:
+        _in_clients_words(api, found)
+        raise
+    except (ValueError, OverflowError, RecursionError):
+        raise faults.broken("its answer is not what its API returns") from None
 
 
 def cut_short() -> Fault:
     return faults.broken("it ended the stream before the answer was complete")
 
 
-def from_status(
-    status: int, headers: Mapping[bytes, bytes], body: bytes, now: float
-) -> ProviderFault:
-    """For any kind of upstream. Header names are in lower case; `now` is in Unix seconds."""
-    detail = _detail(body)
-    message = str(detail.get("message") or "")[: faults.MAX_MESSAGE_CHARS]
-    # Ollama reports a full context with 500 as well; a rate limit may speak of tokens too.
-    if status in (400, 413, 422, 500) and (
-        detail.get("code") == OVERFLOW or _TOO_LONG.search(message)
-    ):
-        error = ApiError(400, OVERFLOW, message or "The prompt exceeds the context window.")
-        return ProviderFault(Fault(Blame.REQUEST, error), retryable=False)
-    if _NO_CREDIT.search(f"{detail.get('code')} {detail.get('type')} {message[:80]}"):
-        return ProviderFault(faults.broken("the gateway's account has no credit"), retryable=False)
-    if status == 400 and _BAD_KEY.match(message):
-        status = 401  # Gemini's way to say so
-    fault = faults.from_status(status, encode({"error": detail | {"message": message}}))
-    advice = headers.get(b"x-should-retry")
-    passing = status in (408, 409, 429) or (status >= 500 and status != 501)
-    retryable = fault.blame is not Blame.REQUEST and (advice == b"true" if advice else passing)
-    return ProviderFault(fault, retryable=retryable, wait=_wait(headers, detail, now))
-
-
-def in_stream(data: bytes) -> ProviderFault:
+def in_stream(data: bytes) -> Fault:
     """For an error that arrives after a 200."""
     detail = _detail(data)
-    code, kind = detail.get("code"), str(detail.get("type"))
+    code = detail.get("code")
     if isinstance(code, int) and 400 <= code < 600:
-        return from_status(code, {}, data, 0)
-    fault = from_status(_STATUSES.get(kind, 500), {}, data, 0)
-    if not fault.retryable:
-        return fault
-    fault = ProviderFault(faults.from_event(data), retryable=True)
-    fault.retryable = fault.blame is not Blame.REQUEST
-    return fault
+        return _from_status(code, {}, detail, 0)
+    status = 400 if _BAD_PROMPT.search(str(code)) else _STATUSES.get(str(code))
+    status = status or _STATUSES.get(str(detail.get("type")))
+    found = _from_status(status or 500, {}, detail, 0)
+    if not status and found.retryable:
+        found = faults.from_event(data)
+        found.retryable = found.blame is not Blame.REQUEST
+    return found
 
 
-def in_clients_words(api: str, error: ApiError) -> ApiError:
+def _from_status(status: int, headers: Mapping[bytes, bytes], detail: Object, now: float) -> Fault:
+    said, code = str(detail.get("message") or ""), detail.get("code")
+    message = said[: faults.MAX_MESSAGE_CHARS]
+    # Ollama reports a full context with 500 as well; a rate limit may speak of tokens too.
+    if status in (400, 413, 422, 500) and (code == OVERFLOW or _TOO_LONG.search(message)):
+        error = ApiError(400, OVERFLOW, message or "The prompt exceeds the context window.")
+        return _not_again(Fault(Blame.REQUEST, error))
+    if code in _BILLING or detail.get("type") in _BILLING or _NO_CREDIT.fullmatch(said):
+        return _not_again(faults.broken("the gateway's account has no credit"))
+    if status == 400 and _BAD_KEY.fullmatch(said):
+        status = 401  # Gemini's way to say so
+    found = faults.from_status(status, encode({"error": detail | {"message": message}}))
+    advice = headers.get(b"x-should-retry")
+    passing = status in (408, 409, 429) or (status >= 500 and status != 501)
+    found.retryable = found.blame is not Blame.REQUEST and (
+        advice == b"true" if advice else passing
+    )
+    found.wait = _wait(headers, detail, now)
+    return found
+
+
+def _not_again(found: Fault) -> Fault:
+    found.retryable = False
+    return found
+
+
+def _in_clients_words(api: str, found: Fault) -> Fault:
     """Claude Code knows an overflow by its wording, and reads from it how much to compact."""
-    if api != "messages" or error.code != OVERFLOW or error.message.startswith(_ANTHROPIC_WORDS):
-        return error
-    message = "prompt is too long for the model's context window"
-    if match := next(filter(None, (form.search(error.message) for form in _FIGURES)), None):
-        message = f"prompt is too long: {match['used']} tokens > {match['limit']} maximum"
-    return ApiError(400, OVERFLOW, message)
+    said = found.error.message
+    if api == "messages" and found.error.code == OVERFLOW and not said.startswith(_ANTHROPIC_WORDS):
+        message = "prompt is too long for the model's context window"
+        if match := next(filter(None, (form.search(said) for form in _FIGURES)), None):
+            message = f"prompt is too long: {match['used']} tokens > {match['limit']} maximum"
+        found.error = ApiError(400, OVERFLOW, message)
+    return found
 
 
 def _detail(body: bytes) -> Object:

@@ -1,13 +1,12 @@
 """A model's rules for requests that pass through, and what must not reach a shared account."""
 
 from fairgate.translate.nodes import untranslatable
-from fairgate.translate.providers.base import Target
+from fairgate.translate.providers.base import MIN_BUDGET, Target
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _REASONING = ("reasoning", "reasoning_effort", "thinking")
-_MIN_THINKING_BUDGET = 1024
 _NESTING = ("content", "output", "source", "file", "image_url", "environment", "tools")
 _STORED = ("file_id", "file_ids", "container_id", "vector_store_ids", "skills")
 
@@ -25,8 +24,8 @@ def _fit_thinking(fields: Object, limit: int) -> None:
     thinking = fields.get("thinking")
     budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
     if isinstance(thinking, dict) and type(budget) is int and budget >= limit:
-        thinking["budget_tokens"] = max(limit // 2, _MIN_THINKING_BUDGET)
-        if limit <= _MIN_THINKING_BUDGET:
+        thinking["budget_tokens"] = max(limit // 2, MIN_BUDGET)
+        if limit <= MIN_BUDGET:
             drop_thinking(fields)
 
 

@@ -51,6 +51,10 @@ class ToolResult(Struct):
     def text(self) -> str:
         return joined(self.content)
 
+    def report(self) -> str:
+        """For APIs that cannot say that a tool has failed."""
+        return f"Error: {self.text()}" if self.is_error else self.text()
+
 
 Part = Text | Media | Thought | ToolCall | ToolResult
 

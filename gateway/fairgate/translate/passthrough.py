@@ -1,6 +1,6 @@
 """Signed state in traffic that is not translated: marked on the way out, checked on the way in."""
 
-from fairgate.translate.events import as_event, as_members, as_plain
+from fairgate.translate.events import MISSHAPEN, as_event, as_members, as_plain
 from fairgate.translate.native import drop_thinking
 from fairgate.translate.providers.anthropic import can_think
 from fairgate.translate.seals import (
@@ -35,12 +35,18 @@ def has_marks(body: bytes) -> bool:
 
 
 def marked_answer(answer: Object, issuer: str) -> Object:
-    return as_members(plain) if (plain := _marked(answer, issuer)) else answer
+    try:
+        return as_members(plain) if (plain := _marked(answer, issuer)) else answer
+    except MISSHAPEN:
+        return answer
 
 
 def marked_event(event: Event, issuer: str) -> Event:
     """Relies on a signature's coming in one delta, as the vendor's SDK does."""
-    return as_event(plain) if (plain := _marked(event[1], issuer)) else event
+    try:
+        return as_event(plain) if (plain := _marked(event[1], issuer)) else event
+    except MISSHAPEN:
+        return event
 
 
 def _marked(members: Object, issuer: str) -> Object | None:

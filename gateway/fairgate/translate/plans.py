@@ -1,8 +1,7 @@
 """One request, translated for one upstream, and the way back for its answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from fairgate.translate import failures
 from fairgate.translate.assembly import FOLDERS
@@ -25,10 +24,8 @@ from fairgate.translate.providers.openai_answers import OpenAIDecoder
 from fairgate.translate.relay import Relay
 from fairgate.translate.seals import digest
 from fairgate.translate.stream import Stream
-from fairgate.translate.turns import arranged, drop_billing_line
-from fairgate.wire import faults
+from fairgate.translate.turns import arranged, split_billing_line
 from fairgate.wire.errors import invalid
-from fairgate.wire.faults import Fault
 from fairgate.wire.json import Object
 from fairgate.wire.rewrite import MAX_DROPPED
 from fairgate.wire.usage import Usage
@@ -72,7 +69,7 @@ class Plan(ABC):
 
     def answer(self, body: bytes, heading: Heading, prompt_estimate: int) -> tuple[Object, Usage]:
         """The client's whole answer from the provider's. Raises `Fault`."""
-        with self._reading():
+        with failures.translating(self.api):
             answer, usage = self._answer(body, heading, prompt_estimate)
             return as_members(answer), usage
 
@@ -81,39 +78,8 @@ class Plan(ABC):
     ) -> Stream:
         raise TypeError(f"{self.api} does not stream")
 
-    def fault(
-        self, status: int, headers: Mapping[bytes, bytes], body: bytes, now: float
-    ) -> failures.ProviderFault:
-        return fault(self.api, status, headers, body, now)
-
     @abstractmethod
     def _answer(self, body: bytes, heading: Heading, estimate: int) -> tuple[Object, Usage]: ...
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Fault as error:
-            error.error = failures.in_clients_words(self.api, error.error)
-            raise
-        except (ValueError, OverflowError, RecursionError):
-            raise faults.broken("its answer is not what its API returns") from None
-
-
-def fault(
-    api: str, status: int, headers: Mapping[bytes, bytes], body: bytes, now: float
-) -> failures.ProviderFault:
-    """For any upstream's status other than 200, whether or not the request was translated."""
-    found = failures.from_status(status, headers, body, now)
-    found.error = failures.in_clients_words(api, found.error)
-    return found
-
-
-def stream_fault(api: str, event: bytes) -> failures.ProviderFault:
-    """For an error in a stream that passes through."""
-    found = failures.in_stream(event)
-    found.error = failures.in_clients_words(api, found.error)
-    return found
 
 
 def plan(api: str, fields: Object, target: Target) -> Plan:
@@ -141,12 +107,11 @@ class _TextPlan(Plan):
         if prompt.choice == "required" and not prompt.tools:
             raise invalid("tool_choice", "'tool_choice' requires a call, but there are no 'tools'.")
         _apply_rules(prompt, target)
-        if target.kind != "anthropic":
-            drop_billing_line(prompt.turns)
+        split_billing_line(prompt.turns, keep=target.kind == "anthropic")
         plain_ids = target.kind in ("anthropic", "openai")
         prompt.turns = arranged(prompt.turns, self._issuer, plain_ids=plain_ids)
         translated = write(prompt, target, bool(request.get("stream", bool)))
-        self._tools = prompt.tools
+        self._tools, self._thinking = prompt.tools, bool(prompt.thinking)
         super().__init__(api, translated, request.unread() + prompt.dropped)
 
     def stream(
@@ -165,7 +130,7 @@ class _TextPlan(Plan):
         return folder.answer(relay.usage()), relay.usage()
 
     def _relay(self, heading: Heading, estimate: int) -> Relay:
-        encoder = self._encoder(heading, self._tools)
+        encoder = self._encoder(heading, self._tools, thinking=self._thinking)
         return Relay(self._decoder(self._issuer), encoder, heading.request_id, estimate)
 
 

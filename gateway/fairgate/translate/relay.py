@@ -31,7 +31,7 @@ class Relay:
         self._ids: set[str] = set()
         self._in_call = False
         self._bare_call = False
-        self._written = 0  # characters that stand for tokens
+        self._written = 0  # bytes that stand for tokens
         self._overhead = 0
 
     @property
@@ -53,7 +53,7 @@ class Relay:
                 piece.id = self._id_for(piece)
                 self._in_call = self._bare_call = True
             if isinstance(piece, Said | Mused | Arguments):
-                self._written += len(piece.text)
+                self._written += len(piece.text.encode())
             else:
                 self._overhead += PIECE_BYTES + len(repr(piece))
             yield from self._encoder.write(piece)

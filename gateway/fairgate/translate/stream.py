@@ -6,7 +6,6 @@ from fairgate.translate import failures
 from fairgate.translate.events import as_event
 from fairgate.translate.relay import Relay
 from fairgate.wire import faults
-from fairgate.wire.faults import Fault
 from fairgate.wire.json import Object
 from fairgate.wire.readers import Event
 from fairgate.wire.sse import EventSplitter, EventTooLarge
@@ -83,17 +82,13 @@ class Stream:
         self.finished = True
 
     def _guarded(self, events: Iterator[Object]) -> Iterator[Event]:
-        try:
-            for event in events:
-                if self._api == "responses":
-                    event["sequence_number"] = self._sequence
-                    self._sequence += 1
-                if self._wants_usage or event.get("choices") != []:
-                    yield as_event(event)
-        except Fault as fault:
-            fault.error = failures.in_clients_words(self._api, fault.error)
-            raise
-        except EventTooLarge:
-            raise faults.too_large(self._max_bytes) from None
-        except (ValueError, RecursionError):
-            raise faults.broken("it sent an event that is not what its API streams") from None
+        with failures.translating(self._api):
+            try:
+                for event in events:
+                    if self._api == "responses":
+                        event["sequence_number"] = self._sequence
+                        self._sequence += 1
+                    if self._wants_usage or event.get("choices") != []:
+                        yield as_event(event)
+            except EventTooLarge:
+                raise faults.too_large(self._max_bytes) from None

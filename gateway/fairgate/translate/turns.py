@@ -1,6 +1,7 @@
 """Putting a conversation into the order that providers insist on."""
 
 import re
+from collections import deque
 
 from fairgate.translate.neutral import Media, Part, Text, Thought, ToolCall, ToolResult, Turn
 from fairgate.translate.seals import ON_CALL, digest
@@ -48,7 +49,7 @@ def _seal_calls(turn: Turn, issuer: str) -> None:
 
 
 def _pair_results(turns: list[Turn], *, plain_ids: bool) -> None:
-    waiting: dict[str, list[tuple[int, int, ToolCall]]] = {}
+    waiting: dict[str, deque[tuple[int, int, ToolCall]]] = {}
     results: dict[int, dict[int, Part]] = {}  # by the turn and the place of their calls
     used: set[str] = set()
     for n, turn in enumerate(turns):
@@ -56,7 +57,7 @@ def _pair_results(turns: list[Turn], *, plain_ids: bool) -> None:
             if isinstance(part, ToolCall):
                 # Some servers number their calls from 0 in every turn.
                 same = waiting.get(part.id)
-                same = waiting[part.id] = same if same and same[-1][0] == n else []
+                same = waiting[part.id] = same if same and same[-1][0] == n else deque()
                 same.append((n, place, part))
                 if part.id in used or (plain_ids and not _PLAIN_ID.fullmatch(part.id)):
                     part.id = f"call_{digest(f'{len(used)} {part.id}', 24)}"
@@ -65,7 +66,7 @@ def _pair_results(turns: list[Turn], *, plain_ids: bool) -> None:
                 if not waiting.get(part.id):
                     message = f"'{part.where}' answers {quoted(part.id)}, which is no open call."
                     raise invalid(part.where, message)
-                origin, order, call = waiting[part.id].pop()
+                origin, order, call = waiting[part.id].popleft()
                 part.id, part.name = call.id, call.name
                 results.setdefault(origin, {})[order] = part
         turn.parts = [part for part in turn.parts if not isinstance(part, ToolResult)]
@@ -80,11 +81,17 @@ def _pair_results(turns: list[Turn], *, plain_ids: bool) -> None:
     turns[:] = ordered
 
 
-def drop_billing_line(turns: list[Turn]) -> None:
-    """Only Anthropic's servers read it; anywhere else it defeats the prefix cache."""
-    first = turns[0].parts[0] if turns and turns[0].role == "system" and turns[0].parts else None
-    if isinstance(first, Text):
-        first.text = with_stable_prefix({"system": first.text})["system"]
+def split_billing_line(turns: list[Turn], *, keep: bool) -> None:
+    """Only Anthropic's servers read it, and they discard any text that shares its block.
+
+    Anywhere else it defeats the prefix cache.
+    """
+    turn = next((turn for turn in turns if turn.parts not in ([], [Text("")])), None)
+    if turn and turn.role == "system" and isinstance(first := turn.parts[0], Text):
+        rest = with_stable_prefix({"system": first.text})["system"]
+        if rest != first.text:
+            line = first.text.partition("\n")[0] if keep else ""
+            turn.parts[:1] = [Text(line), Text(rest, first.cache_control)]
 
 
 def split_system(turns: list[Turn]) -> tuple[list[Part], list[Turn]]:

@@ -25,6 +25,7 @@ pool "spare" { capacity = 4 }
 guardrail "pii" {\ntype = "pii"\nteams = ["a2"]\ntimeout = "60s"\n}
 guardrail "secrets" {\ntype = "hide_secrets"\nteams = ["a2"]\ntimeout = "60s"\n}
 """
+BACKED = 'fallbacks = ["anthropic"]'
 FAILING = send(http_answer(500, b""))
 
 
@@ -33,6 +34,7 @@ def _rig(module_lab):
     with contextlib.ExitStack() as stack:
         fakes = {kind: stack.enter_context(fake(ENGINE_KEY)) for kind, fake in FAKES.items()}
         first, spare, proxy = (module_lab.scripted() for _ in range(3))
+        pair = [module_lab.scripted() for _ in range(2)]
         nowhere = SimpleNamespace(url=f"http://127.0.0.1:{free_port()}")
         crowded = 'fallbacks = ["spare"]\nfallback_after = "50ms"'
         models = [
@@ -43,12 +45,13 @@ def _rig(module_lab):
             model_block("lonely", first.url, pool=None),
             model_block("crowded", first.url, settings=crowded),
             model_block("spare", spare.url, pool="spare"),
+            model_block("pair", *(each.url for each in pair), pool=None, settings=BACKED),
         ]
         gateway = module_lab.gateway(SETTINGS + "".join(models), pool="capacity = 1")
         for team in ("a1", "a2"):
             allow(gateway, team, *(block.split('"')[1] for block in models))
         parts = {"first": first, "spare": spare, "proxy": proxy, "nowhere": nowhere.url}
-        yield SimpleNamespace(gateway=gateway, fakes=fakes, **parts)
+        yield SimpleNamespace(gateway=gateway, fakes=fakes, pair=pair, **parts)
 
 
 @pytest.fixture
@@ -116,6 +119,22 @@ def test_a_saturated_pool_sends_requests_to_the_fallbacks_pool(rig):
         waiting = threads.submit(ask, gateway, "chat", "crowded", gateway.key("b1"))
         until(lambda: len(rig.spare.seen) == 2 and gateway.metric("queue_length") == 1)
     assert waiting.result().json()["model"] == "crowded"
+
+
+def test_markers_that_are_kept_for_a_fallback_do_not_move_a_conversation(rig):
+    def homes(opening):
+        for upstream in rig.pair:
+            upstream.reset()
+            upstream.always(replay("messages"))
+        for turn in range(4):
+            system = [{"type": "text", "text": f"x-anthropic-billing-header: cch={turn};"}]
+            texts = [{"type": "text", "text": opening(turn) * 2000} for _ in range(turn + 1)]
+            texts[-1]["cache_control"] = {"type": "ephemeral"}
+            messages = [{"role": "user", "content": texts}]
+            assert ask(rig.gateway, "messages", "pair", system=system, messages=messages).is_success
+        return sum(bool(upstream.seen) for upstream in rig.pair)
+
+    assert (homes(lambda turn: "same "), homes(lambda turn: f"new {turn}")) == (1, 2)
 
 
 def test_extra_fields_count_toward_the_queues_bytes(rig):

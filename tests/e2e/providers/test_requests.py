@@ -151,6 +151,16 @@ def test_codex_gets_its_custom_and_namespaced_calls_back(site):
     assert (shell["namespace"], shell["name"]) == ("mcp__docs", "shell")
 
 
+@pytest.mark.parametrize("trouble", ["cut", "error"])
+def test_a_custom_call_that_breaks_off_ends_in_a_terminal_event(site, trouble):
+    fake = site.fakes["anthropic"]
+    fake.calls = [("apply_patch", {"input": "*** Begin Patch\n" * 9})]
+    fake.will(trouble, after=10)
+    response = ask(site.gateway, "responses", "anthropic", tools=CODEX["tools"], stream=True)
+    kinds = [event["type"] for event in data_of(response.text)]
+    assert kinds[-3:] == ["response.custom_tool_call_input.delta", "response.failed", "error"]
+
+
 def test_gemini_takes_claude_codes_schemas(site):
     schema = {"type": "object", "propertyNames": {"const": "a"}, "properties": {}}
     assert ask(

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairgate import translate
-from fairgate.translate.clients.free_text import FreeText
+from fairgate.translate.arguments import FreeText
 from fairgate.translate.events import as_event, as_members, as_plain
-from fairgate.wire.json import encode
+from fairgate.wire.json import decode_members, encode
 from tests.support import captures
 from tests.support.providers import ANSWER, FAKES, THOUGHT, talk
 from tests.support.providers.openai_responses import event_type
@@ -151,7 +151,7 @@ def test_geminis_signature_survives_a_chat_client_that_keeps_only_the_standard_f
 
 @pytest.mark.parametrize("api", APIS)
 def test_geminis_signature_of_a_text_comes_back_on_it(api):
-    fake, fields = FAKES["gemini"](), talk.hello(api)
+    fake, fields = FAKES["gemini"](), talk.opening(api) | {"tools": []}
     fields = talk.continued(api, fields, talk.exchange(fake, api, fields)[0])
     parts = talk.accepted(fake, api, fields).body["contents"][1]["parts"]
     assert parts == [{"text": ANSWER, "thoughtSignature": fake.sign("text")}]
@@ -219,3 +219,43 @@ def test_the_token_estimate_follows_text_and_not_the_size_of_an_image():
     assert translate.estimate_tokens(
         request | {"tools": [talk.tool("messages")]}
     ) > translate.estimate_tokens(request)
+
+
+@pytest.mark.parametrize("step", [1, 99])
+@pytest.mark.parametrize(
+    "text", [r"re.split('\d+')", r"C:\users\me", "\x1b[0m", r"half \ud83d a pair", r"end \u"]
+)
+def test_free_text_that_is_badly_escaped_stays_as_the_model_wrote_it(text, step):
+    arguments, reader = f'{{"input":"{text}"}}', FreeText()
+    pieces = [reader.feed(arguments[n : n + step]) for n in range(0, len(arguments), step)]
+    assert "".join(pieces) + reader.rest() == text
+
+
+@pytest.mark.parametrize("kind", FAKES)
+def test_codex_goes_on_after_a_call_whose_arguments_were_no_json(kind):
+    call = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": '{"ci'}
+    fields = talk.continued("responses", talk.opening("responses"), {"output": []})
+    fields["input"] += [call, {"type": "function_call_output", "call_id": "a", "output": "Bad"}]
+    assert "INVALID_JSON" in str(talk.accepted(FAKES[kind](), "responses", fields).body)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_messages_client_that_asks_for_no_thinking_finds_geminis_text_first(stream):
+    answer, _, _ = talk.exchange(
+        FAKES["gemini"](), "messages", talk.hello("messages", stream=stream)
+    )
+    assert answer["content"] == [{"type": "text", "text": ANSWER}]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        b'{"type":"content_block_delta","delta":{"signature":"s","x":1e999}}',
+        b'{"type":1,"item":{"type":"reasoning"}}',
+        b'{"type":"x","response":"reasoning"}',
+    ],
+    ids=["number", "type", "response"],
+)
+def test_an_event_that_cannot_be_marked_passes_as_it_is(event):
+    members = decode_members(event)
+    assert translate.marked_event((b"x", members), "any") == (b"x", members)

@@ -139,3 +139,26 @@ def test_the_compact_api():
     assert failure["error"]["message"] == "It broke."
     with pytest.raises(ApiError, match="'n' must be 1"):
         translate.compact_request(fields | {"n": 2})
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [(0, "a", "f", '{"x":'), (0, None, None, "1}"), (0, "b", "g", '{"y":2}')],
+        [(None, "a", "f", '{"x":'), (None, None, None, "1}"), (None, "b", "g", '{"y":2}')],
+        [(0, "", "f", '{"x":1}'), (0, "", "g", '{"y":2}')],
+        [(0, "a", "f", '{"x":'), (1, "b", "g", '{"y":2}'), (0, "a", "f", "1}")],
+    ],
+    ids=["one index", "no index", "no ids", "interleaved"],
+)
+def test_calls_are_kept_apart_however_a_server_numbers_them(calls):
+    deltas = [
+        {"tool_calls": [{"index": n, "id": call_id, "function": {"name": f, "arguments": text}}]}
+        for n, call_id, f, text in calls
+    ]
+    choices = [*({"delta": each} for each in deltas), {"finish_reason": "tool_calls"}]
+    answer = talk.assembled("chat", [as_event({"choices": [each]}) for each in choices], Usage())
+    assert [call[1:] for call in talk.calls_of("chat", answer)] == [
+        ("f", {"x": 1}),
+        ("g", {"y": 2}),
+    ]

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from fairgate import translate
+from fairgate.wire.errors import OVERFLOW
 from fairgate.wire.faults import Blame, Fault
 from fairgate.wire.json import encode
 from tests.support import captures
@@ -29,7 +30,8 @@ def test_statuses(kind):
         (529, Blame.BUSY, True),
     ):
         fault = fault_of(fake.error(status, "Inside story"))
-        assert (fault.blame, fault.retryable, fault.overflow) == (blame, retryable, False)
+        assert (fault.blame, fault.retryable) == (blame, retryable)
+        assert fault.error.code != OVERFLOW
         assert ("Inside story" in fault.error.message) == (status == 400)
     assert fault_of(fake.error(429, "Slow", wait=1.5)).wait == (None if kind == "ollama" else 1.5)
     fault = fault_of(fake.respond("/", {}, b"{}"))
@@ -82,7 +84,8 @@ def test_a_real_vllms_overflow(api):
 
 
 def test_compacting_would_not_cure_a_huge_max_tokens():
-    assert not fault_of(captures.load("error-chat-max-tokens-too-large").response).overflow
+    fault = fault_of(captures.load("error-chat-max-tokens-too-large").response)
+    assert fault.error.code == "invalid_request"
 
 
 @pytest.mark.parametrize(
@@ -102,3 +105,36 @@ def test_other_wordings_also_in_a_stream(message):
     with pytest.raises(Fault) as caught:
         list(talk.open_stream(made).feed(encode({"error": message}) + b"\n"))
     assert TOO_LONG.search(caught.value.error.message).groups() == ("120", "100")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Unrecognized request argument supplied: insufficient_quota",
+        "Tool 'billing_error' has not been passed in `tools`.",
+        "API_KEY_INVALID: Extra inputs are not permitted",
+        "API key not valid: Extra inputs are not permitted",
+        "Your credit balance is too low: Extra inputs are not permitted",
+    ],
+)
+def test_a_clients_words_in_a_refusal_do_not_put_the_blame_on_the_upstream(message):
+    body = encode({"error": {"type": "invalid_request_error", "message": message}})
+    fault = translate.fault("chat", 400, {}, body, 0)
+    assert (fault.blame, fault.error.message) == (Blame.REQUEST, message)
+
+
+@pytest.mark.parametrize(
+    ("code", "blame"),
+    [
+        ("invalid_prompt", Blame.REQUEST),
+        ("invalid_base64_image", Blame.REQUEST),
+        ("image_too_large", Blame.REQUEST),
+        ("bio_policy", Blame.REQUEST),
+        ("rate_limit_exceeded", Blame.BUSY),
+        ("server_error", Blame.UPSTREAM),
+        ("invalid_api_key", Blame.UPSTREAM),
+    ],
+)
+def test_whose_fault_a_failed_response_is(code, blame):
+    fault = translate.stream_fault("responses", encode({"code": code, "message": "No"}))
+    assert fault.blame is blame

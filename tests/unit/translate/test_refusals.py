@@ -18,6 +18,8 @@ BAD_CALL = {
     "role": "assistant",
     "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "[1]"}}],
 }
+# No part of the chat API, so `media_hosts` has not been asked about it.
+LINKED = {"type": "file", "file": {"file_url": "https://files.example.org/a.pdf"}}
 AUDIO = {"type": "input_audio", "input_audio": {"data": DATA, "format": "wav"}}
 
 
@@ -45,6 +47,12 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": DATA, "format": "wav"}}
         ("chat", "gemini", {"messages": [says("user", "")]}, "messages"),
         ("chat", "anthropic", {"messages": [says("user", " ")]}, "messages"),
         ("chat", "anthropic", {"messages": [says("user", [AUDIO])]}, "messages[0].content[0]"),
+        (
+            "chat",
+            "gemini",
+            {"messages": [says("user", [LINKED])]},
+            "messages[0].content[0].file.file_url",
+        ),
         ("messages", "openai", {"tools": [{"type": "web_search_20250305"}]}, "tools[0]"),
         ("messages", "openai", {"mcp_servers": [{}]}, "mcp_servers"),
         ("responses", "ollama", {"input": [{"type": "item_reference"}]}, "input[0]"),

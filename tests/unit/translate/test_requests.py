@@ -241,3 +241,55 @@ def test_a_models_name_cannot_change_geminis_path():
     target = translate.Target("gemini", "../x?key=1 \r\n", "i")
     path = translate.plan("chat", talk.hello("chat"), target).path
     assert path == "/v1beta/models/..%2Fx%3Fkey%3D1%20%0D%0A:generateContent"
+
+
+@each_kind
+def test_calls_that_share_an_id_get_their_results_in_order(kind):
+    calls = [{"id": "", "function": {"name": name, "arguments": ""}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": "", "content": f"of {name}"} for name in "fg"]
+    history = [says("user", "Hi"), {"role": "assistant", "tool_calls": calls}, *results]
+    body = str(sent("chat", kind, {"messages": history}).body)
+    assert body.index("of f") < body.index("of g")
+
+
+def test_a_marker_in_a_tools_result_moves_to_the_result():
+    marker = {"cache_control": {"type": "ephemeral"}}
+    text, call = {"type": "text", "text": "sun"}, {"id": "a", "function": {"name": "f"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": [text | marker]}
+    history = [says("user", "Hi"), {"role": "assistant", "tool_calls": [call]}, result]
+    body = sent("chat", "anthropic", {"messages": history}, cache_markers=True).body
+    assert body["messages"][-1]["content"] == [
+        {"type": "tool_result", "tool_use_id": "a", "content": [text], **marker}
+    ]
+    assert str(body).count("cache_control") == 1
+
+
+@each_api
+def test_the_billing_line_is_found_in_the_first_system_turn(api):
+    history = [says("system", BILLING.format(1) + "\nBe brief"), says("user", "Hi")]
+    assert sent(api, "ollama", turns(api, *history)).body["messages"][0]["content"] == "Be brief"
+
+
+def test_text_after_the_billing_line_is_not_lost_with_it():
+    history = [says("system", BILLING.format(1) + "\nBe brief"), says("user", "Hi")]
+    system = sent("chat", "anthropic", {"messages": history}).body["system"]
+    assert [block["text"] for block in system] == [BILLING.format(1), "Be brief"]
+
+
+def test_claude_codes_thinking_budget_is_cut_to_geminis():
+    fields = {"max_tokens": 32_000, "thinking": {"type": "enabled", "budget_tokens": 31_999}}
+    config = sent("messages", "gemini", fields, thinking_budgets=True).body["generationConfig"]
+    assert config["thinkingConfig"]["thinkingBudget"] == 24_576
+
+
+CLOSED = {"type": "object", "required": ["x"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{}, {"type": "array"}, CLOSED | {"properties": {"x": {"type": ["object", "null"]}}}],
+    ids=["anything", "list", "open or null"],
+)
+def test_a_schema_that_openai_would_not_enforce_is_not_called_strict(schema):
+    fields = {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+    assert not sent("messages", "openai", fields).body["response_format"]["json_schema"]["strict"]

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairgate import translate
+from fairgate.translate.events import as_plain
 from fairgate.wire.faults import Blame, Fault
 from fairgate.wire.usage import Usage
 from tests.support import captures
-from tests.support.providers import FAKES, talk
+from tests.support.providers import ARGUMENTS, FAKES, talk
 from tests.support.providers.base import dumps, sse
 
 APIS = ("chat", "messages", "responses")
@@ -108,15 +109,20 @@ def test_an_ollama_tool_turn_is_a_tool_turn_without_an_empty_text():
     answer, usage = answer_to("messages", "ollama", pieces)
     assert [block["type"] for block in answer["content"]] == ["tool_use"]
     assert (answer["stop_reason"], usage) == ("tool_use", Usage())
+    (choice,) = answer_to("chat", "ollama", pieces)[0]["choices"]
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+    output = answer_to("responses", "ollama", pieces)[0]["output"]
+    assert [item["type"] for item in output] == ["function_call"]
 
 
-def test_anthropics_calls_are_numbered_from_zero():
-    _, _, events = talk.exchange(
-        FAKES["anthropic"](), "chat", talk.opening("chat") | {"stream": True}
-    )
+@pytest.mark.parametrize("effort", [None, "high"], ids=["after a text", "after a thought too"])
+def test_anthropics_calls_are_numbered_from_zero(effort):
+    fields = talk.opening("chat") | {"stream": True, "reasoning_effort": effort}
+    answer, _, events = talk.exchange(FAKES["anthropic"](), "chat", fields)
     deltas = [choice["delta"] for event in talk.plain(events) for choice in event["choices"]]
     calls = [each for d in deltas for each in d.get("tool_calls", ()) if "id" in each]
     assert [(each["index"], each["id"]) for each in calls] == [(0, "toolu_0"), (1, "toolu_1")]
+    assert [each[2] for each in talk.calls_of("chat", answer)] == ARGUMENTS
 
 
 @pytest.mark.parametrize(
@@ -136,8 +142,19 @@ def test_anthropics_calls_are_numbered_from_zero():
         ],
         [call(0, '{"x":1}', "f", id="a"), call(0, '{"y":2}', "g", id="b")],
         [call(None, '{"x":1}', "f"), call(1, "", id="f.g:1"), call(1, '{"y":2}', "g")],
+        [call(0, '{"x":1}', "f", id=""), call(0, '{"y":2}', "g", id="")],
+        [call(None, '{"x":', "f"), call(None, "1}", "f"), call(None, '{"y":2}', "g")],
+        [call(0, '{"x":1}', "f", id="a"), call(0, "", "f"), call(1, '{"y":2}', "g", id="b")],
     ],
-    ids=["interleaved", "one id twice", "one index twice", "late name"],
+    ids=[
+        "interleaved",
+        "one id twice",
+        "one index twice",
+        "late name",
+        "no ids",
+        "no index",
+        "name again",
+    ],
 )
 @pytest.mark.parametrize("api", APIS)
 def test_odd_tool_streams_of_compatible_servers(api, pieces):
@@ -208,7 +225,7 @@ def test_a_stream_that_stops_anywhere_has_failed_and_keeps_its_usage(kind):
 @each_kind
 def test_events_before_an_error_in_the_same_read_are_kept(kind):
     events = []
-    with pytest.raises(translate.ProviderFault) as caught:
+    with pytest.raises(Fault) as caught:
         events.extend(stream_of("chat", kind).feed(b"".join(pieces_of(kind, trouble="error"))))
     assert caught.value.retryable
     assert len(events) > 1
@@ -264,3 +281,25 @@ def test_rubbish_for_a_whole_answer(kind, body):
     with pytest.raises(Fault) as caught:
         made.answer(body, talk.HEADING, 1)
     assert caught.value.blame is Blame.UPSTREAM
+
+
+def test_an_answer_that_is_left_is_estimated_by_its_bytes():
+    stream = stream_of("chat", "ollama")
+    list(stream.feed(line(message={"content": "你好" * 10})))
+    assert stream.usage() == Usage(talk.ESTIMATE, 15, estimated=True)
+
+
+@pytest.mark.parametrize("choices", [{}, {"choices": None}], ids=["absent", "null"])
+def test_a_usage_chunk_needs_no_choices_and_no_sound_details(choices):
+    usage = {"prompt_tokens": 5, "completion_tokens_details": {"reasoning_tokens": -1}}
+    pieces = [delta("stop", content="Hi"), sse(choices | {"usage": usage}), DONE]
+    assert answer_to("messages", "openai", pieces)[1] == Usage(5)
+
+
+def test_arguments_that_are_no_json_are_the_models_mistake_and_not_the_upstreams():
+    broken = {"id": "a", "function": {"name": "weather", "arguments": '{"city": Paris'}}
+    choice = {"message": {"tool_calls": [broken]}, "finish_reason": "tool_calls"}
+    made = translate.plan("messages", talk.hello("messages"), talk.target("openai"))
+    answer, _ = made.answer(dumps({"choices": [choice]}).encode(), talk.HEADING, 1)
+    assert as_plain(answer)["content"][0]["input"] == {"INVALID_JSON": '{"city": Paris'}
+    assert not translate.reusable("messages", answer)

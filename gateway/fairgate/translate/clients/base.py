@@ -39,9 +39,10 @@ class Ending(Struct, frozen=True):
 class Encoder(ABC):
     """Turns the pieces of one answer into a client API's events."""
 
-    def __init__(self, heading: Heading, tools: Toolbox) -> None:
+    def __init__(self, heading: Heading, tools: Toolbox, *, thinking: bool) -> None:
         self._heading = heading
         self._tools = tools
+        self._thinking = thinking  # the client has asked for it
 
     @abstractmethod
     def open(self) -> Iterator[Object]: ...
@@ -82,11 +83,12 @@ def read_format(node: Node, details: Node) -> Format | None:
     return Format(details.need("schema", dict), name, details.get("strict", bool))
 
 
-def read_arguments(call: Node) -> Object:
+def read_arguments(call: Node) -> Object | None:
+    text = call.text("arguments")
     try:
-        return decode_request(call.text("arguments").strip().encode() or b"{}")
+        return decode_request(text.strip().encode() or b"{}")
     except ApiError:
-        raise call.wrong("arguments", "a JSON object in a string") from None
+        return None
 
 
 def read_media(

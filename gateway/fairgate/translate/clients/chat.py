@@ -109,7 +109,9 @@ def _call(prompt: Prompt, call: Node) -> ToolCall:
     function = _function(call, "A tool call")
     call_id, seal = split_id(call.need("id", str))
     name = prompt.tools.alias(function.need("name", str))
-    return ToolCall(call_id, name, base.read_arguments(function), seal)
+    if (arguments := base.read_arguments(function)) is None:
+        raise function.wrong("arguments", "a JSON object in a string")
+    return ToolCall(call_id, name, arguments, seal)
 
 
 def _part(block: Node) -> Text | Media:
@@ -123,7 +125,9 @@ def _part(block: Node) -> Text | Media:
             url = url if isinstance(url, str) else block.child("image_url").need("url", str)
             return base.read_media("image", url, block.path)
         case "file":
-            return base.read_file(block.child("file"))
+            file = block.child("file")
+            file.refuse("file_url")  # not of this API, so its host has not been checked
+            return base.read_file(file)
         case "input_audio":
             audio = block.child("input_audio")
             mime = f"audio/{audio.need('format', str)}"

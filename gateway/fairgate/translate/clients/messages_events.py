@@ -47,8 +47,7 @@ class MessagesEncoder(Encoder):
             case Mused(text):
                 yield from self._enter("thinking", thinking="", signature="")
                 yield self._delta("thinking_delta", thinking=text)
-            # Agents take the last block for the reply, and Gemini does without this signature.
-            case Sealed(seal) if seal.kind != ON_TEXT or self._open != "text":
+            case Sealed(seal) if seal.kind != ON_TEXT or self._has_room_for_thought():
                 yield from self._sign(seal)
             case Called(call_id, name, seal):
                 if seal:
@@ -72,6 +71,13 @@ class MessagesEncoder(Encoder):
         delta = {"stop_reason": _REASONS.get(ending.reason, ending.reason), "stop_sequence": None}
         yield {"type": "message_delta", "delta": delta, "usage": counts}
         yield {"type": "message_stop"}
+
+    def _has_room_for_thought(self) -> bool:
+        """Agents take the last block for the reply, and other programs the first.
+
+        Gemini does without the signature of a text.
+        """
+        return self._open == "thinking" or (self._thinking and self._open != "text")
 
     def _sign(self, seal: Seal) -> Iterator[Object]:
         yield from self._enter("thinking", thinking="", signature="")

@@ -1,5 +1,6 @@
 """Requests of the Responses API. Every kind of tool that the client runs becomes a function."""
 
+from fairgate.translate.arguments import INVALID_JSON
 from fairgate.translate.clients import base
 from fairgate.translate.neutral import Media, Prompt, Text, Thought, ToolCall, ToolResult, Turn
 from fairgate.translate.nodes import Node, untranslatable
@@ -107,7 +108,7 @@ def _read_choice(prompt: Prompt, request: Node) -> None:
 
 
 def _turn(prompt: Prompt, item: Node) -> Turn:
-    match kind := item.text("type") or "message":
+    match item.text("type") or "message":
         case "message":
             return _message(item)
         case "reasoning":
@@ -115,10 +116,8 @@ def _turn(prompt: Prompt, item: Node) -> Turn:
             text = "\n\n".join(part.text("text") for part in parts)
             return Turn("assistant", [Thought(text, read_seal(item.raw("encrypted_content")))])
         case "function_call" | "custom_tool_call":
-            free = kind == "custom_tool_call"
-            arguments = {"input": item.text("input")} if free else base.read_arguments(item)
             name = prompt.tools.alias(item.need("name", str), item.text("namespace"))
-            return Turn("assistant", [ToolCall(item.need("call_id", str), name, arguments)])
+            return Turn("assistant", [ToolCall(item.need("call_id", str), name, _arguments(item))])
         case "tool_search_call":
             name, query = prompt.tools.alias(_SEARCH), item.child("arguments").value
             return Turn("assistant", [ToolCall(item.need("call_id", str), name, query)])
@@ -135,6 +134,14 @@ def _turn(prompt: Prompt, item: Node) -> Turn:
             prompt.dropped.append("input.web_search_call")  # a record, without its results
             return Turn("assistant", [])
     raise item.unknown("An item")
+
+
+def _arguments(call: Node) -> Object:
+    if call.text("type") == "custom_tool_call":
+        return {"input": call.text("input")}
+    # Codex keeps a call that the model has botched, so a refusal would end the conversation.
+    arguments = base.read_arguments(call)
+    return {INVALID_JSON: call.text("arguments")} if arguments is None else arguments
 
 
 def _message(item: Node) -> Turn:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from fairgate.translate.arguments import FreeText, as_object
 from fairgate.translate.clients.base import Encoder, Ending, Heading
-from fairgate.translate.clients.free_text import FreeText, as_object
 from fairgate.translate.clients.items import Slot, item_added, item_done
 from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Sealed
 from fairgate.translate.seals import Seal
@@ -44,8 +44,8 @@ def responses_counts(usage: Usage, reasoning_tokens: int = 0) -> Object:
 
 
 class ResponsesEncoder(Encoder):
-    def __init__(self, heading: Heading, tools: Toolbox) -> None:
-        super().__init__(heading, tools)
+    def __init__(self, heading: Heading, tools: Toolbox, *, thinking: bool) -> None:
+        super().__init__(heading, tools, thinking=thinking)
         self._output: list[Object] = []
         self._open = ""  # the type of the item that is open
         self._slot: Slot | None = None

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from fairgate.translate.folding.base import Folder, grow, overlay, tied
+from fairgate.translate.arguments import is_next_call
+from fairgate.translate.folding.base import Folder, Rope, grow, overlay, tied
 from fairgate.wire.json import Object
 from fairgate.wire.usage import Usage, chat_counts
 
@@ -20,19 +21,27 @@ def _merge(holder: Object, delta: Object) -> None:
             _merge(holder[name], value)
         elif isinstance(value, list):
             holder[name] = holder.get(name) or []
-            _extend(holder[name], value)
+            _extend(holder[name], value, calls=name == "tool_calls")
         elif value not in (None, "") or name not in holder:
             holder[name] = value
 
 
-def _extend(items: list[Object], more: list[Object]) -> None:
+def _extend(items: list[Object], more: list[Object], *, calls: bool) -> None:
     for item in more:
         index = item.get("index") if isinstance(item, dict) else None
-        earlier = () if index is None else reversed(items)
-        if same := next((old for old in earlier if old.get("index") == index), None):
+        earlier = reversed(items) if calls or index is not None else ()
+        same = next((old for old in earlier if old.get("index") == index), None)
+        if same and not (calls and _is_next_call(item, same)):
             _merge(same, item)
         else:
             items.append(item)
+
+
+def _is_next_call(delta: Object, last: Object) -> bool:
+    name = (delta.get("function") or {}).get("name")
+    arguments = (last.get("function") or {}).get("arguments") or ""
+    pieces = arguments if isinstance(arguments, Rope) else [str(arguments)]
+    return is_next_call(delta.get("id"), name, last.get("id"), pieces)
 
 
 class ChatFolder(Folder):

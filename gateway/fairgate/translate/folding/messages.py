@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fairgate.translate.clients.free_text import as_object
+from fairgate.translate.arguments import INVALID_JSON, as_object
 from fairgate.translate.clients.messages_events import block_event
 from fairgate.translate.folding.base import Folder, grow, overlay, tied
 from fairgate.wire.json import Object, encode
@@ -56,7 +56,7 @@ class MessagesFolder(Folder):
                     # As Anthropic does, a whole answer leaves out a call that was cut short.
                     if self._message.get("stop_reason") == "max_tokens":
                         continue
-                    raise ValueError("a tool's input is not a JSON object")
+                    block["input"] = {INVALID_JSON: text}
             content.append(tied(block))
         return self._message | {"content": content}
 
@@ -80,7 +80,8 @@ class MessagesFolder(Folder):
 
     @staticmethod
     def ended_well(answer: Object) -> bool:
-        return answer["stop_reason"] in _REASONS
+        botched = any(INVALID_JSON in block.get("input", ()) for block in answer["content"])
+        return answer["stop_reason"] in _REASONS and not botched
 
 
 def _take_deltas(block: Object) -> Iterator[Object]:

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator
 
-from fairgate.translate.neutral import Media, Part, Prompt, Text, Thought, ToolCall, Turn
+from fairgate.translate.neutral import (
+    Media,
+    Part,
+    Prompt,
+    Text,
+    Thought,
+    ToolCall,
+    ToolResult,
+    Turn,
+)
 from fairgate.translate.providers import base
-from fairgate.translate.providers.base import Request, Target, given
+from fairgate.translate.providers.base import MIN_BUDGET, Request, Target, given
 from fairgate.translate.seals import REDACTED, SIGNATURE
 from fairgate.translate.turns import no_content, split_system
 from fairgate.wire.json import Object
 
 VERSION = "2023-06-01"
 DEFAULT_MAX_TOKENS = 8192  # the field is required
-MIN_BUDGET = 1024
 THOUGHTS = ("thinking", "redacted_thinking")
 _OPTIONS = {name: name for name in ("temperature", "top_p", "top_k")} | {"stop": "stop_sequences"}
 _JSON_MODE = "Answer with one JSON object and nothing else: no prose and no code fence."
@@ -98,7 +106,6 @@ def add_cache_markers(body: Object) -> None:
     users = [message["content"] for message in body["messages"] if message["role"] == "user"]
     lists = [body.get("system", ()), *(message["content"] for message in body["messages"])]
     blocks = [block for content in lists for block in content]
-    blocks += [inner for block in blocks for inner in block.get("content", ())]
     if not any("cache_control" in block for block in blocks):
         for content in filter(None, (body.get("system") or body.get("tools"), *users[-2:])):
             content[-1]["cache_control"] = {"type": "ephemeral"}
@@ -138,8 +145,15 @@ def _blocks(parts: list[Part] | list[Text | Media]) -> Iterator[Object]:
         elif isinstance(part, ToolCall):
             yield {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
         else:
-            result = given(content=[*_blocks(part.content)], is_error=part.is_error or None)
-            yield {"type": "tool_result", "tool_use_id": part.id, **result}
+            yield _result(part)
+
+
+def _result(result: ToolResult) -> Object:
+    content, marker = [*_blocks(result.content)], None
+    for block in content:
+        marker = block.pop("cache_control", marker)  # refused inside a result
+    rest = given(content=content, is_error=result.is_error or None, cache_control=marker)
+    return {"type": "tool_result", "tool_use_id": result.id, **rest}
 
 
 def _media(media: Media) -> Object:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from fairgate.translate import failures
 from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Sealed
-from fairgate.translate.providers.base import Decoder
+from fairgate.translate.providers.base import Decoder, reasoning_tokens
 from fairgate.translate.seals import REDACTED, SIGNATURE, Seal, checksum
 from fairgate.wire.json import Object, encode
-from fairgate.wire.usage import Count, MessagesUsage
+from fairgate.wire.usage import MessagesUsage
 
 _REASONS = {
     "end_turn": "stop",
@@ -52,17 +52,8 @@ class _Event(Struct):
     usage: Raw = Raw(b"null")
 
 
-class _Details(Struct):
-    thinking_tokens: Count = 0
-
-
-class _Counts(Struct):
-    output_tokens_details: _Details | None = None
-
-
 _decode_event = msgspec.json.Decoder(_Event).decode
 _decode_message = msgspec.json.Decoder(_Message).decode
-_decode_counts = msgspec.json.Decoder(_Counts).decode
 
 
 class AnthropicDecoder(Decoder):
@@ -128,5 +119,5 @@ class AnthropicDecoder(Decoder):
         has_output = self._counts.restate(raw)
         if total := self._counts.total():
             self.usage = replace(total, estimated=not (final and has_output))
-        if has_output and (details := _decode_counts(raw).output_tokens_details):
-            self.reasoning_tokens = details.thinking_tokens
+        if has_output:
+            self.reasoning_tokens = reasoning_tokens(raw) or self.reasoning_tokens

@@ -3,18 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 
-from fairgate.translate.neutral import Media, Piece, Prompt
+from fairgate.translate.neutral import Media, Mused, Piece, Prompt, Sealed
 from fairgate.translate.nodes import untranslatable
+from fairgate.translate.seals import UNSIGNED, Seal
 from fairgate.translate.toolbox import Toolbox
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
-from fairgate.wire.usage import Usage
+from fairgate.wire.usage import Count, Usage
 
 PIECE_BYTES = 256  # what a call or a seal is taken to occupy, beside its text
 # Thinking tokens for each effort, where one side speaks of budgets and the other of efforts.
 BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+MIN_BUDGET = BUDGETS["minimal"]  # Anthropic takes no less
 
 
 class Target(Struct, frozen=True):
@@ -49,12 +52,46 @@ class Decoder(ABC):
         self.usage: Usage | None = None  # `estimated` until the provider has given its last count
         self.reasoning_tokens = 0
         self.held = 0  # the size of what it has kept back, which counts toward the answer's limit
+        self._unsigned: Seal | None = None  # for the thought that is under way
 
     @abstractmethod
     def event(self, data: bytes) -> Iterator[Piece]: ...
 
     def whole(self, body: bytes) -> Iterator[Piece]:
         return self.event(body)
+
+    def _muse(self, text: str, field: str = "") -> Mused:
+        """Of a thought that the provider may not sign. It gets a seal to say whose it is."""
+        self._unsigned = Seal(self._issuer, UNSIGNED, field)
+        return Mused(text)
+
+    def _end_thought(self) -> Iterator[Piece]:
+        if seal := self._unsigned:
+            self._unsigned = None
+            yield Sealed(seal)
+
+
+class _Reasoning(Struct):
+    reasoning_tokens: Count | None = None
+    thinking_tokens: Count | None = None
+
+
+class _Details(Struct):
+    completion_tokens_details: _Reasoning | None = None
+    output_tokens_details: _Reasoning | None = None
+
+
+_decode_details = msgspec.json.Decoder(_Details).decode
+
+
+def reasoning_tokens(usage: Raw) -> int:
+    """From OpenAI's counts or Anthropic's. Nothing is charged by it, so it fails no answer."""
+    try:
+        counts = _decode_details(usage)
+    except msgspec.DecodeError:
+        return 0
+    details = counts.completion_tokens_details or counts.output_tokens_details or _Reasoning()
+    return details.reasoning_tokens or details.thinking_tokens or 0
 
 
 def options(prompt: Prompt, names: Mapping[str, str]) -> Object:

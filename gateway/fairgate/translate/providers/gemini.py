@@ -22,6 +22,7 @@ _OPTIONS = {
     "frequency_penalty": "frequencyPenalty",
 }
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_MAX_BUDGET = 24576  # of the Flash models; Claude Code asks for more
 _LEVELS = {"none": "minimal", "xhigh": "high", "max": "high"}
 
 
@@ -67,7 +68,8 @@ def _thinking(prompt: Prompt, target: Target) -> Object:
     if target.thinking_budgets and prompt.thinking is False:
         return {"thinkingBudget": 0}
     if target.thinking_budgets:
-        return config | given(thinkingBudget=base.budget_of(prompt) if effort else None)
+        budget = min(base.budget_of(prompt), _MAX_BUDGET)
+        return config | given(thinkingBudget=budget if effort else None)
     if prompt.thinking is False:
         effort = effort or "low"  # these models cannot stop, and not all have "minimal"
     return config | given(thinkingLevel=effort and _LEVELS.get(effort, effort).upper())

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from fairgate.translate import failures
-from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Sealed
+from fairgate.translate.neutral import Arguments, Called, Piece, Said, Sealed
 from fairgate.translate.providers.base import Decoder
-from fairgate.translate.seals import ON_CALL, ON_TEXT, UNSIGNED, Seal
+from fairgate.translate.seals import ON_CALL, ON_TEXT, Seal
 from fairgate.wire import faults
 from fairgate.wire.json import Object, encode
 from fairgate.wire.usage import Count, Usage
@@ -69,7 +69,6 @@ _decode = msgspec.json.Decoder(_Chunk | list[_Chunk]).decode
 
 class GeminiDecoder(Decoder):
     has_final_event = False  # the counts may follow the finish reason
-    _thinking = False
 
     def event(self, data: bytes) -> Iterator[Piece]:
         chunk = _decode(data)
@@ -95,8 +94,7 @@ class GeminiDecoder(Decoder):
         if part.inline_data:
             raise faults.broken("it answered with media, which this API cannot carry")
         if part.thought and part.text:
-            self._thinking = True
-            yield Mused(part.text)
+            yield self._muse(part.text)
         if call := part.function_call:
             yield from self._end_thought()
             seal = Seal(self._issuer, ON_CALL, signature) if signature else None
@@ -104,13 +102,8 @@ class GeminiDecoder(Decoder):
             yield Arguments(encode(call.args or {}).decode())
             return
         if signature:
-            self._thinking = False
+            self._unsigned = None
             yield Sealed(Seal(self._issuer, ON_TEXT, signature))
         if part.text and not part.thought:
             yield from self._end_thought()
             yield Said(part.text)
-
-    def _end_thought(self) -> Iterator[Piece]:
-        if self._thinking:
-            self._thinking = False
-            yield Sealed(Seal(self._issuer, UNSIGNED, ""))

@@ -10,11 +10,9 @@ from fairgate.translate.neutral import (
     Arguments,
     Called,
     Media,
-    Mused,
     Piece,
     Prompt,
     Said,
-    Sealed,
     Thought,
     ToolCall,
     ToolResult,
@@ -23,7 +21,6 @@ from fairgate.translate.neutral import (
 )
 from fairgate.translate.providers import base
 from fairgate.translate.providers.base import Decoder, Request, Target, given
-from fairgate.translate.seals import UNSIGNED, Seal
 from fairgate.translate.turns import attachments
 from fairgate.wire.json import Object, encode
 from fairgate.wire.usage import Count, Usage
@@ -62,7 +59,7 @@ def _messages(turn: Turn) -> Iterator[Object]:
     calls, thoughts = [], []
     for part in turn.parts:
         if isinstance(part, ToolResult):
-            text = f"Error: {part.text()}" if part.is_error else part.text()
+            text = part.report()
             yield {"role": "tool", "tool_name": part.name, "tool_call_id": part.id, "content": text}
         elif isinstance(part, ToolCall):
             function = {"name": part.name, "arguments": part.arguments}
@@ -112,7 +109,6 @@ _decode = msgspec.json.Decoder(_Line).decode
 
 class OllamaDecoder(Decoder):
     json_lines = True
-    _thinking = False
 
     def event(self, data: bytes) -> Iterator[Piece]:
         line = _decode(data)
@@ -120,11 +116,9 @@ class OllamaDecoder(Decoder):
             raise failures.in_stream(data)
         message = line.message or _Message()
         if message.thinking:
-            self._thinking = True
-            yield Mused(message.thinking)
-        if self._thinking and (message.content or message.tool_calls or line.done):
-            self._thinking = False
-            yield Sealed(Seal(self._issuer, UNSIGNED, ""))
+            yield self._muse(message.thinking)
+        if message.content or message.tool_calls or line.done:
+            yield from self._end_thought()
         if message.content:
             yield Said(message.content)
         for call in message.tool_calls or ():

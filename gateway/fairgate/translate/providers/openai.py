@@ -55,7 +55,8 @@ def _format(prompt: Prompt) -> Object | None:
         return None
     if form.schema is None:
         return {"type": "json_object"}
-    strict = _is_closed(form.schema) if form.strict is None else form.strict
+    if (strict := form.strict) is None:
+        strict = form.schema.get("type") == "object" and _is_closed(form.schema)
     details = {"name": form.name, "schema": form.schema, "strict": strict}
     return {"type": "json_schema", "json_schema": details}
 
@@ -66,7 +67,8 @@ def _is_closed(schema: object) -> bool:
         return all(map(_is_closed, schema))
     if not isinstance(schema, dict):
         return True
-    if schema.get("type") == "object":
+    kinds = schema.get("type")
+    if "object" in (kinds if isinstance(kinds, list) else [kinds]):
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if not (isinstance(properties, dict) and isinstance(required, list)):
             return False
@@ -81,8 +83,7 @@ def _messages(turn: Turn, vllm: bool) -> Iterator[Object]:
         return
     for part in turn.parts:
         if isinstance(part, ToolResult):
-            text = f"Error: {part.text()}" if part.is_error else part.text()
-            yield {"role": "tool", "tool_call_id": part.id, "content": text}
+            yield {"role": "tool", "tool_call_id": part.id, "content": part.report()}
     parts = attachments(turn)
     if any(isinstance(part, Media) for part in parts):
         yield {"role": turn.role, "content": [_part(part, vllm) for part in parts]}

@@ -7,12 +7,11 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from fairgate.translate import failures
-from fairgate.translate.clients.free_text import as_object
-from fairgate.translate.neutral import Arguments, Called, Mused, Piece, Said, Sealed
-from fairgate.translate.providers.base import PIECE_BYTES, Decoder
-from fairgate.translate.seals import UNSIGNED, Seal
+from fairgate.translate.arguments import as_object, is_next_call
+from fairgate.translate.neutral import Arguments, Called, Piece, Said
+from fairgate.translate.providers.base import PIECE_BYTES, Decoder, reasoning_tokens
 from fairgate.wire.json import Object, encode
-from fairgate.wire.usage import Count, chat_usage
+from fairgate.wire.usage import chat_usage
 
 
 class _Function(Struct):
@@ -46,14 +45,6 @@ class _Chunk(Struct):
     error: object = None
 
 
-class _Details(Struct):
-    reasoning_tokens: Count | None = None
-
-
-class _Counts(Struct):
-    completion_tokens_details: _Details | None = None
-
-
 class _Pending(Struct):
     id: str
     name: str = ""
@@ -61,7 +52,6 @@ class _Pending(Struct):
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
-_decode_counts = msgspec.json.Decoder(_Counts).decode
 
 
 class OpenAIDecoder(Decoder):
@@ -73,7 +63,6 @@ class OpenAIDecoder(Decoder):
         self._live: _Pending | None = None
         self._waiting: list[_Pending] = []
         self._late_text: list[str] = []
-        self._reasoning_field = ""
         self._refused = False
 
     def event(self, data: bytes) -> Iterator[Piece]:
@@ -90,9 +79,10 @@ class OpenAIDecoder(Decoder):
         chunk = _decode(data)
         if chunk.error:
             raise failures.in_stream(data)
-        if chunk.choices is None:
+        usage = chat_usage(chunk.usage)
+        if chunk.choices is None and usage is None:
             raise ValueError("a chunk has no choices")
-        for choice in chunk.choices[:1]:
+        for choice in (chunk.choices or [])[:1]:
             self.reason = (
                 choice.finish_reason or self.reason or ("stop" if choice.message else None)
             )
@@ -100,20 +90,16 @@ class OpenAIDecoder(Decoder):
                 for index, call in enumerate(choice.message.tool_calls or ()):
                     call.index = index
             yield from self._message(choice.message or choice.delta or _Message())
-        if usage := chat_usage(chunk.usage):
-            self.usage = usage
-            if details := _decode_counts(chunk.usage).completion_tokens_details:
-                self.reasoning_tokens = details.reasoning_tokens or 0
+        if usage:
+            self.usage, self.reasoning_tokens = usage, reasoning_tokens(chunk.usage)
         elif self.usage and chunk.choices and not self.reason:
             self.usage = replace(self.usage, estimated=True)  # not running totals after all
 
     def _message(self, message: _Message) -> Iterator[Piece]:
         thought = message.reasoning_content or message.reasoning
         if thought and not self._by_index:
-            self._reasoning_field = (
-                "reasoning_content" if message.reasoning_content else "reasoning"
-            )
-            yield Mused(thought)
+            field = "reasoning_content" if message.reasoning_content else "reasoning"
+            yield self._muse(thought, field)
         text = message.content or message.refusal
         self._refused |= bool(message.refusal)
         if text or message.tool_calls:
@@ -126,18 +112,10 @@ class OpenAIDecoder(Decoder):
         for call in message.tool_calls or ():
             yield from self._call(call)
 
-    def _end_thought(self) -> Iterator[Piece]:
-        if self._reasoning_field:
-            yield Sealed(Seal(self._issuer, UNSIGNED, self._reasoning_field))
-            self._reasoning_field = ""
-
     def _call(self, call: _Call) -> Iterator[Piece]:
         function = call.function or _Function()
         pending = self._by_index.get(call.index)
-        # Some servers give every call the same index, or none.
-        if pending is None or (
-            function.name and pending.id and call.id not in (None, "", pending.id)
-        ):
+        if pending is None or is_next_call(call.id, function.name, pending.id, pending.arguments):
             pending = self._by_index[call.index] = _Pending(call.id or "")
             self._waiting.append(pending)
             self.held += PIECE_BYTES + len(pending.id)

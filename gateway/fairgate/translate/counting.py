@@ -1,4 +1,4 @@
-"""What coding agents need from upstreams that were not made for them."""
+"""`count_tokens` for upstreams without it. Claude Code would else count by running the model."""
 
 from fairgate.wire.json import Object, encode
 from fairgate.wire.usage import BYTES_PER_TOKEN
@@ -9,7 +9,7 @@ BYTES_PER_DOCUMENT_TOKEN = 40
 
 
 def estimate_tokens(fields: Object) -> int:
-    """For `count_tokens` on an upstream without it. Takes a Messages request of any shape."""
+    """Takes a Messages request of any shape."""
     messages = fields.get("messages")
     turns = len(messages) if isinstance(messages, list) else 0
     size = _size(fields.get("system")) + _size(messages)
