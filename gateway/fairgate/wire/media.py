@@ -10,8 +10,8 @@ from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import Object, is_plain_text
 
 _URL_KEYS = ("image_url", "audio_url", "video_url", "file_url")
-_NESTING_KEYS = ("content", "output", "source")
-_MEDIA_KEYS = frozenset((*_URL_KEYS, "uuid", "source", "input_audio"))
+_NESTING_KEYS = ("content", "output", "source", "file")
+_MEDIA_KEYS = frozenset((*_URL_KEYS, "uuid", "source", "input_audio", "file_data"))
 _NOTABLE_KEYS = _MEDIA_KEYS.union(_NESTING_KEYS) - {"content"}
 # Stricter than any URL parser: no user part, backslash or escape can move the host.
 _HTTP_URL = re.compile(
@@ -50,6 +50,9 @@ class MediaRules:
         for key in _URL_KEYS:
             value = part.get(key)
             self._check(value.get("url") if isinstance(value, dict) else value, field)
+        if isinstance(data := part.get("file_data"), str):
+            # Bare base64 has no colon. Some servers take a URL here too.
+            self._check(data if ":" in data[:32] else f"data:{data}", field)
         for key in ("source", "input_audio"):
             if isinstance(holder := part.get(key), dict):
                 self._check(holder.get("url"), field)

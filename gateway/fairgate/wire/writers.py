@@ -98,10 +98,10 @@ class ResponsesWriter(Writer):
     def error(self, error: ApiError) -> bytes:
         # Agents wait for a terminal response event; the SDKs raise on an `error` member.
         code = "rate_limit_exceeded" if error.status == 429 else "server_error"
-        if error.code.startswith("guardrail_") and error.status == 400:
-            code = "invalid_prompt"  # Codex would retry a server error
-        elif error.code == OVERFLOW:
+        if error.code == OVERFLOW:
             code = OVERFLOW
+        elif error.status == 400:
+            code = "invalid_prompt"  # Codex would retry a server error
         failure = {"code": code, "message": error.message}
         failed = {**(self._response or {}), "status": "failed", "error": failure}
         return self._own("response.failed", response=failed) + self._own(

@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairgate.wire.endpoints import CHAT, ENDPOINTS, MESSAGES
+from fairgate.wire.endpoints import CHAT, ENDPOINTS, MESSAGES, RESPONSES
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import decode_request, encode
 from fairgate.wire.media import MediaRules
 from fairgate.wire.rewrite import MAX_FIELDS, rewrite
+from tests.support.wire import data_of
 
 NAMES = st.sampled_from(
     [
@@ -88,3 +89,28 @@ def test_the_number_of_fields_is_bounded():
     for fields in (many, {"chat_template_kwargs": many}):
         with pytest.raises(ApiError, match="more than"):
             call_of(CHAT, **fields)
+
+
+def with_part(part):
+    fields = {"model": "m", "messages": [{"role": "user", "content": [part]}]}
+    return rewrite(CHAT, fields, (), MediaRules((), str))
+
+
+@pytest.mark.parametrize("opening", ["data:application/pdf;base64,", ""])
+def test_an_attached_file_is_not_estimated_as_text(opening):
+    file = {"filename": "a.pdf", "file_data": opening + "QUJD" * 100_000}
+    for part in ({"type": "file", "file": file}, {"type": "input_file", **file}):
+        assert with_part(part).prompt_estimate < 50
+
+
+@pytest.mark.parametrize("name", ["file_url", "file_data"])
+def test_a_files_url_needs_an_allowed_host(name):
+    with pytest.raises(ApiError, match="media_hosts"):
+        with_part({"type": "file", "file": {name: "http://elsewhere.test/a.pdf"}})
+
+
+@pytest.mark.parametrize(("status", "code"), [(400, "invalid_prompt"), (502, "server_error")])
+def test_a_responses_stream_says_whether_to_try_again(status, code):
+    call = rewrite(RESPONSES, {"model": "m", "input": "Hi"}, (), MediaRules((), str))
+    sent = RESPONSES.writer(call, "id", 0).error(ApiError(status, "upstream_error", "No."))
+    assert data_of(sent.decode())[0]["response"]["error"]["code"] == code

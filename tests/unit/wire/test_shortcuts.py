@@ -94,7 +94,18 @@ def test_a_text_is_spliced_only_if_it_is_utf_8():
 
 
 names = st.sampled_from(
-    ["content", "output", "source", "image_url", "url", "uuid", "cache_control", "role"]
+    [
+        "content",
+        "output",
+        "source",
+        "file",
+        "file_data",
+        "image_url",
+        "url",
+        "uuid",
+        "cache_control",
+        "role",
+    ]
 )
 nodes = st.recursive(
     st.sampled_from([None, "text", "data:,x", "http://elsewhere.test/"]),
