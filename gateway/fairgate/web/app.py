@@ -51,8 +51,8 @@ def create_app(name: str, limits: Limits) -> App:
 def add_direct_route(app: App, path: str, handler: Handler) -> None:
     """A POST whose handler reads its own body, and always answers through a `Downstream`.
 
-    A request for exactly this path skips the router. Request middleware still runs, and must
-    refuse by raising, without `await`.
+    A request for this path, with any query, skips the router. Request middleware still runs, and
+    must refuse by raising, without `await`.
     """
     name = "post" + path.replace("/", "_")
     app.add_route(handler, path, ["POST"], name=name, stream=True)

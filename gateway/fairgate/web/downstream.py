@@ -78,7 +78,11 @@ class Downstream:
     def _finish(self, status: int) -> None:
         # A response with no `response_func` is one that Sanic considers complete.
         http = self._http
-        http.response = _answered(status)
+        if http.direct_route is None:
+            http.response = HTTPResponse(status=status)
+            http.response.stream = http
+        else:
+            http.response = _answered(status)
         http.response_func = None
         http.stage = Stage.IDLE
         self._request.responded = True
@@ -87,5 +91,5 @@ class Downstream:
 
 @cache
 def _answered(status: int) -> HTTPResponse:
-    """Only its status is ever read."""
+    """On a direct route, only its status is ever read."""
     return HTTPResponse(status=status)

@@ -10,7 +10,9 @@ from sanic.http import Http
 _NAME = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]++"
 # `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
 _WELL_FORMED = re.compile(rb"[^\r\n]*+(?:\r\n%b:[^\r\n]*+)*+" % _NAME)
-_PLAIN = re.compile(rb"POST ([!-~]++) HTTP/1\.1((?:\r\n%b:[ -~]*+)++)\r\n\r\n" % _NAME)
+_PLAIN = re.compile(
+    rb"POST ((/[/\w]*+)(?:\?[\w=&]*+)?) HTTP/1\.1((?:\r\n%b:[ -~]*+)++)\r\n\r\n" % _NAME
+)
 _FIELD = re.compile(r"\n([^:]++): *+([^\r]*+)")
 
 
@@ -30,7 +32,7 @@ class ClientHttp(Http):
         if not _WELL_FORMED.fullmatch(request.head):
             raise BadRequest("A header is malformed")
         if request.method == "POST":
-            self.direct_route = self.protocol.direct_routes.get(request.raw_url)
+            self.direct_route = self.protocol.direct_routes.get(request.raw_url.partition(b"?")[0])
 
     def _take_plain_head(self) -> bool:
         """A whole head in ASCII, for a direct route, with one length and no other framing.
@@ -40,11 +42,11 @@ class ClientHttp(Http):
         protocol, buffer = self.protocol, self.recv_buffer
         if (head := _PLAIN.match(buffer, 0, self.HEADER_MAX_SIZE)) is None:
             return False
-        path, lines = map(bytes, head.groups())
+        url, path, lines = head.groups()
         if (route := protocol.direct_routes.get(path)) is None:
             return False
         fields: Any = _FIELD.findall(lines.decode())
-        request = Request(path, fields, "1.1", "POST", protocol.transport, protocol.app)
+        request = Request(url, fields, "1.1", "POST", protocol.transport, protocol.app)
         headers = request.headers
         length = ",".join(headers.getall("content-length", ()))
         if not length.isdigit() or len(length) > 18:

@@ -6,9 +6,9 @@ from time import monotonic
 from typing import Any
 
 from fairgate.config.schema import Address, Tls
+from fairgate.web.acceptor import Acceptor
 from fairgate.web.app import App
 from fairgate.web.certificates import Certificates
-from fairgate.web.protocol import ClientProtocol
 
 BACKLOG = 4096
 # In a drain, an idle connection stays this long for a request that may be on its way.
@@ -30,7 +30,7 @@ class Listener:
         host = f"[{host}]" if ":" in host else host
         self.address = self._socket.getsockname()
         self.url = f"{'https' if tls else 'http'}://{host}:{self.address[1]}"
-        self._server: Any = None
+        self._acceptor: Acceptor | None = None
         self._closed_at: float | None = None
 
     def renew(self, tls: Tls | None) -> None:
@@ -40,33 +40,28 @@ class Listener:
 
     async def start(self, app: App, *, beside: bool = False) -> None:
         """With `beside`, another listener has started the application."""
-        options: dict[str, Any] = {"start_serving": False}
-        if self._tls:
-            options["ssl_handshake_timeout"] = app.ctx.limits.read_header_timeout
-            # The default would give the unsent end of an answer 30 s.
-            options["ssl_shutdown_timeout"] = app.ctx.limits.write_timeout
-        self._server = await app.create_server(
-            sock=self._socket,
-            ssl=self._tls,
-            protocol=ClientProtocol,
-            backlog=BACKLOG,
-            access_log=False,
-            asyncio_server_kwargs=options,
-        )
         if not beside:
-            await self._server.startup()
-        await self._server.start_serving()
+            # Sanic prepares an application only for a server of its own, which then gives way.
+            own: Any = await app.create_server(
+                sock=self._socket.dup(),
+                backlog=BACKLOG,
+                access_log=False,
+                asyncio_server_kwargs={"start_serving": False},
+            )
+            own.server.close()
+            await own.startup()
+        self._app = app
+        self._acceptor = Acceptor(self._socket, app, self._tls)
 
     async def drain(self, timeout: float) -> bool:
         """Takes no new connection, and waits for the requests. False if some still run."""
-        self._server.app.ctx.draining = True
-        self._server.server.close()
-        connections, deadline = self._server.connections, monotonic() + timeout
+        assert self._acceptor is not None
+        self._app.ctx.draining = True
+        self._acceptor.stop()
+        connections, opening = self._acceptor.connections, self._acceptor.opening
         self._closed_at = self._closed_at or monotonic()
-        settled = self._closed_at + LINGER_SECONDS
-        await asyncio.sleep(0)  # for a connection that has just been accepted
-        # One that is in its TLS handshake is not among the connections yet.
-        while (connections or (self._tls and monotonic() < settled)) and monotonic() < deadline:
+        deadline, settled = monotonic() + timeout, self._closed_at + LINGER_SECONDS
+        while (connections or (opening and monotonic() < settled)) and monotonic() < deadline:
             if monotonic() >= settled:
                 for connection in list(connections):
                     connection.close_if_idle_for(LINGER_SECONDS)
@@ -74,13 +69,15 @@ class Listener:
         return not connections
 
     async def close(self) -> None:
-        if self._server is None:
+        if self._acceptor is None:
             return self._socket.close()
-        self._server.server.close()
-        connections = list(self._server.connections)
+        self._acceptor.stop()
+        connections, opening = list(self._acceptor.connections), list(self._acceptor.opening)
         handlers = [connection._task for connection in connections if connection._task]
+        for task in opening:
+            task.cancel()
         for connection in connections:
-            connection.abort()
-        # Their `finally` blocks are where requests are recorded.
-        if handlers:
-            await asyncio.wait(handlers, timeout=5)
+            connection.abort()  # type: ignore[no-untyped-call]
+        # The handlers' `finally` blocks are where requests are recorded.
+        if handlers or opening:
+            await asyncio.wait([*handlers, *opening], timeout=5)

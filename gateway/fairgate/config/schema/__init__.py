@@ -81,6 +81,7 @@ class Limits(Block, frozen=True, kw_only=True):
     max_audio_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 25 * MIB
     max_header_bytes: Annotated[int, Meta(ge=KIB, le=16 * KIB)] = 16 * KIB
     max_response_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 64 * MIB
+    max_connections: Annotated[int, Meta(ge=1, le=1_000_000)] = 50_000
     read_header_timeout: Seconds = Seconds(10)
     read_timeout: Seconds = Seconds(60)
     write_timeout: Seconds = Seconds(60)

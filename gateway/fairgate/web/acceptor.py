@@ -1,0 +1,102 @@
+"""Taking connections from a listening socket.
+
+libuv takes one for each turn of the loop. A busy process turns only a few times a second, so its
+backlog would overflow, and the kernel would reset clients.
+"""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from ssl import SSLContext
+from typing import Any
+
+from fairgate.config.schema import Limits
+from fairgate.web.app import App
+from fairgate.web.incoming import make_request_id
+from fairgate.web.protocol import ClientProtocol
+from fairgate.wire.errors import ApiError
+
+MAX_ACCEPTED_AT_ONCE = 256
+# After the system has refused, as when descriptors run out. Clients wait in the backlog.
+PAUSE_SECONDS = 0.25
+# For a refused client to send its request. Closing on unread bytes would reset it, unanswered.
+REFUSAL_SECONDS = 1.0
+
+_REFUSAL = (
+    b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n"
+    b"content-length: %d\r\nretry-after: 1\r\nconnection: close\r\n\r\n%b"
+)
+
+log = logging.getLogger("fairgate")
+
+
+class Acceptor:
+    def __init__(self, listening: socket.socket, app: App, tls: SSLContext | None) -> None:
+        self.connections: set[ClientProtocol] = set()
+        self.opening: set[asyncio.Task[None]] = set()  # accepted, and perhaps in a TLS handshake
+        self._socket = listening
+        self._app = app
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
+        self._failing = False
+        listening.setblocking(False)
+        self._listen()
+
+    def stop(self) -> None:
+        """Closes the socket. The connections stay."""
+        if self._pause is not None:
+            self._pause.cancel()
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(MAX_ACCEPTED_AT_ONCE):
+            try:
+                accepted, _ = self._socket.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                return self._rest(error)
+            self._failing = False
+            room = self._app.ctx.limits.max_connections - len(self.connections) - len(self.opening)
+            task = self._loop.create_task(self._open(accepted, has_room=room > 0))
+            self.opening.add(task)
+            task.add_done_callback(self.opening.discard)
+
+    def _rest(self, error: OSError) -> None:
+        if not self._failing:
+            log.warning("connections cannot be accepted: %s", error.strerror)
+        self._failing = True
+        self._loop.remove_reader(self._socket.fileno())
+        self._pause = self._loop.call_later(PAUSE_SECONDS, self._listen)
+
+    def _client(self) -> ClientProtocol:
+        return ClientProtocol(loop=self._loop, app=self._app, connections=self.connections)
+
+    async def _open(self, accepted: socket.socket, *, has_room: bool) -> None:
+        limits: Limits = self._app.ctx.limits
+        options: dict[str, Any] = {}
+        if self._tls:
+            patience = limits.read_header_timeout if has_room else REFUSAL_SECONDS
+            # The default would give the unsent end of an answer 30 s.
+            options = {
+                "ssl_handshake_timeout": patience,
+                "ssl_shutdown_timeout": limits.write_timeout,
+            }
+        protocol = self._client if has_room else _Refusal
+        with suppress(OSError):  # the client has left, or has failed its handshake
+            await self._loop.connect_accepted_socket(protocol, accepted, ssl=self._tls, **options)
+
+
+class _Refusal(asyncio.Protocol):
+    def connection_made(self, transport: Any) -> None:
+        error = ApiError(503, "too_many_connections", "The gateway has too many connections open.")
+        body = error.body(make_request_id())
+        transport.write(_REFUSAL % (len(body), body))
+        asyncio.get_running_loop().call_later(REFUSAL_SECONDS, transport.abort)
