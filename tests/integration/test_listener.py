@@ -106,6 +106,7 @@ LINES = [
     *(b"content-length:", b"transfer-encoding: chunked", b"Transfer-Encoding: gzip"),
     *(b"connection: close", b"Connection: Keep-Alive", b"expect: 100-continue", b"expect: x"),
 ]
+LENGTHS = [b"3", b"3", b"003", b"", b"+3", b"3 ", b"3\r\nx-a: 5", b"0", b"9" * 30]
 heads = st.builds(
     lambda first, some, more: b"\r\n".join([first, *some, *more]) + b"\r\n\r\n",
     st.sampled_from(
@@ -117,11 +118,11 @@ heads = st.builds(
 )
 
 
-def test_a_head_that_is_read_quickly_means_what_it_does_to_sanic():
-    async def answers(listener, head):
+def test_a_repeated_head_means_what_it_does_to_sanic():
+    async def answers(listener, requests):
         reader, writer = await asyncio.open_connection(*listener.address)
-        writer.write(head + b"hi" + REQUEST.replace(b"\r\n\r\n", b"\r\nconnection: close\r\n\r\n"))
-        data = await reader.read()
+        writer.write(requests + REQUEST.replace(b"\r\n\r\n", b"\r\nconnection: close\r\n\r\n"))
+        data = await asyncio.wait_for(reader.read(), 5)
         writer.close()
         return re.sub(rb"req_\w+", b"", data)
 
@@ -129,11 +130,12 @@ def test_a_head_that_is_read_quickly_means_what_it_does_to_sanic():
         listener = runner.run((context := listening(read_timeout=0.2)).__aenter__())
 
         @settings(max_examples=200)
-        @given(heads)
-        def check(head):
-            quick = runner.run(answers(listener, head))
-            with patch.object(ClientHttp, "_take_plain_head", return_value=False):
-                assert runner.run(answers(listener, head)) == quick
+        @given(heads, st.sampled_from(LENGTHS), heads)
+        def check(head, length, other):
+            requests = head + b"hi" + head.replace(b"2", length) + b"hey" + other + b"hi"
+            quick = runner.run(answers(listener, requests))
+            with patch.object(ClientHttp, "_take_usual_head", return_value=False):
+                assert runner.run(answers(listener, requests)) == quick
             assert quick.startswith(b"HTTP/1.1 ")
 
         try:

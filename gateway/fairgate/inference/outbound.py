@@ -3,8 +3,7 @@
 A call is encoded once, for vLLM. Only an upstream that needs something else has it decoded again.
 """
 
-from typing import NamedTuple
-
+from msgspec import Struct
 from msgspec.json import decode
 from msgspec.structs import replace
 
@@ -24,7 +23,7 @@ _USAGE = {"include_usage": True}
 _RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
 
-class Outbound(NamedTuple):
+class Outbound(Struct, gc=False):
     pieces: list[Piece]  # the head, then the body
     dropped: list[str]  # beyond those of the call
     plan: translate.Plan | None = None
@@ -33,7 +32,8 @@ class Outbound(NamedTuple):
 def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbound:
     """Raises `ApiError` for what this upstream cannot be asked."""
     call, endpoint = flight.call, flight.endpoint
-    own, headers, dropped = _own_fields(flight, upstream, priority), None, list[str]()
+    own, headers = _own_fields(flight, upstream, priority), None
+    dropped: list[str] = []
     if not upstream.is_vllm:
         dropped += call.extras
     if flight.model is not flight.asked:
@@ -61,10 +61,10 @@ def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbou
         return Outbound(
             [upstream.head(endpoint.path, size, name, None, None, kind), *form], dropped
         )
-    body = call.body(own)
-    size = sum(map(len, body))
+    opening, rest = call.body(own)
+    size = len(opening) + len(rest)
     head = upstream.head(endpoint.path, size, flight.reply.request_id, priority, headers)
-    return Outbound([head, *body], dropped)
+    return Outbound([head, opening, rest], dropped)
 
 
 def _needs_adjusting(flight: Flight, upstream: Upstream) -> bool:

@@ -53,13 +53,13 @@ class Connection(asyncio.Protocol):
         self._reusable = False
 
     def send(self, pieces: Sequence[Piece], size: int, receiver: Receiver) -> None:
-        self._reset()
-        self._receiver = receiver
         if size <= WRITE_SLICE_BYTES:
             self.transport.writelines(pieces)
         else:
             self._unsent.extend(map(memoryview, pieces))
             self._write_slices()
+        self._reset()
+        self._receiver = receiver
 
     def serves(self, receiver: Receiver) -> bool:
         return self._receiver is receiver

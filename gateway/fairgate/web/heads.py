@@ -7,57 +7,50 @@ from sanic import Request
 from sanic.exceptions import BadRequest
 from sanic.http import Http
 
-_NAME = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]++"
 # `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
-_WELL_FORMED = re.compile(rb"[^\r\n]*+(?:\r\n%b:[^\r\n]*+)*+" % _NAME)
-_PLAIN = re.compile(
-    rb"POST ((/[/\w]*+)(?:\?[\w=&]*+)?) HTTP/1\.1((?:\r\n%b:[ -~]*+)++)\r\n\r\n" % _NAME
-)
-_FIELD = re.compile(r"\n([^:]++): *+([^\r]*+)")
+_WELL_FORMED = re.compile(rb"[^\r\n]*+(?:\r\n[-!#$%&'*+.^_`|~0-9A-Za-z]++:[^\r\n]*+)*+")
+_LENGTH = re.compile(rb"\r\ncontent-length: *+([0-9]++)(?=\r\n)", re.IGNORECASE)
+_MAX_DIGITS = 12
 
 
 class ClientHttp(Http):
-    __slots__ = ("direct_route",)
+    """A client's calls mostly have one head, but for the length. Sanic reads only the first."""
+
+    __slots__ = ("_usual", "direct_route")
 
     protocol: Any
     request_body: Any
 
+    def __init__(self, protocol: Any) -> None:
+        super().__init__(protocol)  # type: ignore[no-untyped-call]
+        # The last head, before and after its length, and what was made of it.
+        self._usual: tuple[bytes, bytes, Request] | None = None
+
     async def http1_request_header(self) -> None:
-        if self._take_plain_head():
+        if self._usual is not None and self._take_usual_head(*self._usual):
             return
-        self.direct_route = None
+        self._usual = self.direct_route = None
         await super().http1_request_header()  # type: ignore[no-untyped-call]
         self.upgrade_websocket = False  # it would switch Sanic's time-outs off
-        request = self.request
+        request, head = self.request, self.request.head + b"\r\n\r\n"
         if not _WELL_FORMED.fullmatch(request.head):
             raise BadRequest("A header is malformed")
         if request.method == "POST":
             self.direct_route = self.protocol.direct_routes.get(request.raw_url.partition(b"?")[0])
+        if self.direct_route and not self.expecting_continue and (length := _LENGTH.search(head)):
+            self._usual = head[: length.start(1)], head[length.end(1) :], request
 
-    def _take_plain_head(self) -> bool:
-        """A whole head in ASCII, for a direct route, with one length and no other framing.
-
-        It leaves the state that Sanic would. Anything else is left untouched for Sanic.
-        """
-        protocol, buffer = self.protocol, self.recv_buffer
-        if (head := _PLAIN.match(buffer, 0, self.HEADER_MAX_SIZE)) is None:
+    def _take_usual_head(self, before: bytes, after: bytes, request: Request) -> bool:
+        """Leaves the state that Sanic would, except for the length in `request.headers`."""
+        buffer, start = self.recv_buffer, len(before)
+        end = buffer.find(b"\r", start, start + _MAX_DIGITS)
+        if not (end > 0 and buffer.startswith(before) and buffer.startswith(after, end)):
             return False
-        url, path, lines = head.groups()
-        if (route := protocol.direct_routes.get(path)) is None:
+        if not (digits := buffer[start:end]).isdigit():
             return False
-        fields: Any = _FIELD.findall(lines.decode())
-        request = Request(url, fields, "1.1", "POST", protocol.transport, protocol.app)
-        headers = request.headers
-        length = ",".join(headers.getall("content-length", ()))
-        if not length.isdigit() or len(length) > 18:
-            return False
-        if "transfer-encoding" in headers or "expect" in headers:
-            return False
-        if ",".join(headers.getall("connection", ())).lower() not in ("", "keep-alive"):
-            return False
-        del buffer[: head.end()]
-        self.direct_route, self.request, request.stream = route, request, self
+        del buffer[: end + len(after)]
+        self.request, request.stream, request.responded = request, self, False
         self.request_body = True
-        self.request_bytes = self.request_bytes_left = int(length)
-        protocol.state["requests_count"] += 1
+        self.request_bytes = self.request_bytes_left = int(digits)
+        self.protocol.state["requests_count"] += 1
         return True
