@@ -12,7 +12,7 @@ from time import monotonic, time
 from fairgate import translate
 from fairgate.guard.stage import GuardStage
 from fairgate.inference.reply import Reply
-from fairgate.inference.stream import NativeStream, Splice
+from fairgate.inference.stream import NativeStream
 from fairgate.transport.connection import Piece, TransportError
 from fairgate.upstreams.upstream import Upstream
 from fairgate.wire import faults
@@ -48,7 +48,6 @@ class Attempt:
         self._reply = reply
         self._max_bytes = max_bytes
         self._reader: Progress | None = None
-        self._splice: Splice | None = None  # while there is no stage before the client
         self._timer: asyncio.TimerHandle | None = None
         self._held: list[Event] = []
         self._body: list[bytes] = []
@@ -75,7 +74,8 @@ class Attempt:
             self._timer.cancel()
         loop = asyncio.get_running_loop()
         self.then, self.guard, self.outcome = Nobody(), None, loop.create_future()
-        self._splice, self._timer = None, loop.call_later(seconds, self.abort)
+        self._timer = loop.call_later(seconds, self.abort)
+        self._exchange.divert(None)
         self._reply.downstream.watch_pressure(None)
         self._exchange.resume()
         return True
@@ -168,10 +168,7 @@ class Attempt:
         self._stream = NativeStream(self._endpoint.name, reader, self._max_bytes)
 
     def on_data(self, data: bytes) -> None:
-        splice = self._splice
-        if splice is not None and len(data) <= self._max_bytes and (patched := splice(data)):
-            self._reply.write(patched)
-        elif self._reader is not None:
+        if self._reader is not None:
             self._relay(data)
         else:
             self._collect(data)
@@ -219,8 +216,8 @@ class Attempt:
     def _relay(self, data: bytes) -> None:
         stream, reply = self._stream, self._reply
         self._pass_on(stream.reader, stream.read(data, self._held))
-        if self.then is reply and reply.has_content and reply.is_verbatim:
-            self._splice = stream.shortcut()
+        if self._open and self.then is reply and reply.has_content and reply.is_verbatim:
+            self._exchange.divert(stream.shortcut(reply.downstream.write))
 
     def _pass_on(self, reader: Progress, fault: Fault | None) -> None:
         events = self._held

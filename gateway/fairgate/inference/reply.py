@@ -58,7 +58,6 @@ class Reply:
     def expect_events(self, writer: Writer, keep_alive: float) -> None:
         self._writer, self.is_verbatim = writer, type(writer) is Writer
         self._loop = asyncio.get_running_loop()
-        self._last_write = self._loop.time()
         self._timer = self._loop.call_later(keep_alive, self._keep_alive, writer, keep_alive)
 
     def answer(self, members: Object) -> None:
@@ -80,7 +79,6 @@ class Reply:
         self._complete(200)
 
     def write(self, framed: bytes) -> None:
-        self._last_write = self._loop.time()
         if self.downstream.started:
             self.downstream.write(framed)
         else:
@@ -110,7 +108,7 @@ class Reply:
 
     def _keep_alive(self, writer: Writer, interval: float) -> None:
         # One timer that re-arms itself is cheaper than one that every event resets.
-        wait = self._last_write + interval - self._loop.time()
+        wait = self.downstream.written_at + interval - monotonic()
         if wait <= 0.002:
             wait = interval
             if not self.downstream.congested:

@@ -1,14 +1,11 @@
 """An upstream's stream in the client's own API, from its bytes to its events."""
 
-from collections.abc import Callable
-
 from fairgate import translate
 from fairgate.wire import faults
 from fairgate.wire.faults import Fault
-from fairgate.wire.readers import Event, Reader
+from fairgate.wire.readers import Event, Reader, Splice
+from fairgate.wire.splicing import Write
 from fairgate.wire.sse import EventSplitter, EventTooLarge
-
-Splice = Callable[[bytes], bytes | None]
 
 # Opening events are held until content follows, but no more of them than this.
 MAX_HELD_BYTES = 1024 * 1024
@@ -44,7 +41,7 @@ class NativeStream:
             reader.started = self._held_bytes > MAX_HELD_BYTES
         return fault
 
-    def shortcut(self) -> Splice | None:
+    def shortcut(self, write: Write) -> Splice | None:
         """What may be offered the next bytes before `read` is."""
-        splice = self.reader.shortcut()
+        splice = self.reader.shortcut(write, self._max_event_bytes)
         return splice if splice and self._splitter.is_between_events() else None

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol, cast
 
 import httptools
@@ -11,6 +12,8 @@ MAX_HEADER_BYTES = 64 * 1024
 WRITE_SLICE_BYTES = 256 * 1024
 
 Piece = bytes | memoryview
+# Says True only if it has dealt with the bytes, and they were one whole chunk with its framing.
+Shortcut = Callable[[bytes], bool]
 
 
 class TransportError(Exception):
@@ -36,7 +39,8 @@ class Connection(asyncio.Protocol):
         self._owner = owner
         self._receiver: Receiver | None = None
         self._body: list[bytes] = []
-        self.on_body = self._body.append  # one of httptools' callbacks
+        self.on_body = self._body.append  # this and the next are httptools' callbacks
+        self.on_chunk_complete = partial(self._body.append, b"")
         self._unsent: deque[memoryview] = deque()
         self._writable = True
         self._parser = httptools.HttpResponseParser(self)
@@ -44,6 +48,8 @@ class Connection(asyncio.Protocol):
 
     def _reset(self) -> None:
         self.answered = False
+        self._shortcut: Shortcut | None = None
+        self._between_chunks = False
         self._status = 0
         self._headers: dict[bytes, bytes] = {}
         self._header_bytes = 0
@@ -64,9 +70,12 @@ class Connection(asyncio.Protocol):
     def serves(self, receiver: Receiver) -> bool:
         return self._receiver is receiver
 
+    def divert(self, shortcut: Shortcut | None) -> None:
+        self._shortcut = shortcut if self._between_chunks else None
+
     def abort(self) -> None:
         """Closes at once, which is how an engine learns to stop generating."""
-        self._receiver = None
+        self._receiver = self._shortcut = None
         self._unsent.clear()
         self.transport.abort()
 
@@ -96,28 +105,32 @@ class Connection(asyncio.Protocol):
         self._write_slices()
 
     def data_received(self, data: bytes) -> None:
-        receiver = self._receiver
+        if (shortcut := self._shortcut) is not None and shortcut(data):
+            return
+        receiver, self._shortcut = self._receiver, None
         if receiver is None:
             # Nothing was asked, so the next answer could not be trusted either.
             return self.abort()
-        self.answered = True
-        valid = True
+        self.answered = valid = True
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             valid = self._reusable = False
+        # One call per read, however many chunks it held: the client then gets one write.
+        body = b"".join(self._body)
+        # A chunk ended last. The next one's size line, had it come, would not end like this.
+        ends_chunk = self._body[-1:] == [b""] and data.endswith(b"\n\r\n")
+        self._between_chunks = ends_chunk and not self._complete
+        self._body.clear()
         # Counting raw bytes also bounds a header line, a trailer or a 1xx series with no end.
-        self._bytes_without_body = 0 if self._body else self._bytes_without_body + len(data)
+        self._bytes_without_body = 0 if body else self._bytes_without_body + len(data)
         if self._header_bytes > MAX_HEADER_BYTES or self._bytes_without_body > MAX_HEADER_BYTES:
             return self._fail(f"its headers exceed {MAX_HEADER_BYTES} bytes")
         if not self._head_delivered and self._status:
             self._head_delivered = True
             receiver.on_head(self._status, self._headers)
-        if self._body and self._receiver is receiver:
-            # One call per read, however many chunks it held: the client then gets one write.
-            data = b"".join(self._body)
-            self._body.clear()
-            receiver.on_data(data)
+        if body and self._receiver is receiver:
+            receiver.on_data(body)
         if self._complete and self._receiver is receiver:
             self._release()
             receiver.on_end()

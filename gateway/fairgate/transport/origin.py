@@ -7,7 +7,7 @@ from pathlib import Path
 from time import monotonic
 from urllib.parse import urlsplit
 
-from fairgate.transport.connection import Connection, Piece, Receiver, TransportError
+from fairgate.transport.connection import Connection, Piece, Receiver, Shortcut, TransportError
 
 # vLLM closes a connection after 5 idle seconds. Expiring first avoids racing that close.
 IDLE_SECONDS = 4.0
@@ -134,6 +134,11 @@ class Exchange:
         if self._connection is not None and self._connection.serves(self):
             self._connection.transport.resume_reading()
 
+    def divert(self, shortcut: Shortcut | None) -> None:
+        """From `on_data`. Reads are offered to it unparsed, until it first says False."""
+        if self._connection is not None and self._connection.serves(self):
+            self._connection.divert(shortcut)
+
     def abort(self) -> None:
         if self._connecting is not None:
             self._connecting.cancel()
@@ -145,6 +150,7 @@ class Exchange:
         """Lets the answer run out unheard, so that the connection can be used again."""
         if self._receiver is not None:
             self._receiver = None
+            self.divert(None)
             self.resume()
             self._linger = asyncio.get_running_loop().call_later(LINGER_SECONDS, self.abort)
 

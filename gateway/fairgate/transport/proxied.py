@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from fairgate.transport.connection import Piece, Receiver, TransportError
+from fairgate.transport.connection import Piece, Receiver, Shortcut, TransportError
 from fairgate.transport.origin import IDLE_SECONDS
 
 MAX_IDLE_CONNECTIONS = 64
@@ -69,6 +69,9 @@ class ProxiedExchange:
 
     def resume(self) -> None:
         self._reading.set()
+
+    def divert(self, shortcut: Shortcut | None) -> None:
+        """Declined: it would save little beside httpx's own cost."""
 
     def abort(self) -> None:
         self._receiver = None

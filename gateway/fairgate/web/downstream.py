@@ -6,6 +6,7 @@ This saves a task switch per event. Sanic is told afterwards that the request ha
 from collections.abc import Callable, Mapping
 from functools import cache
 from http import HTTPStatus
+from time import monotonic
 from typing import Any
 
 from sanic import HTTPResponse, Request
@@ -22,6 +23,7 @@ class Downstream:
 
     def __init__(self, request: Request) -> None:
         self.started = False
+        self.written_at = 0.0  # of a stream
         self._request = request
         http: Any = request.stream
         self._http = http
@@ -49,9 +51,10 @@ class Downstream:
         if self._chunked:
             framing += "transfer-encoding: chunked\r\n"
         self._send(self._head(200, headers, framing) + self._framed(data))
-        self._http.stage = Stage.RESPONSE
+        self._http.stage, self.written_at = Stage.RESPONSE, monotonic()
 
     def write(self, data: bytes) -> None:
+        self.written_at = monotonic()
         if data and not self._transport.is_closing():
             self._transport.write(_CHUNK % (len(data), data) if self._chunked else data)
 

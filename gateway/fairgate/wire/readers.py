@@ -13,10 +13,11 @@ from msgspec import Raw, Struct
 from fairgate.wire import faults
 from fairgate.wire.call import Call
 from fairgate.wire.json import Object, decode_members, encode
-from fairgate.wire.splicing import match_text_event
+from fairgate.wire.splicing import Splicer, Write
 from fairgate.wire.usage import MessagesUsage, Usage, chat_counts, chat_usage, responses_usage
 
 Event = tuple[bytes, Object]
+Splice = Callable[[bytes], bool]
 
 _NULL = Raw(b"null")
 _EMPTY_LIST = Raw(b"[]")
@@ -38,8 +39,8 @@ class Reader(ABC):
     def usage(self) -> Usage:
         return self._final or self._so_far()
 
-    def shortcut(self) -> Callable[[bytes], bytes | None] | None:
-        """From a framed event straight to the client's bytes, or to None if it must be `read`."""
+    def shortcut(self, write: Write, max_bytes: int) -> Splice | None:
+        """Takes an HTTP chunk straight to `write`, or says False if it must be `read`."""
         return None
 
     def _so_far(self) -> Usage:
@@ -147,39 +148,30 @@ class CompletionsReader(Reader):
 class ChatReader(CompletionsReader):
     running_totals_are_exact = True
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        self._model = encode(call.model)
-        self._spliced = 0  # events since the last one that was read
-        self._latest = b""
+    _splicer: Splicer | None = None
 
-    def shortcut(self) -> Callable[[bytes], bytes | None] | None:
-        return self._splice if self.started and not self._call.wants_running_usage else None
+    def shortcut(self, write: Write, max_bytes: int) -> Splice | None:
+        if not self.started or self._call.wants_running_usage:
+            return None
+        self._splicer = self._splicer or Splicer(encode(self._call.model), write, max_bytes)
+        return self._splicer.splice
 
     def read(self, name: bytes, data: bytes) -> Event | None:
-        if self._spliced:
-            self._catch_up()
+        self._catch_up()
         return super().read(name, data)
 
     def usage(self) -> Usage:
-        if self._spliced:
-            self._catch_up()
+        self._catch_up()
         return super().usage()
 
-    def _splice(self, framed: bytes) -> bytes | None:
-        if (parts := match_text_event(framed)) is None:
-            return None
-        self._spliced += 1
-        self._latest = framed
-        return b"%b%b%b}\n\n" % (parts[1], self._model, parts[2])
-
     def _catch_up(self) -> None:
-        """They differ only in their totals, and a reader remembers no more than two events."""
-        repeats = min(self._spliced, 2)
-        self._deltas += self._spliced - repeats
-        self._spliced = 0
-        for _ in range(repeats):
-            super().read(b"", self._latest.removeprefix(b"data: "))
+        """Spliced events differ only in their totals, and a reader remembers no more than two."""
+        if (splicer := self._splicer) is not None and splicer.count:
+            count, splicer.count = splicer.count, 0
+            super().read(b"", splicer.latest.partition(b"data: ")[2])
+            self._deltas += count - 1
+            if count > 1:
+                self._earlier_choices = self._last_choices
 
 
 def _event_type(name: bytes, members: Object) -> bytes:

@@ -1,11 +1,14 @@
 """The one event that makes up nearly all of a chat stream: a piece of text, as vLLM writes it.
 
-What matches is one whole event of valid JSON in UTF-8, with no member twice and nothing in it
-but text and running totals. Cutting its bytes therefore gives exactly what decoding, patching
-and encoding it would give. Anything else takes that longer way.
+What matches is one HTTP chunk with one whole event of valid JSON in UTF-8, with no member twice
+and nothing in it but text and running totals. Cutting its bytes therefore gives exactly what
+decoding, patching and encoding it would give. Anything else takes that longer way.
 """
 
 import re
+from collections.abc import Callable
+
+Write = Callable[[bytes], object]
 
 _NUMBER = rb"(?:0|[1-9][0-9]{0,17}+)"
 _PLAIN = rb"[ !#-\[\]-~]"
@@ -17,12 +20,47 @@ _MULTIBYTE = (
 _NAME = rb'"%b*+"' % _PLAIN
 _TEXT = rb'"%b*+(?:(?:\\["\\/bfnrt]|%b)%b*+)*+"' % (_PLAIN, _MULTIBYTE, _PLAIN)
 
-# Its groups are what comes before the model's name, and what comes between that and the usage.
-match_text_event = re.compile(
-    rb'(data: \{"id":%(name)b,"object":"chat\.completion\.chunk","created":%(n)b,"model":)%(name)b'
-    rb'(,"choices":\[\{"index":0,"delta":\{"(?:content|reasoning|reasoning_content)":%(text)b\}'
-    rb'(?:,"(?:logprobs|finish_reason|token_ids|stop_reason|routed_experts)":null)*+\}\])'
+# Its groups are all that follows the size, and within that, what is before and after the model.
+_OPENING = re.compile(
+    rb'[0-9a-f]++(\r\n(data: \{"id":%(name)b,"object":"chat\.completion\.chunk","created":%(n)b'
+    rb',"model":)%(name)b(,"choices":\[\{"index":0,"delta":\{"(?:content|reasoning|reasoning_content)":))'
+    % {b"name": _NAME, b"n": _NUMBER}
+)
+# Its group is what the client gets: all but the usage.
+_match_rest = re.compile(
+    rb'(%(text)b\}(?:,"(?:logprobs|finish_reason|token_ids|stop_reason|routed_experts)":null)*+\}\])'
     rb',"usage":\{"prompt_tokens":%(n)b,"total_tokens":%(n)b,"completion_tokens":%(n)b'
-    rb'(?:,"completion_tokens_details":null|)\}\}\n\n'
-    % {b"name": _NAME, b"text": _TEXT, b"n": _NUMBER}
+    rb'(?:,"completion_tokens_details":null|)\}\}\n\n\r\n' % {b"text": _TEXT, b"n": _NUMBER}
 ).fullmatch
+
+
+class Splicer:
+    def __init__(self, model: bytes, write: Write, max_bytes: int) -> None:
+        """`model` is the client's name for it, as JSON."""
+        self.count = 0
+        self.latest = b""
+        self._model = model
+        self._write = write
+        self._max_bytes = max_bytes
+        # Up to its text, an event mostly repeats the one before, and need not be matched again.
+        self._opening, self._patched = b"\r\n", b""
+
+    def splice(self, chunk: bytes) -> bool:
+        """Writes the client's event, or says False."""
+        stated, _, rest = chunk.partition(self._opening)
+        size = len(chunk) - len(stated) - 4
+        if not self._patched or stated != b"%x" % size or (parts := _match_rest(rest)) is None:
+            return self._learn(chunk) and self.splice(chunk)
+        if size > self._max_bytes:
+            return False
+        self.count += 1
+        self.latest = chunk
+        self._write(self._patched + parts[1] + b"}\n\n")
+        return True
+
+    def _learn(self, chunk: bytes) -> bool:
+        """Whether it has an opening other than the known one."""
+        if (parts := _OPENING.match(chunk)) is None or parts[1] == self._opening:
+            return False
+        self._opening, self._patched = parts[1], parts[2] + self._model + parts[3]
+        return True

@@ -41,7 +41,7 @@ class Plan:
     events: int
 
 
-FULL = Plan(latency_rounds=20, block_samples=30, cpu_rounds=4, load_seconds=1.5, events=200)
+FULL = Plan(latency_rounds=20, block_samples=30, cpu_rounds=8, load_seconds=1.5, events=200)
 QUICK = Plan(latency_rounds=3, block_samples=10, cpu_rounds=1, load_seconds=1.0, events=100)
 
 

@@ -1,10 +1,13 @@
 """Properties of the reader of upstreams' answers."""
 
+from itertools import combinations
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairgate.transport.connection import Connection
 from tests.support.cutting import CUTS, Socket, cut
+from tests.support.scripted import LAST_CHUNK, chunk
 
 PARTS = st.lists(
     st.binary(min_size=1, max_size=20) | st.sampled_from([b"\r\n", b"0\r\n\r\n", b"HTTP/1.1 200"]),
@@ -82,6 +85,37 @@ def test_cutting_never_changes_the_answer(answer, cuts):
     peer = Peer()
     peer.ask(cut(answer[0], cuts), close=True)
     assert peer.meaning() == answer[1]
+
+
+class DivertingPeer(Peer):
+    """Takes for itself any read that looks like one chunk."""
+
+    diverted = 0
+
+    def on_data(self, data):
+        super().on_data(data)
+        self.connection.divert(self.take)
+
+    def take(self, data):
+        payload = data.partition(b"\r\n")[2][:-2]
+        if taken := bool(payload) and data == chunk(payload):
+            self.body += payload
+            self.diverted += 1
+        return taken
+
+
+CHUNKED = b"HTTP/1.1 200 OK\r\nx-value:\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+def test_only_reads_that_begin_between_chunks_are_diverted():
+    payloads = [b"a\n", chunk(b"b\n"), b"c\n\r\n" + chunk(b"d\n"), b"e\n"]
+    data, diverted = b"".join(map(chunk, payloads)), 0
+    for places in combinations(range(len(data)), 2):
+        peer = DivertingPeer()
+        peer.ask([CHUNKED, *cut(data, places), LAST_CHUNK], close=False)
+        assert (peer.meaning(), peer.kept) == ((200, b"", b"".join(payloads)), True)
+        diverted += peer.diverted
+    assert diverted
 
 
 @settings(max_examples=50)

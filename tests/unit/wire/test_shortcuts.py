@@ -13,7 +13,8 @@ from fairgate.wire.endpoints import CHAT
 from fairgate.wire.errors import ApiError
 from fairgate.wire.media import MediaRules
 from fairgate.wire.rewrite import rewrite
-from fairgate.wire.splicing import match_text_event
+from fairgate.wire.splicing import Splicer
+from tests.support.scripted import chunk
 
 USAGE = b',"usage":{"prompt_tokens":7,"total_tokens":%d,"completion_tokens":%d}'
 DONE = b"data: [DONE]\n\n"
@@ -32,10 +33,9 @@ def relayed(reads, fields, *, splicing):
     request = {"model": 'our "näme"', "messages": [{}], "stream": True} | deepcopy(fields)
     call = rewrite(CHAT, request, (), MediaRules((), str))
     stream, writer = NativeStream("chat", CHAT.reader(call), 10**6), CHAT.writer(call, "id", 0)
-    sent, fault = b"", None
+    sent, fault = bytearray(), None
     for data in reads:
-        if splicing and (splice := stream.shortcut()) and (patched := splice(data)):
-            sent += patched
+        if splicing and (splice := stream.shortcut(sent.extend)) and splice(chunk(data)):
             continue
         fault = stream.read(data, events := [])
         sent += b"".join(map(writer.event, events))
@@ -61,6 +61,8 @@ others = st.one_of(
     st.builds(event, scraps),
     st.builds(event, finish=st.sampled_from([b'"stop"', b'"abort"']), index=st.integers(0, 1)),
     damaged(plain),
+    plain.map(lambda data: data.replace(b'"content"', b'"reasoning"')),
+    plain.map(lambda data: data.replace(b"c-1", b"c-2")),
     st.just(b'data: {"choices":[]%b}\n\n' % (USAGE % (57, 50))),
     st.just(DONE),
 )
@@ -85,12 +87,22 @@ def test_text_after_an_ending_is_counted_and_leaves_the_stream_unfinished():
     assert (spliced[2], spliced[3].completion) == (False, 4)
 
 
+def test_a_chunk_is_spliced_only_if_its_size_is_true_and_allowed():
+    call = rewrite(CHAT, {"model": "m", "messages": [{}], "stream": True}, (), MediaRules((), str))
+    size = len(event())
+    stream = NativeStream("chat", CHAT.reader(call), size)
+    stream.read(event(), [])
+    splice = stream.shortcut(len)
+    taken = [splice(b"%x\r\n%b\r\n" % (size + off, event())) for off in (-1, 0, 1)]
+    assert [*taken, splice(chunk(event(b"Hi!")))] == [False, True, False, False]
+
+
 def test_a_text_is_spliced_only_if_it_is_utf_8():
     high = [byte for byte in EDGES if byte >= 0x80]
     for start in (bytes((first, second)) for first in high for second in high):
         for text in (start, start + b"\x80", start + b"\xbf\xbf"):
             is_valid = text.decode(errors="ignore").encode() == text
-            assert bool(match_text_event(event(text))) == is_valid, text
+            assert Splicer(b"1", len, 999).splice(chunk(event(text))) == is_valid, text
 
 
 names = st.sampled_from(
