@@ -15,6 +15,8 @@ from fairgate.wire.serving import serving
 
 # A piece costs about 130 bytes until it is joined, and a client can send them a byte at a time.
 MAX_PIECES = 4096
+# A connection is not read further while this much is in its buffer.
+READ_AHEAD_BYTES = 256 * 1024
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
@@ -62,8 +64,13 @@ async def read_body(request: Request, limit: int) -> bytes:
         message = "Compressed request bodies are not accepted. Send it without Content-Encoding."
         raise ApiError(415, "unsupported_encoding", message)
     size = http.request_bytes  # as declared; 0 for a chunked body
-    has_arrived = http.request_body is True and size <= len(http.recv_buffer)
-    if has_arrived and size <= limit and not http.expecting_continue:
+    fits = http.request_body is True and size <= limit and size < READ_AHEAD_BYTES
+    if fits and not http.expecting_continue:
+        try:
+            while len(http.recv_buffer) < size:
+                await http.protocol.receive_more()
+        except BadRequest as error:
+            raise _unreadable(error) from None
         body = _take_whole(http)
     else:
         body = await _read_pieces(http, size, limit)
@@ -74,7 +81,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def _take_whole(http: Any) -> bytes:
-    """Leaves Sanic's state as its own reading would, with one copy less and no `await`."""
+    """Leaves Sanic's state as its own reading would, with fewer copies."""
     size, buffer = http.request_bytes_left, http.recv_buffer
     body = bytes(memoryview(buffer)[:size])
     del buffer[:size]
@@ -95,10 +102,14 @@ async def _read_pieces(http: Any, size: int, limit: int) -> bytes:
                 size = max(size, received)
     except (BadRequest, PayloadTooLarge) as error:
         http.request_body = None
-        raise ApiError(error.status_code, "unreadable_body", f"{error}.") from None
+        raise _unreadable(error) from None
     if size > limit:
         raise ApiError(413, "body_too_large", f"The request body exceeds {limit} bytes.")
     return b"".join(chunks)
+
+
+def _unreadable(error: BadRequest | PayloadTooLarge) -> ApiError:
+    return ApiError(error.status_code, "unreadable_body", f"{error}.")
 
 
 def _merge(chunks: list[bytes | bytearray]) -> None:

@@ -18,10 +18,8 @@ from sanic_routing import Route
 from fairgate.config.schema import Limits
 from fairgate.web import access_log
 from fairgate.web.heads import ClientHttp
-from fairgate.web.incoming import make_request_id
+from fairgate.web.incoming import READ_AHEAD_BYTES, make_request_id
 from fairgate.wire.serving import Serving, serving
-
-READ_AHEAD_BYTES = 256 * 1024
 
 
 class TooSlow(BadRequest):

@@ -7,13 +7,14 @@ others, and only whole strings pass as they came. A request that does not fit is
 
 from typing import Any
 
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType, defstruct
 from msgspec.json import Decoder
 
+from fairgate.wire.endpoints import CHAT, MESSAGES
 from fairgate.wire.json import (
     MAX_CONTAINERS,
     Object,
-    decode_members,
+    check_utf_8,
     decode_request,
     encode,
     is_deeper,
@@ -54,15 +55,24 @@ class _Message(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False)
     tool_calls: Any = UNSET
 
 
-_decode_messages = Decoder(list[_Message]).decode
+_OTHER_FIELDS = (CHAT.public | CHAT.extras | MESSAGES.public) - {"messages"}
+_OTHER_FIELDS |= {"model", "stream", "stream_options", "store", "context_management"}
+_Request = defstruct(
+    "_Request",
+    [("messages", list[_Message]), *((name, Raw, _ABSENT) for name in sorted(_OTHER_FIELDS))],
+    forbid_unknown_fields=True,
+    omit_defaults=True,
+    gc=False,
+)
+_decode_request = Decoder(_Request).decode
 _decode_blocks = Decoder(list[_Block]).decode
 
 
 class History:
     """Raises `ValueError` for messages that do not fit."""
 
-    def __init__(self, raw: Raw) -> None:
-        self.messages = _decode_messages(raw)
+    def __init__(self, messages: list[_Message]) -> None:
+        self.messages = messages
         self._blocks: list[_Block] = []
         self._open(self.messages)
         self._open(self._blocks[:])  # a tool's result may have blocks of its own, but no deeper
@@ -93,9 +103,10 @@ def decode_conversation(body: bytes) -> tuple[Object, History | None]:
     if not MIN_BYTES <= len(body) <= MAX_BYTES or body.isascii():
         return decode_request(body), None
     try:
-        members = decode_members(body)
-        history = History(members["messages"])
-        members["messages"] = [history.messages.pop(0)]
+        request: Any = _decode_request(body)
+        history = History(request.messages)
+        request.messages = [history.messages.pop(0)]
+        check_utf_8(body)
     except (ValueError, LookupError, RecursionError):
         return decode_request(body), None
-    return decode_request(encode(members)), history
+    return decode_request(encode(request)), history

@@ -49,14 +49,14 @@ def decode_request(body: bytes) -> Object:
 def decode_members(data: bytes) -> Object:
     """An upstream's object, its members left as raw bytes. Raises ValueError if it is none."""
     if not data.isascii():
-        _check_utf_8(data)  # raw members are otherwise passed on unchecked
+        check_utf_8(data)  # raw members are otherwise passed on unchecked
     try:
         return _decode_members(data)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 
 
-def _check_utf_8(data: bytes) -> None:
+def check_utf_8(data: bytes) -> None:
     # In slices: one emoji would have the whole widened to four bytes a character.
     view = memoryview(data)
     while view:
