@@ -5,6 +5,8 @@ from fairgate.admin.backend import Backend
 from fairgate.admin.budgets import add_budget_routes
 from fairgate.admin.desk import Desk
 from fairgate.admin.keys import add_key_routes, add_rotation_routes
+from fairgate.admin.lookups import add_lookup_routes
+from fairgate.admin.members import add_member_routes
 from fairgate.admin.openapi import add_openapi_route
 from fairgate.admin.orgs import add_org_routes
 from fairgate.admin.people import add_people_routes
@@ -29,4 +31,6 @@ def add_admin_routes(desk: Desk, backend: Backend) -> None:
     add_budget_routes(desk, backend)
     add_report_routes(desk, backend)
     add_upstream_routes(desk, backend)
+    add_lookup_routes(desk, backend)
+    add_member_routes(desk, backend.db)
     add_openapi_route(desk)

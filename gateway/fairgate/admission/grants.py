@@ -7,6 +7,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from fairgate.accounting.shares import ShareUsage
+from fairgate.admission.alarm import Alarm
 from fairgate.admission.policies import Routes, pool_policy, routes_by_pool
 from fairgate.admission.refusals import no_upstream, refusal_error
 from fairgate.config.schema import Config
@@ -83,22 +84,15 @@ class _Driver:
     def __init__(self, scheduler: Scheduler | Unshared) -> None:
         self.scheduler = scheduler
         self.leases: dict[str, _LocalLease] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        self._due = 0.0
+        self._alarm = Alarm(self._tick)
 
     def carry_out(self, decisions: list[Decision]) -> None:
         for decision in decisions:
             self.leases[decision.id].hear(decision)
-        due = self.scheduler.next_deadline()
-        # A timer that is early only ticks for nothing, so it is moved only when it would be late.
-        if due is not None and (self._timer is None or due < self._due):
-            if self._timer is not None:
-                self._timer.cancel()
-            delay = max(due - monotonic(), 0.001)
-            self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._tick), due
+        if (due := self.scheduler.next_deadline()) is not None:
+            self._alarm.ring_by(due)
 
     def _tick(self) -> None:
-        self._timer = None
         self.carry_out(self.scheduler.tick(monotonic()))
 
 

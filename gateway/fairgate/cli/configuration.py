@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from fairgate.cli.failures import explained
+from fairgate.config.diagnostics import counted
 from fairgate.config.schema import Config
 from fairgate.config.text import reason
 
@@ -61,7 +62,7 @@ def check_config(path: Path) -> None:
         "model": len(config.model),
         "upstream": sum(len(model.upstream) for model in config.model),
     }
-    summary = ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
+    summary = ", ".join(counted(n, noun) for noun, n in counts.items())
     click.echo(f"{path}: OK ({summary})")
 
 

@@ -189,7 +189,8 @@ def _print(summary: Summary) -> None:
 
 
 def _describe(traces: list[Trace], speed: float, cluster: Cluster) -> Iterator[str]:
-    from fairgate.sim.replay.report.table import counted, duration
+    from fairgate.config.diagnostics import counted
+    from fairgate.sim.replay.report.table import duration
 
     pace = "" if speed == 1 else f", at {speed:g} times the recorded pace"
     for tenant, file, requests in traces:

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 FIRST_BORROWER_PRIORITY = 10
+MAX_REQUEUES = 3  # of a request that is reclaimed before its client has content
 
 
 class Policy(Struct, frozen=True, kw_only=True):

@@ -206,8 +206,7 @@ class SignOn:
         return False
 
     def _outdate(self, *user_ids: str | None) -> None:
-        with self._authenticator.changing(lambda caller: caller.user_id in user_ids):
-            pass
+        self._authenticator.changed(lambda caller: caller.user_id in user_ids)
 
 
 async def _waiting_user(store: Session, issuer: str, name: str) -> str | None:

@@ -8,7 +8,7 @@ from msgspec.json import decode
 from msgspec.structs import replace
 
 from fairgate.admission.leases import Admission, Lease, Permit
-from fairgate.fairshare.messages import Ask
+from fairgate.fairshare.messages import MAX_REQUEUES, Ask
 from fairgate.inference.asks import make_ask, make_claim
 from fairgate.inference.calling import Calling, all_shut, usable
 from fairgate.inference.catalog import Model
@@ -20,8 +20,6 @@ from fairgate.translate import estimate_tokens
 from fairgate.wire.endpoints import COUNT_TOKENS
 from fairgate.wire.errors import ApiError
 from fairgate.wire.faults import Blame, Fault
-
-MAX_REQUEUES = 3
 
 
 class _Saturated(Exception):

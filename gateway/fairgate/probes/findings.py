@@ -33,7 +33,3 @@ class Finding(Struct, frozen=True):
 
 def alike(checks: tuple[Check, ...], status: Status, detail: str) -> list[Finding]:
     return [Finding(check, status, detail) for check in checks]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

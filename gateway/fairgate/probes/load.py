@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
+from fairgate.config.diagnostics import counted
 from fairgate.probes.engine import LOW_PRIORITY, Engine, ProbeError, new_prompt
-from fairgate.probes.findings import counted
 from fairgate.probes.metrics import Metrics
 from fairgate.probes.readings import SETTLE_STEPS, Reading
 from fairgate.probes.stream import Clock, Stream

@@ -8,10 +8,11 @@ from itertools import groupby
 
 from click import style
 
+from fairgate.config.diagnostics import counted
 from fairgate.probes.calibration import EngineCapacity, PoolCapacity
 from fairgate.probes.capacity import Cause
 from fairgate.probes.doctor import Examination
-from fairgate.probes.findings import Finding, Status, counted
+from fairgate.probes.findings import Finding, Status
 
 _STATUSES: dict[Status, tuple[str, str | None]] = {
     "ok": ("ok", "green"),

@@ -1,9 +1,10 @@
 """The checks that need a full engine: priority, preemption and slots."""
 
+from fairgate.config.diagnostics import counted
 from fairgate.config.schema import Pool
 from fairgate.probes import trials
 from fairgate.probes.engine import Engine, ProbeError
-from fairgate.probes.findings import LOAD_CHECKS, POLICY_FIX, Check, Finding, counted
+from fairgate.probes.findings import LOAD_CHECKS, POLICY_FIX, Check, Finding
 from fairgate.probes.load import Load, loading
 from fairgate.probes.targets import Bounds, Target
 from fairgate.probes.trials import Fill

@@ -1,6 +1,5 @@
 """One pool on one replica: its own requests' leases, and the way to whoever holds the scheduler."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
 from heapq import nlargest
@@ -10,6 +9,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from fairgate.admission.alarm import Alarm
 from fairgate.fairshare.messages import Ask, PoolState, Refusal
 from fairgate.fairshare.scheduler import Scheduler
 from fairgate.replicas.holder import Holder
@@ -51,8 +51,7 @@ class SharedPool:
         self._sessions: dict[str, str] = {}  # from which each replica has synchronised
         self._state: PoolState | None = None
         self._report_at = 0.0
-        self._timer: asyncio.TimerHandle | None = None
-        self._due = 0.0
+        self._alarm = Alarm(self._tick)
         self._topics = {kind: f"{kind} {self._name}" for kind in ("event", "answers", "report")}
         link.listen(self._topics["event"], Event, self._on_event)
         link.listen(self._topics["answers"], list[Answer], self._on_answers)
@@ -90,8 +89,7 @@ class SharedPool:
     def close(self) -> None:
         self.report()
         self.holder = self._term = None
-        if self._timer is not None:
-            self._timer.cancel()
+        self._alarm.cancel()
 
     def _send(self, event: Event) -> None:
         """With no holder it is dropped: the next one is told how things then stand."""
@@ -182,15 +180,10 @@ class SharedPool:
             self._link.post(self._topics["answers"], theirs, self._sessions[replica])
         self._hand_out(own)
         scheduler = self.holder and self.holder.scheduler
-        due = scheduler.next_deadline() if scheduler else None
-        if due is not None and (self._timer is None or due < self._due):
-            if self._timer is not None:
-                self._timer.cancel()
-            delay = max(due - monotonic(), 0.001)
-            self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._tick), due
+        if scheduler and (due := scheduler.next_deadline()) is not None:
+            self._alarm.ring_by(due)
 
     def _tick(self) -> None:
-        self._timer = None
         self._link.shared()
         if self.holder is not None:
             self._carry_out(self.holder.tick(monotonic()))

@@ -8,8 +8,6 @@ from sanic import HTTPResponse, Request
 from sanic.constants import HTTP_METHODS
 from sanic.response import BaseHTTPResponse
 
-from fairgate.admin.lookups import add_lookup_routes
-from fairgate.admin.members import add_member_routes
 from fairgate.admin.sidecars import add_sidecar_routes
 from fairgate.console import HEADERS
 from fairgate.server.core import Core
@@ -18,8 +16,6 @@ Serve = Callable[[Request], Awaitable[HTTPResponse]]
 
 
 async def add_console(core: Core) -> None:
-    add_lookup_routes(core.desk, core.backend)
-    add_member_routes(core.desk, core.backend.db)
     add_sidecar_routes(core.desk, core.backend, core.sidecars)
     console: Serve | None = None
     loading = asyncio.Lock()

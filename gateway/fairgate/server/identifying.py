@@ -119,5 +119,4 @@ class _Identity:
 
     async def _reconcile(self) -> None:
         if self._scim and (losers := await reconcile(self._backend.db, self._scim)):
-            with self._backend.authenticator.changing(lambda caller: caller.user_id in losers):
-                pass
+            self._backend.authenticator.changed(lambda caller: caller.user_id in losers)

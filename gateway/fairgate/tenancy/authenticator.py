@@ -83,8 +83,11 @@ class Authenticator:
         try:
             yield
         finally:
-            self._cache.outdate(affected)
-            self.on_change()
+            self.changed(affected)
+
+    def changed(self, affected: Callable[[Caller], bool]) -> None:
+        self._cache.outdate(affected)
+        self.on_change()
 
     def outdate_all(self) -> None:
         """After a change that another replica has made."""

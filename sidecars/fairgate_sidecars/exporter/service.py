@@ -17,7 +17,7 @@ from fairgate_sidecars.exporter.outlet import Outlet
 from fairgate_sidecars.exporter.outlets import Outlets
 from fairgate_sidecars.exporter.slots import own_slot
 from fairgate_sidecars.exporter.spool import SpoolFull
-from fairgate_sidecars.host import Host
+from fairgate_sidecars.host import Host, alongside
 
 KEY_SECONDS = 30.0
 
@@ -38,12 +38,8 @@ async def serve(host: Host) -> AsyncIterator[None]:
         host.post(api.READ, api.Read, routes.read)
         host.post(api.STATUS, api.AskStatus, routes.status)
         sample_exports(host.metrics, routes.statuses)
-        following = asyncio.create_task(_follow_keys(outlets))
-        try:
+        async with alongside(_follow_keys(outlets)):
             yield
-        finally:
-            following.cancel()
-            await asyncio.gather(following, return_exceptions=True)
 
 
 async def _follow_keys(outlets: Outlets) -> None:

@@ -4,14 +4,14 @@ from random import Random
 
 import pytest
 
+from fairgate.fairshare.messages import MAX_REQUEUES
 from fairgate.fairshare.prefixes import prefix_hashes
 from fairgate.fairshare.scheduler import Scheduler
-from fairgate.inference.dispatch import MAX_REQUEUES
 from fairgate.sim.replay import engine
 from fairgate.sim.replay.cluster import Hardware
 from fairgate.sim.replay.measures import slots, utilisation
 from fairgate.sim.replay.prompts import routing_prefix
-from fairgate.sim.replay.run import MAX_RESUMES, replay
+from fairgate.sim.replay.run import replay
 from fairgate.sim.replay.workload import Client, Request, Tenant
 from tests.bench.fairness import workloads
 from tests.bench.fairness.setting import LARGE, SMALL, cluster
@@ -88,13 +88,12 @@ def test_a_cancelled_stream_fails_and_pays_for_what_it_got():
 
 
 def test_a_cancelled_request_without_content_runs_again_as_often_as_on_the_server():
-    assert MAX_RESUMES == MAX_REQUEUES
-    history = cancelled(MAX_RESUMES, stream=False)
+    history = cancelled(MAX_REQUEUES, stream=False)
     borrower = history.outcomes[0]
-    assert (borrower.fate, len(borrower.discarded)) == ("answered", MAX_RESUMES)
+    assert (borrower.fate, len(borrower.discarded)) == ("answered", MAX_REQUEUES)
     assert borrower.usage == pytest.approx((1000 * 0.015 + 3000 * 0.12) / 1e6)
     assert utilisation(history, (0, 50)) < 0.02
-    borrower = cancelled(MAX_RESUMES + 1, stream=False).outcomes[0]
+    borrower = cancelled(MAX_REQUEUES + 1, stream=False).outcomes[0]
     assert (borrower.fate, borrower.usage) == ("cut_off", 0)
 
 

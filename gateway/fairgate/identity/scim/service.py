@@ -92,5 +92,4 @@ class ScimDoor:
             return await asyncio.get_running_loop().run_in_executor(self._thread, answer, asked)
         finally:
             if writer.affected:
-                with self._authenticator.changing(lambda caller: caller.user_id in writer.affected):
-                    pass
+                self._authenticator.changed(lambda caller: caller.user_id in writer.affected)

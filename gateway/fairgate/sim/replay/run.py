@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fairgate.fairshare.messages import Ask, Decision, Grant, Refusal
+from fairgate.fairshare.messages import MAX_REQUEUES, Ask, Decision, Grant, Refusal
 from fairgate.fairshare.scheduler import Scheduler
 from fairgate.sim.engine.sequence import Sequence
 from fairgate.sim.engine.timing import Step
@@ -19,7 +19,6 @@ from fairgate.sim.replay.prompts import block_names, routing_prefix
 from fairgate.sim.replay.workload import Client, Request
 from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
 
-MAX_RESUMES = 3
 # How long a closed loop backs off after an error that names no time.
 _ERROR_PAUSE = 1.0
 
@@ -199,7 +198,7 @@ class _Replay:
             self._charge(flight, sequence)
             return self._end(flight, "cut_off", _ERROR_PAUSE)
         outcome.first_token = None
-        if flight.resumes == MAX_RESUMES:
+        if flight.resumes == MAX_REQUEUES:
             return self._end(flight, "cut_off", _ERROR_PAUSE)
         flight.resumes += 1
         flight.ask = replace(flight.ask, resumed=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from fairgate.config.diagnostics import counted
 from fairgate.sim.replay.report.summary import Figures, OrgFigures, Summary
 
 # Two tables, so that each fits in 80 columns.
@@ -74,10 +75,6 @@ def duration(seconds: float | None) -> str:
 
 def percent(part: float | None) -> str:
     return _NOTHING if part is None else f"{part:.1%}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _tenants(summary: Summary) -> Iterator[tuple[str, Figures]]:

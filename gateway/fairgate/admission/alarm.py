@@ -1,0 +1,29 @@
+"""The one timer by which a scheduler is woken."""
+
+import asyncio
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+
+
+class Alarm:
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self._ring = ring
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = inf
+
+    def ring_by(self, due: float) -> None:
+        """Ringing early only ticks for nothing, so it is moved only when it would be late."""
+        if due < self._due:
+            self.cancel()
+            delay = max(due - monotonic(), 0.001)
+            self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._go_off), due
+
+    def cancel(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._due = None, inf
+
+    def _go_off(self) -> None:
+        self._timer, self._due = None, inf
+        self._ring()
