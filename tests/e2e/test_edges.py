@@ -60,3 +60,17 @@ def test_a_slow_reader_gets_all_of_an_answer_that_ends_its_connection(lab):
         time.sleep(5.5)  # Sanic's own patience is 5 s
         for connection in (first, second):
             assert json.loads(read_response(connection)[1])["data"] == answer["data"]
+
+
+def test_long_conversations_on_one_connection_each_arrive_whole(gateway, upstream):
+    key, sent = gateway.key(), []
+    with connect(gateway) as connection:
+        for turns in (2, 40, 400):
+            messages = [{"role": "user", "content": f'{n} → "é"\n' * 60} for n in range(turns)]
+            body = json.dumps({"model": "scripted", "messages": messages}, ensure_ascii=False)
+            connection.sendall(request_bytes(f"{CHAT}?beta=true", key, body.encode()))
+            assert read_response(connection)[0] == 200
+            sent.append(messages)
+        connection.sendall(request_bytes(f"{CHAT}?beta=true", key[:-1] + "!", body.encode()))
+        assert read_response(connection)[0] == 401
+    assert [each.json()["messages"] for each in upstream.seen] == sent
