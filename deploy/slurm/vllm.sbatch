@@ -37,8 +37,10 @@ VLLM_API_KEY=$(<"$shared/vllm.key") PYTHONPATH="$shared${PYTHONPATH:+:$PYTHONPAT
 engine=$!
 
 busy() {
-    curl --silent --noproxy '*' --max-time 5 "http://$host:$port/metrics" |
-        awk '/^vllm:num_requests_(running|waiting)[{ ]/ { total += $NF } END { exit !total }'
+    local page status=0
+    page=$(curl --silent --noproxy '*' --max-time 5 "http://$host:$port/metrics") || status=$?
+    [ "$status" = 28 ] || # too busy to answer in time
+        awk '/^vllm:num_requests_(running|waiting)[{ ]/ { total += $NF } END { exit !total }' <<<"$page"
 }
 
 drain() {

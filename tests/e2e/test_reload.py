@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -186,7 +187,11 @@ def test_the_sbatch_example_announces_its_engine_and_drains_it(lab):
     (shared / "vllm.key").write_text(ENGINE_KEY + "\n")
     engine = f"{shlex.quote(sys.executable)} -m fairgate.sim.engine --model=served --port={port}"
     (shared / "vllm").write_text(f'#!/bin/sh\nexec {engine} --api-key="$VLLM_API_KEY"\n')
-    (shared / "vllm").chmod(0o755)
+    # The first look at its load times out, as on an engine that is very busy.
+    late = f'mkdir "{shared}/asked" 2>/dev/null && exit 28'
+    (shared / "curl").write_text(f'#!/bin/sh\n{late}\nexec {shutil.which("curl")} "$@"\n')
+    for name in ("vllm", "curl"):
+        (shared / name).chmod(0o755)
     gateway = lab.gateway(discovering(f'folder = "{shared}/upstreams"'))
     env = os.environ | {"PATH": f"{shared}:{os.environ['PATH']}", "FAIRGATE_SHARED": str(shared)}
     env |= {
@@ -202,4 +207,5 @@ def test_the_sbatch_example_announces_its_engine_and_drains_it(lab):
         job.process.send_signal(signal.SIGUSR1)
         assert data_of(running.read().decode())[-1]["choices"][0]["finish_reason"] == "stop"
     assert job.process.wait(30) == 0
+    assert (shared / "asked").exists()
     assert upstreams(gateway) == {}
