@@ -83,6 +83,23 @@ def test_one_connection_too_many_is_refused_until_another_closes():
     uvloop.run(run())
 
 
+def test_connections_that_come_a_turn_apart_are_each_counted_once():
+    async def run():
+        async with listening(max_connections=10) as listener:
+            with ExitStack() as stack:
+                clients = []
+                for count in (5, 3, 2, 1):
+                    for _ in range(count):
+                        clients.append(
+                            stack.enter_context(socket.create_connection(listener.address))
+                        )
+                        clients[-1].sendall(REQUEST)
+                    await asyncio.sleep(0)
+                return [(await asyncio.to_thread(each.recv, 4096))[9:12] for each in clients]
+
+    assert uvloop.run(run()) == [b"200"] * 10 + [b"503"]
+
+
 def test_a_client_waits_while_descriptors_have_run_out(caplog):
     async def run():
         async with listening() as listener:

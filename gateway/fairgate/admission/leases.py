@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fairgate.accounting.shares import ShareUsage
 from fairgate.admission.rates import Rates
@@ -27,6 +28,10 @@ class Claim(Struct, frozen=True, gc=False):
     # On the high side: what is held against those budgets while it runs.
     hold_tokens: int
     hold_cost: int
+
+    def redirected(self, to: "Claim") -> "Claim":
+        """What was taken is what must be given back, whatever a reload or a mask has changed."""
+        return replace(to, rates=self.rates, prompt_estimate=self.prompt_estimate)
 
 
 class Lease(Protocol):

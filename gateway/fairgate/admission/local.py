@@ -102,8 +102,7 @@ class _LocalPermit:
 
     def redirect(self, claim: Claim) -> None:
         self._drop_holds()
-        # A reload may have changed the rates, and what is given back must be what was taken.
-        self._claim = replace(claim, rates=self._claim.rates)
+        self._claim = self._claim.redirected(claim)
 
     def settle(self, tokens: int, cost: int) -> None:
         admission, claim = self._admission, self._claim

@@ -7,17 +7,18 @@ backlog would overflow, and the kernel would reset clients.
 import asyncio
 import logging
 import socket
+from collections.abc import Coroutine
 from contextlib import suppress
 from ssl import SSLContext
 from typing import Any
 
-from fairgate.config.schema import Limits
 from fairgate.web.app import App
 from fairgate.web.incoming import make_request_id
 from fairgate.web.protocol import ClientProtocol
 from fairgate.wire.errors import ApiError
 
 MAX_ACCEPTED_AT_ONCE = 256
+MAX_REFUSED_AT_ONCE = 1024  # more are closed without a word
 # After the system has refused, as when descriptors run out. Clients wait in the backlog.
 PAUSE_SECONDS = 0.25
 # For a refused client to send its request. Closing on unread bytes would reset it, unanswered.
@@ -35,6 +36,7 @@ class Acceptor:
     def __init__(self, listening: socket.socket, app: App, tls: SSLContext | None) -> None:
         self.connections: set[ClientProtocol] = set()
         self.opening: set[asyncio.Task[None]] = set()  # accepted, and perhaps in a TLS handshake
+        self._coming: set[ClientProtocol] = set()  # those of them that were let in
         self._socket = listening
         self._app = app
         self._tls = tls
@@ -56,7 +58,9 @@ class Acceptor:
         self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        for _ in range(MAX_ACCEPTED_AT_ONCE):
+        taken = len(self.connections) + len(self._coming - self.connections)
+        room = self._app.ctx.limits.max_connections - taken
+        for number in range(MAX_ACCEPTED_AT_ONCE):
             try:
                 accepted, _ = self._socket.accept()
             except (BlockingIOError, ConnectionError):
@@ -64,10 +68,20 @@ class Acceptor:
             except OSError as error:
                 return self._rest(error)
             self._failing = False
-            room = self._app.ctx.limits.max_connections - len(self.connections) - len(self.opening)
-            task = self._loop.create_task(self._open(accepted, has_room=room > 0))
-            self.opening.add(task)
-            task.add_done_callback(self.opening.discard)
+            if number < room:
+                client = ClientProtocol(
+                    loop=self._loop, app=self._app, connections=self.connections
+                )
+                self._coming.add(client)
+                self._begin(self._admit(accepted, client))
+            elif len(self.opening) - len(self._coming) < MAX_REFUSED_AT_ONCE:
+                self._begin(self._refuse(accepted))
+            else:
+                accepted.close()
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        self.opening.add(task := self._loop.create_task(work))
+        task.add_done_callback(self.opening.discard)
 
     def _rest(self, error: OSError) -> None:
         if not self._failing:
@@ -76,27 +90,34 @@ class Acceptor:
         self._loop.remove_reader(self._socket.fileno())
         self._pause = self._loop.call_later(PAUSE_SECONDS, self._listen)
 
-    def _client(self) -> ClientProtocol:
-        return ClientProtocol(loop=self._loop, app=self._app, connections=self.connections)
-
-    async def _open(self, accepted: socket.socket, *, has_room: bool) -> None:
-        limits: Limits = self._app.ctx.limits
-        options: dict[str, Any] = {}
-        if self._tls:
-            patience = limits.read_header_timeout if has_room else REFUSAL_SECONDS
-            # The default would give the unsent end of an answer 30 s.
-            options = {
-                "ssl_handshake_timeout": patience,
-                "ssl_shutdown_timeout": limits.write_timeout,
-            }
-        protocol = self._client if has_room else _Refusal
+    async def _admit(self, accepted: socket.socket, client: ClientProtocol) -> None:
         with suppress(OSError):  # the client has left, or has failed its handshake
-            await self._loop.connect_accepted_socket(protocol, accepted, ssl=self._tls, **options)
+            try:
+                await self._open(accepted, client, client.limits.read_header_timeout)
+            finally:
+                self._coming.remove(client)
 
-
-class _Refusal(asyncio.Protocol):
-    def connection_made(self, transport: Any) -> None:
+    async def _refuse(self, accepted: socket.socket) -> None:
         error = ApiError(503, "too_many_connections", "The gateway has too many connections open.")
         body = error.body(make_request_id())
-        transport.write(_REFUSAL % (len(body), body))
-        asyncio.get_running_loop().call_later(REFUSAL_SECONDS, transport.abort)
+        with suppress(OSError):
+            transport = await self._open(accepted, asyncio.Protocol(), REFUSAL_SECONDS)
+            try:
+                if not transport.is_closing():
+                    transport.write(_REFUSAL % (len(body), body))
+                    await asyncio.sleep(REFUSAL_SECONDS)
+            finally:
+                transport.abort()
+
+    async def _open(
+        self, accepted: socket.socket, protocol: asyncio.Protocol, patience: float
+    ) -> asyncio.Transport:
+        options: dict[str, Any] = {}
+        if self._tls:
+            options["ssl_handshake_timeout"] = patience
+            # The default would give the unsent end of an answer 30 s.
+            options["ssl_shutdown_timeout"] = self._app.ctx.limits.write_timeout
+        transport, _ = await self._loop.connect_accepted_socket(
+            lambda: protocol, accepted, ssl=self._tls, **options
+        )
+        return transport

@@ -5,6 +5,8 @@ fit them hold nothing that the checks look for. Their keys are decoded and writt
 others, and only whole strings pass as they came. A request that does not fit is decoded whole.
 """
 
+import re
+from itertools import combinations
 from typing import Any
 
 from msgspec import UNSET, Raw, Struct, UnsetType, defstruct
@@ -28,6 +30,7 @@ MAX_CALL_DEPTH = 64
 
 _ABSENT = Raw()
 _STRING_OR_NULL = b'"n'
+_find_needless_escape = re.compile(rb"\\[u/]").search
 
 
 class _Block(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
@@ -97,10 +100,34 @@ class History:
             block.cache_control = UNSET
 
 
+class _Order:
+    def __init__(self, shape: type[Struct]) -> None:
+        self.names = names = shape.__struct_fields__
+        self.kept = {some for size in range(len(names)) for some in combinations(names, size + 1)}
+
+
+_MESSAGE_ORDER, _BLOCK_ORDER = _Order(_Message), _Order(_Block)
+
+
+def put_in_order(items: list[Any], order: _Order = _MESSAGE_ORDER) -> None:
+    """Gives decoded messages the order of keys that a `History` has.
+
+    A conversation is then the same bytes whichever way it is read, and stays on its engine.
+    """
+    for place, item in enumerate(items):
+        if type(item) is dict:
+            if tuple(item) not in order.kept:
+                items[place] = {name: item[name] for name in order.names if name in item} | item
+            if type(content := item.get("content")) is list:
+                put_in_order(content, _BLOCK_ORDER)
+
+
 def decode_conversation(body: bytes) -> tuple[Object, History | None]:
     """As `decode_request`, but all messages after the first may be given apart."""
-    # ASCII is decoded quickly. It may also be full of escapes, which would swell the estimate.
-    if not MIN_BYTES <= len(body) <= MAX_BYTES or body.isascii():
+    # ASCII is decoded quickly. Escapes that stayed would swell the estimate, and an encoder that
+    # is given to them shows it early.
+    fits = MIN_BYTES <= len(body) <= MAX_BYTES and not body.isascii()
+    if not fits or _find_needless_escape(body, 0, MIN_BYTES):
         return decode_request(body), None
     try:
         request: Any = _decode_request(body)

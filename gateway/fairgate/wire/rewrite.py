@@ -11,7 +11,7 @@ from fairgate.wire.call import Call
 from fairgate.wire.endpoints import CHAT, EMBEDDINGS, RESPONSES, Endpoint
 from fairgate.wire.errors import ApiError, invalid, quoted
 from fairgate.wire.foreign import NEVER_PASSED
-from fairgate.wire.history import History
+from fairgate.wire.history import History, put_in_order
 from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
 from fairgate.wire.prefix import may_be_unstable, with_prompt_first, with_stable_prefix
@@ -114,6 +114,8 @@ def rewrite(
         raise ApiError(400, "too_many_sequences", message)
     if stream:
         fields["stream"] = True
+    if type(messages := fields.get("messages")) is list:
+        put_in_order(messages)
     if history is not None:
         if not wide:
             history.drop_cache_markers()

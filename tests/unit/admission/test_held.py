@@ -32,3 +32,13 @@ def test_the_bytes_that_wait_for_a_budget_are_bounded():
 
     asyncio.run(three_at_once())
     assert admission.lines[meter].size == 0
+
+
+@pytest.mark.parametrize("rates", [None, Rates(tpm=2000)], ids=["unlimited", "limited"])
+async def test_a_fallback_gives_back_what_was_taken(rates):
+    admission = LocalAdmission(SimpleNamespace(book=Book()))
+    permit = await admission.enter(Claim("k", rates, 1000, (), "m", "gpu_hours", 1, 1))
+    permit.redirect(Claim("k", Rates(rpm=5), 400, (), "spare", "usd", 1, 1))
+    permit.settle(500, 0)
+    left = [(key.in_flight, key.tokens_taken) for key in admission.limiter.keys.values()]
+    assert left == ([(0, pytest.approx(500, abs=50))] if rates else [])

@@ -46,6 +46,7 @@ def outcome(data, decode, wide=False):
     except ApiError as error:
         return error.code
     public = json.loads(call.public.decode(), object_pairs_hook=once)
+    public = json.dumps(public["messages"]), public  # their order decides cache affinity
     return asdict(call) | {"public": public, "prompt_estimate": None}
 
 
@@ -83,6 +84,15 @@ def test_an_agents_turns_take_the_shortcut(turn, wide):
 )
 def test_what_is_refused_decoded_is_refused_undecoded(members, code):
     assert outcome(body([b'{"role":"user",%b}' % members]), decode_conversation) == code
+
+
+def test_an_encoder_that_escapes_markup_does_not_swell_the_estimate():
+    def estimate(text):
+        fields, history = decode_conversation(b'{"model":"m","messages":[%b]}' % text)
+        return rewrite(MESSAGES, fields, (), MediaRules((), str), history=history).prompt_estimate
+
+    plain = b",".join(['{"content":"<é>","role":"user"}'.encode()] * 1000)
+    assert estimate(plain.replace(b"<", b"\\u003c")) == estimate(plain)
 
 
 def test_a_bad_byte_is_found_wherever_the_slices_end():
