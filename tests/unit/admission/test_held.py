@@ -3,8 +3,11 @@ from decimal import Decimal
 from time import time
 from types import SimpleNamespace
 
+import pytest
+
 from fairgate.admission.leases import Claim
 from fairgate.admission.local import MAX_HELD_WAITING_BYTES, LocalAdmission
+from fairgate.admission.rates import Rates
 from fairgate.budgets.book import Book
 from fairgate.budgets.definitions import Budget
 from fairgate.fairshare.messages import Ask
