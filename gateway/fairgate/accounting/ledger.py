@@ -91,6 +91,8 @@ class Ledger:
     @property
     def accepting(self) -> bool:
         """False when requests should be refused because their records could not be kept."""
+        if self._in_memory < self._settings.queue_size:
+            return True
         return not (self._settings.fail_closed and self._in_memory >= self._capacity())
 
     def stats(self) -> LedgerStats:

@@ -50,7 +50,9 @@ class Lease(Protocol):
 
 
 class Permit(Protocol):
-    headers: Mapping[str, str]  # about its key's rate limits
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """About its key's rate limits."""
 
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
         """Suspends only if the request must wait. Raises `ApiError` if it is refused."""

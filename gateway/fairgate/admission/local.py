@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from fairgate.accounting.pricing import PARTS_PER_UNIT
 from fairgate.admission.grants import Grants
 from fairgate.admission.leases import Claim, Lease, Permit
-from fairgate.admission.rates import RateLimiter
+from fairgate.admission.rates import Buckets, RateLimiter
 from fairgate.admission.refusals import budget_held, budget_spent
 from fairgate.budgets.keeper import BudgetKeeper
 from fairgate.budgets.meter import Meter
@@ -68,17 +68,21 @@ class Line:
 
 
 class _LocalPermit:
-    __slots__ = ("_admission", "_claim", "_edition", "_held", "headers")
+    __slots__ = ("_admission", "_buckets", "_claim", "_edition", "_held")
 
     def __init__(self, admission: LocalAdmission, claim: Claim) -> None:
         self._admission = admission
         self._claim = claim
         self._held: Sequence[Meter] = ()
         self._edition = -1  # of the book in which those were found
-        self.headers: Mapping[str, str] = {}
+        self._buckets: Buckets | None = None
         if claim.rates is not None:
             limiter, now = admission.limiter, monotonic()
-            self.headers = limiter.take(claim.key, claim.rates, claim.prompt_estimate, now)
+            self._buckets = limiter.take(claim.key, claim.rates, claim.prompt_estimate, now)
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._buckets.headers() if self._buckets else {}
 
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
         if self._held:

@@ -76,8 +76,8 @@ class Buckets:
         headers = self.headers() | {"retry-after": str(min(wait, MAX_RETRY_AFTER))}
         return ApiError(429, "rate_limit_exceeded", message, headers=headers)
 
-    def take(self, tokens: int, fold: int = 1) -> dict[str, str]:
-        """Returns the rate-limit headers, or raises a 429 and takes nothing.
+    def take(self, tokens: int, fold: int = 1) -> "Buckets":
+        """Returns itself, or raises a 429 and takes nothing.
 
         A request counts `fold` times, where that many processes split the limits.
         """
@@ -95,7 +95,7 @@ class Buckets:
         self.in_flight += 1
         self.requests_taken += fold if rates.rpm else 0
         self.tokens_taken += tokens if rates.tpm else 0
-        return self.headers()
+        return self
 
 
 class RateLimiter:
@@ -103,7 +103,7 @@ class RateLimiter:
         self.keys: dict[str, Buckets] = {}
         self._sweep_at = _FIRST_SWEEP
 
-    def take(self, key_id: str, rates: Rates, tokens: int, now: float) -> dict[str, str]:
+    def take(self, key_id: str, rates: Rates, tokens: int, now: float) -> Buckets:
         return self.of(key_id, rates, now).take(tokens)
 
     def of(self, key_id: str, rates: Rates, now: float) -> Buckets:

@@ -122,6 +122,8 @@ class Calling:
         flight.attempt = attempt
         reply.name_grant(grant, flight.waited)
         reply.name_model(call.model, upstream.kind)
+        reply.downstream.prepare(reply.all_headers())
+        self._instruments.catch_up()
         return attempt
 
     async def _trial(self, attempt: Attempt) -> Fault | None:

@@ -124,7 +124,7 @@ class _TextReply(Reply):
             text = msgspec.json.decode(encode(members["text"]), type=str)
         except MISSHAPEN:
             return self.fail(_rubbish())
-        self.downstream.respond_with_text(self.headers, text.encode())
+        self.downstream.respond_with_text(self.all_headers(), text.encode())
         self._complete(200)
 
 

@@ -1,15 +1,28 @@
 """The metrics that requests update as they pass."""
 
+from msgspec import Struct
+
+from fairgate.accounting.record import Record
 from fairgate.telemetry.metrics import Metrics
 from fairgate.wire.errors import ApiError
 
 _OVERHEAD = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1)
 _DURATION = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+_MAX_UNCOUNTED = 64
+
+
+class Ending(Struct, gc=False):
+    record: Record
+    sequences: int
+    call_seconds: float | None = None  # if an upstream was called
+    stream_seconds: tuple[float, float] | None = None  # until its first content, and from then on
 
 
 class Instruments:
     def __init__(self, metrics: Metrics) -> None:
+        self._uncounted: list[Ending] = []
+        metrics.before_scrape.append(self.catch_up)
         tenant = "org team model"
         self.requests = metrics.counter("requests_total", "Recorded requests.", f"{tenant} status")
         self.tokens = metrics.counter(
@@ -61,3 +74,38 @@ class Instruments:
     def count_refusal(self, error: ApiError) -> None:
         self.denied[("guardrail" if error.code == "guardrail_violation" else error.code,)] += 1
         self.limited[()] += error.status == 429
+
+    def count_later(self, ending: Ending) -> None:
+        """Its client's next request may be waiting. A scrape misses nothing."""
+        self._uncounted.append(ending)
+        if len(self._uncounted) >= _MAX_UNCOUNTED:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        while self._uncounted:
+            ending = self._uncounted.pop()
+            self._count(ending.record)
+            self._time(ending)
+
+    def _count(self, record: Record) -> None:
+        org, team, model = record.org, record.team, record.model
+        self.requests[org, team, model, record.status] += 1
+        self.tokens[org, team, model, "prompt"] += record.prompt_tokens
+        self.tokens[org, team, model, "completion"] += record.completion_tokens
+        self.tokens[org, team, model, "cached"] += record.cached_tokens
+        if record.cost:
+            self.cost[record.unit][org, team, model] += record.cost / 1e12
+        if record.estimated:
+            self.estimated[org, team, model] += 1
+
+    def _time(self, ending: Ending) -> None:
+        record, model = ending.record, (ending.record.model,)
+        if ending.call_seconds is not None:
+            self.upstream.observe(model, ending.call_seconds)
+            self.calls[()] += record.status == 200
+        if ending.stream_seconds is not None:
+            before, after = ending.stream_seconds
+            self.first_token.observe(model, before)
+            later_tokens = record.completion_tokens / ending.sequences - 1
+            if record.status == 200 and later_tokens > 0 and not record.estimated:
+                self.per_token.observe(model, after / later_tokens)

@@ -172,8 +172,7 @@ class Pipeline:
         """Limits, guardrails, the cache, then a grant and the answer, all within the deadline."""
         call, reply, config = flight.call, flight.reply, self._site().config
         claim = make_claim(flight, config)
-        permit = flight.permit = await self._admission.enter(claim)
-        reply.headers.update(permit.headers)
+        permit = flight.permit = reply.permit = await self._admission.enter(claim)
         if flight.ticketed:
             # Budgets are charged but not asked: the request under check may hold all their room.
             permit = await self._admission.enter(replace(claim, scopes=()))

@@ -10,6 +10,7 @@ from functools import lru_cache
 from time import monotonic
 from urllib.parse import quote
 
+from fairgate.admission.leases import Permit
 from fairgate.fairshare.messages import Grant
 from fairgate.inference.transcript import Transcript
 from fairgate.telemetry.traces import UNTRACED
@@ -29,6 +30,7 @@ class Reply:
         self.request_id = request_id
         self.span = UNTRACED
         self.headers = request_id_headers(request_id)
+        self.permit: Permit | None = None  # until its headers are among those
         self.has_content = False  # from here on, an attempt cannot be replaced
         self.status: int | None = None  # set when it is complete
         self.first_content_at = 0.0  # of a stream
@@ -55,13 +57,19 @@ class Reply:
         self.headers["x-fairgate-borrowed"] = "true" if grant.borrowed else "false"
         self.headers["x-fairgate-queue-ms"] = str(round(waited * 1000))
 
+    def all_headers(self) -> dict[str, str]:
+        if self.permit is not None:
+            self.headers.update(self.permit.headers)
+            self.permit = None
+        return self.headers
+
     def expect_events(self, writer: Writer, keep_alive: float) -> None:
         self._writer, self.is_verbatim = writer, type(writer) is Writer
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(keep_alive, self._keep_alive, writer, keep_alive)
 
     def answer(self, members: Object) -> None:
-        self.downstream.respond(200, self.headers, encode(members))
+        self.downstream.respond(200, self.all_headers(), encode(members))
         self._complete(200)
 
     def events(self, events: list[Event], *, last: bool) -> None:
@@ -74,7 +82,7 @@ class Reply:
         if not last:
             return self.write(data)
         if not self.downstream.started:
-            self.downstream.start_events(self.headers, b"")
+            self.downstream.start_events(self.all_headers(), b"")
         self.downstream.end(data + self._writer.end())
         self._complete(200)
 
@@ -82,7 +90,7 @@ class Reply:
         if self.downstream.started:
             self.downstream.write(framed)
         else:
-            self.downstream.start_events(self.headers, framed)
+            self.downstream.start_events(self.all_headers(), framed)
 
     def fail(self, error: ApiError) -> None:
         if self.status is not None:
@@ -93,7 +101,7 @@ class Reply:
         if self._writer is not None and self.downstream.started:
             self.downstream.end(self._writer.error(error))
         else:
-            headers = {**self.headers, **error.headers}
+            headers = {**self.all_headers(), **error.headers}
             self.downstream.respond(error.status, headers, error.body(self.request_id))
         self._complete(error.status)
 

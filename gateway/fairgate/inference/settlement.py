@@ -6,7 +6,7 @@ from time import monotonic, time_ns
 from fairgate.accounting.ledger import Ledger
 from fairgate.accounting.record import Record
 from fairgate.inference.flight import Flight
-from fairgate.inference.instruments import Instruments
+from fairgate.inference.instruments import Ending, Instruments
 
 CLIENT_LEFT = 499
 MAX_FINISHING = 1024  # calls that run on without their clients
@@ -85,29 +85,11 @@ class Settlement:
         self.on_record(caller.key_id)
         if flight.reply.transcript is not None:
             flight.reply.transcript.close(record)
-        self._count(record)
+        ending = Ending(record, flight.call.sequences)
         if attempt is not None:
-            self._instruments.upstream.observe((model.name,), now - attempt.started_at)
-            self._instruments.calls[()] += record.status == 200
-            if flight.reply.first_content_at:
-                self._time_tokens(flight, record, now)
+            ending.call_seconds = now - attempt.started_at
+            if first := flight.reply.first_content_at:
+                ending.stream_seconds = first - flight.received_at, now - first
             if record.status == 200 and usage.completion and not usage.estimated:
                 attempt.upstream.track.time(usage.completion / flight.call.sequences, attempt.took)
-
-    def _time_tokens(self, flight: Flight, record: Record, now: float) -> None:
-        first, model = flight.reply.first_content_at, (record.model,)
-        self._instruments.first_token.observe(model, first - flight.received_at)
-        later_tokens = record.completion_tokens / flight.call.sequences - 1
-        if record.status == 200 and later_tokens > 0 and not record.estimated:
-            self._instruments.per_token.observe(model, (now - first) / later_tokens)
-
-    def _count(self, record: Record) -> None:
-        counters, org, team, model = self._instruments, record.org, record.team, record.model
-        counters.requests[org, team, model, record.status] += 1
-        counters.tokens[org, team, model, "prompt"] += record.prompt_tokens
-        counters.tokens[org, team, model, "completion"] += record.completion_tokens
-        counters.tokens[org, team, model, "cached"] += record.cached_tokens
-        if record.cost:
-            counters.cost[record.unit][org, team, model] += record.cost / 1e12
-        if record.estimated:
-            counters.estimated[org, team, model] += 1
+        self._instruments.count_later(ending)

@@ -44,12 +44,12 @@ class SharedLimits:
                 continue
             own = self._own.of(key, rates, monotonic())
             try:
-                headers = whole.take(tokens)  # the same sums, and so the same verdict
+                headers = whole.take(tokens).headers()  # the same sums, and so the same verdict
             finally:
                 own.requests_taken, own.tokens_taken = whole.requests_taken, whole.tokens_taken
             own.in_flight += 1
             return headers
-        return self._own.of(key, rates, monotonic()).take(tokens, link.part[1])
+        return self._own.of(key, rates, monotonic()).take(tokens, link.part[1]).headers()
 
     def settle(self, key: str, tokens_beyond_estimate: int) -> None:
         fold = 1 if self._link.shared() else self._link.part[1]

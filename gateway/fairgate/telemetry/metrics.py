@@ -56,6 +56,7 @@ class Metrics(Collector):
     """Label values must come from the configuration or the store, never from a request."""
 
     def __init__(self) -> None:
+        self.before_scrape: list[Callable[[], None]] = []
         self._families: list[Callable[[], Metric]] = []
         self._summed = dict.fromkeys(_OF_EACH_PROCESS, always)
         self._registry = CollectorRegistry(auto_describe=False)
@@ -106,6 +107,8 @@ class Metrics(Collector):
         return histogram
 
     def collect(self) -> Iterator[Metric]:
+        for update in self.before_scrape:
+            update()
         return (family() for family in self._families)
 
     def render(self) -> bytes:

@@ -29,6 +29,7 @@ class Downstream:
         self._http = http
         self._protocol: ClientProtocol = http.protocol
         self._transport: Any = self._protocol.transport
+        self._prepared: Mapping[str, str] | None = None
         self._chunked = request.version != "1.0"
 
     @property
@@ -37,6 +38,10 @@ class Downstream:
 
     def watch_pressure(self, callback: Callable[[bool], None] | None) -> None:
         self._protocol.on_pressure = callback
+
+    def prepare(self, headers: Mapping[str, str]) -> None:
+        """In an idle moment: the answer will most likely have these."""
+        self._prepared, self._lines = dict(headers), _as_lines(headers)
 
     def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         framing = f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
@@ -69,7 +74,7 @@ class Downstream:
         self.started = True
         if self._request.app.ctx.draining or not self._chunked:
             self._http.keep_alive = False
-        lines = "\r\n".join((*map(": ".join, headers.items()), ""))
+        lines = self._lines if headers == self._prepared else _as_lines(headers)
         closing = "" if self._http.keep_alive else "connection: close\r\n"
         first = _STATUS_LINES.get(status) or f"HTTP/1.1 {status} Error"
         return f"{first}\r\n{framing}{lines}{closing}\r\n".encode()
@@ -90,6 +95,10 @@ class Downstream:
         http.stage = Stage.IDLE
         self._request.responded = True
         self._protocol.mark_activity()
+
+
+def _as_lines(headers: Mapping[str, str]) -> str:
+    return "\r\n".join((*map(": ".join, headers.items()), ""))
 
 
 @cache

@@ -21,7 +21,7 @@ def test_a_burst_and_then_an_even_rate():
 
 def test_tokens_are_corrected_when_the_request_ends():
     limiter, rates = RateLimiter(), Rates(tpm=600)
-    assert limiter.take("k", rates, 100, 0)["x-ratelimit-remaining-tokens"] == "500"
+    assert limiter.take("k", rates, 100, 0).headers()["x-ratelimit-remaining-tokens"] == "500"
     limiter.settle("k", 800, 0)
     assert [wait_for(limiter, rates, now, 100) for now in (0, 39, 40)] == [40, 1, 0]
     limiter.settle("k", -100, 40)
