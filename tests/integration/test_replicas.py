@@ -133,7 +133,7 @@ async def test_limits_answer_as_in_one_process(three, seed):
         tokens = rng.randint(0, 2)
         got = await outcome(rng.choice(three).enter(rates, tokens))
         try:
-            code, headers = None, alone.take("k", rates, tokens, monotonic())
+            code, headers = None, alone.take("k", rates, tokens, monotonic()).headers()
             permits.append((got, tokens))
         except ApiError as error:
             code, headers = error.code, error.headers
