@@ -1,4 +1,4 @@
-"""The one timer by which a scheduler is woken."""
+"""One timer for the earliest of many deadlines."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from time import monotonic
 
 
 class Alarm:
-    def __init__(self, ring: Callable[[], None]) -> None:
+    def __init__(self, ring: Callable[[], None], least_delay: float = 0.001) -> None:
         self._ring = ring
+        self._least_delay = least_delay
         self._timer: asyncio.TimerHandle | None = None
         self._due = inf
 
@@ -16,7 +17,7 @@ class Alarm:
         """Ringing early only ticks for nothing, so it is moved only when it would be late."""
         if due < self._due:
             self.cancel()
-            delay = max(due - monotonic(), 0.001)
+            delay = max(due - monotonic(), self._least_delay)
             self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._go_off), due
 
     def cancel(self) -> None:

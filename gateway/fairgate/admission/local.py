@@ -68,6 +68,8 @@ class Line:
 
 
 class _LocalPermit:
+    """It spells out `Meter.amount` and `BudgetKeeper.charge`, whose calls show in the benchmark."""
+
     __slots__ = ("_admission", "_buckets", "_claim", "_edition", "_held")
 
     def __init__(self, admission: LocalAdmission, claim: Claim) -> None:

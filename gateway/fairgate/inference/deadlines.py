@@ -4,9 +4,9 @@ Hardly any request meets its deadline, so a timer for each would be made only to
 """
 
 import asyncio
-from math import inf
 from time import monotonic
 
+from fairgate.admission.alarm import Alarm
 from fairgate.inference.flight import Flight
 
 # How late a deadline may be noticed. It bounds how often all of them are looked through.
@@ -16,31 +16,23 @@ SLACK_SECONDS = 0.05
 class Deadlines:
     def __init__(self) -> None:
         self.running: dict[Deadline, Flight] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        self._due = inf
+        self._alarm = Alarm(self._check, SLACK_SECONDS)
 
     def add(self, deadline: "Deadline", flight: Flight) -> None:
         self.running[deadline] = flight
-        if deadline.due < self._due:
-            self._wake_at(deadline.due)
+        self._alarm.ring_by(deadline.due)
 
     def expire_all(self) -> None:
         for deadline in self.running:
             deadline.expire()
 
-    def _wake_at(self, due: float) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        delay = max(due - monotonic(), SLACK_SECONDS)
-        self._timer, self._due = asyncio.get_running_loop().call_later(delay, self._check), due
-
     def _check(self) -> None:
-        now, self._timer, self._due = monotonic(), None, inf
+        now = monotonic()
         for deadline in self.running:
             if deadline.due <= now:
                 deadline.expire()
         if later := [deadline.due for deadline in self.running if deadline.due > now]:
-            self._wake_at(min(later))
+            self._alarm.ring_by(min(later))
 
 
 class Deadline:

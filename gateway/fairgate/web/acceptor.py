@@ -1,7 +1,7 @@
 """Taking connections from a listening socket.
 
-libuv takes one for each turn of the loop. A busy process turns only a few times a second, so its
-backlog would overflow, and the kernel would reset clients.
+libuv takes one for each turn of the loop. A busy process turns only a few times a second, so new
+clients would wait for seconds in its backlog.
 """
 
 import asyncio
