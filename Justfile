@@ -57,6 +57,10 @@ freeze-release:
 bench-fairness *args:
     python -m tests.bench.fairness {{ args }}
 
+# Measure step time, KV memory and the default's reclaim through the gateway; add `--vllm` for a real one
+bench-engine *args:
+    python -m tests.bench.engine {{ args }}
+
 # Run a 2,000-prompt batch on the OpenAI SDK's defaults through an owner's return (7 minutes)
 bench-batch *args:
     python -m tests.bench.batch {{ args }}

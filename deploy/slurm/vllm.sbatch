@@ -33,6 +33,7 @@ entry="$shared/upstreams/job-$SLURM_JOB_ID"
 VLLM_API_KEY=$(<"$shared/vllm.key") PYTHONPATH="$shared${PYTHONPATH:+:$PYTHONPATH}" \
     vllm serve "$model" --host "$host" --port "$port" --max-num-seqs "$slots" \
     --scheduling-policy priority --scheduler-cls fairgate_scheduler.FairgateScheduler \
+    --middleware fairgate_scheduler.FairgateReport \
     --enable-prompt-tokens-details &
 engine=$!
 

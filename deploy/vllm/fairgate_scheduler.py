@@ -1,34 +1,46 @@
 # SPDX-License-Identifier: MIT
-"""Lets vLLM pause borrowers when the owner of a share is waiting. Part of Fairgate.
+"""Divides a vLLM engine's slots, step time and KV blocks by share. Part of Fairgate.
 
 Put this file's folder on vLLM's PYTHONPATH, and start vLLM with
 
     --scheduling-policy priority --scheduler-cls fairgate_scheduler.FairgateScheduler
+    --middleware fairgate_scheduler.FairgateReport
 
-An *owner* is a request with a priority below 10, and a *borrower* is any other. vLLM's own
-scheduler still does all the scheduling. Before each of its steps, these rules apply:
+An *owner* is a request within its organisation's reserved slots, and a *borrower* is any other.
+vLLM's own scheduler still builds each step. Before it does, these rules say who pauses, who may
+start, and how many prompt tokens each request may read:
 
-1. Room is made for the owners that could start in this step if only they had a sequence slot and
-   KV blocks. An owner that also waits for something else gets none yet.
-2. The worst borrowers are paused, and no more of them than it takes. If all of them together would
-   not be enough, none is.
-3. No borrower starts or resumes until those owners have read their prompts. A long prompt takes
-   its blocks a chunk at a time, so the room would look free meanwhile.
+1. Slots. An owner that lacks a slot, or a place for its LoRA adapter, takes a borrower's.
+2. KV blocks. What an organisation holds beyond its share of them is borrowed, like a borrower's
+   blocks, and goes to an owner that is within its share.
+3. Step time. Owners with work divide it by share. Borrowers read prompts only while no owner does,
+   and then stretch the step by at most `max_slowdown`.
 
 A pause is vLLM's own preemption: the request keeps its output, queues again and carries on later.
+
+This is one file so that it can be copied to an engine. Its first half, the rules, knows nothing of
+vLLM, and Fairgate's simulated engine runs it too, through the link
+`fairgate/scheduler_class.py`. The second half applies the rules to vLLM.
 """
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import inspect
 import logging
+import sys
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain, takewhile
+from math import log
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from statistics import median_low
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from urllib.parse import parse_qsl, urlencode
 
 # Nothing is imported from vLLM up here, so that a module that moves cannot stop an engine.
 if TYPE_CHECKING:
@@ -39,13 +51,766 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 BORROWER_PRIORITY = 10
+LABEL_HEADER = "x-session-id"
+REPORT_PATH = "/v1/fairgate"
+RULES = ("slots", "kv_blocks", "step_time")
+
+# What the gateway and the engine tell each other
+
+
+class Label(NamedTuple):
+    """Whose a request is. It travels as vLLM's session id, which no answer repeats."""
+
+    org: str
+    share: float
+    slots: int = 0  # that are reserved for the organisation on this engine
+    max_slowdown: float = 2.0
+
+    def encode(self) -> str:
+        return "fairgate?" + urlencode(self._asdict())
+
+
+# Without labels, all owners count as one organisation, and all borrowers as another.
+_UNLABELLED_OWNER = Label("(owners)", 1.0)
+_UNLABELLED_BORROWER = Label("(borrowers)", 0.0)
+
+
+@lru_cache(maxsize=4096)
+def read_label(text: str | None, priority: int) -> Label:
+    """Decodes a label. Unknown fields are ignored, so that a newer gateway can add some."""
+    mark, _, query = (text or "").partition("?")
+    given = dict(parse_qsl(query)) if mark == "fairgate" else {}
+    try:
+        label = Label(
+            given["org"], float(given["share"]), int(given["slots"]), float(given["max_slowdown"])
+        )
+        if 0 <= label.share <= 1 <= label.max_slowdown <= 1000:
+            return label
+    except (KeyError, ValueError):
+        pass
+    return _UNLABELLED_OWNER if priority < BORROWER_PRIORITY else _UNLABELLED_BORROWER
+
+
+# What the rules see of an engine
+
+# A claim to a slot. A lower one displaces a higher one. The gateway cannot change the priority of
+# a borrower whose organisation has a reserved slot free again, so it is promoted here.
+OWNER, PROMOTED, BORROWER = range(3)
+# A claim to KV blocks, likewise. OVERSIZED is an organisation's first request, if that alone
+# exceeds its share.
+WITHIN_SHARE, OVERSIZED, BEYOND_SHARE, LENT = range(4)
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    """One sequence, as it stands before a step."""
+
+    request: Any  # the engine's own object
+    label: Label
+    priority: int
+    arrival: float
+    unread: int = 0  # prompt tokens left to read. For a waiting one, `Engine.look_up` sets it
+    decodes: int = 0  # tokens that it computes in a step, once its prompt is read
+    adapter: int = 0  # 0 is none
+    ending: bool = False  # its last token is under way, which only overlapping steps can show
+    paused: bool = False  # it waits, and has run before
+    claim: int = OWNER
+
+    def order(self) -> tuple[int, int, float]:
+        return self.claim, self.priority, self.arrival
+
+
+class Limits(NamedTuple):
+    slots: int
+    tokens: int  # in one step
+    blocks: int
+    block_size: int  # in tokens; the smallest, if kinds of layer differ
+    caches: int = 1  # kinds of layer that each take blocks of their own
+    watermark: int = 0  # blocks that an admission must leave free
+    adapters: int = 0  # that can run at once
+    chunk: int = 0  # the most tokens of one prompt in a step; 0 is no limit
+    chunked: bool = True  # off: a prompt is read in one step or not at all
+
+
+class Engine(Protocol):
+    """Questions about an engine's KV cache. None of them changes it."""
+
+    def free_blocks(self) -> int: ...
+
+    def held_blocks(self, work: Work) -> Mapping[Hashable, int]:
+        """Its blocks, or those that it would find cached, each with its number of users."""
+
+    def missing_blocks(self, work: Work, tokens: int) -> int:
+        """The new blocks that it takes to compute that many more tokens."""
+
+    def look_up(self, work: Work, earlier: Sequence[Work]) -> None:
+        """Sets `unread` for a waiting request, given that the `earlier` ones start with it."""
+
+
+@dataclass(slots=True)
+class Plan:
+    """What the next step may do. A waiting request that is not in `start` must not start."""
+
+    pause: list[Work] = field(default_factory=list)
+    start: list[Work] = field(default_factory=list)
+    tokens: dict[Work, int] = field(default_factory=dict)  # the most that each prompt may read
+    # Until a request comes or goes or blocks run out, the same plan will do.
+    settled: bool = False
+
+
+class Rules:
+    """Plans an engine's steps. Call `plan`, then `started`, then `finished`, for each step."""
+
+    def __init__(self) -> None:
+        self.meter = _Meter()
+        self._admission = _Admission()
+        self._step_time = _StepTime(self.meter)
+
+    def plan(
+        self, engine: Engine, limits: Limits, running: list[Work], waiting: list[Work]
+    ) -> Plan | None:
+        """Plans one step, or returns None if there is nothing to divide."""
+        _assign_claims(running, waiting)
+        self._admission.note_departures(running, waiting, self.meter.seconds)
+        if not limits.adapters and _is_one_party(running, waiting):
+            self._step_time.forget()
+            return None
+        room = _Room(engine, limits, running)
+        starts, victims = self._admission.choose(room, running, waiting)
+        tokens = self._step_time.divide(limits, running, starts)
+        # Nobody is paused for a request that would not read a token in this step.
+        for work in [each for each in starts if not tokens[each]]:
+            starts.remove(work)
+            room.remove(work)
+        victims = room.spare_the_needless(victims) if starts else []
+        victims += self._admission.make_room_to_grow(room, running, starts, victims, tokens)
+        stuck = any(each.claim < BORROWER for each in waiting)
+        settled = not (tokens or stuck or victims or self._admission.holds)
+        return Plan(victims, starts, tokens, settled)
+
+    def started(self, plan: Plan | None, scheduled: Mapping[Work, int]) -> None:
+        """Notes how many tokens the engine gave each request."""
+        if plan is not None:
+            self._step_time.note_progress(plan, scheduled)
+
+    def rested(self, seconds: float) -> None:
+        """Notes that the engine had nothing to do for that long."""
+        self._step_time.charge(Batch.of({}), 0.0, seconds)
+
+    def finished(self, batch: Batch, seconds: float, steps: int = 1) -> None:
+        """Notes how long a step took, or several that only decoded."""
+        self._step_time.charge(batch, self.meter.measure(batch, seconds, steps), seconds)
+
+
+def _assign_claims(running: list[Work], waiting: list[Work]) -> None:
+    """Promotes each organisation's oldest borrowers into its free reserved slots."""
+    reserved: dict[str, int] = {}
+    taken: Counter[str] = Counter()
+    for work in chain(running, waiting):
+        org, _, slots, _ = work.label
+        reserved[org] = max(reserved.get(org, 0), slots)
+        work.claim = OWNER if work.priority < BORROWER_PRIORITY else BORROWER
+        taken[org] += work.claim == OWNER
+    free = {org: slots - taken[org] for org, slots in reserved.items() if slots > taken[org]}
+    # Running ones first, so that none is paused for a request of its own organisation.
+    for group in (running, waiting) if free else ():
+        for work in sorted(group, key=attrgetter("arrival")):
+            if work.claim == BORROWER and free.get(work.label.org):
+                free[work.label.org] -= 1
+                work.claim = PROMOTED
+
+
+def _is_one_party(running: list[Work], waiting: list[Work]) -> bool:
+    """Whether one organisation has the engine to itself, and none of its owners need displace."""
+    if len({work.label.org for work in chain(running, waiting)}) > 1:
+        return False
+    return all(work.claim != OWNER for work in waiting) or all(
+        work.claim == OWNER for work in running
+    )
+
+
+# Slots, adapters and KV blocks
+
+# An agent's next request takes a moment to arrive. A borrower that resumed in its slot meanwhile
+# would be paused again at once.
+HOLD_SECONDS = 0.05
+# Counting every block is slow, so the result serves this many steps unless requests come or go.
+_RECOUNT_STEPS = 16
+
+
+class _Room:
+    """What would be left of the engine, as requests are added and removed on paper.
+
+    A prompt takes its blocks a chunk at a time, but here it counts in full from the start.
+    """
+
+    def __init__(self, engine: Engine, limits: Limits, running: list[Work]) -> None:
+        self.engine, self.limits = engine, limits
+        self.members = dict.fromkeys(running)
+        self._running = running
+        self._blocks: int | None = None  # counted only once somebody could start
+        self._added_users: Counter[Hashable] = Counter()
+
+    def has_slots(self, spare: int = 0) -> bool:
+        return len(self.members) + spare <= self.limits.slots
+
+    def has_blocks(self) -> bool:
+        # vLLM waives its watermark for a request that would run alone.
+        return self._free() >= (self.limits.watermark if len(self.members) > 1 else 0)
+
+    def adapters(self) -> set[int]:
+        return {each.adapter for each in self.members} - {0} if self.limits.adapters else set()
+
+    def suffices(self) -> bool:
+        placed = len(self.adapters()) <= self.limits.adapters
+        return self.has_slots() and self.has_blocks() and placed
+
+    def needs(self, work: Work) -> int:
+        return self.engine.missing_blocks(work, work.unread or work.decodes)
+
+    def add(self, work: Work) -> None:
+        self._count(work, 1)
+        self.members[work] = None
+
+    def remove(self, work: Work) -> None:
+        self._count(work, -1)
+        del self.members[work]
+
+    def spare_the_needless(self, victims: list[Work]) -> list[Work]:
+        """Returns the victims that are still needed. A large one can make small ones needless."""
+        needed = []
+        for victim in reversed(victims):
+            self.add(victim)
+            if not self.suffices():
+                self.remove(victim)
+                needed.append(victim)
+        return needed
+
+    def _free(self) -> int:
+        if self._blocks is None:
+            self._blocks = self.engine.free_blocks() - sum(map(self.needs, self._running))
+        return self._blocks
+
+    def _count(self, work: Work, sign: int) -> None:
+        free = self._free() - sign * self.needs(work)
+        for block, users in self.engine.held_blocks(work).items():
+            before = users + self._added_users[block]
+            self._added_users[block] += sign
+            # A block is taken by its first user, and freed by its last.
+            if 0 in (before, before + sign):
+                free -= sign
+        self._blocks = free
+
+
+class _Admission:
+    """Chooses who starts, and who pauses for them."""
+
+    def __init__(self) -> None:
+        self.holds: deque[float] = deque()  # when each freed slot is open to borrowers again
+        self._owners: set[Any] = set()
+        self._present: set[Any] = set()
+        self._counted_steps_ago = 0
+        self._block_claims: dict[Any, int] = {}
+        self._hopeless: set[Any] = set()  # no choice of victims would make room for them
+
+    def note_departures(self, running: list[Work], waiting: list[Work], now: float) -> None:
+        """Holds the slots of owners that have ended, and drops a count that may be outdated."""
+        present = {work.request for work in chain(running, waiting)}
+        owners = {work.request for work in chain(running, waiting) if work.claim < BORROWER}
+        self.holds.extend(now + HOLD_SECONDS for _ in self._owners - present)
+        for _ in zip(owners - self._owners, list(self.holds), strict=False):
+            self.holds.popleft()
+        while self.holds and (self.holds[0] <= now or not owners):
+            self.holds.popleft()
+        self._counted_steps_ago += 1
+        if present != self._present or self._counted_steps_ago > _RECOUNT_STEPS:
+            self._recount()
+        self._owners, self._present = owners, present
+
+    def choose(
+        self, room: _Room, running: list[Work], waiting: list[Work]
+    ) -> tuple[list[Work], list[Work]]:
+        """Returns who can start, and the victims that it takes. Both are entered in `room`."""
+        starts: list[Work] = []
+        victims: list[Work] = []
+        queue = sorted(waiting, key=Work.order)
+        owners = [work for work in queue if work.claim < BORROWER]
+        draining: set[int] = set()
+        if owners and not self._admit_owners(room, running, owners, starts, victims, draining):
+            return starts, victims
+        if victims or not room.has_slots(1 + len(self.holds)):
+            return starts, victims
+        for work in _look_up(room, queue[len(owners) :], len(self.holds)):
+            if self._lacks_adapter(room, work, draining):
+                continue
+            room.add(work)
+            if not (room.suffices() and room.has_slots(len(self.holds))) and len(room.members) > 1:
+                room.remove(work)
+                break  # or smaller requests would keep it out for ever
+            starts.append(work)
+        return starts, victims
+
+    def make_room_to_grow(
+        self,
+        room: _Room,
+        running: list[Work],
+        starts: list[Work],
+        victims: list[Work],
+        tokens: Mapping[Work, int],
+    ) -> list[Work]:
+        """Returns whom to pause if running requests outgrow the cache in this step.
+
+        vLLM would take the latest arrival, who may well be within its share.
+        """
+        engine, limits = room.engine, room.limits
+        ample = (2 * len(running) + limits.tokens // limits.block_size) * limits.caches
+        if starts or victims or (free := engine.free_blocks()) >= ample:
+            return []
+        if not any(0 < work.label.share < 1 or work.claim == PROMOTED for work in running):
+            return []  # priorities say it all
+        needs = {
+            work: engine.missing_blocks(work, tokens.get(work, work.decodes)) for work in running
+        }
+        if sum(needs.values()) <= free:
+            return []
+        self._count_blocks(room, running, [])
+        paused: list[Work] = []
+        dropped: Counter[Hashable] = Counter()
+        for work in self._worst_first(running, WITHIN_SHARE):
+            if sum(needs.values()) <= free or len(needs) == 1:
+                break
+            paused.append(work)
+            del needs[work]
+            held = engine.held_blocks(work)
+            dropped.update(held.keys())
+            free += sum(dropped[block] == users for block, users in held.items())
+        self._recount()
+        return paused
+
+    def _admit_owners(
+        self,
+        room: _Room,
+        running: list[Work],
+        owners: list[Work],
+        starts: list[Work],
+        victims: list[Work],
+        draining: set[int],
+    ) -> bool:
+        """Adds to `starts` and `victims`. Returns whether borrowers may have what is left."""
+        # Their room comes a step later, and costs nobody anything.
+        ending = [work for work in running if work.ending]
+        for work in ending:
+            room.remove(work)
+        owners = _look_up(room, owners)
+        if self._are_blocks_short(room, owners):
+            self._count_blocks(room, running, owners)
+            owners.sort(key=self._block_claim)
+        shut_from = LENT  # after a request that does not fit, its equals wait their turn
+        for work in owners:
+            if self._block_claim(work) >= shut_from or work.adapter in draining:
+                continue
+            if (needed := self._find_victims(room, running, work)) is not None:
+                starts.append(work)
+                victims += needed
+            elif not self._lacks_adapter(room, work, draining) and work.request in self._hopeless:
+                shut_from = self._block_claim(work)
+        if not victims:
+            for work in ending:
+                room.add(work)
+        return shut_from != WITHIN_SHARE
+
+    def _find_victims(self, room: _Room, running: list[Work], work: Work) -> list[Work] | None:
+        """Enters `work` in the room and removes its victims, or changes nothing: None."""
+        others = [each for each in running if each in room.members]
+        worse = sorted((each for each in others if each.claim > work.claim), key=Work.order)
+        if not (worse or room.has_slots(1)):
+            return None
+        room.add(work)
+        victims: list[Work] = []
+
+        def displace(candidates: Iterable[Work], enough: Callable[[], bool]) -> bool:
+            for each in candidates:
+                if enough():
+                    return True
+                if each in room.members:
+                    room.remove(each)
+                    victims.append(each)
+            return enough()
+
+        def has_blocks() -> bool:
+            return room.has_blocks() or len(room.members) == 1  # alone, vLLM is the judge
+
+        # Blocks come first, and only from those with a worse claim to blocks. Otherwise two
+        # requests could displace each other in turn, one for a slot and one for blocks.
+        fits = has_blocks()
+        if not fits and work.request not in self._hopeless:
+            fits = displace(self._worst_first(others, self._block_claim(work)), has_blocks)
+        if not fits:
+            self._hopeless.add(work.request)
+        elif displace(
+            _users_of_one_adapter(room, work, worse),
+            lambda: len(room.adapters()) <= room.limits.adapters,
+        ) and displace(reversed(worse), room.has_slots):
+            return victims
+        room.remove(work)
+        for victim in victims:
+            room.add(victim)
+        return None
+
+    @staticmethod
+    def _lacks_adapter(room: _Room, work: Work, draining: set[int]) -> bool:
+        """Whether it must wait for its adapter. If so, one in use gets no more requests."""
+        in_use = room.adapters()
+        if work.adapter in draining:
+            return True
+        if not work.adapter or work.adapter in in_use or len(in_use) < room.limits.adapters:
+            return False
+        users = Counter(each.adapter for each in room.members if each.claim <= work.claim)
+        draining.add(min(in_use, key=lambda adapter: (users[adapter], adapter)))
+        return True
+
+    @staticmethod
+    def _are_blocks_short(room: _Room, owners: list[Work]) -> bool:
+        for work in owners:
+            room.add(work)
+        short = not room.has_blocks()
+        for work in owners:
+            room.remove(work)
+        return short
+
+    def _recount(self) -> None:
+        self._counted_steps_ago, self._block_claims, self._hopeless = 0, {}, set()
+
+    def _count_blocks(self, room: _Room, running: list[Work], waiting: list[Work]) -> None:
+        """Sets each owner's claim to blocks. An organisation's share goes to its oldest first."""
+        owners = [each for each in sorted(running, key=Work.order) if each.claim < BORROWER]
+        if all(work.request in self._block_claims for work in chain(owners, waiting)):
+            return
+        held: dict[str, set[Hashable]] = defaultdict(set)
+        coming: Counter[str] = Counter()
+        for work in chain(owners, waiting):
+            org, is_first = work.label.org, work.label.org not in held
+            held[org].update(room.engine.held_blocks(work))
+            coming[org] += room.needs(work)
+            share = work.label.share
+            within = share == 1 or len(held[org]) + coming[org] <= share * room.limits.blocks
+            claim = WITHIN_SHARE if within else OVERSIZED if is_first else BEYOND_SHARE
+            self._block_claims[work.request] = claim
+
+    def _block_claim(self, work: Work) -> int:
+        return (
+            LENT if work.claim == BORROWER else self._block_claims.get(work.request, WITHIN_SHARE)
+        )
+
+    def _worst_first(self, running: list[Work], than: int) -> list[Work]:
+        worse = [work for work in running if self._block_claim(work) > than and not work.ending]
+        return sorted(worse, key=lambda each: (self._block_claim(each), each.order()), reverse=True)
+
+
+def _look_up(room: _Room, queue: list[Work], held_slots: int | None = None) -> list[Work]:
+    """Looks up the cache for the requests that a step's tokens could reach, and returns those."""
+    reached: list[Work] = []
+    unread: Counter[str] = Counter()
+    most = room.limits.slots - (0 if held_slots is None else len(room.members) + held_slots)
+    for work in queue:
+        if len(reached) >= most and not room.limits.adapters:
+            break
+        if unread[work.label.org] < room.limits.tokens:
+            room.engine.look_up(work, reached)
+            reached.append(work)
+            unread[work.label.org] += _wanted(room.limits, work)
+    return reached
+
+
+def _users_of_one_adapter(room: _Room, work: Work, worse: list[Work]) -> list[Work]:
+    """The fewest requests whose pause frees an adapter's place for `work`, or none."""
+    users = defaultdict(list)
+    for each in room.members if room.limits.adapters else ():
+        users[each.adapter].append(each)
+    open_to = set(worse)
+    groups = [
+        group
+        for adapter, group in users.items()
+        if adapter not in (0, work.adapter) and open_to.issuperset(group)
+    ]
+    return min(groups, key=len, default=[])
+
+
+def _wanted(limits: Limits, work: Work) -> int:
+    return min(work.unread, limits.chunk or work.unread)
+
+
+# Step time
+
+# Steps are planned this much shorter than allowed, as their measured times scatter.
+HEADROOM = 0.9
+# An owner that has used less than its share may have a prompt read at full speed, if that takes
+# no longer than its share of this. Spread over many short steps, it would cost everyone more.
+BURST_SECONDS = 2.5
+# Whatever owners do, borrowers with prompts get this part of the time, once they have gone without
+# it for a while.
+LEAST_PART, PATIENCE_SECONDS = 0.05, 2.0
+# A step that reads anything at all has a fixed cost, so smaller allowances are saved up.
+_LEAST_CHUNK = 4
+# Tokens that every queue gains in each step, so that a wrong price of reading is measured again.
+_TRICKLE = _LEAST_CHUNK / 64
+# While prompts are read without a break, one step in this many only decodes, to be measured.
+_MEASURE_EVERY = 32
+_LEAST_SHARE = 0.01
+_MAX_ORGS = 4096  # that the report has figures for
+
+
+class Batch(NamedTuple):
+    """What one step computes, by organisation."""
+
+    decoding: Counter[str]  # sequences
+    reading: Counter[str]  # prompt tokens
+    borrowed: Counter[str]  # those of them that are borrowers'
+    shares: dict[str, float]  # of those who read
+
+    @classmethod
+    def of(cls, scheduled: Mapping[Work, int]) -> Batch:
+        batch = cls(Counter(), Counter(), Counter(), {})
+        for work, tokens in scheduled.items():
+            if work.decodes:
+                batch.decoding[work.label.org] += 1
+            else:
+                batch.reading[work.label.org] += tokens
+                batch.shares[work.label.org] = max(work.label.share, _LEAST_SHARE)
+                if work.claim == BORROWER:
+                    batch.borrowed[work.label.org] += tokens
+        return batch
+
+
+class _Meter:
+    """Learns what decoding and reading cost on this engine, and who has used its time."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.seconds_by_org: defaultdict[str, float] = defaultdict(float)
+        self.bulk_token_seconds = float("inf")  # in large chunks, which are the cheapest
+        self.steps_since_decode = 0
+        # The latest steps that read no prompt, by the size of their batch.
+        self._decode_samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=3))
+        # Both halve with each step that reads. So large chunks and late ones weigh most.
+        self._read_tokens = self._read_seconds = 0.0
+
+    def decode_seconds(self, sequences: int) -> float:
+        """How long a step takes that reads no prompt; 0 until one has been seen."""
+        size = _size_class(sequences)
+        nearest = min(self._decode_samples, key=lambda each: abs(each - size), default=None)
+        return 0.0 if nearest is None else median_low(self._decode_samples[nearest])
+
+    def token_seconds(self) -> float:
+        return self._read_seconds / self._read_tokens if self._read_tokens else 0.0
+
+    def tokens_in(self, seconds: float) -> float:
+        """How many prompt tokens take that long. It goes only so far beyond what it has seen."""
+        most = max(4 * self._read_tokens, _LEAST_CHUNK) if seconds > 0 else 0.0
+        cost = self.token_seconds()
+        return min(seconds / cost, most) if cost else most
+
+    def measure(self, batch: Batch, seconds: float, steps: int) -> float:
+        """Takes in a step's duration, and returns the part of it that went into reading."""
+        tokens, sequences = batch.reading.total(), batch.decoding.total()
+        reading = 0.0
+        if tokens:
+            decoding = self.decode_seconds(sequences)
+            reading = max(seconds - decoding, 0.0)
+            self._learn_reading(tokens, reading, decoding)
+        elif sequences:
+            if not self._decode_samples:  # until now, whole steps had to pass for reading
+                self._read_tokens = self._read_seconds = 0.0
+                self.bulk_token_seconds = float("inf")
+            self._decode_samples[_size_class(sequences)].extend([seconds / steps] * min(steps, 3))
+            self.steps_since_decode = 0
+        if not sequences:
+            reading = seconds
+        self.seconds += seconds
+        if len(self.seconds_by_org) > _MAX_ORGS:
+            self.seconds_by_org.clear()
+        for org, count in batch.reading.items():
+            self.seconds_by_org[org] += reading * count / tokens
+        for org, count in batch.decoding.items():
+            self.seconds_by_org[org] += (seconds - reading) * count / sequences
+        return reading
+
+    def _learn_reading(self, tokens: int, seconds: float, decoding: float) -> None:
+        if expected := tokens * self.token_seconds():
+            # A stall, such as compiling a kernel, must not pass for the price of reading.
+            seconds = min(seconds, 10 * expected + decoding)
+        if 20 * seconds < expected and tokens >= self._read_tokens / 10:
+            self._read_tokens = self._read_seconds = 0.0  # the earlier figure was such a stall
+        self._read_tokens = self._read_tokens / 2 + tokens
+        self._read_seconds = self._read_seconds / 2 + seconds
+        if seconds > 3 * decoding:
+            self.bulk_token_seconds = seconds / tokens
+
+
+def _size_class(sequences: int) -> int:
+    """Batches that differ by less than about a quarter take much the same time."""
+    return round(log(max(sequences, 1), 1.25))
+
+
+# An organisation, and whether these are its borrowers. Their prompts are read in order.
+_Queue = tuple[str, bool]
+
+
+class _StepTime:
+    """Divides a step's prompt tokens.
+
+    All who decode do so in the same step, so only reading takes one's time from another. An owner
+    has its share of a step as long as the step is no longer than it would be with that owner
+    alone, divided by the owner's part of the shares that are present.
+    """
+
+    def __init__(self, meter: _Meter) -> None:
+        self._meter = meter
+        # Seconds that an organisation has lately read beyond its share, and that share.
+        self._spent: dict[str, tuple[float, float]] = {}
+        self._owed = 0.0  # seconds that borrowers lack of their least part
+        self._borrowers_wait = False
+        self._saved: dict[_Queue, float] = {}  # tokens that were too few to use
+        self._offered: dict[_Queue, float] = {}
+
+    def forget(self) -> None:
+        self._saved, self._owed, self._borrowers_wait = {}, 0.0, False
+
+    def divide(self, limits: Limits, running: list[Work], starts: list[Work]) -> dict[Work, int]:
+        """Returns the most tokens for each request that has a prompt to read."""
+        queues: dict[_Queue, list[Work]] = defaultdict(list)
+        owners: dict[str, Label] = {}
+        budget = limits.tokens
+        for work in chain(running, starts):
+            budget -= work.decodes
+            if work.unread:
+                queues[work.label.org, work.claim == BORROWER].append(work)
+            if work.claim < BORROWER:
+                owners[work.label.org] = work.label
+        shares = {org: max(label.share, _LEAST_SHARE) for org, label in owners.items()}
+        total = sum(shares.values())
+        parts = {org: share / total for org, share in shares.items()}
+        self._borrowers_wait = any(borrows for _, borrows in queues)
+        self._offered = {}
+        if not queues:
+            return {}
+        wants = {queue: sum(_wanted(limits, w) for w in works) for queue, works in queues.items()}
+        decoding = sum(1 for work in running if work.decodes)
+        self._meter.steps_since_decode += 1
+        measuring = decoding and not self._meter.steps_since_decode % _MEASURE_EVERY
+        decode_seconds = 0.0 if measuring else HEADROOM * self._meter.decode_seconds(decoding)
+        allowed = self._allow(max(budget, 0), queues, wants, owners, parts, decode_seconds)
+        tokens = dict.fromkeys(chain.from_iterable(queues.values()), 0)
+        # Whoever has saved up longest goes first, in case the step cannot hold all.
+        for queue in sorted(queues, key=lambda each: -self._saved.get(each, 0)):
+            self._offered[queue] = allowed[queue] + self._saved.get(queue, 0) + _TRICKLE
+            left = 0 if measuring and not allowed[queue] else min(int(self._offered[queue]), budget)
+            for work in queues[queue]:
+                wanted = _wanted(limits, work)
+                if left < (min(wanted, _LEAST_CHUNK, max(budget, 1)) if limits.chunked else wanted):
+                    break
+                tokens[work] = min(wanted, left)
+                left -= tokens[work]
+                budget -= tokens[work]
+        self._offered = {queue: min(n, limits.tokens) for queue, n in self._offered.items()}
+        return tokens
+
+    def note_progress(self, plan: Plan, scheduled: Mapping[Work, int]) -> None:
+        """Lets those who could not use their tokens keep them, until there are enough."""
+        moved = {(w.label.org, w.claim == BORROWER) for w in plan.tokens if w in scheduled}
+        self._saved = {queue: n for queue, n in self._offered.items() if queue not in moved}
+
+    def charge(self, batch: Batch, reading_seconds: float, seconds: float) -> None:
+        each_token = reading_seconds / (batch.reading.total() or 1)
+        before, self._spent = self._spent, {}
+        for org in before.keys() | batch.shares.keys():
+            spent, share = before.get(org, (0.0, 0.0))
+            share = batch.shares.get(org, share)
+            spent += batch.reading[org] * each_token - share * seconds
+            if spent > 0:
+                self._spent[org] = min(spent, share * BURST_SECONDS), share
+        owed = self._owed + LEAST_PART * seconds - batch.borrowed.total() * each_token
+        self._owed = max(owed, 0.0) if self._borrowers_wait else 0.0
+
+    def _allow(
+        self,
+        budget: float,
+        queues: Mapping[_Queue, list[Work]],
+        wants: Mapping[_Queue, int],
+        owners: Mapping[str, Label],
+        parts: Mapping[str, float],
+        decode_seconds: float,
+    ) -> dict[_Queue, float]:
+        """Each queue's tokens for this step."""
+        meter = self._meter
+        allowed = dict.fromkeys(queues, 0.0)
+        weights = {
+            queue: max(works[0].label.share, LEAST_PART if queue[1] else _LEAST_SHARE)
+            for queue, works in queues.items()
+        }
+
+        def give(tokens: float, among: list[_Queue]) -> None:
+            """Divides by share. What one does not want goes to the others."""
+            tokens = min(tokens, budget - sum(allowed.values()))
+            weight = sum(weights[queue] for queue in among)
+            for queue in sorted(
+                among, key=lambda each: (wants[each] - allowed[each]) / weights[each]
+            ):
+                more = min(wants[queue] - allowed[queue], max(tokens, 0) * weights[queue] / weight)
+                allowed[queue] += more + 1e-6  # or rounding could cost a prompt its last token
+                tokens, weight = tokens - more, weight - weights[queue]
+
+        borrowers = [queue for queue in queues if queue[1]]
+        readers = [queue for queue in queues if not queue[1]]
+        give(meter.tokens_in(self._owed - LEAST_PART * PATIENCE_SECONDS), borrowers)
+        bursting = [queue for queue in readers if self._may_burst(queue[0], queues[queue])]
+        give(budget, bursting)
+        if steady := [queue for queue in readers if queue not in bursting]:
+            longest = min(
+                wants.get((org, False), 0) / part + meter.tokens_in(decode_seconds * (1 / part - 1))
+                for org, part in parts.items()
+            )
+            give(longest - sum(allowed[queue] for queue in readers), steady)
+        if not owners or len({*owners, *(org for org, _ in borrowers)}) == 1:
+            give(budget, borrowers)
+        elif not readers:
+            slowdown = min(label.max_slowdown for label in owners.values())
+            give(
+                meter.tokens_in(decode_seconds * (slowdown - 1)) - sum(allowed.values()), borrowers
+            )
+        return allowed
+
+    def _may_burst(self, org: str, works: list[Work]) -> bool:
+        cost = min(self._meter.token_seconds(), self._meter.bulk_token_seconds)
+        seconds = cost * sum(work.unread for work in works)
+        spent, _ = self._spent.get(org, (0.0, 0.0))
+        return spent + seconds <= works[0].label.share * BURST_SECONDS
+
+
+def report(
+    engine: Engine, limits: Limits, rules: Rules, running: list[Work], waiting: list[Work]
+) -> dict[str, dict[str, float]]:
+    """Each organisation's sequences, its part of the KV blocks, and its step time so far."""
+    orgs: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(int))
+    for org, seconds in rules.meter.seconds_by_org.items():
+        orgs[org]["step_seconds"] = seconds
+    for work in running:
+        blocks = sum(1 / users for users in engine.held_blocks(work).values())
+        orgs[work.label.org]["running"] += 1
+        orgs[work.label.org]["kv_part"] += blocks / limits.blocks
+    for work in waiting:
+        orgs[work.label.org]["paused" if work.paused else "waiting"] += 1
+    return {org: dict(figures) for org, figures in orgs.items()}
+
+
+# From here on: vLLM
 
 # vLLM gives a handler only to the loggers under its own name.
 logger = logging.getLogger("vllm.fairgate")
 
 
 class FairgateScheduler:
-    """Builds the scheduler that vLLM would have used, and adds reclaim to it where that is safe.
+    """Builds the scheduler that vLLM would have used, and adds the rules to it where that is safe.
 
     This is no subclass because the right parent depends on the engine: asynchronous scheduling
     has a class of its own, and so have diffusion models.
@@ -53,21 +818,56 @@ class FairgateScheduler:
 
     def __new__(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> Any:
         scheduler = _stock_class(vllm_config)(vllm_config, *args, **kwargs)
+        _offer_report()
         try:
             obstacle = _obstacle(scheduler)
+            if not obstacle:
+                _Driver(scheduler).attach()
         except Exception as error:
             obstacle = f"this version of vLLM has other internals ({error})"
         if obstacle:
-            _log_off(obstacle)
+            _stand_down(scheduler, obstacle)
             return scheduler
-        scheduler.schedule = _Reclaimer(scheduler).schedule
         logger.info(
-            "Fairgate reclaim is ON, over vLLM's %s: requests with a priority of %d or more"
-            " pause when a lower number waits for a sequence slot or KV blocks.",
+            "Fairgate reclaim is ON, over vLLM's %s: slots, KV blocks and step time go by share.",
             type(scheduler).__name__,
-            BORROWER_PRIORITY,
         )
         return scheduler
+
+
+class FairgateReport:
+    """For `--middleware`: adds a route that says which rules are in force, and who has what."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._added = False
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if not self._added:
+            # As a route under /v1 it is behind vLLM's own check of the API key.
+            scope["app"].add_route(REPORT_PATH, _serve_report)
+            self._added = True
+        await self._app(scope, receive, send)
+
+
+async def _serve_report(request: Any) -> Any:
+    from starlette.responses import JSONResponse
+
+    try:
+        client = request.app.state.engine_client.engine_core
+        calls = [
+            client._call_utility_async("fairgate_report", engine=rank)
+            for rank in client.core_engines
+        ]
+        return JSONResponse({"ranks": await asyncio.gather(*calls)})
+    except Exception as error:
+        return JSONResponse({"error": f"no report from the scheduler: {error}"}, 503)
+
+
+def _offer_report() -> None:
+    """Lets the API server's process call `fairgate_report` on the scheduler in this one."""
+    if core := sys.modules.get("vllm.v1.engine.core"):
+        core.EngineCore.fairgate_report = lambda self: self.scheduler.fairgate_report()
 
 
 def _stock_class(vllm_config: VllmConfig) -> Any:
@@ -80,7 +880,8 @@ def _stock_class(vllm_config: VllmConfig) -> Any:
     return settings.get_scheduler_cls()
 
 
-def _log_off(reason: str, *, traceback: bool = False) -> None:
+def _stand_down(scheduler: Scheduler, reason: str, *, traceback: bool = False) -> None:
+    scheduler.fairgate_report = lambda: {"rules": [], "off": reason}
     logger.error(
         "Fairgate reclaim is OFF: %s. This engine schedules as stock vLLM does,"
         " so owners will wait for borrowers to finish.",
@@ -89,16 +890,17 @@ def _log_off(reason: str, *, traceback: bool = False) -> None:
     )
 
 
-# Whether reclaim is safe on this engine
-
 _ATTRIBUTES = (
     "block_size",
     "hash_block_size",
+    "kv_cache_manager.block_pool.num_gpu_blocks",
     "kv_cache_manager.watermark_blocks",
     "lora_config",
+    "make_stats",
     "max_model_len",
     "max_num_active_reqs",
     "max_num_scheduled_tokens",
+    "need_mamba_block_aligned_split",
     "num_lookahead_tokens",
     "num_waiting_for_streaming_input",
     "pause_state",
@@ -111,6 +913,7 @@ _ATTRIBUTES = (
 )
 # Each method must start with these parameters, and must need no others.
 _METHODS = {
+    "_mamba_block_aligned_split": "request num_new_tokens",
     "_preempt_request": "request timestamp",
     "kv_cache_manager.block_pool.get_num_free_blocks": "",
     "kv_cache_manager.coordinator.get_num_blocks_to_allocate": (
@@ -119,8 +922,8 @@ _METHODS = {
     ),
     "kv_cache_manager.get_blocks": "request_id",
     "kv_cache_manager.get_computed_blocks": "request",
+    "update_from_output": "scheduler_output model_runner_output",
     "waiting.add_request": "request",
-    "waiting.peek_request": "",
     "waiting.remove_requests": "requests",
 }
 # These draw on the one block pool, and can say what a request needs without allocating it.
@@ -171,247 +974,257 @@ def _require_internals(scheduler: Scheduler) -> None:
             raise TypeError(f"{path} takes ({', '.join(signature.parameters)})")
 
 
-# Acting on the scheduler
+class _Driver:
+    """Carries out the rules' plans, by wrapping four methods of one vLLM scheduler."""
 
-
-class _Reclaimer:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._stock_schedule = scheduler.schedule
-        self._starting: list[Request] = []  # owners that were given room and have yet to fill it
+        self._stock_update = scheduler.update_from_output
+        self._stock_stats = scheduler.make_stats
+        self._stock_split = scheduler._mamba_block_aligned_split
+        self._must_align = scheduler.need_mamba_block_aligned_split
+        self._rules = Rules()
+        self._caps: dict[Request, int] = {}
+        self._held_back = 0
+        # Steps that are under way, with when each began. Two can be, when they overlap.
+        self._steps: deque[tuple[SchedulerOutput, Batch, float]] = deque(maxlen=16)
+        self._last_end = 0.0
+
+    def attach(self) -> None:
+        scheduler = self._scheduler
+        scheduler.schedule = self.schedule
+        scheduler.update_from_output = self.update_from_output
+        scheduler.make_stats = self.make_stats
+        # vLLM has no limit on one request's tokens, but it lets this method shorten each chunk.
+        scheduler._mamba_block_aligned_split = self.shorten_chunk
+        scheduler.need_mamba_block_aligned_split = True
+        scheduler.fairgate_report = self.report
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        scheduler, began = self._scheduler, time.monotonic()
+        if not self._steps:
+            self._rules.rested(began - self._last_end)
+            self._last_end = began
         try:
-            victims, held_back = self._decide()
+            queued = list(scheduler.waiting)
+            running = [_as_work(each) for each in scheduler.running]
+            ready = filter(_is_ready, queued) if scheduler.pause_state.name == "UNPAUSED" else ()
+            waiting = [_as_work(each) for each in ready]
+            plan = self._rules.plan(_Cache(scheduler), _limits(scheduler), running, waiting)
         except Exception:
-            # Deciding changes nothing in the scheduler, so it can go on without us.
-            self._scheduler.schedule = self._stock_schedule
-            _log_off("it met an error", traceback=True)
-            victims, held_back = [], []
-        if not held_back:
+            # Planning changes nothing in the scheduler, so it can go on without us.
+            self._detach()
             return self._stock_schedule(*args, **kwargs)
-        for victim in victims:
-            self._pause(victim)
-        self._scheduler.waiting.remove_requests(held_back)
+        self._held_back = 0
+        if plan is None:
+            output = self._stock_schedule(*args, **kwargs)
+        else:
+            output = self._follow(plan, queued, lambda: self._stock_schedule(*args, **kwargs))
+        if counts := output.num_scheduled_tokens:
+            scheduled = {
+                work: counts[work.request.request_id]
+                for work in chain(running, waiting)
+                if work.request.request_id in counts
+            }
+            self._steps.append((output, Batch.of(scheduled), began))
+        else:
+            scheduled = {}
+        self._rules.started(plan, scheduled)
+        return output
+
+    def update_from_output(self, output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        while any(each is output for each, _, _ in self._steps):
+            _, batch, began = self._steps.popleft()
+            now = time.monotonic()
+            self._rules.finished(batch, now - max(began, self._last_end))
+            self._last_end = now
+        return self._stock_update(output, *args, **kwargs)
+
+    def shorten_chunk(self, request: Request, tokens: int, *args: Any, **kwargs: Any) -> int:
+        cap = self._caps.get(request, tokens)
+        if not (self._must_align and cap):
+            return min(tokens, cap)
+        # A Mamba chunk may end inside a block only if the step's budget is less than a block.
+        scheduler, budget = self._scheduler, self._scheduler.max_num_scheduled_tokens
+        scheduler.max_num_scheduled_tokens = cap if cap < tokens else budget
         try:
-            return self._stock_schedule(*args, **kwargs)
+            return int(self._stock_split(request, min(tokens, cap), *args, **kwargs))
         finally:
+            scheduler.max_num_scheduled_tokens = budget
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        """Counts whom the rules keep waiting as deferred, so that a gateway cancels nobody."""
+        stats = self._stock_stats(*args, **kwargs)
+        if stats is not None:
+            deferred = min(self._held_back, stats.num_waiting_reqs)
+            stats.num_waiting_reqs -= deferred
+            stats.num_skipped_waiting_reqs += deferred
+        return stats
+
+    def report(self) -> dict[str, Any]:
+        scheduler = self._scheduler
+        running = [_as_work(each) for each in scheduler.running]
+        waiting = [_as_work(each) for each in scheduler.waiting]
+        orgs = report(_Cache(scheduler), _limits(scheduler), self._rules, running, waiting)
+        return {"rules": list(RULES), "orgs": orgs}
+
+    def _follow(
+        self, plan: Plan, queued: list[Request], stock_step: Callable[[], SchedulerOutput]
+    ) -> SchedulerOutput:
+        scheduler = self._scheduler
+        starting = {work.request for work in plan.start}
+        held_back = [each for each in queued if each not in starting and not _has_failed(each)]
+        for victim in plan.pause:
+            # An error here is not caught. A request left half preempted could go on to read
+            # blocks that now belong to someone else.
+            scheduler.running.remove(victim.request)
+            scheduler._preempt_request(victim.request, time.monotonic())
+            logger.debug(
+                "Fairgate paused %s (priority %d)", victim.request.request_id, victim.priority
+            )
+            held_back.append(victim.request)
+        self._caps = {work.request: n for work, n in plan.tokens.items() if n < work.unread}
+        self._held_back = len(held_back)
+        scheduler.waiting.remove_requests(held_back)
+        try:
+            return stock_step()
+        finally:
+            self._caps = {}
             for request in held_back:
-                self._scheduler.waiting.add_request(request)
+                scheduler.waiting.add_request(request)
 
-    def _decide(self) -> tuple[list[Request], list[Request]]:
-        """The victims to pause, and all the borrowers to keep out of this step, victims too."""
-        waiting = self._scheduler.waiting
-        victims: list[Request] = []
-        if self._starting:
-            self._starting = list(filter(_is_starting, self._starting))
-        if waiting and not _is_borrower(waiting.peek_request()):
-            owners, victims = _plan(self._scheduler)
-            if victims:
-                self._starting += owners
-        if not self._starting:
-            return [], []
-        return victims, victims + list(filter(_is_borrower, waiting))
-
-    def _pause(self, victim: Request) -> None:
-        # An error here is not caught. A request left half preempted could go on to read blocks
-        # that now belong to someone else.
-        self._scheduler.running.remove(victim)
-        self._scheduler._preempt_request(victim, time.monotonic())
-        logger.debug("Fairgate paused %s (priority %d)", victim.request_id, victim.priority)
+    def _detach(self) -> None:
+        scheduler = self._scheduler
+        scheduler.schedule, scheduler.update_from_output = self._stock_schedule, self._stock_update
+        scheduler.make_stats = self._stock_stats
+        scheduler._mamba_block_aligned_split = self._stock_split
+        scheduler.need_mamba_block_aligned_split = self._must_align
+        _stand_down(scheduler, "it met an error", traceback=True)
 
 
-def _is_borrower(request: Request) -> bool:
-    return bool(request.priority >= BORROWER_PRIORITY)
-
-
-def _is_starting(owner: Request) -> bool:
-    if owner.status.name == "RUNNING":
-        return bool(owner.is_prefill_chunk)
-    return not owner.is_finished()
-
-
-# Deciding. From here on the scheduler is only read.
-
-
-class _Use(NamedTuple):
-    """What one request takes in the coming step, beside its slot."""
-
-    request: Request
-    tokens: int
-    new_blocks: int
-    # Blocks that exist already, one list for each kind of layer. Other requests may share them.
-    blocks: Sequence[Sequence[KVCacheBlock]]
-
-
-class _Room:
-    """What would be left in the coming step, as requests are added and removed on paper."""
-
-    def __init__(self, scheduler: Scheduler, running: Sequence[_Use]) -> None:
-        cache = scheduler.kv_cache_manager
-        self._slots: int = scheduler.max_num_active_reqs - scheduler.num_waiting_for_streaming_input
-        self._watermark: int = cache.watermark_blocks
-        self._chunked: bool = scheduler.scheduler_config.enable_chunked_prefill
-        self._requests = len(running)
-        self._tokens: int = scheduler.max_num_scheduled_tokens - sum(use.tokens for use in running)
-        self._blocks: int = cache.block_pool.get_num_free_blocks()
-        self._blocks -= sum(use.new_blocks for use in running)
-        self._added_references: Counter[int] = Counter()
-
-    def suffices(self) -> bool:
-        # vLLM waives its reserve of blocks for a request that would run alone.
-        reserve = self._watermark if self._requests > 1 else 0
-        return self._requests <= self._slots and self._blocks >= reserve
-
-    def has_tokens_for(self, last_added: _Use) -> bool:
-        return self._tokens + last_added.tokens > 0 if self._chunked else self._tokens >= 0
-
-    def add(self, use: _Use) -> None:
-        self._count(use, 1)
-
-    def remove(self, use: _Use) -> None:
-        self._count(use, -1)
-
-    def _count(self, use: _Use, sign: int) -> None:
-        self._requests += sign
-        self._tokens -= sign * use.tokens
-        self._blocks -= sign * use.new_blocks
-        for block in _real_blocks(use.blocks):
-            before = block.ref_cnt + self._added_references[block.block_id]
-            self._added_references[block.block_id] += sign
-            # A block is taken by its first user, and freed by its last.
-            if 0 in (before, before + sign):
-                self._blocks -= sign
-
-
-def _plan(scheduler: Scheduler) -> tuple[list[Request], list[Request]]:
-    """The owners that can start in this step, and the borrowers that must pause for them."""
-    if scheduler.pause_state.name != "UNPAUSED" or not any(map(_is_borrower, scheduler.running)):
-        return [], []
-    running = [_running_use(scheduler, request) for request in scheduler.running]
-    room = _Room(scheduler, running)
-    candidates = []
-    for use in running:
-        if _is_ending(use.request):
-            room.remove(use)  # its room comes a step later, and costs nobody anything
-        elif _is_borrower(use.request):
-            candidates.append(use)
-    candidates.sort(key=lambda use: (use.request.priority, use.request.arrival_time))
-
-    owners: list[Request] = []
-    victims: list[_Use] = []
-    for owner in _waiting_uses(scheduler):
-        room.add(owner)
-        while candidates and not room.suffices():
-            victims.append(candidates.pop())
-            room.remove(victims[-1])
-        if not (room.suffices() and room.has_tokens_for(owner)):
-            room.remove(owner)
-            break  # vLLM admits nobody past a request that does not fit
-        owners.append(owner.request)
-    return owners, _spare_the_needless(room, victims) if owners else []
-
-
-def _spare_the_needless(room: _Room, victims: list[_Use]) -> list[Request]:
-    """A large victim can make smaller ones needless, and so can an owner that was given up on."""
-    needed = []
-    for victim in reversed(victims):
-        room.add(victim)
-        if not room.suffices():
-            room.remove(victim)
-            needed.append(victim.request)
-    return needed
-
-
-def _is_ending(request: Request) -> bool:
-    """Whether its last token is being computed, which only asynchronous scheduling can see."""
-    in_flight = request.num_output_placeholders > 0
-    return bool(in_flight and request.num_output_tokens + 1 >= request.max_tokens)
-
-
-def _running_use(scheduler: Scheduler, request: Request) -> _Use:
-    done = request.num_computed_tokens
-    wanted = request.num_tokens_with_spec + request.num_output_placeholders - done
-    tokens = min(_chunk(scheduler, wanted), scheduler.max_num_scheduled_tokens)
-    held = scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
-    no_hits: list[list[KVCacheBlock]] = [[] for _ in held]
-    return _Use(
-        request, tokens, _blocks_for(scheduler, request, done + tokens, done, no_hits), held
+def _limits(scheduler: Scheduler) -> Limits:
+    cache, config = scheduler.kv_cache_manager, scheduler.scheduler_config
+    managers = cache.coordinator.single_type_managers
+    return Limits(
+        slots=scheduler.max_num_active_reqs - scheduler.num_waiting_for_streaming_input,
+        tokens=scheduler.max_num_scheduled_tokens,
+        blocks=cache.block_pool.num_gpu_blocks - 1,  # one is the null block
+        block_size=min(manager.block_size for manager in managers),
+        caches=len(managers),
+        watermark=cache.watermark_blocks,
+        adapters=scheduler.lora_config.max_loras if scheduler.lora_config else 0,
+        chunk=config.long_prefill_token_threshold if config.enable_chunked_prefill else 0,
+        chunked=config.enable_chunked_prefill,
     )
 
 
-def _waiting_uses(scheduler: Scheduler) -> Iterator[_Use]:
-    """What each ready owner needs for its whole prompt, given that those before it start."""
-    coming: set[bytes] = set()  # the prefixes that the earlier ones will put in the cache
-    for owner in _ready_owners(scheduler):
-        hits, cached, _ = scheduler.kv_cache_manager.get_computed_blocks(owner)
-        blocks = _blocks_for(scheduler, owner, owner.num_tokens, cached, hits.blocks)
-        shared = _shared_tokens(scheduler, owner, coming)
+def _as_work(request: Request) -> Work:
+    work = Work(
+        request,
+        read_label(request.session_id, request.priority),
+        request.priority,
+        request.arrival_time,
+        adapter=request.lora_request.lora_int_id if request.lora_request else 0,
+    )
+    if request.status.name != "RUNNING":
+        work.paused = request.status.name == "PREEMPTED"
+        return work
+    ahead = request.num_output_placeholders
+    tokens = request.num_tokens_with_spec + ahead - request.num_computed_tokens
+    if request.is_prefill_chunk:
+        work.unread = tokens
+    else:
+        work.decodes = max(tokens, 1)
+        work.ending = bool(ahead and request.num_output_tokens + 1 >= request.max_tokens)
+    return work
+
+
+def _is_ready(request: Request) -> bool:
+    """Whether vLLM would start this waiting request, given room."""
+    if request.status.name == "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR":
+        # The status lags: vLLM looks at the grammar only once a slot is free.
+        return request.structured_output_request.grammar is not None and not _has_failed(request)
+    return request.status.name in ("WAITING", "PREEMPTED") and not request.num_stale_output_tokens
+
+
+def _has_failed(request: Request) -> bool:
+    """Whether its grammar did not compile. vLLM must see such a request, to end it."""
+    return request.status.name == "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR" and isinstance(
+        request.structured_output_request.grammar, Exception
+    )
+
+
+class _Cache:
+    """Answers the rules' questions from vLLM's cache manager, for one step."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._manager = scheduler.kv_cache_manager
+        self._waiting: dict[Work, tuple[Mapping[Hashable, int], int]] = {}  # hits, missing blocks
+        self._coming: set[bytes] = set()  # the prefixes that requests which start will cache
+        self._announced: set[Work] = set()
+
+    def free_blocks(self) -> int:
+        return int(self._manager.block_pool.get_num_free_blocks())
+
+    def held_blocks(self, work: Work) -> Mapping[Hashable, int]:
+        if work in self._waiting:
+            return self._waiting[work][0]
+        return _users(self._manager.get_blocks(work.request.request_id).blocks)
+
+    def missing_blocks(self, work: Work, tokens: int) -> int:
+        if work in self._waiting:
+            return self._waiting[work][1]
+        done = work.request.num_computed_tokens
+        no_hits: list[list[KVCacheBlock]] = [
+            [] for _ in self._manager.coordinator.single_type_managers
+        ]
+        return self._blocks_for(work.request, done + tokens, done, no_hits) if tokens else 0
+
+    def look_up(self, work: Work, earlier: Sequence[Work]) -> None:
+        request = work.request
+        found, cached, _ = self._manager.get_computed_blocks(request)
+        hits = _users(found.blocks)
+        missing = self._blocks_for(request, request.num_tokens, cached, found.blocks)
+        shared = self._shared_tokens(request, earlier)
         if shared > cached:
-            blocks -= _blocks_for(scheduler, owner, shared, cached, hits.blocks)
+            missing -= self._blocks_for(request, shared, cached, found.blocks)
         else:
             # vLLM's figure includes the cached blocks that nobody holds. The room counts those.
-            blocks -= sum(block.ref_cnt == 0 for block in _real_blocks(hits.blocks))
-        tokens = _chunk(scheduler, owner.num_tokens - max(cached, shared))
-        yield _Use(owner, tokens, max(blocks, 0), hits.blocks)
-        coming.update(owner.block_hashes)
+            missing -= sum(not users for users in hits.values())
+        work.unread = request.num_tokens - max(cached, shared)
+        self._waiting[work] = hits, max(missing, 0)
+
+    def _shared_tokens(self, request: Request, earlier: Sequence[Work]) -> int:
+        for each in takewhile(lambda each: each not in self._announced, reversed(earlier)):
+            self._coming.update(each.request.block_hashes)
+        self._announced.update(earlier[-1:])
+        hashes = sum(1 for _ in takewhile(self._coming.__contains__, request.block_hashes))
+        # Only whole blocks are shared, and the last token is always computed.
+        tokens = min(hashes * self._scheduler.hash_block_size, request.num_tokens - 1)
+        return int(tokens - tokens % self._scheduler.block_size)
+
+    def _blocks_for(
+        self, request: Request, tokens: int, computed: int, hits: Sequence[Sequence[KVCacheBlock]]
+    ) -> int:
+        """How many free blocks it takes to bring the request up to that many tokens."""
+        scheduler = self._scheduler
+        count: int = self._manager.coordinator.get_num_blocks_to_allocate(
+            request_id=request.request_id,
+            num_tokens=min(tokens + scheduler.num_lookahead_tokens, scheduler.max_model_len),
+            new_computed_blocks=hits,
+            num_encoder_tokens=0,
+            total_computed_tokens=computed,
+            num_local_computed_tokens=computed,
+            num_tokens_main_model=min(tokens, scheduler.max_model_len),
+            # Asked this way, a Mamba cache only answers. Otherwise it also books a checkpoint.
+            apply_admission_cap=True,
+            prefill_end=max(request.num_prompt_tokens, request.num_tokens - 1),
+        )
+        return max(count, 0)
 
 
-def _ready_owners(scheduler: Scheduler) -> Iterator[Request]:
-    """The waiting owners in vLLM's order, without those that it would pass over anyway."""
-    adapters = {each.lora_request.lora_int_id for each in scheduler.running if each.lora_request}
-    for owner in takewhile(lambda each: not _is_borrower(each), scheduler.waiting):
-        if not _is_ready(owner):
-            continue
-        if scheduler.lora_config and owner.lora_request:
-            if len(adapters | {owner.lora_request.lora_int_id}) > scheduler.lora_config.max_loras:
-                continue
-            adapters.add(owner.lora_request.lora_int_id)
-        yield owner
-
-
-def _is_ready(owner: Request) -> bool:
-    if owner.status.name == "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR":
-        # The status lags: vLLM looks at the grammar only once a slot is free.
-        grammar = owner.structured_output_request.grammar
-        return grammar is not None and not isinstance(grammar, Exception)
-    return owner.status.name in ("WAITING", "PREEMPTED") and not owner.num_stale_output_tokens
-
-
-def _shared_tokens(scheduler: Scheduler, owner: Request, prefixes: set[bytes]) -> int:
-    hashes = sum(1 for _ in takewhile(prefixes.__contains__, owner.block_hashes))
-    # Only whole blocks are shared, and the last token is always computed.
-    tokens = min(hashes * scheduler.hash_block_size, owner.num_tokens - 1)
-    return int(tokens - tokens % scheduler.block_size)
-
-
-def _chunk(scheduler: Scheduler, tokens: int) -> int:
-    return min(tokens, scheduler.scheduler_config.long_prefill_token_threshold or tokens)
-
-
-def _blocks_for(
-    scheduler: Scheduler,
-    request: Request,
-    tokens: int,
-    computed: int,
-    hits: Sequence[Sequence[KVCacheBlock]],
-) -> int:
-    """How many free blocks it takes to bring the request up to that many tokens."""
-    count: int = scheduler.kv_cache_manager.coordinator.get_num_blocks_to_allocate(
-        request_id=request.request_id,
-        num_tokens=min(tokens + scheduler.num_lookahead_tokens, scheduler.max_model_len),
-        new_computed_blocks=hits,
-        num_encoder_tokens=0,
-        total_computed_tokens=computed,
-        num_local_computed_tokens=computed,
-        num_tokens_main_model=min(tokens, scheduler.max_model_len),
-        # Asked this way, a Mamba cache only answers. Otherwise it also books a checkpoint.
-        apply_admission_cap=True,
-        prefill_end=max(request.num_prompt_tokens, request.num_tokens - 1),
-    )
-    return max(count, 0)
-
-
-def _real_blocks(groups: Iterable[Sequence[KVCacheBlock]]) -> Iterator[KVCacheBlock]:
+def _users(groups: Iterable[Sequence[KVCacheBlock]]) -> dict[Hashable, int]:
     # A null block stands for positions that have left a sliding window.
-    return (block for group in groups for block in group if not block.is_null)
+    return {each.block_id: each.ref_cnt for group in groups for each in group if not each.is_null}

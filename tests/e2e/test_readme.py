@@ -40,7 +40,7 @@ def ask(gateway, key):
 
 
 def open_engine(lab):
-    command = [sys.executable, "-m", "fairgate.sim.engine", "--port=0", "--model=my-model"]
+    command = [sys.executable, "-m", "fairgate", "engine", "--port=0", "--model=my-model"]
     engine = lab.own(Process([*command, "--step-seconds=0.002", "--reclaim"], lab.path("sim.log")))
     return engine.wait_for_url()
 

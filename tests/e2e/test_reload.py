@@ -185,7 +185,7 @@ def test_the_sbatch_example_announces_its_engine_and_drains_it(lab):
     shared, port = lab.path("shared"), free_port()
     (shared / "upstreams").mkdir(parents=True)
     (shared / "vllm.key").write_text(ENGINE_KEY + "\n")
-    engine = f"{shlex.quote(sys.executable)} -m fairgate.sim.engine --model=served --port={port}"
+    engine = f"{shlex.quote(sys.executable)} -m fairgate engine --model=served --port={port}"
     (shared / "vllm").write_text(f'#!/bin/sh\nexec {engine} --api-key="$VLLM_API_KEY"\n')
     # The first look at its load times out, as on an engine that is very busy.
     late = f'mkdir "{shared}/asked" 2>/dev/null && exit 28'

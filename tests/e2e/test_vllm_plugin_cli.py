@@ -1,9 +1,7 @@
 import os
 import re
-import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -38,17 +36,18 @@ def test_it_writes_to_the_current_folder_and_only_when_the_file_differs(vllm_plu
 
 def test_the_printed_command_finds_the_class_and_keeps_the_path(vllm_plugin, tmp_path):
     printed = vllm_plugin("-o", "new/it's here").stdout
-    command = re.search(r"PYTHONPATH=.*\\\n.*", printed)[0]
+    command = re.search(r"PYTHONPATH=(.*\\\n)+.*", printed)[0]
     fake = tmp_path / "vllm"
     fake.write_text(f"""#!{sys.executable}
 import os, pkgutil, sys
-print(*sys.argv[1:-1], pkgutil.resolve_name(sys.argv[-1]).__name__)
+print(*(pkgutil.resolve_name(each).__name__ if "." in each else each for each in sys.argv[1:]))
 print(os.environ["PYTHONPATH"])
 """)
     fake.chmod(0o755)
     env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": "/before"}
     assert subprocess.check_output(["sh", "-c", command], env=env, text=True).splitlines() == [
-        "serve MODEL --scheduling-policy priority --scheduler-cls FairgateScheduler",
+        "serve MODEL --scheduling-policy priority --scheduler-cls FairgateScheduler"
+        " --middleware FairgateReport",
         f"{tmp_path}/new/it's here:/before",
     ]
 
@@ -69,15 +68,3 @@ def test_a_folder_that_cannot_work_is_refused(vllm_plugin, tmp_path, folder, com
     assert (refused.returncode > 0, refused.stdout) == (True, "")
     assert complaint in refused.stderr
     assert "Traceback" not in refused.stderr
-
-
-def test_it_finds_the_file_where_the_wheel_puts_it(vllm_plugin, tmp_path):
-    site = tmp_path / "site"
-    shutil.copytree(ROOT / "gateway" / "fairgate", site / "fairgate")
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    target = site / included["deploy/vllm/fairgate_scheduler.py"]
-    target.parent.mkdir(exist_ok=True)
-    target.write_text("from the wheel")
-    printed = vllm_plugin("-o", "-", env=os.environ | {"PYTHONPATH": str(site)})
-    assert printed.stdout == "from the wheel"

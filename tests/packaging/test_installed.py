@@ -103,7 +103,7 @@ def test_the_archives_hold_the_committed_files_and_no_others(clone):
         shipped = {name for name in built.namelist() if ".dist-info/" not in name}
     parts = [name.partition("/") for name in committed]
     packaged = {rest for top, _, rest in parts if top in ("gateway", "sidecars")}
-    assert shipped == packaged | {"fairgate/data/fairgate_scheduler.py"}
+    assert shipped == packaged
 
 
 def test_the_demo_and_its_console(installed, lab):

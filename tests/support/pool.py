@@ -58,6 +58,9 @@ class Pool:
     def health(self, engine, healthy):
         self.hear(self.scheduler.set_health(engine, healthy, self.now))
 
+    def observe(self, engine, reading):
+        self.hear(self.scheduler.observe(engine, reading, self.now))
+
     def configure(self, **changes):
         self.policy = replace(self.policy, **changes)
         routes = {"": tuple(self.policy.engines)}

@@ -87,7 +87,7 @@ class Process:
 
 class SimulatedEngine(Process):
     def __init__(self, log, *flags):
-        command = [sys.executable, "-m", "fairgate.sim.engine", "--port=0", "--model=served"]
+        command = [sys.executable, "-m", "fairgate", "engine", "--port=0", "--model=served"]
         command += [f"--api-key={ENGINE_KEY}", "--record", "--step-seconds=0.002", *flags]
         super().__init__(command, log)
         self.url = self.wait_for_url()

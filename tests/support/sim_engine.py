@@ -5,7 +5,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-COMMAND = [sys.executable, "-m", "fairgate.sim.engine"]
+COMMAND = [sys.executable, "-m", "fairgate", "engine"]
 
 
 @dataclass(frozen=True)

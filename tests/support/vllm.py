@@ -25,6 +25,10 @@ CHAT_MODEL = (
     "--enable-auto-tool-choice --tool-call-parser=hermes"
 )
 EMBEDDING_MODEL = "--model=sentence-transformers/all-MiniLM-L6-v2 --kv-cache-memory-bytes=100000000"
+WITH_THE_CLASS = (
+    "--scheduler-cls=fairgate_scheduler.FairgateScheduler",
+    "--middleware=fairgate_scheduler.FairgateReport",
+)
 QUIET_AND_LOCAL = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

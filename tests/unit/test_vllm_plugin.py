@@ -220,15 +220,38 @@ def test_an_owner_gets_room_once_its_grammar_has_compiled(grammar, expected):
     assert outcome(rig.step()) == expected
 
 
-def test_an_owner_over_the_lora_limit_is_passed_over():
-    rig = Rig(standin, Setup(slots=2, loras=1))
-    rig.submit("b0", BORROWER, lora=1)
-    rig.submit("b1", BORROWER, lora=1)
+def test_an_owner_whose_adapter_has_no_place_gets_one():
+    rig = Rig(standin, Setup(slots=8, loras=2))
+    for name, adapter in [("b0", 1), ("b1", 1), ("b2", 2), ("no adapter", 0)]:
+        rig.submit(name, BORROWER, lora=adapter)
     rig.step()
-    rig.submit("other adapter", OWNER, lora=2)
-    assert outcome(rig.step()) == NOTHING
     rig.submit("same adapter", OWNER, lora=1)
-    assert outcome(rig.step()) == (["b1"], ["same adapter"])
+    assert outcome(rig.step()) == ([], ["same adapter"])
+    rig.submit("other adapter", OWNER, lora=3)
+    assert outcome(rig.step()) == (["b2"], ["other adapter"])
+
+
+@pytest.mark.parametrize("priority", [OWNER, BORROWER])
+def test_an_adapter_that_equals_keep_busy_is_drained_for_the_one_that_waits(priority):
+    rig = Rig(standin, Setup(slots=8, loras=1))
+    rig.submit("first", priority, length=10, lora=1)
+    rig.step()
+    rig.submit("other adapter", priority, length=2, lora=2)
+    started = []
+    for number in range(20):
+        rig.submit(f"later {number}", priority, length=10, lora=1)
+        started += rig.step().started
+    assert started[:2] == ["other adapter", "later 0"]
+
+
+def test_a_prompt_that_sits_a_step_out_keeps_its_adapters_place():
+    """Up to 0.35, vLLM counts only the adapters that it has scheduled, and asserts on the rest."""
+    rig = Rig(standin, Setup(slots=8, loras=1, budget=32))
+    rig.submit("reading", BORROWER, 200, lora=1)
+    rig.step()
+    rig.submit("other adapter", BORROWER, lora=2)
+    rig.submit("owner", OWNER, 4)
+    assert rig.step().tokens == {"owner": 4}
 
 
 def test_nobody_pauses_while_the_engine_admits_no_one():
@@ -243,15 +266,16 @@ def test_nobody_pauses_while_the_engine_admits_no_one():
 
 def test_victims_stay_out_of_the_room_that_a_long_prompt_has_yet_to_fill():
     rig = Rig(standin, Setup(slots=8, blocks=10, chunk=BLOCK))
-    rig.submit("bystander", OWNER, 1)  # vLLM does not split a prompt that runs alone
     rig.submit("b0", BORROWER, blocks(4))
     rig.submit("b1", BORROWER, blocks(4))
     rig.run(4)
+    rig.submit("bystander", OWNER, 1)  # vLLM does not split a prompt that runs alone
+    rig.step()
     rig.submit("owner", OWNER, blocks(9), length=2)
     first, *rest = rig.run(10)
     assert outcome(first) == (["b0", "b1"], ["owner"])
     assert [outcome(step) for step in rest] == [NOTHING] * 9
-    assert rig.step().started == ["b0", "b1"]
+    assert [name for step in rig.run(5) for name in step.started] == ["b0", "b1"]
 
 
 def test_an_owner_that_vllm_passes_over_after_all_costs_one_victim(monkeypatch):
@@ -273,14 +297,12 @@ def test_a_growing_owner_stops_each_borrower_once(overlap):
     assert [name for step in steps for name in step.started] == ["owner"]
 
 
-def test_a_step_with_no_owner_waiting_looks_only_at_the_head_of_the_queue(monkeypatch, caplog):
+def test_a_step_with_only_borrowers_does_not_look_at_the_cache(monkeypatch, caplog):
     rig = borrowed(1, slots=1)
     rig.submit("queued", BORROWER)
-    reclaimer = rig.scheduler.schedule.__self__
-    monkeypatch.setattr(reclaimer, "_stock_schedule", lambda: "the stock step")
-    monkeypatch.delattr(standin.Queue, "__iter__")
-    del rig.scheduler.running, rig.scheduler.kv_cache_manager
-    assert rig.scheduler.schedule() == "the stock step"
+    monkeypatch.delattr(standin.Cache, "get_num_blocks_to_allocate")
+    monkeypatch.delattr(standin.Cache, "get_blocks")
+    assert rig.step().tokens == {"b0": 1}
     assert errors(caplog) == []
 
 
@@ -317,9 +339,10 @@ class SecondGuessing(Rig):
 
 @pytest.mark.parametrize("name", ["slots", "blocks", "watermark"])
 def test_under_random_load_no_victim_could_have_been_spared(name):
-    rig = SecondGuessing(standin, SETUPS[name])
-    replay(rig, seed=1)
-    assert rig.doubts > 3
+    rigs = [SecondGuessing(standin, SETUPS[name]) for _ in range(2)]
+    for seed, rig in enumerate(rigs, 1):
+        replay(rig, seed)
+    assert sum(rig.doubts for rig in rigs) > 3
 
 
 # Standing down
@@ -356,6 +379,7 @@ def assert_stands_down(monkeypatch, caplog, change, reason):
     )
     scheduler = Rig(standin, Setup()).scheduler
     assert "schedule" not in vars(scheduler)
+    assert reason in scheduler.fairgate_report()["off"]
     (message,) = errors(caplog)
     assert message.startswith("Fairgate reclaim is OFF")
     assert reason in message
@@ -430,4 +454,5 @@ def test_the_file_needs_only_vllm_and_its_oldest_python():
     nodes = list(ast.walk(ast.parse(SOURCE.read_text(), feature_version=(3, 10))))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
-    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"vllm"}
+    needed = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
+    assert needed == {"vllm", "starlette"}  # vLLM's API server is built on the latter

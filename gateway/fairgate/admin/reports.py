@@ -74,7 +74,7 @@ def add_report_routes(desk: Desk, backend: Backend) -> None:
 
     @desk.route("GET /admin/fairshare", Permission.READ_FAIRSHARE, scoped=True)
     async def fairshare(call: AdminCall) -> FairShare:
-        """Shows each pool's load, and each organisation's reservation, usage and rank."""
+        """Shows each pool's load, and each organisation's slots, step time, KV and rank."""
         if call.reach is not None and not call.reach.orgs:
             return FairShare([])
         return FairShare(

@@ -11,7 +11,7 @@ from fairgate.admission.alarm import Alarm
 from fairgate.admission.policies import Routes, pool_policy, routes_by_pool
 from fairgate.admission.refusals import no_upstream, refusal_error
 from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Ask, Decision, Grant, PoolState, Reclaim, Refusal
+from fairgate.fairshare.messages import Ask, Decision, Grant, PoolState, Reading, Reclaim, Refusal
 from fairgate.fairshare.scheduler import Scheduler
 from fairgate.fairshare.unshared import Unshared
 
@@ -73,6 +73,17 @@ class Grants:
     def set_health(self, engine: str, healthy: bool) -> None:
         for driver in self._drivers.values():
             driver.carry_out(driver.scheduler.set_health(engine, healthy, monotonic()))
+
+    def observe(self, engine: str, reading: Reading) -> bool:
+        cancelled = False
+        for name, scheduler in self._schedulers.items():
+            decisions = scheduler.observe(engine, reading, monotonic())
+            cancelled |= any(isinstance(each, Reclaim) for each in decisions)
+            self._drivers[name].carry_out(decisions)
+        return cancelled
+
+    def load_on(self, engine: str) -> tuple[int, int]:
+        return max((each.load_on(engine) for each in self._schedulers.values()), default=(0, 0))
 
     def pools(self) -> list[PoolState]:
         return [self._schedulers[name].state(monotonic()) for name in self._pools]
@@ -136,6 +147,9 @@ class _LocalLease:
 
     def answering(self) -> None:
         self._driver.scheduler.answering(self._ask)
+
+    def progress(self, *, flowing: bool) -> None:
+        self._driver.scheduler.progress(self._ask, flowing=flowing)
 
     async def move(self, tried: Collection[str]) -> None:
         if not self.revoked:

@@ -15,7 +15,7 @@ from fairgate.accounting.shares import ShareUsage
 from fairgate.admission.rates import Rates
 from fairgate.budgets.book import Scope
 from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Ask, Grant, PoolState
+from fairgate.fairshare.messages import Ask, Grant, PoolState, Reading
 
 
 class Claim(Struct, frozen=True, gc=False):
@@ -41,6 +41,9 @@ class Lease(Protocol):
 
     def answering(self) -> None:
         """The client has received content."""
+
+    def progress(self, *, flowing: bool) -> None:
+        """Its stream from the engine has begun to bring tokens, has stopped, or goes on."""
 
     async def move(self, tried: Collection[str]) -> None:
         """After a failed attempt: `grant` then names another engine, if there is one."""
@@ -71,6 +74,12 @@ class Admission(Protocol):
     def cool(self, engine: str, seconds: float) -> None: ...
 
     def set_health(self, engine: str, healthy: bool) -> None: ...
+
+    def observe(self, engine: str, reading: Reading) -> bool:
+        """Takes in an engine's reading. Returns whether a borrower was cancelled for it."""
+
+    def load_on(self, engine: str) -> tuple[int, int]:
+        """An engine's sequences and how many are borrowed, if this process schedules its pool."""
 
     def pools(self) -> list[PoolState]: ...
 

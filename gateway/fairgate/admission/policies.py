@@ -25,6 +25,7 @@ def pool_policy(config: Config, pool: Pool) -> Policy:
         half_life=config.fairshare.half_life,
         overcommit=pool.overcommit,
         cancel_after=pool.reclaim_grace if pool.reclaim == "cancel" else None,
+        evidence_after=pool.reclaim_grace if pool.reclaim == "auto" else None,
         max_wait=pool.max_wait,
         max_waiting=pool.max_waiting,
         max_waiting_bytes=pool.max_waiting_bytes,

@@ -8,6 +8,7 @@ from fairgate.cli.calibrate import calibrate
 from fairgate.cli.configuration import check_config, init
 from fairgate.cli.demo import demo
 from fairgate.cli.doctor import doctor
+from fairgate.cli.engine import engine
 from fairgate.cli.eval import evaluate
 from fairgate.cli.export import export
 from fairgate.cli.guard import guard
@@ -39,6 +40,7 @@ for command in (
     doctor,
     calibrate,
     simulate,
+    engine,
     export,
     statement,
     audit,

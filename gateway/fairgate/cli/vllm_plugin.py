@@ -20,10 +20,10 @@ _FLAGS = "--scheduling-policy priority --scheduler-cls fairgate_scheduler.Fairga
     help="The folder to write to, or - to print the file.  [default: the current folder]",
 )
 def vllm_plugin(output: str) -> None:
-    """Write out the class that lets vLLM pause borrowers.
+    """Write out the class that divides a vLLM engine by share.
 
-    With it, an owner who returns to a borrowed pool starts at once. Without it, the owner waits
-    for a borrower to finish.
+    With it, an owner has its share of slots, KV memory and step time, and borrowers only pause.
+    Without it, the gateway can only take slots back, by cancelling borrowers.
     """
     source = _source()
     if output == "-":
@@ -43,10 +43,9 @@ def vllm_plugin(output: str) -> None:
 
 
 def _source() -> bytes:
-    package = Path(__file__).parents[1]
-    in_wheel = package / "data" / _FILE
-    in_checkout = package.parents[1] / "deploy" / "vllm" / _FILE
-    return (in_wheel if in_wheel.exists() else in_checkout).read_bytes()
+    from fairgate import scheduler_class
+
+    return Path(scheduler_class.__file__).read_bytes()
 
 
 def _write(path: Path, source: bytes) -> str:
@@ -69,6 +68,7 @@ def _instructions(folder: str) -> str:
 Start each vLLM with the folder of {_FILE} on its path, and with these flags:
 
   PYTHONPATH={shlex.quote(folder)}${{PYTHONPATH:+:$PYTHONPATH}} vllm serve MODEL \\
-    {_FLAGS}
+    {_FLAGS} \\
+    --middleware fairgate_scheduler.FairgateReport
 
 vLLM's log then says "Fairgate reclaim is ON", or why it is OFF."""

@@ -41,13 +41,22 @@ class Account:
 
 
 class Org(Account):
-    __slots__ = ("has_team_shares", "name", "own", "reserved", "stated_share", "teams")
+    __slots__ = (
+        "has_team_shares",
+        "name",
+        "overdrawn_until",
+        "own",
+        "reserved",
+        "stated_share",
+        "teams",
+    )
 
     def __init__(self, name: str, half_life: float) -> None:
         super().__init__(0, half_life)
         self.name = name
         self.reserved = 0
         self.own = 0  # reserved slots in use
+        self.overdrawn_until = 0.0  # see `Scheduler`, rule 3
         self.teams: dict[str, Account] = {}
         self.set_shares(Decimal(0), {})
 

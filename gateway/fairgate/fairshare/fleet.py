@@ -4,6 +4,8 @@ In order of weight, a request prefers an engine that is healthy, has not failed 
 cooling down, and has room for it. Among those it takes the one with the longest part of its
 prompt, unless that one is clearly busier than the rest; then the least busy.
 
+Each data-parallel rank of an engine has its own slots and cache, so here it is an engine itself.
+
 An opening that many prompts share counts for nothing. It costs each engine one reading, whereas
 following it would keep all new conversations on a few engines and leave the other caches empty.
 """
@@ -21,9 +23,16 @@ BUSY_FACTOR = 1.25
 BUSY_SLACK = 2
 
 
+def engine_key(name: str, rank: int | None) -> str:
+    return f"{name} #{rank}" if rank else name
+
+
 class Engine:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, rank: int = 0) -> None:
         self.name = name
+        self.rank = rank
+        self.key = engine_key(name, rank)
+        self.preemptions: int | None = None  # its own count, at the last reading
         self.resize(Fraction(0), inf)
         self.healthy = True
         self.cooling_until = 0.0
@@ -53,7 +62,8 @@ class Engine:
 
 class Fleet:
     def __init__(self, capacities: Mapping[str, int | None], capacity: int | None) -> None:
-        self.engines: dict[str, Engine] = {}
+        self.engines: dict[str, Engine] = {}  # by key
+        self.ranks: dict[str, int] = {}  # of the engines that have several. Call `resize` after
         self._choices = count(1)
         self.resize(capacities, capacity)
 
@@ -66,17 +76,30 @@ class Fleet:
         unstated = len(capacities) - len(stated)
         rest = Fraction(max(self._capacity - sum(stated), 1), unstated or 1)
         total = sum(stated) + rest * unstated
-        self.engines = {n: e for n, e in self.engines.items() if e.load or n in capacities}
+        self.ranks = {name: ranks for name, ranks in self.ranks.items() if name in capacities}
+        self.engines = {
+            key: engine
+            for key, engine in self.engines.items()
+            if engine.load
+            or (engine.name in capacities and engine.rank < self.ranks.get(engine.name, 1))
+        }
         for engine in self.engines.values():
             engine.resize(Fraction(0), inf)
         for name, slots in capacities.items():
-            part = (slots or rest) / total
-            engine = self.engines.setdefault(name, Engine(name))
-            engine.resize(part, max(1, ceil(part * capacity) // hands) if capacity else inf)
+            part = (slots or rest) / total / self.ranks.get(name, 1)
+            for engine in self.ranks_of(name):
+                engine.resize(part, max(1, ceil(part * capacity) // hands) if capacity else inf)
 
-    def include(self, name: str) -> Engine:
+    def include(self, name: str, rank: int | None) -> Engine:
         """One that is not known is taken for one that has left."""
-        return self.engines.get(name) or self.engines.setdefault(name, Engine(name))
+        if (engine := self.engines.get(engine_key(name, rank))) is None:
+            engine = Engine(name, rank or 0)
+            engine.healthy = self.engines.get(name, engine).healthy
+            self.engines[engine.key] = engine
+        return engine
+
+    def ranks_of(self, name: str) -> list[Engine]:
+        return [self.include(name, rank) for rank in range(self.ranks.get(name, 1))]
 
     def in_service(self) -> list[Engine]:
         """When every check fails, the checks are the likelier fault, and nothing is scaled."""
@@ -87,18 +110,22 @@ class Fleet:
         return max(1, floor(self._capacity * sum(each.part for each in self.in_service())))
 
     def cool(self, name: str, until: float) -> None:
-        if name in self.engines:
-            self.engines[name].cooling_until = until
+        for engine in self.ranks_of(name) if name in self.engines else ():
+            engine.cooling_until = until
 
     def set_health(self, name: str, healthy: bool) -> None:
-        self.engines[name].healthy = healthy
-        if not healthy:
-            self.engines[name].prefixes.clear()  # it will most likely come back restarted
+        for engine in self.ranks_of(name):
+            engine.healthy = healthy
+            if not healthy:
+                engine.prefixes.clear()  # it will most likely come back restarted
 
     def choose(self, ask: Ask, now: float, *, owner: bool, tried: Collection[str] = ()) -> Engine:
-        if len(ask.engines) == 1:
-            return self.engines[ask.engines[0]]
-        engines = [self.engines[name] for name in ask.engines]
+        if self.ranks:
+            engines = [engine for name in ask.engines for engine in self.ranks_of(name)]
+        else:
+            engines = [self.engines[name] for name in ask.engines]
+        if len(engines) == 1:
+            return engines[0]
         standings = [(not e.healthy, e.name in tried, e.cooling_until > now) for e in engines]
         usable = _best(engines, standings)
         roomy = _best(usable, [engine.crowding(ask.weight, owner=owner) for engine in usable])

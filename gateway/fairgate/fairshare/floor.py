@@ -2,10 +2,11 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
+from math import ceil
 
 from fairgate.fairshare.accounts import Accounts, Org
-from fairgate.fairshare.fleet import Fleet
-from fairgate.fairshare.messages import FIRST_BORROWER_PRIORITY, Grant
+from fairgate.fairshare.fleet import Engine, Fleet
+from fairgate.fairshare.messages import FIRST_BORROWER_PRIORITY, Grant, Policy
 from fairgate.fairshare.seats import Seats
 from fairgate.fairshare.ticket import Ticket
 
@@ -14,6 +15,8 @@ class Floor:
     def __init__(self, accounts: Accounts, fleet: Fleet) -> None:
         self.running: dict[str, Ticket] = {}
         self.load = 0
+        self.capacity = 1  # of the engines in service
+        self.stalled: set[Ticket] = set()
         self.seats: Seats | None = None  # only where the gateway itself reclaims
         self._accounts = accounts
         self._fleet = fleet
@@ -30,9 +33,12 @@ class Floor:
     def adopt(self, ticket: Ticket, grant: Grant) -> None:
         """It already runs. It counts from the next `start_over`."""
         self.running[ticket.ask.id] = ticket
-        ticket.engine, ticket.priority, ticket.waited = grant.engine, grant.priority, grant.waited
+        engine = self._fleet.include(grant.engine, grant.rank)
+        ticket.engine, ticket.priority, ticket.waited = engine.key, grant.priority, grant.waited
         ticket.placed = True
-        self._fleet.include(grant.engine).load += ticket.ask.weight
+        engine.load += ticket.ask.weight
+        if ticket.flowing is False:
+            self.stalled.add(ticket)
 
     def finish(self, ticket: Ticket) -> None:
         del self.running[ticket.ask.id]
@@ -42,7 +48,7 @@ class Floor:
 
     def move(self, ticket: Ticket, tried: Collection[str], now: float) -> Grant:
         if not ticket.ask.engines:
-            return Grant(ticket.ask.id, ticket.engine, ticket.priority, ticket.waited)
+            return self._grant(ticket, self._fleet.engines[ticket.engine])
         self._unplace(ticket)
         if not ticket.counted:
             self._count(ticket)
@@ -54,6 +60,12 @@ class Floor:
         if self.seats is not None:
             self.seats.answering(ticket)
 
+    def progress(self, ticket: Ticket, flowing: bool) -> None:
+        ticket.flowing = flowing
+        (self.stalled.discard if flowing else self.stalled.add)(ticket)
+        if self.seats is not None:
+            self.seats.answering(ticket)
+
     def promote(self, org: Org) -> None:
         """Gives the organisation's free reserved slots to its oldest borrowers."""
         borrowing = self._borrowing[org]
@@ -62,16 +74,20 @@ class Floor:
 
     def follow_service(self) -> list[Ticket]:
         """What hangs on an engine that is down or gone must not use up a shrunken reservation."""
-        in_service = {engine.name for engine in self._fleet.in_service()}
+        in_service = {engine.key for engine in self._fleet.in_service()}
         changed = [t for t in self.running.values() if t.counted != (t.engine in in_service)]
         # Owners first, so that they and not the borrowers get the reservation.
         for ticket in sorted(changed, key=lambda each: each.priority >= FIRST_BORROWER_PRIORITY):
             (self._uncount if ticket.counted else self._count)(ticket)
         return changed
 
-    def start_over(self, cancel_after: float | None, now: float) -> None:
+    def start_over(self, policy: Policy, now: float) -> None:
         """Counts everything anew, after the reservations or the engines have changed."""
-        self.seats = None if cancel_after is None else Seats(self._fleet, cancel_after)
+        self.seats = None
+        if policy.cancel_after is not None:
+            self.seats = Seats(self._fleet, policy.cancel_after)
+        elif policy.evidence_after is not None:
+            self.seats = Seats(self._fleet, policy.evidence_after, needs_evidence=True)
         for ticket in self.running.values():
             if ticket.counted:
                 self._uncount(ticket)
@@ -127,15 +143,22 @@ class Floor:
         engine = self._fleet.choose(ask, now, owner=is_owner, tried=tried)
         engine.load += ask.weight
         engine.own += ticket.own
-        ticket.engine, ticket.placed = engine.name, True
+        ticket.engine, ticket.placed = engine.key, True
         if self.seats is not None:
             self.seats.enter(ticket, now)
-        return Grant(ask.id, engine.name, ticket.priority, ticket.waited)
+        return self._grant(ticket, engine)
+
+    def _grant(self, ticket: Ticket, engine: Engine) -> Grant:
+        rank = engine.rank if engine.name in self._fleet.ranks else None
+        # Rounded up, or a small owner would have no claim on any one of many engines.
+        reserved = ceil(ticket.org.reserved * min(engine.slots, self.capacity) / self.capacity)
+        return Grant(ticket.ask.id, engine.name, ticket.priority, ticket.waited, rank, reserved)
 
     def _unplace(self, ticket: Ticket) -> None:
         engine = self._fleet.engines[ticket.engine]
         engine.load -= ticket.ask.weight
         engine.own -= ticket.own
-        ticket.placed = False
+        ticket.placed, ticket.flowing = False, None
+        self.stalled.discard(ticket)
         if self.seats is not None:
             self.seats.leave(ticket)

@@ -8,6 +8,9 @@
 With few slots, a key that floods has nothing in flight at the very moment its slot frees, and
 low past usage would let it win every time. So equals also take turns, in rounds: who was served
 in this round goes after those who were not.
+
+A request of n sequences counts as n turns. Its key, and its team if that has no share, then sit out
+until each waiting sibling could have started as many.
 """
 
 from collections import OrderedDict
@@ -23,14 +26,30 @@ class _Level:
     def __init__(self) -> None:
         self.children: Ranking[Account] = Ranking()
         self.round = 0
+        self._served = 0  # sequences
+        self._sitting_out: dict[Account, tuple[int, Path]] = {}  # until that many are served
 
     def join(self, child: Account) -> None:
         if child not in self.children:
             child.round = max(child.round, self.round + bool(child.in_flight))
 
-    def serve(self, child: Account) -> None:
+    def serve(self, child: Account, ticket: Ticket) -> list[Path]:
+        """Notes a child's turn. Returns the paths of those that no longer sit out."""
         self.round = max(self.round, child.round)
         child.round = self.round + 1
+        self._served += ticket.ask.weight
+        if owed := (ticket.ask.weight - 1) * (len(self.children) - 1):
+            self._sitting_out[child] = self._served + owed, ticket.path
+        back = [each for each, (until, _) in self._sitting_out.items() if until <= self._served]
+        return [self._sitting_out.pop(each)[1] for each in back]
+
+    def sits_out_until(self, child: Account) -> int:
+        return self._sitting_out[child][0] if child in self._sitting_out else 0
+
+    def discard(self, child: Account) -> None:
+        self.children.discard(child)
+        if not self.children:
+            self._sitting_out.clear()
 
 
 class _Requests:
@@ -77,14 +96,18 @@ class WaitingLine:
 
     def take(self, org: Org | None = None) -> Ticket:
         """Removes the request whose turn it is, in the whole pool or in one organisation."""
-        teams = self._levels[org or self._orgs.first()]
-        team = teams.children.first()
-        key = self._levels[team].children.first()
-        teams.serve(team)
-        self._levels[team].serve(key)
-        ticket = next(iter(self._requests[key].interactive or self._requests[key].batch))
+        ticket = self.first_of(org or self._orgs.first())
+        org, team, key = ticket.path
+        back = self._levels[org].serve(team, ticket) + self._levels[team].serve(key, ticket)
         self.remove(ticket)
+        for path in back:
+            self.reorder(path)
         return ticket
+
+    def first_of(self, org: Org) -> Ticket:
+        team = self._levels[org].children.first()
+        requests = self._requests[self._levels[team].children.first()]
+        return next(iter(requests.interactive or requests.batch))
 
     def oldest(self) -> Ticket:
         return next(iter(self.tickets.values()))
@@ -99,18 +122,18 @@ class WaitingLine:
         org, team, key = path
         if org not in self._levels:
             return
-        teams, keys = self._levels[org].children, self._levels.get(team)
+        teams, keys = self._levels[org], self._levels.get(team)
         if keys and (requests := self._requests.get(key)):
             rank = (key.in_flight, not requests.interactive, key.round, key.served())
-            keys.children.put(key, rank)
+            keys.children.put(key, (keys.sits_out_until(key), *rank))
         elif keys:
-            keys.children.discard(key)
+            keys.discard(key)
         if keys and keys.children:
-            turn = () if org.has_team_shares else (1, 0) if team.in_flight else (0, team.round)
-            teams.put(team, (*turn, *_fair_tree(team)))
+            turn = (teams.sits_out_until(team), *((1, 0) if team.in_flight else (0, team.round)))
+            teams.children.put(team, (*(() if org.has_team_shares else turn), *_fair_tree(team)))
         else:
             teams.discard(team)
-        if teams:
+        if teams.children:
             self._orgs.put(org, _fair_tree(org))
         else:
             self._orgs.discard(org)

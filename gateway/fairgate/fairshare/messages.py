@@ -7,6 +7,8 @@ from msgspec import Struct
 
 FIRST_BORROWER_PRIORITY = 10
 MAX_REQUEUES = 3  # of a request that is reclaimed before its client has content
+READING_SECONDS = 0.5  # between two readings of an engine that lends
+STALL_SECONDS = 1.0  # without a token, after which a stream counts as paused
 
 
 class Policy(Struct, frozen=True, kw_only=True):
@@ -18,6 +20,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     half_life: float = 168 * 3600.0
     overcommit: float = 1.0
     cancel_after: float | None = None  # None: the engines reclaim by themselves
+    evidence_after: float | None = None  # as `cancel_after`, but only if readings show the wait
     max_wait: float = 240.0
     max_waiting: int = 10_000
     max_waiting_bytes: int = 2**29
@@ -49,6 +52,8 @@ class Grant(Struct, frozen=True, gc=False, tag=True):
     engine: str
     priority: int  # for vLLM: lower runs first
     waited: float
+    rank: int | None = None  # the data-parallel one, if the engine has several
+    reserved: int = 0  # the organisation's reserved slots on that engine or rank
 
     @property
     def borrowed(self) -> bool:
@@ -77,6 +82,32 @@ class Standing(Struct, frozen=True, gc=False):
     age: float
     grant: Grant | None = None  # None while it waits
     answering: bool = False
+    flowing: bool | None = None
+
+
+class Use(Struct):
+    """What an organisation has of one engine, by the scheduler class's report."""
+
+    paused: int = 0
+    step_seconds: float = 0.0  # lately
+    kv_part: float = 0.0
+
+
+class Gauges(Struct, frozen=True):
+    """What vLLM itself reports of one data-parallel rank."""
+
+    waiting: int  # for room. Those that the scheduler class keeps waiting do not count
+    preemptions: int
+
+
+class Reading(Struct, frozen=True):
+    """How an engine stands. One that says nothing of itself has only the defaults."""
+
+    ranks: int = 1
+    has_rules: bool = False  # the scheduler class is on
+    orgs: dict[str, Use] = {}  # only then
+    gauges: tuple[Gauges, ...] = ()  # otherwise, by rank
+    failed: bool = False  # it is down, so this is evidence of nothing
 
 
 class OrgState(Struct):
@@ -89,6 +120,10 @@ class OrgState(Struct):
     usage: float
     level_fairshare: float | None  # None stands for infinity: nothing used yet
     rank: int
+    paused: int = 0  # of `inflight`
+    # None unless an engine of the pool reports them. Each is between 0 and 1.
+    step_time_part: float | None = None  # of the time that those engines worked lately
+    kv_part: float | None = None  # of their KV blocks
 
 
 class PoolState(Struct):

@@ -5,15 +5,18 @@
 2. Any other borrows. It waits until the pool has a slot that is neither in use nor held, then
    runs at 10 + 10 x rank (batch: + 1).
 3. A request of several sequences that only partly fits takes what is left of the reservation and
-   runs at once, but at 10: the part that it borrows must never delay another owner.
+   runs at once, but at 10: the part that it borrows must never delay another owner. If it passes
+   waiters, the next such request queues until the idle reservation has made up for that part.
 4. A freed reserved slot goes to the organisation's oldest borrower in flight, else to one of its
    waiters, else it is held for a moment.
 5. Capacity and reservations follow the healthy engines.
+6. Borrowers are cancelled for an owner only as the policy says; see `Seats`.
 
 Every method takes the time, and returns the decisions that the event caused, for any request.
 Call `tick` at `next_deadline`.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from math import ceil, inf
 
@@ -28,8 +31,10 @@ from fairgate.fairshare.messages import (
     Ask,
     Decision,
     Grant,
+    OrgState,
     Policy,
     PoolState,
+    Reading,
     Reclaim,
     Refusal,
     Standing,
@@ -38,6 +43,7 @@ from fairgate.fairshare.reservations import apportion, deal, deal_reservations
 from fairgate.fairshare.ticket import Ticket
 
 MAX_RETRY_AFTER = 60
+READING_LIFE_SECONDS = 30.0
 
 
 class Scheduler:
@@ -47,6 +53,8 @@ class Scheduler:
         self._floor = Floor(self._accounts, self._fleet)
         self._line = WaitingLine()
         self._holds = Holds()
+        self._readings: dict[str, tuple[float, Reading]] = {}  # by engine, with its time
+        self._overdrawn: dict[Org, None] = {}
         self.configure(policy, {}, (), 0.0)
 
     def configure(
@@ -69,11 +77,12 @@ class Scheduler:
         self._fleet.resize(policy.engines, policy.capacity, policy.part[1])
         for name in policy.engines:
             self._fleet.set_health(name, name not in down)
+        self._readings = {n: each for n, each in self._readings.items() if n in policy.engines}
         self._apportion()
         waiters = sorted((*self._line.tickets.values(), *joining), key=lambda each: each.since)
         for ticket in (*self._floor.running.values(), *waiters):
             ticket.ask = replace(ticket.ask, engines=routes.get(ticket.ask.model, ()))
-        self._floor.start_over(policy.cancel_after, now)
+        self._floor.start_over(policy, now)
         self._line = WaitingLine()
         decisions: list[Decision] = []
         for ticket in waiters:
@@ -88,7 +97,7 @@ class Scheduler:
             return [Refusal(ask.id, "too_large", 0)]
         path = self._accounts.path(ask.org, ask.team, ask.key)
         ticket = Ticket(ask, path, path[0], now)
-        if ticket.org.own < ticket.org.reserved:
+        if self._claims_reservation(ticket, now):
             return [self._start(ticket, now)]
         if not self._line.tickets and self._can_lend(now):
             return [self._start(ticket, now)]
@@ -106,7 +115,7 @@ class Scheduler:
             self.charge(ask.org, ask.team, ask.key, used, now)
         if ticket := self._line.tickets.get(ask.id):
             self._line.remove(ticket)
-        return []
+        return self._refill_overdrawn(now)
 
     def charge(self, org: str, team: str, key: str, used: float, now: float) -> None:
         path = self._accounts.path(org, team, key)
@@ -118,6 +127,43 @@ class Scheduler:
         """The request's client has received content."""
         if ticket := self._floor.running.get(ask.id):
             self._floor.answering(ticket)
+
+    def progress(self, ask: Ask, *, flowing: bool) -> None:
+        """The request's stream has begun to bring tokens, has stopped, or goes on."""
+        if ticket := self._floor.running.get(ask.id):
+            self._floor.progress(ticket, flowing)
+
+    def observe(self, engine: str, reading: Reading, now: float) -> list[Decision]:
+        """Takes in an engine's reading. It may show new ranks, or an owner that is stuck."""
+        fleet, policy = self._fleet, self.policy
+        if engine not in policy.engines:
+            return []
+        self._readings[engine] = now, reading
+        decisions: list[Decision] = []
+        if reading.ranks != fleet.ranks.get(engine, 1):
+            fleet.ranks[engine] = reading.ranks
+            fleet.ranks = {name: ranks for name, ranks in fleet.ranks.items() if ranks > 1}
+            self._holds.expire(inf)
+            fleet.resize(policy.engines, policy.capacity, policy.part[1])
+            self._floor.start_over(policy, now)
+            for ticket in self._floor.running.values():
+                self._reorder(ticket.path)
+            decisions += self._fill(now)
+        if (seats := self._floor.seats) is None or reading.has_rules or reading.failed:
+            return decisions
+        for rank in fleet.ranks_of(engine):
+            gauges = reading.gauges[rank.rank] if reading.gauges else None
+            for owner in seats.proven_stuck(rank, gauges, now):
+                while victim := seats.victim_for(owner):
+                    decisions += [Reclaim(victim.ask.id), *self._finish(victim, now)]
+            rank.preemptions = gauges.preemptions if gauges else None
+        return decisions + self._lend(now)
+
+    def load_on(self, engine: str) -> tuple[int, int]:
+        """The sequences on an engine, and how many of them are borrowed."""
+        ranks = self._fleet.ranks_of(engine) if engine in self.policy.engines else []
+        load = sum(rank.load for rank in ranks)
+        return load, load - sum(rank.own for rank in ranks)
 
     def move(self, ask: Ask, tried: Collection[str], now: float) -> Grant:
         """Another engine for a running request whose attempt has failed."""
@@ -148,22 +194,43 @@ class Scheduler:
             ticket = self._line.oldest()
             decisions.append(Refusal(ticket.ask.id, "queue_timeout", self._retry_after(now)))
             self._line.remove(ticket)
-        return decisions
+        return decisions + self._refill_overdrawn(now)
 
     def next_deadline(self) -> float | None:
-        if not (self._floor.seats or self._line.tickets):
-            return None
-        deadlines = [self._floor.seats.next_deadline()] if self._floor.seats else []
-        if self._line.tickets:
-            deadlines += [self._expiry(), self._holds.next_expiry()]
-        return min((each for each in deadlines if each is not None), default=None)
+        grace = self._floor.seats.next_deadline() if self._floor.seats else None
+        if not self._line.tickets:
+            return grace
+        deadlines = [grace, self._expiry(), self._holds.next_expiry()]
+        deadlines += (org.overdrawn_until for org in self._overdrawn)
+        return min(each for each in deadlines if each is not None)
 
     def state(self, now: float) -> PoolState:
         line = self._line
         orgs = self._accounts.states(line.by_org, now)
+        self._add_readings(orgs, now)
         return PoolState(
             self.policy.name, self._capacity, self._floor.load, len(line.tickets), line.size, orgs
         )
+
+    def _add_readings(self, orgs: list[OrgState], now: float) -> None:
+        """Fills in what only the engines know: who is paused, and who has their time and blocks."""
+        reports = {
+            name: (sum(rank.size for rank in self._fleet.ranks_of(name)), reading.orgs)
+            for name, (at, reading) in self._readings.items()
+            if reading.has_rules and now < at + READING_LIFE_SECONDS
+        }
+        stalled: Counter[str] = Counter()
+        for ticket in self._floor.stalled:
+            if self._fleet.engines[ticket.engine].name not in reports:
+                stalled[ticket.org.name] += ticket.ask.weight * ticket.borrows
+        size = sum(size for size, _ in reports.values())
+        seconds = sum(use.step_seconds for _, uses in reports.values() for use in uses.values())
+        for org in orgs:
+            own = [(part, uses[org.org]) for part, uses in reports.values() if org.org in uses]
+            org.paused = min(stalled[org.org] + sum(use.paused for _, use in own), org.inflight)
+            if reports:
+                org.step_time_part = sum(use.step_seconds for _, use in own) / (seconds or 1)
+                org.kv_part = sum(part * use.kv_part for part, use in own) / size
 
     def _exchange(self, gone: Iterable[str], found: Iterable[Standing], now: float) -> list[Ticket]:
         """Returns those of the found that wait."""
@@ -176,6 +243,7 @@ class Scheduler:
         for each in sorted(found, key=lambda each: -each.age):
             path = self._accounts.path(each.ask.org, each.ask.team, each.ask.key)
             ticket = Ticket(each.ask, path, path[0], now - each.age, answering=each.answering)
+            ticket.flowing = each.flowing
             if each.grant is None:
                 waiters.append(ticket)
             else:
@@ -184,7 +252,7 @@ class Scheduler:
 
     def _apportion(self) -> None:
         whole, part = min(self._fleet.capacity(), self.policy.most_at_once), self.policy.part
-        self._capacity = max(1, deal(whole, part))
+        self._capacity = self._floor.capacity = max(1, deal(whole, part))
         reserved = deal_reservations(apportion(whole, self.policy.shares), part)
         for name, org in self._accounts.orgs.items():
             org.reserved = reserved.get(name, 0)
@@ -205,13 +273,32 @@ class Scheduler:
         grants: list[Decision] = []
         while self._line.tickets and self._can_lend(now):
             grants.append(self._start(self._line.take(), now))
+        return grants + self._refill_overdrawn(now)
+
+    def _refill_overdrawn(self, now: float) -> list[Decision]:
+        """Their first waiter may have changed, or their wait be over."""
+        grants = [grant for org in self._overdrawn for grant in self._refill(org, now)]
+        self._overdrawn = {org: None for org in self._overdrawn if org.overdrawn_until > now}
         return grants
+
+    def _claims_reservation(self, ticket: Ticket, now: float) -> bool:
+        """Whether it starts at once on its organisation's free reserved slots (rules 1 and 3)."""
+        org = ticket.org
+        if (free := org.reserved - org.own) >= ticket.ask.weight or free <= 0:
+            return free > 0
+        if len(self._line.tickets) == self._line.by_org.get(org, 0):
+            return True  # it passes nobody else
+        if now >= org.overdrawn_until:
+            ticket.jumped_at = now
+        return ticket.jumped_at is not None
 
     def _refill(self, org: Org, now: float) -> list[Decision]:
         """Gives an organisation's free reserved slots to its borrowers, then to its waiters."""
         self._floor.promote(org)
         grants: list[Decision] = []
         while org.own < org.reserved and self._line.by_org.get(org):
+            if not self._claims_reservation(self._line.first_of(org), now):
+                break
             grants.append(self._start(self._line.take(org), now))
         return grants
 
@@ -222,7 +309,7 @@ class Scheduler:
             ticket = line.most_dispensable(by_bytes=line.size > policy.max_waiting_bytes)
             refusals.append(Refusal(ticket.ask.id, "queue_full", self._retry_after(now)))
             line.remove(ticket)
-        return refusals
+        return refusals + self._refill_overdrawn(now)
 
     def _expiry(self) -> float:
         return self._line.oldest().since + self.policy.max_wait
@@ -239,9 +326,13 @@ class Scheduler:
 
     def _finish(self, ticket: Ticket, now: float) -> list[Decision]:
         org, freed = ticket.org, ticket.own
+        if ticket.jumped_at is not None and org.reserved:
+            slot_seconds = (ticket.ask.weight - freed) * (now - ticket.jumped_at)
+            org.overdrawn_until = max(org.overdrawn_until, now) + slot_seconds / org.reserved
+            self._overdrawn[org] = None
         self._floor.finish(ticket)
         self._reorder(ticket.path)
         grants = self._refill(org, now) if freed else []
-        if (spare := min(freed, org.reserved - org.own)) > 0:
+        if (spare := min(freed, org.reserved - org.own)) > 0 and not self._line.by_org.get(org):
             self._holds.add(org, self._fleet.engines[ticket.engine], spare, now)
         return grants

@@ -12,11 +12,13 @@ class Ticket(Struct, eq=False, gc=False):
     org: Org
     since: float
     waited: float = 0.0
-    engine: str = ""
+    engine: str = ""  # its key in `Fleet.engines`
     placed: bool = False
     priority: int = 0  # as the engine was told; a promotion cannot change it
     own: int = 0  # how much of its weight is within its organisation's reservation
     answering: bool = False  # its client has had content
+    flowing: bool | None = None  # whether its stream brings tokens; None until the first
+    jumped_at: float | None = None  # when it passed the queue though it only partly fitted
     counted: bool = False  # not while it waits, nor while its engine is down
 
     @property

@@ -45,6 +45,9 @@ class Unshared:
     def answering(self, ask: Ask) -> None:
         """Nobody is ever reclaimed here, so it makes no difference."""
 
+    def progress(self, ask: Ask, *, flowing: bool) -> None:
+        """Nor does this."""
+
     def tick(self, now: float) -> list[Decision]:
         return []
 

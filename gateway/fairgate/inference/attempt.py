@@ -108,6 +108,11 @@ class Attempt:
             self._paused = held
             self._on_pressure(self._reply.downstream.congested)
 
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the gateway has stopped reading, for a slow client or for a stage."""
+        return self._paused or self._reply.downstream.congested
+
     def usage(self) -> Usage:
         """What the upstream has done for this request so far, as well as it is known."""
         if self._usage is not None:

@@ -98,8 +98,7 @@ class Calling:
 
     def _start(self, flight: Flight, grant: Grant, upstream: Upstream) -> Attempt:
         call, reply, endpoint = flight.call, flight.reply, flight.endpoint
-        priority = grant.priority if endpoint.usage and upstream.is_vllm else None
-        sending = outbound(flight, upstream, priority)
+        sending = outbound(flight, upstream, grant)
         pieces, dropped, plan = sending.pieces, sending.dropped, sending.plan
         if plan is None:
             attempt = Attempt(endpoint, call, upstream, reply, flight.max_response_bytes)

@@ -18,7 +18,8 @@ _WINDOW_NAMES = ("context_window", "max_model_len", "context_length", "max_input
 
 
 class Model:
-    def __init__(self, settings: schema.Model, route: Route, capacity: int | None) -> None:
+    def __init__(self, settings: schema.Model, route: Route, config: schema.Config) -> None:
+        pool = next((pool for pool in config.pool if pool.name == settings.pool), None)
         self.name = settings.name
         self.upstream_name = settings.upstream_model or settings.name
         self.pool = settings.pool
@@ -27,7 +28,9 @@ class Model:
         self.extra_fields = frozenset(settings.extra_fields)
         self.media_hosts = settings.media_hosts
         self.prices = Prices(settings.cost)
-        self.capacity = capacity  # of its pool
+        self.capacity = pool.capacity if pool else None
+        self.max_slowdown = pool.max_slowdown if pool else None
+        self.shares = {org.name: float(org.share) for org in config.org} if pool else {}
         self.route = route
         self.engines = tuple(route)
         self.takes_any_name = settings.name == ANY_MODEL
@@ -56,10 +59,8 @@ class Model:
 
 class Catalog:
     def __init__(self, config: schema.Config, routes: dict[str, Route]) -> None:
-        capacities = {pool.name: pool.capacity for pool in config.pool}
         self.models = {
-            model.name: Model(model, routes[model.name], capacities.get(model.pool or ""))
-            for model in config.model
+            model.name: Model(model, routes[model.name], config) for model in config.model
         }
         self.default = config.default_model
         aliases = [

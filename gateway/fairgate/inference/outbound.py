@@ -3,12 +3,16 @@
 A call is encoded once, for vLLM. Only an upstream that needs something else has it decoded again.
 """
 
+from functools import lru_cache
+
 from msgspec import Struct
 from msgspec.json import decode
 from msgspec.structs import replace
 
 from fairgate import translate
+from fairgate.fairshare.messages import Grant
 from fairgate.inference.flight import Flight
+from fairgate.scheduler_class import LABEL_HEADER, Label
 from fairgate.translate.events import as_plain
 from fairgate.transport.connection import Piece
 from fairgate.upstreams.kinds import version_headers
@@ -29,15 +33,25 @@ class Outbound(Struct, gc=False):
     plan: translate.Plan | None = None
 
 
-def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbound:
+def outbound(flight: Flight, upstream: Upstream, grant: Grant) -> Outbound:
     """Raises `ApiError` for what this upstream cannot be asked."""
     call, endpoint = flight.call, flight.endpoint
+    priority = grant.priority if endpoint.usage and upstream.is_vllm else None
     own, headers = _own_fields(flight, upstream, priority), None
     dropped: list[str] = []
+    placing = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
+    if placing and (slowdown := flight.model.max_slowdown):
+        org = flight.caller.org
+        placing += _label(
+            org, flight.model.shares.get(org, 0), grant.reserved, slowdown, grant.rank
+        )
+        if "session_id" in own:  # vLLM would take it for the label
+            dropped.append("session_id")
     if not upstream.is_vllm:
         dropped += call.extras
     if flight.model is not flight.asked:
         dropped += [name for name in call.opted_in if name not in flight.model.extra_fields]
+        dropped = list(dict.fromkeys(dropped))
     for name in dropped:
         own.pop(name, None)
     if endpoint.name not in translate.APIS:
@@ -47,7 +61,7 @@ def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbou
     elif not upstream.is_vllm or _needs_adjusting(flight, upstream):
         fields = decode(call.public)
         if not translate.is_native(endpoint.name, upstream.target, fields):
-            return _translated(flight, upstream, fields, own, priority)
+            return _translated(flight, upstream, fields, own, placing)
         fields = _adjusted(flight, upstream, fields, dropped)
         dropped += [name for name in upstream.target.drop if own.pop(name, None) is not None]
         call = replace(call, public=encode(fields))
@@ -59,12 +73,19 @@ def outbound(flight: Flight, upstream: Upstream, priority: int | None) -> Outbou
         kind, form = form_body(call, call.upload, own)
         size, name = sum(map(len, form)), flight.reply.request_id
         return Outbound(
-            [upstream.head(endpoint.path, size, name, None, None, kind), *form], dropped
+            [upstream.head(endpoint.path, size, name, placing, None, kind), *form], dropped
         )
     opening, rest = call.body(own)
     size = len(opening) + len(rest)
-    head = upstream.head(endpoint.path, size, flight.reply.request_id, priority, headers)
+    head = upstream.head(endpoint.path, size, flight.reply.request_id, placing, headers)
     return Outbound([head, opening, rest], dropped)
+
+
+@lru_cache(maxsize=4096)
+def _label(org: str, share: float, reserved: int, slowdown: float, rank: int | None) -> str:
+    """The header lines that tell the scheduler class whose a request is, and pick its rank."""
+    lines = f"{LABEL_HEADER}: {Label(org, share, reserved, slowdown).encode()}\r\n"
+    return lines if rank is None else f"{lines}x-data-parallel-rank: {rank}\r\n"
 
 
 def _needs_adjusting(flight: Flight, upstream: Upstream) -> bool:
@@ -119,7 +140,7 @@ def _adjusted(flight: Flight, upstream: Upstream, fields: Object, dropped: list[
 
 
 def _translated(
-    flight: Flight, upstream: Upstream, fields: Object, own: Object, priority: int | None
+    flight: Flight, upstream: Upstream, fields: Object, own: Object, placing: str
 ) -> Outbound:
     call, target = flight.call, replace(upstream.target, model=own["model"])
     if not upstream.is_vllm:
@@ -129,6 +150,6 @@ def _translated(
     del own["model"]
     body = encode(own | plan.body)
     plan.body = {}  # the plan lasts as long as the answer does
-    head = upstream.head(plan.path, len(body), flight.reply.request_id, priority, plan.headers)
+    head = upstream.head(plan.path, len(body), flight.reply.request_id, placing, plan.headers)
     withheld = [name for name in call.opted_in if name not in own]
     return Outbound([head, body], plan.dropped + withheld, plan)

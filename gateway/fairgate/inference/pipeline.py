@@ -71,7 +71,8 @@ class Pipeline:
         self._dispatcher = Dispatcher(site, admission, self._instruments)
         self.settlement = Settlement(ledger, self._instruments)
         self._deadlines = Deadlines()
-        sample_tokens(metrics, site, self._deadlines.running.values())
+        self.flights = self._deadlines.running.values()
+        sample_tokens(metrics, site, self.flights)
         self._stopping = False
 
     async def serve(

@@ -6,7 +6,7 @@ import msgspec
 
 from fairgate.probes.engine import Engine, ProbeError, new_prompt, new_salt
 from fairgate.probes.findings import CACHE_CHECKS, Finding, alike
-from fairgate.probes.metrics import Metrics
+from fairgate.upstreams.metrics import Metrics
 
 # Only whole blocks are cached. They hold 16 tokens on most GPUs, 128 on a CPU, and can pass
 # 1,000 for hybrid models, so the guess for an engine that does not say is generous.

@@ -11,10 +11,10 @@ import msgspec
 
 from fairgate.config.schema import MIB
 from fairgate.config.secrets import read_secret
-from fairgate.probes.metrics import Metrics, parse_metrics
 from fairgate.probes.targets import Target
 from fairgate.transport.adapter import Transport, fetch
 from fairgate.upstreams.kinds import key_headers, version_headers
+from fairgate.upstreams.metrics import Metrics, parse_metrics
 from fairgate.upstreams.upstream import open_origin
 
 # Far behind any borrower that the gateway ranks, so that real traffic always goes first.

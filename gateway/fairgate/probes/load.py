@@ -7,9 +7,9 @@ from time import monotonic
 
 from fairgate.config.diagnostics import counted
 from fairgate.probes.engine import LOW_PRIORITY, Engine, ProbeError, new_prompt
-from fairgate.probes.metrics import Metrics
 from fairgate.probes.readings import SETTLE_STEPS, Reading
 from fairgate.probes.stream import Clock, Stream
+from fairgate.upstreams.metrics import Metrics
 
 _POLL_SECONDS = 0.02
 # The gauges trail the end of a request by up to a step.

@@ -9,7 +9,7 @@ from fairgate.accounting.shares import ShareUsage
 from fairgate.admission.grants import Grants
 from fairgate.admission.policies import pool_policy, routes_by_pool
 from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Policy, PoolState
+from fairgate.fairshare.messages import Policy, PoolState, Reading
 from fairgate.replicas.link import Link
 from fairgate.replicas.messages import View
 from fairgate.replicas.pool import SharedPool
@@ -60,6 +60,14 @@ class SharedGrants:
             if engine in pool.view.policy.engines and engine not in self._drained:
                 down = pool.view.down - {engine} if healthy else pool.view.down | {engine}
                 pool.see(replace(pool.view, down=down))
+
+    def observe(self, engine: str, reading: Reading) -> bool:
+        cancelled = [pool.observe(engine, reading) for pool in self.shared.values()]
+        return any(cancelled)
+
+    def load_on(self, engine: str) -> tuple[int, int]:
+        held = (pool.holder.scheduler for pool in self.shared.values() if pool.holder)
+        return max((each.load_on(engine) for each in held if each), default=(0, 0))
 
     def pools(self) -> list[PoolState]:
         return [self.shared[name].state() for name in self._names]

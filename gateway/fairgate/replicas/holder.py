@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from fairgate.admission.policies import Routes
-from fairgate.fairshare.messages import Ask, Grant, Reclaim, Refusal, Standing
+from fairgate.fairshare.messages import Ask, Grant, Reading, Reclaim, Refusal, Standing
 from fairgate.fairshare.scheduler import Scheduler
 from fairgate.replicas.messages import (
     Answer,
@@ -64,6 +64,9 @@ class Holder:
 
     def tick(self, now: float) -> list[Answer]:
         return self._note(self.scheduler.tick(now)) if self.scheduler else []
+
+    def observe(self, engine: str, reading: Reading, now: float) -> list[Answer]:
+        return self._note(self.scheduler.observe(engine, reading, now)) if self.scheduler else []
 
     def report(self, now: float) -> Report | None:
         if self.scheduler is None:
@@ -127,8 +130,10 @@ class Holder:
                     self._usage.add((ask.org, ask.team, ask.key), used, now)
                     self._charged.add((ask.org, ask.team, ask.key))
                 return self._note(scheduler.leave(ask, used, now))
-            case Answering(request) if request in self._running:
+            case Answering(request, None) if request in self._running:
                 scheduler.answering(self._asks[request])
+            case Answering(request, bool(flowing)) if request in self._running:
+                scheduler.progress(self._asks[request], flowing=flowing)
             case Move(request, tried) if request in self._running:
                 return [scheduler.move(self._asks[request], tried, now)]
             case View():

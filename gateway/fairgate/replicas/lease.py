@@ -22,11 +22,12 @@ class SharedLease:
         self._tell = tell
         self._since = monotonic()
         self._answering = False
+        self._flowing: bool | None = None
         self._woken: asyncio.Future[None] | None = None
 
     def standing(self, now: float) -> Standing:
         grant = self.answer if isinstance(self.answer, Grant) else None
-        return Standing(self.ask, now - self._since, grant, self._answering)
+        return Standing(self.ask, now - self._since, grant, self._answering, self._flowing)
 
     async def news(self) -> None:
         self._woken = asyncio.get_running_loop().create_future()
@@ -49,9 +50,13 @@ class SharedLease:
         self._answering = True
         self._tell(Answering(self.ask.id))
 
+    def progress(self, *, flowing: bool) -> None:
+        self._flowing = flowing
+        self._tell(Answering(self.ask.id, flowing))
+
     async def move(self, tried: Collection[str]) -> None:
         if not self.revoked:
-            self.moving = Move(self.ask.id, tuple(tried))
+            self.moving, self._flowing = Move(self.ask.id, tuple(tried)), None
             self._tell(self.moving)
             while self.moving:
                 await self.news()

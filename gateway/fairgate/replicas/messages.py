@@ -60,7 +60,10 @@ class Arrive(Struct, gc=False, tag=True):
 
 
 class Answering(Struct, gc=False, tag=True):
+    """The client has content or, with `flowing`, the engine's stream has begun or stopped."""
+
     id: str
+    flowing: bool | None = None
 
 
 class Move(Struct, gc=False, tag=True):

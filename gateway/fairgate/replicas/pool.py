@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from fairgate.admission.alarm import Alarm
-from fairgate.fairshare.messages import Ask, PoolState, Refusal
+from fairgate.fairshare.messages import Ask, PoolState, Reading, Reclaim, Refusal
 from fairgate.fairshare.scheduler import Scheduler
 from fairgate.replicas.holder import Holder
 from fairgate.replicas.lease import SharedLease
@@ -79,6 +79,13 @@ class SharedPool:
             return self.holder.scheduler.state(monotonic())
         return self._state or Scheduler(self.view.policy).state(monotonic())
 
+    def observe(self, engine: str, reading: Reading) -> bool:
+        """Returns whether a borrower was cancelled. Only the holder's own readings count."""
+        answers = self.holder.observe(engine, reading, monotonic()) if self.holder else []
+        if answers:
+            self._carry_out(answers)
+        return any(isinstance(each, Reclaim) for each in answers)
+
     def report(self) -> None:
         now = monotonic()
         if self.holder and now >= self._report_at and (report := self.holder.report(now)):
@@ -140,8 +147,11 @@ class SharedPool:
             if event.used:
                 ask = lease.ask
                 self.usage.add((ask.org, ask.team, ask.key), event.used, monotonic())
-        elif isinstance(event, Answering) and self.view.policy.cancel_after is None:
-            return  # only cancelling asks who has answered
+        elif isinstance(event, Answering) and event.flowing is None:
+            policy, lease = self.view.policy, self._leases.get(event.id)
+            # Only cancelling asks who has answered. Readings ask it of borrowers alone.
+            if policy.cancel_after is None and not (lease and lease.grant.borrowed):
+                return
         self._send(event)
 
     def _on_event(self, sender: str, event: Event) -> None:

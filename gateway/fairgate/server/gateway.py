@@ -41,6 +41,7 @@ from fairgate.server.status import add_status
 from fairgate.server.tasks import Tasks
 from fairgate.server.tooling import add_tools
 from fairgate.server.tracing import add_tracing
+from fairgate.server.watching import add_engine_watch
 from fairgate.server.workers import Worker
 from fairgate.server.workers_metrics import WorkerMetrics
 from fairgate.sidecars.fleet import Sidecars
@@ -65,6 +66,7 @@ FEATURES = (
     add_tools,
     add_identity,
     add_console,
+    add_engine_watch,
 )
 
 

@@ -48,12 +48,19 @@ def add_monitoring_routes(
 def sample_pools(metrics: Metrics, admission: Admission, alone: Callable[[], bool]) -> None:
     """A replica shows the whole pool. While it is `alone` it shows its part, and parts add up."""
 
-    def gauge(name: str, text: str, read: Callable[[OrgState], float], adds: bool = True) -> None:
+    def gauge(
+        name: str, text: str, read: Callable[[OrgState], float | None], adds: bool = True
+    ) -> None:
         metrics.sampled(
             name,
             text,
             "pool org",
-            lambda: (((p.pool, org.org), read(org)) for p in admission.pools() for org in p.orgs),
+            lambda: (
+                ((pool.pool, org.org), value)
+                for pool in admission.pools()
+                for org in pool.orgs
+                if (value := read(org)) is not None
+            ),
             alone if adds else None,
         )
 
@@ -66,6 +73,19 @@ def sample_pools(metrics: Metrics, admission: Admission, alone: Callable[[], boo
         lambda org: org.borrowing / (org.inflight or 1),
         adds=False,
     )
+    gauge(
+        "inflight_paused",
+        "Slots held whose sequences the engine has paused.",
+        lambda org: org.paused,
+        adds=False,
+    )
+    gauge(
+        "step_time_fraction",
+        "Its part of the engines' recent step time.",
+        lambda org: org.step_time_part,
+        adds=False,
+    )
+    gauge("kv_fraction", "Its part of the engines' KV blocks.", lambda org: org.kv_part, adds=False)
     gauge("queue_length", "Requests waiting in the gateway.", lambda org: org.queued)
     gauge("fairshare_usage", "Decayed usage.", lambda org: org.usage, adds=False)
     gauge(

@@ -82,15 +82,17 @@ class Upstream:
         path: str,
         size: int,
         request_id: str,
-        priority: int | None,
+        placing: str,
         more: dict[str, str] | None = None,
         content_type: str = "application/json",
     ) -> bytes:
-        """Built from scratch: of the client's headers, only what `more` repeats gets there."""
-        ranked = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
+        """Built from scratch: of the client's headers, only what `more` repeats gets there.
+
+        `placing` holds the header lines that are for vLLM's scheduler.
+        """
         return (
             f"POST {self._prefix}{path} HTTP/1.1\r\n{self._fixed}{_lines(more) if more else ''}"
-            f"{ranked}content-type: {content_type}\r\n"
+            f"{placing}content-type: {content_type}\r\n"
             f"x-request-id: {request_id}\r\ncontent-length: {size}\r\n\r\n"
         ).encode()
 

@@ -3,16 +3,15 @@ from pathlib import Path
 
 import click
 
-from . import colleague, owner, routing, shares
+from . import colleague, owner, routing, shares, step_time
+from .setting import report
 
-SCENARIOS = {"owner": owner, "colleague": colleague, "shares": shares, "routing": routing}
-VERDICTS = {
-    ("target", True): "met",
-    ("target", False): "**MISSED**",
-    ("control", True): "**CONTROL PASSES**",
-    ("control", False): "control fails",
-    ("aside", True): "not required (holds)",
-    ("aside", False): "not required (fails)",
+SCENARIOS = {
+    "owner": owner,
+    "colleague": colleague,
+    "shares": shares,
+    "step-time": step_time,
+    "routing": routing,
 }
 
 
@@ -28,22 +27,17 @@ def main(data, only):
 
     Exits with 1 if a target is missed or a control passes.
     """
-    results = [result for name in only or SCENARIOS for result in report(name, data)]
+    results = [result for name in only or SCENARIOS for result in run(name, data)]
     sys.exit(0 if all(result.as_expected for result in results) else 1)
 
 
-def report(name, data):
+def run(name, data):
     scenario = SCENARIOS[name]
     print(f"### {name}\n\nTarget: {scenario.TARGET}.\n")
-    print("| Case | Measured | Verdict |\n|---|---|---|")
     if missing := [file for file in scenario.FILES if not (data and (data / file).is_file())]:
-        print(f"| all | needs `--data DIR` with {' and '.join(missing)} | not run |")
-    else:
-        for result in scenario.run(data):
-            verdict = VERDICTS[result.role, result.holds]
-            print(f"| {result.case} | {result.figures} | {verdict} |", flush=True)
-            yield result
-    print()
+        print(f"Not run: it needs `--data DIR` with {' and '.join(missing)}.\n")
+        return []
+    return report(scenario.run(data))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from unittest.mock import patch
 
+from fairgate import scheduler_class
 from fairgate.fairshare import holds
 from fairgate.sim.replay.cluster import Hardware
 from fairgate.sim.replay.measures import percentile, utilisation, waits
@@ -127,9 +128,14 @@ def run(data):
     for kind, words in KINDS.items():
         cancel = Scene(kind, reclaim="cancel")
         yield _result(f"{words}: cancel, streamed borrowers", cancel, "aside")
+        auto = Scene(kind, reclaim="auto", stock=True)
+        yield _result(f"{words}: auto on stock engines, streamed borrowers", auto, "aside")
         unstreamed = replace(cancel, borrower_streams=False)
         yield _result(f"{words}: cancel, unstreamed borrowers", unstreamed, "aside")
-        with patch.object(holds, "HOLD_SECONDS", 0.0):
+        with (
+            patch.object(holds, "HOLD_SECONDS", 0.0),
+            patch.object(scheduler_class, "HOLD_SECONDS", 0.0),
+        ):
             result = _result(f"{words}: no hold", Scene(kind), "aside")
         yield result
     tiny = Scene("thinker", upstreams=8, slots=2)

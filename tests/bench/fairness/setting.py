@@ -14,6 +14,14 @@ COST = schema.Cost(
     output_per_mtok=Decimal("0.12"),
     cached_per_mtok=Decimal("0.0015"),
 )
+VERDICTS = {
+    ("target", True): "met",
+    ("target", False): "**MISSED**",
+    ("control", True): "**CONTROL PASSES**",
+    ("control", False): "control fails",
+    ("aside", True): "not required (holds)",
+    ("aside", False): "not required (fails)",
+}
 
 
 class Result(NamedTuple):
@@ -26,6 +34,18 @@ class Result(NamedTuple):
     @property
     def as_expected(self):
         return self.role == "aside" or self.holds == (self.role == "target")
+
+
+def report(results):
+    """Prints results as a Markdown table while they come, and returns them."""
+    print("| Case | Measured | Verdict |\n|---|---|---|")
+    printed = []
+    for result in results:
+        verdict = VERDICTS[result.role, result.holds]
+        print(f"| {result.case} | {result.figures} | {verdict} |", flush=True)
+        printed.append(result)
+    print()
+    return printed
 
 
 def cluster(capacity, upstreams, *, down=0, teams=None, hardware=None, **pool):

@@ -97,6 +97,7 @@ def request(job, arrival):
         None,
         arrival_time=arrival,
         priority=job.priority,
+        session_id=job.label,
         lora_request=LoRARequest(f"a{job.lora}", job.lora, "unused") if job.lora else None,
         block_hasher=get_request_block_hasher(BLOCK, sha256),
     )

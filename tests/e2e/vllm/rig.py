@@ -8,13 +8,15 @@ import importlib.util
 import itertools
 import logging
 import random
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 SOURCE = Path(__file__).parents[3] / "deploy" / "vllm" / "fairgate_scheduler.py"
-_spec = importlib.util.spec_from_file_location("fairgate_scheduler", SOURCE)
-plugin = importlib.util.module_from_spec(_spec)
+_spec = importlib.util.spec_from_file_location("fairgate_scheduler_on_rig", SOURCE)
+plugin = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(plugin)
 
 BLOCK = 16
@@ -32,6 +34,9 @@ class Setup:
     loras: int = 0
     overlap: bool = False  # asynchronous scheduling
     policy: str = "priority"
+    labelled: bool = False  # whether a random load's requests say whose they are
+    step_seconds: float = 0.02
+    token_seconds: float = 0.0002  # of a prompt
     # The stand-in has neither of these.
     drafts: int = 0
     second_cache: str = ""
@@ -43,6 +48,7 @@ class Step:
     preempted: list  # by vLLM itself
     started: list
     tokens: dict
+    seconds: float
 
 
 @dataclass
@@ -52,7 +58,12 @@ class Job:
     prompt: list
     length: int
     lora: int = 0
+    label: str | None = None
     said: list = field(default_factory=list)
+
+
+def label(org, share, slots=0, max_slowdown=2):
+    return plugin.Label(org, share, slots, max_slowdown).encode()
 
 
 def token_at(position):
@@ -65,12 +76,13 @@ class Rig:
         self.scheduler = plugin.FairgateScheduler(**backend.arguments(setup))
         self.jobs, self.requests = {}, {}
         self._in_flight = deque()
+        self.now = 0.0
 
-    def submit(self, name, priority, prompt=8, length=200, lora=0):
+    def submit(self, name, priority, prompt=8, length=200, lora=0, label=None):
         """A prompt is its tokens, or the length of one that shares nothing."""
         if isinstance(prompt, int):
             prompt = [2000 + len(self.jobs)] * prompt
-        job = self.jobs[name] = Job(name, priority, prompt, length, lora)
+        job = self.jobs[name] = Job(name, priority, prompt, length, lora, label)
         request = self.requests[name] = self.backend.request(job, arrival=len(self.jobs))
         self.scheduler.add_request(request)
         return request
@@ -79,16 +91,24 @@ class Rig:
         return [request.request_id for request in self.scheduler.running]
 
     def step(self):
+        plugin.time = SimpleNamespace(monotonic=lambda: self.now)
         before = set(self.running())
+        decoding = {each.request_id for each in self.scheduler.running if not each.is_prefill_chunk}
         output, paused = self._schedule()
         tokens = dict(output.num_scheduled_tokens)
         preempted = sorted(output.preempted_req_ids - set(paused))
         assert output.preempted_req_ids >= set(paused), "the workers must hear of it"
-        self._in_flight.append((output, {name: self._sample(name, output) for name in tokens}))
+        read = sum(count for name, count in tokens.items() if name not in decoding)
+        seconds = self.setup.step_seconds + read * self.setup.token_seconds
+        sampled = {name: self._sample(name, output) for name in tokens}
+        self._in_flight.append((output, sampled, seconds))
         while len(self._in_flight) > self.setup.overlap:
-            for name, said in self.backend.deliver(self.scheduler, *self._in_flight.popleft()):
+            *computed, took = self._in_flight.popleft()
+            self.now += took
+            for name, said in self.backend.deliver(self.scheduler, *computed):
                 self.jobs[name].said += said
-        return Step(paused, preempted, [name for name in tokens if name not in before], tokens)
+        started = [name for name in tokens if name not in before]
+        return Step(paused, preempted, started, tokens, seconds)
 
     def run(self, steps):
         return [self.step() for _ in range(steps)]
@@ -120,6 +140,9 @@ class Rig:
         return [token_at(position) for position in range(end - drafts, end + 1)]
 
 
+LABELS = [label("a", 0.7, 2), label("b", 0.3, 1), label("guest", 0)]
+
+
 def arrivals(seed, setup):
     """For each step, the requests that come: a flow of borrowers, and bursts of owners."""
     dice = random.Random(seed)
@@ -134,6 +157,9 @@ def arrivals(seed, setup):
                 "prompt": shared + [dice.randrange(3, 999)] * dice.randint(1, 120),
                 "length": dice.randint(1, 50),
                 "lora": dice.randrange(4) if setup.loras else 0,
+                "label": dice.choice(LABELS[: 2 + (priority >= BORROWER)])
+                if setup.labelled
+                else None,
             }
             for number, priority in enumerate(priorities)
         ]
@@ -150,7 +176,7 @@ def replay(rig, seed):
         steps.append(rig.step())
         assert len(steps) < 5000, "some request never ends"
     for step, following in itertools.pairwise(steps):
-        if step.paused:
+        if step.paused and not rig.setup.labelled:  # with labels, owners can borrow blocks
             assert all(rig.jobs[name].priority >= BORROWER for name in step.paused)
             # When steps overlap, part of the room can come from a request that is just ending.
             started = step.started or (following.started if rig.setup.overlap else [])
@@ -159,7 +185,7 @@ def replay(rig, seed):
     for job in rig.jobs.values():
         assert job.said == [token_at(len(job.prompt) + index) for index in range(job.length)]
     assert rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == rig.setup.blocks
-    assert "Reclaimer" in rig.scheduler.schedule.__qualname__, "it switched itself off"
+    assert rig.scheduler.fairgate_report()["rules"], "it switched itself off"
     return steps
 
 
@@ -173,4 +199,11 @@ SETUPS = {
     "whole prompts": Setup(slots=5, blocks=36, budget=256, chunked=False),
     "watermark": Setup(slots=32, blocks=39, watermark=0.1),
     "LoRA": Setup(slots=4, blocks=36, loras=2),
+    "shares": Setup(slots=5, blocks=36, labelled=True),
+    "shares, slow reading": Setup(
+        slots=8, blocks=36, budget=64, labelled=True, token_seconds=0.004
+    ),
+    "shares, overlapped": Setup(slots=8, blocks=30, labelled=True, overlap=True, watermark=0.05),
+    "shares, whole prompts": Setup(slots=5, blocks=36, budget=256, chunked=False, labelled=True),
+    "shares, LoRA": Setup(slots=5, blocks=36, loras=1, labelled=True, token_seconds=0.004),
 }

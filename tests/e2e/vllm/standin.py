@@ -21,6 +21,7 @@ class Request:
         self.tokens, self.max_tokens = list(job.prompt), job.length
         self.num_prompt_tokens = len(job.prompt)
         self.lora_request = Bag(lora_int_id=job.lora) if job.lora else None
+        self.session_id = job.label
         self.status = Status.WAITING
         self.is_prefill_chunk = False
         self.num_computed_tokens = self.num_output_placeholders = 0
@@ -74,7 +75,7 @@ class Block:
 
 
 class FullAttentionManager:
-    pass
+    block_size = BLOCK
 
 
 class Cache:
@@ -84,6 +85,7 @@ class Cache:
         self.coordinator = self.block_pool = self
         self.single_type_managers = [FullAttentionManager()]
         self.watermark_blocks = int(setup.watermark * (setup.blocks + 1))
+        self.num_gpu_blocks = setup.blocks + 1
         self._free = [Block(number) for number in range(setup.blocks)]
         self._held, self._cached = {}, {}
 
@@ -154,6 +156,7 @@ class Cache:
 
 class Scheduler:
     placeholders_per_step = 0
+    need_mamba_block_aligned_split = False
 
     def __init__(self, vllm_config, setup):
         self.vllm_config, self.scheduler_config = vllm_config, vllm_config.scheduler_config
@@ -206,6 +209,20 @@ class Scheduler:
             num_scheduled_tokens=plan, preempted_req_ids=preempted, scheduled_spec_decode_tokens={}
         )
 
+    def update_from_output(self, scheduler_output, model_runner_output):
+        return list(_take_tokens(self, scheduler_output, model_runner_output))
+
+    def make_stats(self):
+        return Bag(num_waiting_reqs=len(self.waiting), num_skipped_waiting_reqs=0)
+
+    def _mamba_block_aligned_split(self, request, num_new_tokens, cached=0):
+        raise AssertionError("this model has no Mamba layers")
+
+    def _split(self, request, tokens):
+        if self.need_mamba_block_aligned_split:
+            return self._mamba_block_aligned_split(request, tokens)
+        return tokens
+
     def _budget(self, plan):
         return self.max_num_scheduled_tokens - sum(plan.values())
 
@@ -222,6 +239,8 @@ class Scheduler:
                 continue
             done = request.num_computed_tokens
             tokens = min(request.num_tokens + ahead - done, limit, self._budget(plan))
+            if not (tokens := self._split(request, tokens)):
+                continue
             while not self.kv_cache_manager.fits(request, done + tokens):
                 victim = max(self.running, key=rank)
                 self.running.remove(victim)
@@ -244,10 +263,12 @@ class Scheduler:
             tokens = min(request.num_tokens - cached, self._chunk_limit())
             if tokens > self._budget(plan) and not self.scheduler_config.enable_chunked_prefill:
                 return
+            if not (tokens := self._split(request, min(tokens, self._budget(plan)))):
+                return
             reserve = cache.watermark_blocks if self.running else 0
             if not cache.fits(request, request.num_tokens, found.blocks[0], reserve):
                 return
-            plan[request.request_id] = tokens = min(tokens, self._budget(plan))
+            plan[request.request_id] = tokens
             cache.allocate(request, cached + tokens, found.blocks[0])
             request.status, request.num_computed_tokens = Status.RUNNING, cached
             self.waiting.remove_requests([request])
@@ -301,6 +322,10 @@ request = Request
 
 
 def deliver(scheduler, output, sampled):
+    return scheduler.update_from_output(output, sampled)
+
+
+def _take_tokens(scheduler, output, sampled):
     for name, scheduled in output.num_scheduled_tokens.items():
         if not (request := scheduler.requests.get(name)):
             continue

@@ -30,7 +30,6 @@ org "borrower" {
   team "borrowers" {}
 }
 """
-WITH_THE_CLASS = "--scheduler-cls=fairgate_scheduler.FairgateScheduler"
 
 
 @dataclass(frozen=True)
@@ -183,14 +182,17 @@ def last_first_token(answers):
 
 
 @contextlib.contextmanager
-def start_pool(folder, limit, *flags):
+def start_pool(folder, limit, *flags, reclaim="auto"):
     subprocess.run([*FAIRGATE, "vllm-plugin", "-o", folder], check=True, capture_output=True)
     flags += (f"--max-num-seqs={limit.slots}", f"--num-gpu-blocks-override={limit.blocks}")
     flags += ("--max-model-len=512",)
     with contextlib.ExitStack() as stack:
         engine = vllm.RealVllm(folder / "vllm.log", *flags, env={"PYTHONPATH": str(folder)})
         stack.callback(engine.stop)
-        model, pool = model_block("m", engine.url), f"capacity = {limit.slots}"
+        model, pool = (
+            model_block("m", engine.url),
+            f'capacity = {limit.slots}\nreclaim = "{reclaim}"',
+        )
         gateway = Gateway(write_config(folder / "gateway", model, pool=pool, orgs=ORGS))
         stack.callback(gateway.stop)
         yield Pool(engine, gateway, stack.enter_context(ThreadPoolExecutor(6)))
@@ -219,7 +221,7 @@ class Run:
 def run(request, tmp_path_factory):
     """All the measurements with the class. The engine is gone before anything else starts."""
     limit, idle, trials = request.param, {}, {}
-    with start_pool(tmp_path_factory.mktemp("reclaim"), limit, WITH_THE_CLASS) as pool:
+    with start_pool(tmp_path_factory.mktemp("reclaim"), limit, *vllm.WITH_THE_CLASS) as pool:
         undisturbed = pool.trial(owners=0)
         sizes = [answer.tokens for answer in undisturbed.answers.values()]
         print(f"\nthe borrowers' prompt, completion and cached tokens: {sizes}")
@@ -266,7 +268,7 @@ def test_the_engine_logs_once_that_reclaim_is_on(run):
 
 @pytest.mark.parametrize("limit", LIMITS, ids=lambda limit: limit.name)
 def test_control_the_stock_scheduler_keeps_the_owner_waiting(limit, tmp_path):
-    with start_pool(tmp_path, limit) as pool:
+    with start_pool(tmp_path, limit, reclaim="engine") as pool:
         idle = pool.idle_wait(owners=1)
         trials = [pool.trial(owners=1, last=kind) for kind in KINDS]
     report(f"{limit.name}, stock, 1 at once", idle, trials)

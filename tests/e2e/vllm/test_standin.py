@@ -24,6 +24,9 @@ BEYOND_THE_STANDIN = {
     "sliding window": Setup(slots=8, blocks=56, second_cache="sliding window", overlap=True),
     "chunked attention": Setup(slots=8, blocks=56, second_cache="chunked attention"),
     "Mamba": Setup(slots=8, blocks=48, second_cache="Mamba", overlap=True),
+    "Mamba, shares": Setup(
+        slots=8, blocks=48, second_cache="Mamba", labelled=True, token_seconds=0.004
+    ),
 }
 ALL = SETUPS | BEYOND_THE_STANDIN
 

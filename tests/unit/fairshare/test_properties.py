@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 
 from fairgate.fairshare.holds import HOLD_SECONDS
+from fairgate.fairshare.messages import Gauges, Reading
 from tests.support.pool import Pool
 
 SHARES = [
@@ -27,6 +28,7 @@ class History:
             engines="wxyz"[: choose.choice([1, 2, 4])],
             overcommit=choose.choice([1, 1, 1.5]),
             cancel_after=choose.choice([None, 0.5]),
+            evidence_after=choose.choice([None, 0.5]),
             max_wait=choose.choice([3, 1000]),
             max_waiting=choose.choice([0, 6, 1000]),
             max_waiting_bytes=choose.choice([500, 10**9]),
@@ -80,10 +82,16 @@ class History:
             )
         elif roll < 0.84 and self.outages:
             pool.health(choose.choice(list(pool.policy.engines)), choose.random() < 0.6)
+        elif roll < 0.87 and running:
+            ask = pool.asks[choose.choice(running)]
+            pool.scheduler.progress(ask, flowing=choose.random() < 0.8)
         else:
             weights = {request: pool.asks[request].weight for request in pool.asks}
             reclaimed = len(pool.reclaimed)
             pool.sleep(choose.choice([0.005, 0.1, 0.3, 1]))
+            ranks = choose.choice([1, 1, 1, 2]) if self.outages else 1
+            gauges = (Gauges(choose.choice([0, 9]), 0),) * ranks
+            pool.observe(choose.choice(list(pool.policy.engines)), Reading(ranks, gauges=gauges))
             self.endings += [(pool.now, weights[grant.id]) for grant in pool.reclaimed[reclaimed:]]
 
     def check(self):
@@ -102,7 +110,10 @@ class History:
         for org in state.orgs:
             own = org.inflight - org.borrowing
             assert self.outages or own <= org.reserved
-            assert own >= org.reserved or not (org.queued or org.borrowing)
+            # A request of several sequences may have to wait out its organisation's overdraft.
+            asks = [pool.asks[request] for request in pool.waiting]
+            packs = any(ask.org == org.org and ask.weight > 1 for ask in asks)
+            assert own >= org.reserved or not ((org.queued and not packs) or org.borrowing)
         if pool.waiting:
             held = sum(slots for at, slots in self.endings if at + HOLD_SECONDS > pool.now)
             assert state.inflight + held >= state.capacity * policy.overcommit, "a slot idles"
@@ -135,6 +146,7 @@ def assert_as_good_as_new(pool):
     """A slot that had leaked anywhere would show as a borrower waiting, or as an uneven spread."""
     for engine in pool.policy.engines:
         pool.health(engine, True)
+        pool.observe(engine, Reading())
     pool.sleep(1)
     engines = [pool.engine(request) for request in pool.many(pool.policy.capacity, "guest")]
     counts = [engines.count(engine) for engine in pool.policy.engines]

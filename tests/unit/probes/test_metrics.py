@@ -1,6 +1,7 @@
 import pytest
 
-from fairgate.probes.metrics import Metrics, parse_metrics
+from fairgate.fairshare.messages import Gauges
+from fairgate.upstreams.metrics import Metrics, parse_metrics
 from tests.support import captures
 
 
@@ -10,10 +11,17 @@ def page(name):
 
 def test_the_pages_of_a_real_engine():
     assert parse_metrics(page("metrics")) == Metrics(
-        running=0, waiting=0, finished=28, cache_queries=837, block_size=128, prefix_caching=True
+        running=0,
+        waiting=0,
+        finished=28,
+        cache_queries=837,
+        block_size=128,
+        prefix_caching=True,
+        by_rank=(Gauges(0, 0),),
     )
     saturated = parse_metrics(page("metrics-saturated"))
     assert (saturated.running, saturated.waiting, saturated.block_size) == (2, 13, None)
+    assert saturated.by_rank == (Gauges(waiting=13, preemptions=0),)
 
 
 def test_replicas_add_up_and_the_fullest_cache_counts():
@@ -24,7 +32,8 @@ def test_replicas_add_up_and_the_fullest_cache_counts():
             for rank, value in enumerate([1, 0, 1])
         )
     )
-    assert metrics == Metrics(running=2, waiting=2, kv_usage=1, replicas=3)
+    by_rank = (Gauges(1, 0), Gauges(0, 0), Gauges(1, 0))
+    assert metrics == Metrics(running=2, waiting=2, kv_usage=1, replicas=3, by_rank=by_rank)
 
 
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1", "1e308", "many", ""])

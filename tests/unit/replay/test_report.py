@@ -51,8 +51,8 @@ def test_shares_borrowing_and_utilisation_add_up():
     assert (small.slot_share, small.usage_share) == pytest.approx((0.75, 0.75), abs=0.005)
     assert (small.borrowed_part, large.borrowed_part) == pytest.approx((0.5, 0), abs=0.005)
     assert list(table.share_rows(summary))[:2] == [
-        (LARGE, "13 (81.2%)", "25.0%", "-", "0.0%", "25.0%"),
-        (f"{LARGE}/a", "", "12.5%", "-", "", "12.5%"),
+        (LARGE, "13 (81.2%)", "25.0%", "-", "0.0%", "25.0%", "25.0%"),
+        (f"{LARGE}/a", "", "12.5%", "-", "", "12.5%", "12.5%"),
     ]
 
 

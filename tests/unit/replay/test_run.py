@@ -61,6 +61,8 @@ def test_an_engine_with_the_class_pauses_the_borrower_and_a_stock_one_does_not()
     assert (borrower.fate, borrower.borrowed, borrower.reclaims) == ("answered", True, 1)
     assert borrower.longest_pause == pytest.approx(5, abs=0.05)
     borrower, owner = run(cluster(1, 1, hardware=Hardware(stock=True)), *clients)
+    assert (borrower.fate, owner.wait) == ("cut_off", pytest.approx(5.25, abs=0.3))
+    borrower, owner = run(cluster(1, 1, hardware=Hardware(stock=True), reclaim="engine"), *clients)
     assert owner.wait == pytest.approx(50, abs=0.1)
 
 

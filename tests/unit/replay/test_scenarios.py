@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from fairgate import scheduler_class
 from fairgate.fairshare import holds, prefixes
 from fairgate.sim.replay.workload import BLOCK_TOKENS, Request
 from tests.bench.fairness import colleague, owner, routing, shares, workloads
@@ -26,6 +27,7 @@ def test_the_hold_spares_borrowers_a_reclaim_for_every_gap(monkeypatch):
     scene = owner.Scene("agent", upstreams=1, seconds=300)
     held = owner.measure(scene).reclaims
     monkeypatch.setattr(holds, "HOLD_SECONDS", 0.0)
+    monkeypatch.setattr(scheduler_class, "HOLD_SECONDS", 0.0)
     assert owner.measure(scene).reclaims > 3 * held
 
 

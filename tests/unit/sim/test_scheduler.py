@@ -19,7 +19,8 @@ def add(scheduler, prompt=4, output=100, priority=0, text=b"", salt=None):
 
 def start(scheduler, **sequence):
     started = add(scheduler, **sequence)
-    assert scheduler.step().admitted == [started]
+    # The rules may first take a step to learn what decoding costs.
+    assert (scheduler.step().admitted or scheduler.step().admitted) == [started]
     return started
 
 
@@ -263,7 +264,7 @@ class TestReclaim:
         scheduler.step()
         owner = add(scheduler, prompt=17, output=2)
         step = scheduler.step()
-        assert (step.preempted, step.admitted) == ([borrowers[2], borrowers[1]], [owner])
+        assert (set(step.preempted), step.admitted) == ({borrowers[2], borrowers[1]}, [owner])
 
     def test_a_small_borrower_is_spared_if_a_large_one_must_go_anyway(self):
         scheduler = engine(kv_blocks=9, reclaim=True)
@@ -288,12 +289,12 @@ class TestReclaim:
         add(scheduler, prompt=5, output=2)
         assert scheduler.step().preempted == []
 
-    def test_an_owner_short_only_of_token_budget_evicts_nobody(self):
+    def test_an_owner_short_only_of_token_budget_takes_it_and_evicts_nobody(self):
         scheduler = engine(slots=2, token_budget=10, reclaim=True)
         start(scheduler, prompt=40, priority=10)
-        add(scheduler)
+        owner = add(scheduler)
         step = scheduler.step()
-        assert (step.preempted, step.admitted) == ([], [])
+        assert (step.preempted, step.admitted, step.read) == ([], [owner], {owner: 4})
 
     def test_the_borrower_pauses_once_and_recomputes_only_its_partial_block(self):
         scheduler = engine(slots=1, reclaim=True)

@@ -5,18 +5,26 @@ import click
 from fairgate.cli.admin.arguments import path
 from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
-from fairgate.cli.output import Output, fields
+from fairgate.cli.output import Columns, Output, fields
 
-_SHARES = fields("pool capacity org share reserved inflight borrowing queued rank")
+_SHARES: Columns = {
+    **fields("pool capacity org share reserved inflight borrowing paused queued rank"),
+    "step time": lambda org: _percent(org.get("step_time_part")),
+    "kv": lambda org: _percent(org.get("kv_part")),
+}
 _UPSTREAMS = fields("model name url healthy draining inflight")
 
 _model_option = click.option("--model", metavar="MODEL", help="If several models use that name.")
 
 
+def _percent(part: object) -> str | None:
+    return None if part is None else f"{float(str(part)):.0%}"
+
+
 @click.command()
 @admin_command
 def fairshare(admin: Client, out: Output) -> None:
-    """Show who holds, borrows and waits for each pool now."""
+    """Show who holds, borrows, is paused and waits in each pool now."""
     answer = admin.call("GET", "/fairshare")
     rows = [
         {"pool": pool.get("pool"), "capacity": pool.get("capacity")} | org

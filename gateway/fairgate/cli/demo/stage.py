@@ -52,7 +52,7 @@ def play(listen: schema.Address | None, seconds: float | None, traffic: bool) ->
 
 @contextmanager
 def _engine() -> Iterator[str]:
-    command = [sys.executable, "-m", "fairgate.sim.engine", "--port=0", "--exit-with-stdin"]
+    command = [sys.executable, "-m", "fairgate", "engine", "--port=0", "--exit-with-stdin"]
     command += [f"--model={MODEL}", f"--slots={CAPACITY}", "--reclaim"]
     # A session of its own keeps Ctrl-C from it, so that it outlives the gateway's drain.
     with subprocess.Popen(

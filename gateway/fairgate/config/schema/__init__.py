@@ -53,8 +53,9 @@ class Pool(Block, frozen=True, kw_only=True):
     name: str
     capacity: Annotated[int, Meta(ge=1, le=1_048_576)]
     overcommit: Annotated[float, Meta(ge=1, le=1000)] = 1.0
-    reclaim: Literal["engine", "cancel"] = "engine"
+    reclaim: Literal["auto", "engine", "cancel"] = "auto"
     reclaim_grace: Seconds = Seconds(5)
+    max_slowdown: Annotated[float, Meta(ge=1, le=1000)] = 2.0
     max_wait: Seconds = Seconds(240)
     max_waiting: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
     max_waiting_bytes: Annotated[int, Meta(ge=1)] = 512 * MIB

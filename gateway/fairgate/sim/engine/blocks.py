@@ -5,8 +5,8 @@ sequence whose prompt has that prefix. When the last of them lets go it counts a
 findable until its space is needed: empty blocks are used first, then the longest idle.
 """
 
-from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable
+from collections import OrderedDict
+from collections.abc import Hashable
 
 from fairgate.sim.engine.sequence import Sequence
 
@@ -38,19 +38,13 @@ class BlockPool:
                 return usable[:count]
         return usable
 
-    def fits(self, sequence: Sequence, without: Iterable[Sequence] = ()) -> bool:
-        """Whether all of a waiting sequence would fit, were `without` to give up their blocks."""
-        prefix = self.cached_prefix(sequence)
-        needed = self.blocks_for(sequence.length) - sum(name in self._holders for name in prefix)
-        room = self.free
-        dropped: Counter[Hashable] = Counter()
-        for other in without:
-            room += other.blocks - other.named
-            dropped.update(other.hashes[: other.named])
-        for name in prefix:
-            dropped.pop(name, None)  # would only change hands
-        room += sum(self._holders[name] == count for name, count in dropped.items())
-        return needed <= room
+    def holders(self, name: Hashable) -> int:
+        return self._holders.get(name, 0)
+
+    def fits(self, sequence: Sequence) -> bool:
+        """Whether all of a waiting sequence would fit."""
+        in_use = sum(name in self._holders for name in self.cached_prefix(sequence))
+        return self.blocks_for(sequence.length) - in_use <= self.free
 
     def attach_prefix(self, sequence: Sequence) -> int:
         """Give a sequence the cached start of its prompt, and return its length in tokens."""

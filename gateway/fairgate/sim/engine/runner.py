@@ -30,7 +30,7 @@ class Totals:
 
 class Runner:
     def __init__(self, settings: Settings) -> None:
-        self.scheduler = Scheduler(settings.scheduler)
+        self.scheduler = Scheduler(settings.scheduler, settings.timing)
         self.totals = Totals()
         self._timing = settings.timing
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
@@ -65,7 +65,10 @@ class Runner:
 
     async def run(self) -> None:
         while True:
+            idle_since = time.monotonic()
             await self._arrived.wait()
+            if sharing := self.scheduler.sharing:
+                sharing.note_rest(time.monotonic() - idle_since)
             await self._work()
             self._arrived.clear()
 

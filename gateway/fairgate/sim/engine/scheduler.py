@@ -9,8 +9,8 @@ Every step follows these rules:
 3. Unless that happened, waiting sequences are admitted by smallest (priority, arrival), until
    the budget is spent or the first in line lacks a slot or blocks. Nobody passes it, and nobody
    is evicted for it.
-4. With `reclaim`, borrowers are evicted for it if it is within its share. No borrower is
-   admitted in a step that did so.
+4. With `reclaim`, the rules of Fairgate's scheduler class first say who pauses, who may be
+   admitted, and how much of each prompt may be read.
 """
 
 from bisect import bisect_left, bisect_right, insort
@@ -19,9 +19,9 @@ from itertools import count
 from operator import attrgetter
 
 from fairgate.sim.engine.blocks import BlockPool
-from fairgate.sim.engine.reclaim import choose_victims, is_borrower
 from fairgate.sim.engine.sequence import Sequence
-from fairgate.sim.engine.timing import Step
+from fairgate.sim.engine.sharing import Sharing
+from fairgate.sim.engine.timing import Step, Timing
 
 _rank = attrgetter("rank")
 
@@ -45,20 +45,32 @@ class SchedulerConfig:
 class _Batch:
     """The tokens that each sequence is to compute in the step being planned."""
 
-    __slots__ = ("budget", "chunks")
+    __slots__ = ("budget", "caps", "chunks")
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        self.caps: dict[Sequence, int] = {}
         self.chunks: dict[Sequence, int] = {}
+
+    def room_for(self, sequence: Sequence) -> int:
+        left = sequence.length - sequence.computed
+        return min(left, self.budget, self.caps.get(sequence, left))
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, timing: Timing | None = None) -> None:
         self.config = config
+        self.timing = timing or Timing()
         self.pool = BlockPool(config.kv_blocks, config.block_size)
         self.running: list[Sequence] = []  # in order of admission
         self.waiting: list[Sequence] = []  # sorted rather than a heap, to make aborts cheap
+        self.sharing: Sharing | None = None
+        if config.reclaim and config.by_priority:
+            self.sharing = Sharing(self.pool, config.slots, config.token_budget)
+        self.held_back = 0  # waiting sequences that the rules kept out of the last step
         self._arrivals = count(1)
+        # Whether the rules' last plan holds for steps that only decode. None: they made none.
+        self._settled: bool | None = False
 
     @property
     def idle(self) -> bool:
@@ -73,9 +85,11 @@ class Scheduler:
         del sequence.hashes[sequence.prompt_tokens // self.config.block_size :]
         sequence.rank = (sequence.priority if self.config.by_priority else 0, next(self._arrivals))
         insort(self.waiting, sequence, key=_rank)
+        self._settled = False
 
     def abort(self, sequence: Sequence) -> bool:
         """Drop a sequence wherever it is. False if it had ended already."""
+        self._settled = False
         if sequence in self.running:
             self._remove(sequence)
             return True
@@ -87,11 +101,14 @@ class Scheduler:
 
     def step(self) -> Step:
         step, batch = Step(), _Batch(self.config.token_budget)
+        queue = self._follow_rules(batch, step)
         self._plan_running(batch, step)
-        if not step.preempted:
-            self._admit_waiting(batch, step)
+        if len(step.preempted) == step.reclaimed:
+            self._admit_waiting(queue, batch, step)
         for sequence, tokens in batch.chunks.items():
             self._compute(sequence, tokens, step)
+        if self.sharing:
+            self.sharing.note_step(batch.chunks, self.timing.seconds(step))
         for sequence in step.finished:
             self._remove(sequence)
         return step
@@ -111,9 +128,24 @@ class Scheduler:
             self.pool.grow(sequence, sequence.computed)
         finished = [each for each in self.running if each.generated == each.output_tokens]
         step = Step(steps, produced=self.running.copy(), finished=finished)
+        if self.sharing:
+            self.sharing.note_decoding(self.running, self.timing.seconds(step), steps)
         for sequence in finished:
             self._remove(sequence)
         return step
+
+    def _follow_rules(self, batch: _Batch, step: Step) -> list[Sequence]:
+        """Pauses and limits whom the rules say. Returns the sequences that may be admitted."""
+        plan = self.sharing.plan(self.running, self.waiting) if self.sharing else None
+        self._settled, self.held_back = plan.settled if plan else None, 0
+        if plan is None:
+            return self.waiting[: self.config.slots]
+        for victim in plan.pause:
+            self._preempt(victim.request, batch, step)
+        step.reclaimed = len(plan.pause)
+        batch.caps = {work.request: n for work, n in plan.tokens.items() if n < work.unread}
+        self.held_back = len(self.waiting) - len(plan.start)
+        return sorted((work.request for work in plan.start), key=_rank)
 
     def _plan_running(self, batch: _Batch, step: Step) -> None:
         block_size = self.config.block_size
@@ -122,7 +154,8 @@ class Scheduler:
                 return
             if sequence in step.preempted:
                 continue
-            tokens = min(sequence.length - sequence.computed, batch.budget)
+            if not (tokens := batch.room_for(sequence)):
+                continue
             end = sequence.computed + tokens
             while end > sequence.blocks * block_size and not self.pool.grow(sequence, end):
                 victim = max(self.running, key=_rank)
@@ -132,34 +165,22 @@ class Scheduler:
             batch.chunks[sequence] = tokens
             batch.budget -= tokens
 
-    def _admit_waiting(self, batch: _Batch, step: Step) -> None:
-        while self.waiting and batch.budget:
-            head = self.waiting[0]
-            if step.reclaimed and is_borrower(head):
+    def _admit_waiting(self, queue: list[Sequence], batch: _Batch, step: Step) -> None:
+        for sequence in queue:
+            if not (batch.budget and self._has_room(sequence)):
                 return
-            if not self._has_room(head):
-                victims = self._victims_for(head)
-                if not victims:
-                    return
-                for victim in victims:
-                    self._preempt(victim, batch, step)
-                step.reclaimed += len(victims)
-            self._admit(self.waiting.pop(0), batch)
-            step.admitted.append(head)
+            self.waiting.remove(sequence)
+            self._admit(sequence, batch)
+            step.admitted.append(sequence)
 
     def _has_room(self, sequence: Sequence) -> bool:
         return len(self.running) < self.config.slots and self.pool.fits(sequence)
-
-    def _victims_for(self, sequence: Sequence) -> list[Sequence]:
-        if not self.config.reclaim:
-            return []
-        return choose_victims(sequence, self.running, self.pool, self.config.slots)
 
     def _admit(self, sequence: Sequence, batch: _Batch) -> None:
         sequence.computed = self.pool.attach_prefix(sequence)
         if not sequence.preemptions:
             sequence.cached_tokens = sequence.computed
-        tokens = min(sequence.length - sequence.computed, batch.budget)
+        tokens = batch.room_for(sequence)
         self.pool.grow(sequence, sequence.computed + tokens)
         # Published before it is computed, so the next one admitted in this step can share it.
         self.pool.publish(sequence, sequence.computed + tokens)
@@ -173,6 +194,7 @@ class Scheduler:
         caught_up = end == sequence.length
         prefill = tokens - 1 if caught_up and sequence.generated else tokens
         if prefill:
+            step.read[sequence] = prefill
             step.prefill_tokens += prefill
             step.recomputed_tokens += max(0, min(end, sequence.lost) - start)
             self.pool.publish(sequence, end)
@@ -200,14 +222,17 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence)
+        self._settled = False
 
     def quiet_steps(self, limit: int) -> int:
         """How many steps from now, up to `limit`, will only decode."""
         running, pool = self.running, self.pool
         if limit < 2 or not running or not all(each.decoding for each in running):
             return 0
+        if self.sharing and self._settled is False:
+            return 0
         # Decoding only ever takes room, so a head that is stuck now is stuck until a finish.
-        if self.waiting and (self._has_room(self.waiting[0]) or self._victims_for(self.waiting[0])):
+        if self.waiting and not self._settled and self._has_room(self.waiting[0]):
             return 0
 
         def growth(steps: int) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable
 from hashlib import blake2b
 
+from fairgate.scheduler_class import read_label
+
 
 def chain_hashes(salt: str | None, blocks: Iterable[bytes]) -> list[bytes]:
     """Name each block by its content, everything before it, and the salt."""
@@ -27,6 +29,7 @@ class Sequence:
         "computed",
         "generated",
         "hashes",
+        "label",
         "lost",
         "named",
         "output_tokens",
@@ -43,12 +46,14 @@ class Sequence:
         *,
         priority: int = 0,
         block_hashes: Iterable[Hashable] = (),
+        session_id: str | None = None,
     ) -> None:
         if prompt_tokens < 1 or output_tokens < 0:
             raise ValueError("a sequence needs a prompt, and its output cannot be negative")
         self.prompt_tokens = prompt_tokens
         self.output_tokens = output_tokens
         self.priority = priority
+        self.label = read_label(session_id, priority)
         self.hashes = list(block_hashes)
 
         self.generated = 0

@@ -1,4 +1,4 @@
-"""One process: the listener, the runner, and the ways to stop them."""
+"""One process: the listener, the runners, and the ways to stop them."""
 
 import asyncio
 import os
@@ -22,9 +22,9 @@ _IDLE_CHECK_SECONDS = 0.1
 
 async def serve(settings: Settings, listener: socket.socket, *, exit_with_stdin: bool) -> None:
     stop = _stop_event(exit_with_stdin)
-    runner = Runner(settings)
+    runners = [Runner(settings) for _ in range(settings.ranks)]
     # Any, because the methods of Sanic's server have no types.
-    server: Any = await build_app(settings, runner).create_server(
+    server: Any = await build_app(settings, runners).create_server(
         sock=listener,
         backlog=_BACKLOG,
         access_log=False,
@@ -37,7 +37,7 @@ async def serve(settings: Settings, listener: socket.socket, *, exit_with_stdin:
     # If a task fails the group ends the process, which is better than an engine that hangs.
     async with asyncio.TaskGroup() as group:
         tasks = [
-            group.create_task(runner.run()),
+            *(group.create_task(runner.run()) for runner in runners),
             group.create_task(_close_idle_connections(server, settings.keep_alive_seconds)),
         ]
         await stop.wait()

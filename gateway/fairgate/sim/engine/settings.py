@@ -16,6 +16,7 @@ class Settings:
     timing: Timing = field(default_factory=Timing)
     max_model_len: int = 262_144
     max_queued: int | None = None  # counts running sequences too
+    ranks: int = 1  # data-parallel schedulers, each like `scheduler`
     keep_alive_seconds: float = 5.0
     prompt_details: bool = True
     ignore_salt: bool = False

@@ -14,7 +14,8 @@ class Step:
     produced: list[Sequence] = field(default_factory=list)  # each gained `count` tokens
     finished: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
-    reclaimed: int = 0  # how many of the preempted made way for a waiting owner
+    reclaimed: int = 0  # how many of the preempted were paused by the rules of the class
+    read: dict[Sequence, int] = field(default_factory=dict)  # prompt tokens
     prefill_tokens: int = 0
     recomputed_tokens: int = 0  # the part of the prefill that a preemption had thrown away
 

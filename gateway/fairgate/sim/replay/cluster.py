@@ -52,5 +52,5 @@ class Cluster:
             block_size=BLOCK_TOKENS,
             token_budget=max(self.hardware.token_budget, slots),
             by_priority=is_vllm,
-            reclaim=is_vllm and self.pool.reclaim == "engine" and not self.hardware.stock,
+            reclaim=is_vllm and self.pool.reclaim != "cancel" and not self.hardware.stock,
         )

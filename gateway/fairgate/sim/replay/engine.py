@@ -7,6 +7,7 @@ request comes or goes before then, it takes the steps up to that moment instead.
 import sys
 from collections.abc import Callable
 
+from fairgate.fairshare.messages import Gauges
 from fairgate.sim.engine.scheduler import Scheduler, SchedulerConfig
 from fairgate.sim.engine.sequence import Sequence
 from fairgate.sim.engine.timing import Step, Timing
@@ -20,7 +21,7 @@ class VirtualEngine:
     def __init__(
         self, config: SchedulerConfig, timing: Timing, clock: Clock, listener: Listener
     ) -> None:
-        self._scheduler = Scheduler(config)
+        self._scheduler = Scheduler(config, timing)
         self._timing = timing
         self._clock = clock
         self._listener = listener
@@ -29,13 +30,20 @@ class VirtualEngine:
         self._foreseen = 0  # steps that are under way but not yet taken
         self._step = Step()
         self._wasted = 0.0
+        self._preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         """Raises ValueError for a sequence that the KV cache could never hold."""
         self._catch_up()
         self._scheduler.add(sequence)
         if self._alarm is None:
+            if sharing := self._scheduler.sharing:
+                sharing.note_rest(self._clock.now - self._began)
             self._alarm = self._clock.at(self._clock.now, self._begin)
+
+    def gauges(self) -> Gauges:
+        """What its /metrics would say."""
+        return Gauges(len(self._scheduler.waiting), self._preemptions)
 
     def abort(self, sequence: Sequence) -> None:
         self._catch_up()
@@ -63,6 +71,7 @@ class VirtualEngine:
     def _take(self, steps: int) -> None:
         self._foreseen = 0
         step = self._step = self._scheduler.advance(steps)
+        self._preemptions += len(step.preempted)
         self._wasted = self._recomputing(step) if step.recomputed_tokens else 0.0
 
     def _recomputing(self, step: Step) -> float:

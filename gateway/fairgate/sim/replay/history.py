@@ -7,7 +7,7 @@ from fairgate.sim.replay.workload import Client, Request
 
 Span = tuple[float, float]
 
-# "too_large": for the pool or for an engine's KV cache. "cut_off": by `reclaim = "cancel"`.
+# "too_large": for the pool or for an engine's KV cache. "cut_off": cancelled for an owner.
 Fate = Literal["answered", "too_large", "queue_full", "queue_timeout", "no_engine", "cut_off"]
 
 
@@ -26,6 +26,7 @@ class Outcome:
     running: tuple[Span, ...] = ()  # in a slot of an engine
     discarded: tuple[Span, ...] = ()  # in a slot too, but in a call that was then closed
     reclaims: int = 0  # times that it was paused or closed
+    step_seconds: float = 0.0  # reading its prompt, and its even part of the steps that decoded it
     cached_tokens: int = 0
     usage: float = 0.0  # as fair share counts it
 

@@ -7,8 +7,17 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fairgate.fairshare.messages import MAX_REQUEUES, Ask, Decision, Grant, Refusal
+from fairgate.fairshare.messages import (
+    MAX_REQUEUES,
+    READING_SECONDS,
+    Ask,
+    Decision,
+    Grant,
+    Reading,
+    Refusal,
+)
 from fairgate.fairshare.scheduler import Scheduler
+from fairgate.scheduler_class import Label
 from fairgate.sim.engine.sequence import Sequence
 from fairgate.sim.engine.timing import Step
 from fairgate.sim.replay.clock import Alarm, Clock
@@ -59,6 +68,12 @@ class _Replay:
         self._calls: dict[Sequence, _Flight] = {}
         self._decisions: deque[Decision] = deque()
         self._timer: Alarm | None = None
+        # The engines whose gauges the gateway would go by.
+        watched = cluster.policy.evidence_after is not None
+        self._watched = [
+            name for name, each in cluster.engines.items() if watched and not each.reclaim
+        ]
+        self._next_reading: Alarm | None = None
         for engine in cluster.down:
             scheduler.set_health(engine, False, 0.0)
         state = scheduler.state(0.0)
@@ -87,6 +102,18 @@ class _Replay:
             self._plan_next(client, rest, client.start)
         self._enter(flight)
         self._carry_out()
+        if self._watched and self._next_reading is None:
+            self._take_readings()
+
+    def _take_readings(self) -> None:
+        now = self._clock.now
+        for name in self._watched:
+            has_gauges = self._cluster.engines[name].by_priority  # only vLLM has either
+            reading = Reading(gauges=(self._engines[name].gauges(),) if has_gauges else ())
+            self._decisions += self._scheduler.observe(name, reading, now)
+            self._carry_out()
+        due = now + READING_SECONDS
+        self._next_reading = self._clock.at(due, self._take_readings) if self._flights else None
 
     def _ask(self, client: Client, request: Request) -> Ask:
         serial, cluster = len(self._history.outcomes), self._cluster
@@ -140,8 +167,14 @@ class _Replay:
         outcome.granted, outcome.engine = self._clock.now, grant.engine
         outcome.borrowed = grant.borrowed
         names = block_names(self._cluster.salt(outcome.client), request)
+        org, pool = flight.ask.org, self._cluster.pool
+        share = float(self._cluster.policy.shares.get(org, 0))
         flight.sequence = Sequence(
-            request.prompt, request.output, priority=grant.priority, block_hashes=names
+            request.prompt,
+            request.output,
+            priority=grant.priority,
+            block_hashes=names,
+            session_id=Label(org, share, grant.reserved, pool.max_slowdown).encode(),
         )
         try:
             self._engines[grant.engine].add(flight.sequence)
@@ -154,11 +187,14 @@ class _Replay:
         """A call that was closed during the step is no longer in `_calls`."""
         if recomputed:
             self._history.recomputed.append((began, recomputed))
+        self._share_out(step)
         for flight in self._flights_of(step.preempted):
             flight.outcome.reclaims += 1
+            self._note_progress(flight, flowing=False)
             self._unseat(flight, began)
         for flight in self._flights_of(step.admitted):
             flight.seated_at = began
+            self._note_progress(flight, flowing=True)
         if step.prefill_tokens:  # no other step brings a first token
             for flight in self._flights_of(step.produced):
                 self._note_token(flight)
@@ -179,6 +215,27 @@ class _Replay:
             flight.outcome.first_token = self._clock.now
             if flight.ask.stream:
                 self._scheduler.answering(flight.ask)
+                self._note_progress(flight, flowing=True)
+
+    def _note_progress(self, flight: _Flight, *, flowing: bool) -> None:
+        outcome = flight.outcome
+        if (
+            outcome.engine in self._watched
+            and flight.ask.stream
+            and outcome.first_token is not None
+        ):
+            self._scheduler.progress(flight.ask, flowing=flowing)
+
+    def _share_out(self, step: Step) -> None:
+        """Gives a step's time to those who were in it: reading by token, and the rest evenly."""
+        timing = self._cluster.hardware.timing
+        present = step.produced or list(step.read)
+        for flight in self._flights_of(present):
+            flight.outcome.step_seconds += step.count * timing.step_seconds / len(present)
+        for flight in self._flights_of(list(step.read)):
+            assert flight.sequence is not None
+            tokens = step.read[flight.sequence]
+            flight.outcome.step_seconds += tokens * timing.prefill_seconds_per_token
 
     def _unseat(self, flight: _Flight, at: float) -> None:
         if flight.seated_at is not None:

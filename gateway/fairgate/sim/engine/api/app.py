@@ -10,6 +10,7 @@ import msgspec
 from sanic import HTTPResponse, Request, Sanic
 from sanic.exceptions import SanicException
 
+from fairgate.scheduler_class import REPORT_PATH
 from fairgate.sim.engine.api import status
 from fairgate.sim.engine.api.chat import chat
 from fairgate.sim.engine.api.completions import completions
@@ -42,7 +43,7 @@ _NEVER = 7 * 24 * 3600
 _DETAIL = {404: "Not Found", 405: "Method Not Allowed"}
 
 
-def build_app(settings: Settings, runner: Runner) -> Sanic[Any, Any]:
+def build_app(settings: Settings, runners: list[Runner]) -> Sanic[Any, Any]:
     app = Sanic("fairgate-simulated-engine", env_prefix=None, configure_logging=False)
     app.config.update(
         AUTO_EXTEND=False,
@@ -50,7 +51,7 @@ def build_app(settings: Settings, runner: Runner) -> Sanic[Any, Any]:
         RESPONSE_TIMEOUT=_NEVER,  # a queued request may be silent for any length of time
         KEEP_ALIVE_TIMEOUT=_NEVER,  # the server closes idle connections itself
     )
-    routes = _Routes(settings, runner)
+    routes = _Routes(settings, runners)
     for path in _INFERENCE:
         app.add_route(
             routes.infer, path, ["POST"], name=path.replace("/", "_"), strict_slashes=True
@@ -60,6 +61,8 @@ def build_app(settings: Settings, runner: Runner) -> Sanic[Any, Any]:
     app.add_route(routes.version, "/version")
     app.add_route(routes.metrics, "/metrics")
     app.add_route(routes.state, "/sim/state")
+    if settings.scheduler.reclaim:
+        app.add_route(routes.report, REPORT_PATH)
     if settings.record:
         app.add_route(routes.requests, "/sim/requests")
     app.error_handler.add(SanicException, _framework_error)
@@ -71,9 +74,9 @@ def _framework_error(request: Request, error: SanicException) -> HTTPResponse:
 
 
 class _Routes:
-    def __init__(self, settings: Settings, runner: Runner) -> None:
+    def __init__(self, settings: Settings, runners: list[Runner]) -> None:
         self._settings = settings
-        self._runner = runner
+        self._runners = runners
         self._started = int(time.time())
         self._recorded: deque[Json] = deque(maxlen=_RECORDED)
 
@@ -83,7 +86,7 @@ class _Routes:
         if refusal := self._check_key(request):
             return refusal
         try:
-            return await _INFERENCE[request.path](Exchange(request, self._settings, self._runner))
+            return await _INFERENCE[request.path](Exchange(request, self._settings, self._runners))
         except RecursionError:
             return _refuse(request, InvalidBody("The JSON is nested too deeply."))
         except Refusal as problem:
@@ -100,11 +103,14 @@ class _Routes:
         return json_response({"version": VERSION})
 
     async def metrics(self, request: Request) -> HTTPResponse:
-        page = status.metrics(self._settings, self._runner)
+        page = status.metrics(self._settings, self._runners)
         return HTTPResponse(page, content_type="text/plain; version=1.0.0; charset=utf-8")
 
+    async def report(self, request: Request) -> HTTPResponse:
+        return self._check_key(request) or json_response(status.report(self._runners))
+
     async def state(self, request: Request) -> HTTPResponse:
-        return json_response(status.state(self._runner))
+        return json_response(status.state(self._runners))
 
     async def requests(self, request: Request) -> HTTPResponse:
         return json_response(list(self._recorded))

@@ -34,6 +34,7 @@ class Body(msgspec.Struct, kw_only=True):
 
     model: str | None = None
     cache_salt: str | None = None
+    session_id: str | None = None
 
 
 B = TypeVar("B", bound=Body)
@@ -66,7 +67,7 @@ def read_prompts(given: str | list[Any], param: str) -> list[list[str]]:
 class Exchange:
     request: Request
     settings: Settings
-    runner: Runner
+    runners: list[Runner]  # by rank
 
     def parse(self, shape: type[B]) -> B:
         try:
@@ -94,10 +95,23 @@ class Exchange:
         return fallback
 
     def rank_error(self) -> Refusal | None:
-        """There is one replica. vLLM notices a call for another only after its headers."""
+        """Refuses a rank that does not exist. vLLM notices that only after its headers."""
+        rank, ranks = self._asked_rank(), len(self.runners)
+        if rank is not None and not 0 <= rank < ranks:
+            return Refusal(f"data_parallel_rank {rank} is out of range [0, {ranks}).")
+        return None
+
+    @property
+    def runner(self) -> Runner:
+        """The rank that the header names, or else the least busy, whatever the priority."""
+        rank = self._asked_rank()
+        if rank is not None and 0 <= rank < len(self.runners):
+            return self.runners[rank]
+        return min(self.runners, key=lambda runner: runner.unfinished)
+
+    def _asked_rank(self) -> int | None:
         with suppress(ValueError):
-            if rank := int(self.request.headers.get("x-data-parallel-rank", "")):
-                return Refusal(f"data_parallel_rank {rank} is out of range [0, 1).")
+            return int(self.request.headers.get("x-data-parallel-rank", ""))
         return None
 
     def job(
@@ -113,7 +127,11 @@ class Exchange:
             hashes = block_hashes(prompt, salt, block_size)
             for copy in range(n):
                 sequence = Sequence(
-                    len(prompt), script.length, priority=priority, block_hashes=hashes
+                    len(prompt),
+                    script.length,
+                    priority=priority,
+                    block_hashes=hashes,
+                    session_id=body.session_id or self.request.headers.get("x-session-id"),
                 )
                 choices.append(Choice(len(choices), sequence, script, pays_for_prompt=copy == 0))
         name = self.request.headers.get("x-request-id") or random_id()

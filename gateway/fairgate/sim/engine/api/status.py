@@ -1,6 +1,7 @@
 """What the engine reports about itself."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 
 from fairgate.sim.engine.api.exchange import Json, random_id
@@ -34,49 +35,72 @@ def model_list(settings: Settings, created: int) -> Json:
     return {"object": "list", "data": [{"id": name, **card} for name in settings.models]}
 
 
-def state(runner: Runner) -> Json:
-    """The queue as it stands, which no real engine shows."""
-    totals = runner.totals
+def state(runners: list[Runner]) -> Json:
+    """The queues as they stand, which no real engine shows."""
+    totals = [runner.totals for runner in runners]
+    ranked = list(enumerate(runners))
     return {
-        "running": [_describe(*each) for each in runner.running()],
-        "waiting": [_describe(*each) for each in runner.waiting()],
-        "preemptions": totals.preemptions,
-        "aborted": totals.aborted,
-        "finished": totals.finished.total(),
-        "prompt_tokens": totals.prompt_tokens,
-        "completion_tokens": totals.completion_tokens,
-        "running_steps_by_salt": totals.running_steps_by_salt,
+        "running": [_describe(rank, *each) for rank, r in ranked for each in r.running()],
+        "waiting": [_describe(rank, *each) for rank, r in ranked for each in r.waiting()],
+        "preemptions": sum(each.preemptions for each in totals),
+        "aborted": sum(each.aborted for each in totals),
+        "finished": sum(each.finished.total() for each in totals),
+        "prompt_tokens": sum(each.prompt_tokens for each in totals),
+        "completion_tokens": sum(each.completion_tokens for each in totals),
+        "running_steps_by_salt": sum((each.running_steps_by_salt for each in totals), Counter()),
     }
 
 
-def _describe(job: Job, choice: Choice) -> Json:
-    priority = choice.sequence.priority
-    return {"id": job.id, "priority": priority, "salt": job.salt, "generated": choice.generated}
+def report(runners: list[Runner]) -> Json:
+    """What Fairgate's scheduler class reports from a real engine."""
+    off = {"rules": [], "off": "the engine was started without --policy priority"}
+    schedulers = [runner.scheduler for runner in runners]
+    return {
+        "ranks": [s.sharing.report(s.running, s.waiting) if s.sharing else off for s in schedulers]
+    }
 
 
-def metrics(settings: Settings, runner: Runner) -> str:
-    lines, declared = [], set()
-    for name, labels, value in _samples(settings, runner):
-        if name not in declared:
-            declared.add(name)
-            lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}")
+def _describe(rank: int, job: Job, choice: Choice) -> Json:
+    return {
+        "id": job.id,
+        "priority": choice.sequence.priority,
+        "salt": job.salt,
+        "generated": choice.generated,
+        "rank": rank,
+    }
+
+
+def metrics(settings: Settings, runners: list[Runner]) -> str:
+    families: dict[str, list[str]] = {}
+    for name, labels, value in _samples(settings, runners):
+        kind = "counter" if name.endswith("_total") else "gauge"
         pairs = ",".join(f"{key}={_quoted(labels[key])}" for key in sorted(labels))
+        lines = families.setdefault(name, [f"# TYPE vllm:{name} {kind}"])
         lines.append(f"vllm:{name}{{{pairs}}} {float(value)}")
-    return "\n".join(lines) + "\n"
+    return "".join(f"{line}\n" for lines in families.values() for line in lines)
 
 
 def _quoted(value: object) -> str:
     return json.dumps(str(value), ensure_ascii=False)
 
 
-def _samples(settings: Settings, runner: Runner) -> Iterator[tuple[str, Json, float]]:
-    totals, pool, waiting = runner.totals, runner.scheduler.pool, len(runner.scheduler.waiting)
+def _samples(settings: Settings, runners: list[Runner]) -> Iterator[tuple[str, Json, float]]:
     model: Json = {"model_name": settings.models[0]}
-    usual = model | {"engine": 0}
+    for rank, runner in enumerate(runners):
+        yield from _samples_of_rank(runner, model | {"engine": rank})
+        yield "cache_config_info", _cache_labels(settings) | {"engine": rank}, 1
+    rejected = sum(runner.totals.rejected for runner in runners)
+    yield "admission_rejections_total", model | {"reason": "max_num_queued_reqs"}, rejected
+    yield "admission_rejections_total", model | {"reason": "max_num_queued_tokens"}, 0
+
+
+def _samples_of_rank(runner: Runner, usual: Json) -> Iterator[tuple[str, Json, float]]:
+    totals, pool, waiting = runner.totals, runner.scheduler.pool, len(runner.scheduler.waiting)
+    deferred = min(runner.scheduler.held_back, waiting)
     yield "num_requests_running", usual, len(runner.running())
     yield "num_requests_waiting", usual, waiting
-    yield "num_requests_waiting_by_reason", usual | {"reason": "capacity"}, waiting
-    yield "num_requests_waiting_by_reason", usual | {"reason": "deferred"}, 0
+    yield "num_requests_waiting_by_reason", usual | {"reason": "capacity"}, waiting - deferred
+    yield "num_requests_waiting_by_reason", usual | {"reason": "deferred"}, deferred
     yield "kv_cache_usage_perc", usual, 1 - pool.free / pool.capacity
     yield "prefix_cache_queries_total", usual, totals.prompt_tokens
     yield "prefix_cache_hits_total", usual, totals.cached_tokens
@@ -86,16 +110,12 @@ def _samples(settings: Settings, runner: Runner) -> Iterator[tuple[str, Json, fl
     # As in vLLM, a client that leaves does not show under "abort".
     for reason in _FINISH_REASONS:
         yield "request_success_total", usual | {"finished_reason": reason}, totals.finished[reason]
-    yield "admission_rejections_total", model | {"reason": "max_num_queued_reqs"}, totals.rejected
-    yield "admission_rejections_total", model | {"reason": "max_num_queued_tokens"}, 0
-    yield "cache_config_info", _cache_labels(settings), 1
 
 
 def _cache_labels(settings: Settings) -> Json:
     config = settings.scheduler
     tokens = config.kv_blocks * config.block_size
     return {
-        "engine": 0,
         "block_size": config.block_size,
         "enable_prefix_caching": True,
         "kv_cache_max_concurrency": tokens / settings.context_length,

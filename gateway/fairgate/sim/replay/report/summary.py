@@ -25,6 +25,7 @@ class Figures(Struct, kw_only=True):
     slot_seconds: float
     slot_share: float
     contended_slot_share: float | None  # while every organisation had a backlog
+    step_time_share: float
     usage_share: float
     cached_part: float
 
@@ -64,7 +65,7 @@ def summarise(history: History, cluster: Cluster) -> Summary:
         model=cluster.model.name,
         capacity=history.capacity,
         upstreams=len(cluster.engines.keys() - cluster.down),
-        reclaim="engine" if preempts else "cancel" if cluster.pool.reclaim == "cancel" else "none",
+        reclaim="engine" if preempts else "none" if cluster.pool.reclaim == "engine" else "cancel",
         seconds=history.end,
         contended_seconds=sum((end - start for start, end in whole.contended), 0.0),
         utilisation=measures.utilisation(history, whole.run[0]),
@@ -86,6 +87,7 @@ class _Whole:
         slots = measures.slots(history.outcomes)
         self._slot_seconds = slots.area(self.run)
         self._contended_slot_seconds = slots.area(self.contended)
+        self._step_seconds = sum(each.step_seconds for each in history.outcomes)
         self._usage = sum(each.usage for each in history.outcomes)
 
     def org(self, name: str, reserved: int) -> OrgFigures:
@@ -117,6 +119,7 @@ class _Whole:
             "slot_seconds": slots.area(self.run),
             "slot_share": ratio(slots.area(self.run), self._slot_seconds),
             "contended_slot_share": contended if self.contended else None,
+            "step_time_share": ratio(sum(e.step_seconds for e in outcomes), self._step_seconds),
             "usage_share": ratio(sum(each.usage for each in outcomes), self._usage),
             "cached_part": ratio(sum(each.cached_tokens for each in outcomes), read),
         }

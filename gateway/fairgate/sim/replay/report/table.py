@@ -7,7 +7,7 @@ from fairgate.sim.replay.report.summary import Figures, OrgFigures, Summary
 
 # Two tables, so that each fits in 80 columns.
 WAIT_COLUMNS = ("Tenant", "Requests", "Refused", "Wait p50", "Wait p99", "Max pause", "Cached")
-SHARE_COLUMNS = ("Tenant", "Reserved", "Slot time", "Contended", "Borrowed", "Usage")
+SHARE_COLUMNS = ("Tenant", "Reserved", "Slot time", "Contended", "Borrowed", "Step time", "Usage")
 
 _RECLAIM = {
     "engine": "engines pause borrowers for owners",
@@ -45,7 +45,13 @@ def share_rows(summary: Summary) -> Iterator[Cells]:
             reserved = f"{each.reserved} ({percent(each.reserved / summary.capacity)})"
             borrowed = percent(each.borrowed_part)
         shares = map(percent, (each.slot_share, each.contended_slot_share))
-        yield name, reserved, *shares, borrowed, percent(each.usage_share)
+        yield (
+            name,
+            reserved,
+            *shares,
+            borrowed,
+            *map(percent, (each.step_time_share, each.usage_share)),
+        )
 
 
 def notes(summary: Summary) -> Iterator[str]:

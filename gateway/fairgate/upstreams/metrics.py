@@ -1,8 +1,10 @@
-"""The few figures of a vLLM's /metrics page that probes go by."""
+"""The few figures of a vLLM's /metrics page that the gateway and its probes go by."""
 
 import math
 import re
 from dataclasses import dataclass
+
+from fairgate.fairshare.messages import Gauges
 
 _SAMPLE = re.compile(r"^vllm:(\w+)(?:\{(.*)\})? (\S+)(?: \d+)?$", re.MULTILINE)
 _LABEL = re.compile(r'\b(\w+)="([^"]*)"')
@@ -20,6 +22,7 @@ class Metrics:
     cache_queries: int = 0  # both in tokens
     cache_hits: int = 0
     replicas: int = 1  # data-parallel schedulers behind the one address
+    by_rank: tuple[Gauges, ...] = ()
     block_size: int | None = None
     prefix_caching: bool | None = None
 
@@ -38,6 +41,19 @@ def parse_metrics(page: str) -> Metrics | None:
         series = samples.get(name, ())
         return int(sum(value for labels, value in series if '_reason="abort"' not in labels))
 
+    ranks = sorted({_rank(labels) for labels, _ in samples["num_requests_running"]})
+
+    def by_rank(name: str, having: str = "") -> list[int]:
+        counts = dict.fromkeys(ranks, 0)
+        for labels, value in samples.get(name, ()):
+            if having in labels and _rank(labels) in counts:
+                counts[_rank(labels)] += int(value)
+        return list(counts.values())
+
+    if "num_requests_waiting_by_reason" in samples:
+        waiting = by_rank("num_requests_waiting_by_reason", 'reason="capacity"')
+    else:
+        waiting = by_rank("num_requests_waiting")
     usage = samples.get("kv_cache_usage_perc") or samples.get("gpu_cache_usage_perc", [])
     cache = dict(_LABEL.findall(samples.get("cache_config_info", [("", 0.0)])[0][0]))
     block_size = cache.get("block_size", "")
@@ -49,10 +65,16 @@ def parse_metrics(page: str) -> Metrics | None:
         finished=total("request_success_total"),
         cache_queries=total("prefix_cache_queries_total"),
         cache_hits=total("prefix_cache_hits_total"),
-        replicas=len(samples["num_requests_running"]),
+        replicas=len(ranks),
+        by_rank=tuple(map(Gauges, waiting, by_rank("num_preemptions_total"))),
         block_size=int(block_size) if re.fullmatch("[1-9][0-9]{0,4}", block_size) else None,
         prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
     )
+
+
+def _rank(labels: str) -> int:
+    found = re.search(r'\bengine="(\d{1,9})"', labels)
+    return int(found[1]) if found else 0
 
 
 def _samples(page: str) -> _Samples:

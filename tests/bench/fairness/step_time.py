@@ -1,0 +1,64 @@
+"""An Azure trace as the owner, beside the long prompts of the Mooncake trace."""
+
+from fairgate.sim.replay.cluster import Hardware
+from fairgate.sim.replay.measures import percentile, waits
+from fairgate.sim.replay.run import replay
+from fairgate.sim.replay.traces import read_trace
+from fairgate.sim.replay.workload import Client, Tenant
+
+from .setting import LARGE, SHARES, SMALL, Result, cluster
+
+TARGET = (
+    "the owner of 13/16 is never slower than its share allows: the p99 of its time between "
+    "tokens is at most max_slowdown times that on an idle pool"
+)
+FILES = ("azure-conversation.csv", "azure-code.csv", "mooncake-conversation.jsonl")
+CAPACITY, SECONDS = 128, 1200  # the owner's traces need up to 104 slots
+MAX_SLOWDOWN = 2
+
+
+def run(data):
+    *owners, mooncake = (
+        [request for request in read_trace(data / name) if request.at < SECONDS] for name in FILES
+    )
+    for name, trace in zip(("conversation", "code"), owners, strict=True):
+        owner = Client(Tenant(LARGE), "owner", trace)
+        idle = replay(cluster(CAPACITY, 1), [owner]).outcomes
+        for role, stock in (("target", False), ("control", True)):
+            pool = cluster(CAPACITY, 1, hardware=Hardware(stock=stock), reclaim="engine")
+            busy = replay(pool, [owner, Client(Tenant(SMALL), "other", mooncake, corpus=1)])
+            case = f"Azure {name} owns {SHARES[LARGE]:.2%}{': stock engine' * stock}"
+            yield _result(case, idle, busy.outcomes, owner, role)
+
+
+def _result(case, idle, outcomes, owner, role):
+    ours = [each for each in outcomes if each.client is owner]
+    theirs = [each for each in outcomes if each.client is not owner]
+    # The other tenant's backlog outlasts the owner's trace, and only their common time counts.
+    end = max(each.ended for each in ours)
+    used = [
+        sum(each.step_seconds for each in group if each.ended <= end) for group in (ours, theirs)
+    ]
+    answered = sum(each.fate == "answered" for each in theirs)
+    gap, idle_gap = _p99_gap(ours), _p99_gap(idle)
+    figures = (
+        f"step time {used[0] / sum(used):.1%} and {used[1] / sum(used):.1%}; the owner's p99 "
+        f"to the first token {_p99_wait(ours):.2f} s (idle {_p99_wait(idle):.2f} s), between "
+        f"tokens {gap:.3f} s (idle {idle_gap:.3f} s); Mooncake: {answered:,} of "
+        f"{len(theirs):,} answered"
+    )
+    return Result(case, figures, gap <= MAX_SLOWDOWN * idle_gap, role)
+
+
+def _p99_wait(outcomes):
+    return percentile(waits(outcomes), 99)
+
+
+def _p99_gap(outcomes):
+    """Of each answer's mean time between tokens."""
+    means = [
+        (each.ended - each.first_token) / (each.request.output - 1)
+        for each in outcomes
+        if each.fate == "answered" and each.request.output > 1
+    ]
+    return percentile(sorted(means), 99)
