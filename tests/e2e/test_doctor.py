@@ -18,7 +18,8 @@ import trustme
 from fairgate.config.load import load_config
 from fairgate.probes.access import check_access
 from fairgate.probes.engine import Engine
-from fairgate.probes.scheduling import check_scheduling
+from fairgate.probes.findings import Finding
+from fairgate.probes.scheduling import check_scheduling, with_rules
 from fairgate.probes.targets import Bounds, by_engine, list_targets
 from tests.support import scripted, vllm
 from tests.support.processes import (
@@ -110,6 +111,7 @@ def test_a_sound_engine_passes_and_is_loaded_once_for_two_models(lab, sound):
     assert done.returncode == 0
     assert "2 upstreams: 18 ok, 0 warnings, 0 failed, 0 unknown, 0 skipped" in done.stdout
     assert f"{sound.url} (m, n)" in done.stderr
+    assert done.stdout.count("rules in force: slots, KV blocks, step time\n") == 2
     sent = streams_sent(sound)[before:]
     *borrowers, owner = [int(each["headers"]["x-vllm-priority"]) for each in sent]
     assert (owner, len(borrowers)) == (0, 7)
@@ -124,6 +126,7 @@ def test_an_engine_without_the_priority_policy(lab, engines):
     assert done.returncode == 1
     assert "FAILED   priority: " in done.stdout
     assert "Fix: Start vLLM with --scheduling-policy priority." in done.stdout
+    assert "rules in force: none, as the engine was started without --policy" in done.stdout
     assert "7 ok, 0 warnings, 1 failed, 0 unknown, 1 skipped" in done.stdout
 
 
@@ -182,6 +185,17 @@ async def test_preemption_is_seen_while_the_engines_counter_lags(lab, sound):
         await check_access(engine, None)
         found = await check_scheduling(engine, [target], Bounds(requests=16, seconds=60))
     assert [finding.status for finding in found] == ["ok"] * 3
+
+
+async def test_a_class_that_gives_no_report_is_known_to_share_only_slots(lab, engines):
+    """As the released class does: it pauses borrowers, and has no route."""
+    config = configure(lab, model_block("m", engines["stock"].url))
+    [target] = list_targets(load_config(config).config)
+    with contextlib.closing(Engine(target, connect_timeout=30)) as engine:
+        found = await with_rules(engine, Finding("preemption", "ok", "paused"))
+    assert found.status == "warning"
+    assert "rules in force: slots; it does not report" in found.detail
+    assert "--middleware fairgate_scheduler.FairgateReport" in found.fix
 
 
 def test_slots_are_compared_with_each_upstreams_part(lab, engines, sound):

@@ -160,7 +160,8 @@ def test_a_queued_stream_is_kept_alive_and_then_served(lab, stack, path):
 @pytest.mark.parametrize("with_class", [True, False])
 def test_an_owner_returns_while_borrowers_fill_the_engine(lab, stack, background, with_class):
     engine = lab.engine("--slots=2", *["--reclaim"] * with_class)
-    gateway = lab.gateway(model_block("m", engine.url), pool="capacity = 2", orgs=OWNER_AND_GUEST)
+    pool = "capacity = 2" if with_class else 'capacity = 2\nreclaim = "engine"'
+    gateway = lab.gateway(model_block("m", engine.url), pool=pool, orgs=OWNER_AND_GUEST)
     ask = body_for(CHAT, "[tokens=1500]", stream=True)
     borrowers = [background(gateway.post, CHAT, ask, gateway.key("b1")) for _ in range(2)]
     until(lambda: len(engine.state()["running"]) == 2)

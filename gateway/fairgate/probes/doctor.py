@@ -11,7 +11,7 @@ from fairgate.probes.access import can_generate, check_access
 from fairgate.probes.caching import check_cache
 from fairgate.probes.engine import Engine
 from fairgate.probes.findings import CHECKS, LOAD_CHECKS, Finding, alike
-from fairgate.probes.scheduling import cancels_instead, check_scheduling
+from fairgate.probes.scheduling import cancels_instead, check_scheduling, with_rules
 from fairgate.probes.targets import Bounds, Target, by_engine, list_targets
 
 _SOURCE_FIX = "Check the discover block's folder or dns, what is listed there, and its networks."
@@ -63,13 +63,13 @@ class Doctor:
         if pool is None:
             return alike(LOAD_CHECKS, "skipped", "the model is in no pool")
         if not self._may_load:
-            return alike(LOAD_CHECKS, "skipped", "--no-load was given")
-        if name not in self._schedulers:
+            self._schedulers[name] = alike(LOAD_CHECKS, "skipped", "--no-load was given")
+        elif name not in self._schedulers:
             self._schedulers[name] = await check_scheduling(
                 engine, self.engines[name], self._bounds
             )
         priority, preemption, slots = self._schedulers[name]
-        return [priority, cancels_instead(pool) or preemption, slots]
+        return [priority, await with_rules(engine, cancels_instead(pool) or preemption), slots]
 
 
 def _cut_short(target: Target, found: list[Finding]) -> list[Finding]:

@@ -1,5 +1,7 @@
 """The checks that need a full engine: priority, preemption and slots."""
 
+from msgspec.structs import replace
+
 from fairgate.config.diagnostics import counted
 from fairgate.config.schema import Pool
 from fairgate.probes import trials
@@ -8,12 +10,19 @@ from fairgate.probes.findings import LOAD_CHECKS, POLICY_FIX, Check, Finding
 from fairgate.probes.load import Load, loading
 from fairgate.probes.targets import Bounds, Target
 from fairgate.probes.trials import Fill
+from fairgate.scheduler_class import REPORT_PATH
+from fairgate.upstreams.readings import parse_report
 
 _PREEMPTION_FIX = (
     "Write the scheduler class with `fairgate vllm-plugin`, put it on vLLM's PYTHONPATH and add "
-    '--scheduler-cls fairgate_scheduler.FairgateScheduler. Or set reclaim = "cancel" in the pool. '
-    "If the class is loaded already, vLLM's log says why it is off."
+    "--scheduler-cls fairgate_scheduler.FairgateScheduler and --middleware "
+    'fairgate_scheduler.FairgateReport. Or accept cancelled borrowers, with reclaim = "cancel".'
 )
+_REPORT_FIX = (
+    "Write the class again with `fairgate vllm-plugin`, and add --middleware "
+    "fairgate_scheduler.FairgateReport."
+)
+_RULES = {"slots": "slots", "kv_blocks": "KV blocks", "step_time": "step time"}
 
 
 async def check_scheduling(engine: Engine, users: list[Target], bounds: Bounds) -> list[Finding]:
@@ -38,6 +47,30 @@ def cancels_instead(pool: Pool) -> Finding | None:
     return Finding("preemption", "skipped", 'the pool has reclaim = "cancel", and needs none')
 
 
+async def with_rules(engine: Engine, preemption: Finding) -> Finding:
+    """Adds to the finding which rules are in force, by the scheduler class's own report."""
+    try:
+        answer = await engine.get(REPORT_PATH)
+    except ProbeError as error:
+        return replace(preemption, detail=f"{preemption.detail}; no report of its rules: {error}")
+    report, status, fix = (
+        parse_report(answer.status, answer.body),
+        preemption.status,
+        preemption.fix,
+    )
+    if report is None and status == "ok":
+        status, fix = "warning", _REPORT_FIX
+        rules = "rules in force: slots; it does not report sharing KV blocks or step time"
+    elif report is None:
+        rules = "it reports no rules of the scheduler class"
+    elif off := next((rank.off for rank in report.ranks if not rank.rules), None):
+        rules = f"rules in force: none, as {engine.shown(off)}"
+    else:
+        shared = [r for name, r in _RULES.items() if all(name in e.rules for e in report.ranks)]
+        rules = f"rules in force: {', '.join(shared) or 'none'}"
+    return Finding("preemption", status, f"{preemption.detail}; {rules}", fix)
+
+
 async def _try_out(
     load: Load, parts: dict[Pool, int], most: int, found: dict[Check, Finding]
 ) -> None:
@@ -55,7 +88,7 @@ async def _try_out(
     found["priority"] = Finding(
         "priority", "ok", "the better priority won over the earlier arrival"
     )
-    if any(pool.reclaim == "engine" for pool in parts):
+    if any(pool.reclaim != "cancel" for pool in parts):
         found["preemption"] = _judge_preemption(await trials.starts_an_owner(load))
 
 

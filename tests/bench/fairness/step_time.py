@@ -9,12 +9,11 @@ from fairgate.sim.replay.workload import Client, Tenant
 from .setting import LARGE, SHARES, SMALL, Result, cluster
 
 TARGET = (
-    "the owner of 13/16 is never slower than its share allows: the p99 of its time between "
-    "tokens is at most max_slowdown times that on an idle pool"
+    "the p99 of the owner's time to the first token, and of its time between tokens, are at most "
+    "twice those on an idle pool"
 )
 FILES = ("azure-conversation.csv", "azure-code.csv", "mooncake-conversation.jsonl")
-CAPACITY, SECONDS = 128, 1200  # the owner's traces need up to 104 slots
-MAX_SLOWDOWN = 2
+CAPACITY, UPSTREAMS, SECONDS = 128, 2, 1200
 
 
 def run(data):
@@ -23,9 +22,9 @@ def run(data):
     )
     for name, trace in zip(("conversation", "code"), owners, strict=True):
         owner = Client(Tenant(LARGE), "owner", trace)
-        idle = replay(cluster(CAPACITY, 1), [owner]).outcomes
+        idle = replay(cluster(CAPACITY, UPSTREAMS), [owner]).outcomes
         for role, stock in (("target", False), ("control", True)):
-            pool = cluster(CAPACITY, 1, hardware=Hardware(stock=stock), reclaim="engine")
+            pool = cluster(CAPACITY, UPSTREAMS, hardware=Hardware(stock=stock), reclaim="engine")
             busy = replay(pool, [owner, Client(Tenant(SMALL), "other", mooncake, corpus=1)])
             case = f"Azure {name} owns {SHARES[LARGE]:.2%}{': stock engine' * stock}"
             yield _result(case, idle, busy.outcomes, owner, role)
@@ -47,7 +46,8 @@ def _result(case, idle, outcomes, owner, role):
         f"tokens {gap:.3f} s (idle {idle_gap:.3f} s); Mooncake: {answered:,} of "
         f"{len(theirs):,} answered"
     )
-    return Result(case, figures, gap <= MAX_SLOWDOWN * idle_gap, role)
+    holds = gap <= 2 * idle_gap and _p99_wait(ours) <= 2 * _p99_wait(idle)
+    return Result(case, figures, holds, role)
 
 
 def _p99_wait(outcomes):
