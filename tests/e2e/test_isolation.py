@@ -43,6 +43,7 @@ def received(engine):
 def test_engine_fields_and_client_headers_never_pass(gateway, engine, path):
     body = body_for(path, priority=-5, cache_salt="mine", **ENGINE_FIELDS)
     forged = {"X-Vllm-Priority": "-5", "X-Data-Parallel-Rank": "0", "X-Request-Id": "mine"}
+    forged["X-Session-ID"] = "mine"
     response = gateway.post(path, body, headers=forged | {"x-api-key": "other", "Cookie": "a=b"})
     assert response.status_code == 200, response.text
     dropped = set(response.headers["x-fairgate-dropped-fields"].split(", "))
@@ -55,6 +56,7 @@ def test_engine_fields_and_client_headers_never_pass(gateway, engine, path):
     if path in CHARGED:
         assert (headers.pop("x-vllm-priority"), sent["priority"]) == ("0", 0)
         assert re.fullmatch(r"[\w-]{43}", sent["cache_salt"])
+        assert headers.pop("x-session-id").startswith("fairgate?org=a&")
     assert headers.keys() == {
         "host",
         "user-agent",

@@ -43,7 +43,7 @@ def test_stock_engines_make_the_owner_wait(simulate):
     ours, stock = (
         json.loads(simulate(*BOTH, "--json", *extra).stdout) for extra in ([], ["--stock-engine"])
     )
-    assert (ours["reclaim"], stock["reclaim"]) == ("engine", "none")
+    assert (ours["reclaim"], stock["reclaim"]) == ("engine", "cancel")
     assert ours["orgs"][0]["wait_p99"] < 0.5 < 2 < stock["orgs"][0]["wait_p99"]
     assert ours["orgs"][1]["teams"][0]["name"] == "sky-survey"
 
@@ -115,4 +115,4 @@ def test_a_terminal_gets_a_progress_bar(folder):
 def test_the_benchmark_says_what_it_could_not_run():
     command = [sys.executable, "-m", "tests.bench.fairness", "--only", "routing"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    assert "mooncake-conversation.jsonl | not run |" in done.stdout
+    assert "Not run: it needs `--data DIR` with mooncake-conversation.jsonl" in done.stdout

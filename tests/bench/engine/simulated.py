@@ -12,6 +12,7 @@ from .load import HALVES, Answer, ask, closed_loops, gateway_for, prompt, whole
 
 SECONDS = 20
 NOTHING_BACK = 'reclaim = "engine"'
+ENGINES = {"target": "The class", "control": "No class"}
 _serials = count()
 
 
@@ -49,7 +50,7 @@ def step_time(gateway, role):
     alone, long = answers_in_a_while(), prompt(100_000)
     with closed_loops(gateway, "b1", 3, lambda _: (long, 4)) as reads:
         beside, answered = answers_in_a_while(), len(whole(reads))
-    case = "The owner of 13 beside 100,000-token prompts"
+    case = f"{ENGINES[role]}: the owner of 13 beside 100,000-token prompts"
     figures = f"{beside} answers, against {alone} alone: {beside / alone:.0%}; {answered} long ones"
     return Result(case, figures, beside >= 0.7 * alone and answered > 0, role)
 
@@ -63,7 +64,7 @@ def full_cache(gateway, role):
         until(lambda: all(each.times for each in fillers), "the fillers")
         wait = ask(gateway, "a1", prompt(8000), 4).first_token
     assert [each.usage for each in fillers] == [(7000, 200)] * len(fillers)
-    case = "An 8,000-token prompt while the other owner fills the KV cache"
+    case = f"{ENGINES[role]}: an 8,000-token prompt while the other owner fills the KV cache"
     return Result(case, f"{wait:.2f} s, against {idle:.2f} s idle", wait < idle + 1, role)
 
 
