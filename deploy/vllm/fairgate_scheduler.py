@@ -32,11 +32,12 @@ import logging
 import sys
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, takewhile
-from math import log
+from math import gcd, log
 from operator import attrgetter
 from statistics import median_low
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -114,6 +115,9 @@ class Work:
     adapter: int = 0  # 0 is none
     ending: bool = False  # its last token is under way, which only overlapping steps can show
     paused: bool = False  # it waits, and has run before
+    holding: bool = False  # it waits with blocks of its own, which only a pause can take back
+    loading: bool = False  # it is holding, and cannot run until their contents have arrived
+    has_media: bool = False  # its prompt can get stuck, until others free the encoder's cache
     claim: int = OWNER
 
     def order(self) -> tuple[int, int, float]:
@@ -177,9 +181,9 @@ class Rules:
             return None
         room = _Room(engine, limits, running)
         starts, victims = self._admission.choose(room, running, waiting)
-        tokens = self._step_time.divide(limits, running, starts)
+        tokens = self._step_time.divide(limits, running, [w for w in starts if not w.loading])
         # Nobody is paused for a request that would not read a token in this step.
-        for work in [each for each in starts if not tokens[each]]:
+        for work in [each for each in starts if not (each.loading or tokens[each])]:
             starts.remove(work)
             room.remove(work)
         victims = room.spare_the_needless(victims) if starts else []
@@ -205,12 +209,12 @@ class Rules:
 def _assign_claims(running: list[Work], waiting: list[Work]) -> None:
     """Promotes each organisation's oldest borrowers into its free reserved slots."""
     reserved: dict[str, int] = {}
-    taken: Counter[str] = Counter()
-    for work in chain(running, waiting):
-        org, _, slots, _ = work.label
-        reserved[org] = max(reserved.get(org, 0), slots)
+    works = running + waiting
+    for work in works:
         work.claim = OWNER if work.priority < BORROWER_PRIORITY else BORROWER
-        taken[org] += work.claim == OWNER
+    for label in {work.label for work in works}:
+        reserved[label.org] = max(reserved.get(label.org, 0), label.slots)
+    taken = Counter([work.label.org for work in works if work.claim == OWNER])
     free = {org: slots - taken[org] for org, slots in reserved.items() if slots > taken[org]}
     # Running ones first, so that none is paused for a request of its own organisation.
     for group in (running, waiting) if free else ():
@@ -224,9 +228,10 @@ def _is_one_party(running: list[Work], waiting: list[Work]) -> bool:
     """Whether one organisation has the engine to itself, and none of its owners need displace."""
     if len({work.label.org for work in chain(running, waiting)}) > 1:
         return False
-    return all(work.claim != OWNER for work in waiting) or all(
-        work.claim == OWNER for work in running
-    )
+    if all(work.claim != OWNER for work in waiting):
+        return True
+    # vLLM gives no slot to a request that loads, and the first to one that has loaded.
+    return all(work.claim == OWNER for work in running) and not any(w.holding for w in waiting)
 
 
 # Slots, adapters and KV blocks
@@ -311,6 +316,8 @@ class _Admission:
         self._present: set[Any] = set()
         self._counted_steps_ago = 0
         self._block_claims: dict[Any, int] = {}
+        self._promised: set[Any] = set()  # they still wait, and victims were chosen for them
+        self._sizes: dict[Any, int] = {}  # the blocks that each owner counted for while it ran
         self._hopeless: set[Any] = set()  # no choice of victims would make room for them
 
     def note_departures(self, running: list[Work], waiting: list[Work], now: float) -> None:
@@ -325,6 +332,8 @@ class _Admission:
         self._counted_steps_ago += 1
         if present != self._present or self._counted_steps_ago > _RECOUNT_STEPS:
             self._recount()
+        if len(self._sizes) > 4 * len(present) + 64:
+            self._sizes = {each: self._sizes[each] for each in present & self._sizes.keys()}
         self._owners, self._present = owners, present
 
     def choose(
@@ -333,14 +342,24 @@ class _Admission:
         """Returns who can start, and the victims that it takes. Both are entered in `room`."""
         starts: list[Work] = []
         victims: list[Work] = []
-        queue = sorted(waiting, key=Work.order)
-        owners = [work for work in queue if work.claim < BORROWER]
         draining: set[int] = set()
-        if owners and not self._admit_owners(room, running, owners, starts, victims, draining):
+        owners = sorted((work for work in waiting if work.claim < BORROWER), key=_turn)
+        is_open = not owners or self._admit_owners(room, running, owners, starts, victims, draining)
+        if victims or not room.has_slots(1):
             return starts, victims
-        if victims or not room.has_slots(1 + len(self.holds)):
+        borrowers = sorted((work for work in waiting if work.claim == BORROWER), key=_turn)
+        holders = list(takewhile(attrgetter("holding"), borrowers))
+        # These pass an owner that is stuck, which may be waiting for their very blocks.
+        for work in _look_up(room, holders, 0):
+            room.add(work)
+            if room.suffices() or len(room.members) == 1:
+                starts.append(work)
+                self._hopeless.clear()  # once it runs, its blocks can be taken
+            else:
+                room.remove(work)
+        if not is_open or not all(work in room.members for work in holders):
             return starts, victims
-        for work in _look_up(room, queue[len(owners) :], len(self.holds)):
+        for work in _look_up(room, borrowers[len(holders) :], len(self.holds)):
             if self._lacks_adapter(room, work, draining):
                 continue
             room.add(work)
@@ -384,7 +403,6 @@ class _Admission:
             held = engine.held_blocks(work)
             dropped.update(held.keys())
             free += sum(dropped[block] == users for block, users in held.items())
-        self._recount()
         return paused
 
     def _admit_owners(
@@ -399,31 +417,45 @@ class _Admission:
         """Adds to `starts` and `victims`. Returns whether borrowers may have what is left."""
         # Their room comes a step later, and costs nobody anything.
         ending = [work for work in running if work.ending]
+        best = min(work.claim for work in owners)
+        worse = sorted((w for w in running if w.claim > best), key=Work.order, reverse=True)
+        if not (ending or worse or room.has_slots(1)):
+            return False
         for work in ending:
             room.remove(work)
         owners = _look_up(room, owners)
         if self._are_blocks_short(room, owners):
             self._count_blocks(room, running, owners)
             owners.sort(key=self._block_claim)
+        # A start can take some steps. If its victim came first meanwhile, it would pause again.
+        self._promised &= {work.request for work in owners}
+        owners.sort(key=lambda work: not (work.holding or work.request in self._promised))
         shut_from = LENT  # after a request that does not fit, its equals wait their turn
         for work in owners:
-            if self._block_claim(work) >= shut_from or work.adapter in draining:
+            passed_over = self._block_claim(work) >= shut_from or work.adapter in draining
+            if passed_over and not work.holding:
                 continue
-            if (needed := self._find_victims(room, running, work)) is not None:
+            if (needed := self._find_victims(room, running, worse, work)) is not None:
                 starts.append(work)
                 victims += needed
+                if needed:
+                    self._promised.add(work.request)
             elif not self._lacks_adapter(room, work, draining) and work.request in self._hopeless:
-                shut_from = self._block_claim(work)
+                shut_from = min(shut_from, self._block_claim(work))
         if not victims:
             for work in ending:
                 room.add(work)
         return shut_from != WITHIN_SHARE
 
-    def _find_victims(self, room: _Room, running: list[Work], work: Work) -> list[Work] | None:
+    def _find_victims(
+        self, room: _Room, running: list[Work], worst_first: list[Work], work: Work
+    ) -> list[Work] | None:
         """Enters `work` in the room and removes its victims, or changes nothing: None."""
-        others = [each for each in running if each in room.members]
-        worse = sorted((each for each in others if each.claim > work.claim), key=Work.order)
-        if not (worse or room.has_slots(1)):
+
+        def worse() -> Iterator[Work]:
+            return takewhile(lambda each: each.claim > work.claim, worst_first)
+
+        if not (room.has_slots(1) or any(each in room.members for each in worse())):
             return None
         room.add(work)
         victims: list[Work] = []
@@ -444,13 +476,13 @@ class _Admission:
         # requests could displace each other in turn, one for a slot and one for blocks.
         fits = has_blocks()
         if not fits and work.request not in self._hopeless:
-            fits = displace(self._worst_first(others, self._block_claim(work)), has_blocks)
+            fits = displace(self._worst_first(running, self._block_claim(work)), has_blocks)
         if not fits:
             self._hopeless.add(work.request)
         elif displace(
-            _users_of_one_adapter(room, work, worse),
+            _users_of_one_adapter(room, work, worse()),
             lambda: len(room.adapters()) <= room.limits.adapters,
-        ) and displace(reversed(worse), room.has_slots):
+        ) and displace(worse(), room.has_slots):
             return victims
         room.remove(work)
         for victim in victims:
@@ -490,8 +522,13 @@ class _Admission:
         coming: Counter[str] = Counter()
         for work in chain(owners, waiting):
             org, is_first = work.label.org, work.label.org not in held
+            known, needs = len(held[org]), room.needs(work)
             held[org].update(room.engine.held_blocks(work))
-            coming[org] += room.needs(work)
+            added = len(held[org]) - known
+            if work in room.members:
+                self._sizes[work.request] = added + needs
+            # A pause must not shrink it to within its share, or it would displace in its turn.
+            coming[org] += max(needs, self._sizes.get(work.request, 0) - added)
             share = work.label.share
             within = share == 1 or len(held[org]) + coming[org] <= share * room.limits.blocks
             claim = WITHIN_SHARE if within else OVERSIZED if is_first else BEYOND_SHARE
@@ -507,11 +544,16 @@ class _Admission:
         return sorted(worse, key=lambda each: (self._block_claim(each), each.order()), reverse=True)
 
 
+def _turn(work: Work) -> tuple[bool, int, int, float]:
+    return not work.holding, work.claim, work.priority, work.arrival
+
+
 def _look_up(room: _Room, queue: list[Work], held_slots: int | None = None) -> list[Work]:
     """Looks up the cache for the requests that a step's tokens could reach, and returns those."""
     reached: list[Work] = []
     unread: Counter[str] = Counter()
-    most = room.limits.slots - (0 if held_slots is None else len(room.members) + held_slots)
+    # Owners are not cut off by count, or the one that a victim paused for could drop out of reach.
+    most = len(queue) if held_slots is None else room.limits.slots - len(room.members) - held_slots
     for work in queue:
         if len(reached) >= most and not room.limits.adapters:
             break
@@ -522,10 +564,12 @@ def _look_up(room: _Room, queue: list[Work], held_slots: int | None = None) -> l
     return reached
 
 
-def _users_of_one_adapter(room: _Room, work: Work, worse: list[Work]) -> list[Work]:
+def _users_of_one_adapter(room: _Room, work: Work, worse: Iterable[Work]) -> list[Work]:
     """The fewest requests whose pause frees an adapter's place for `work`, or none."""
+    if len(room.adapters()) <= room.limits.adapters:
+        return []
     users = defaultdict(list)
-    for each in room.members if room.limits.adapters else ():
+    for each in room.members:
         users[each.adapter].append(each)
     open_to = set(worse)
     groups = [
@@ -570,11 +614,10 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, scheduled: Mapping[Work, int]) -> Batch:
-        batch = cls(Counter(), Counter(), Counter(), {})
+        decoding = Counter([work.label.org for work in scheduled if work.decodes])
+        batch = cls(decoding, Counter(), Counter(), {})
         for work, tokens in scheduled.items():
-            if work.decodes:
-                batch.decoding[work.label.org] += 1
-            else:
+            if not work.decodes:
                 batch.reading[work.label.org] += tokens
                 batch.shares[work.label.org] = max(work.label.share, _LEAST_SHARE)
                 if work.claim == BORROWER:
@@ -672,17 +715,36 @@ class _StepTime:
         self._borrowers_wait = False
         self._saved: dict[_Queue, float] = {}  # tokens that were too few to use
         self._offered: dict[_Queue, float] = {}
+        # Prompts with media that were offered all they could use, and those that then read none.
+        self._unhindered: list[Work] = []
+        self._stuck: set[Any] = set()
 
     def forget(self) -> None:
         self._saved, self._owed, self._borrowers_wait = {}, 0.0, False
+        self._stuck = set()
 
     def divide(self, limits: Limits, running: list[Work], starts: list[Work]) -> dict[Work, int]:
         """Returns the most tokens for each request that has a prompt to read."""
+        works = running + starts
+        budget = limits.tokens - sum(work.decodes for work in running)
+        # A stuck prompt may try again, but must leave the step to those that it is waiting for.
+        tokens = {
+            work: max(min(_wanted(limits, work), budget), 0)
+            for work in works
+            if work.has_media and work.unread and work.request in self._stuck
+        }
+        tokens |= self._share_out(limits, [work for work in works if work not in tokens], budget)
+        self._unhindered = [
+            work
+            for work, count in tokens.items()
+            if work.has_media and 0 < count >= min(_wanted(limits, work), budget)
+        ]
+        return tokens
+
+    def _share_out(self, limits: Limits, works: list[Work], budget: int) -> dict[Work, int]:
         queues: dict[_Queue, list[Work]] = defaultdict(list)
         owners: dict[str, Label] = {}
-        budget = limits.tokens
-        for work in chain(running, starts):
-            budget -= work.decodes
+        for work in works:
             if work.unread:
                 queues[work.label.org, work.claim == BORROWER].append(work)
             if work.claim < BORROWER:
@@ -694,8 +756,8 @@ class _StepTime:
         self._offered = {}
         if not queues:
             return {}
-        wants = {queue: sum(_wanted(limits, w) for w in works) for queue, works in queues.items()}
-        decoding = sum(1 for work in running if work.decodes)
+        wants = {queue: sum(_wanted(limits, w) for w in queues[queue]) for queue in queues}
+        decoding = sum(1 for work in works if work.decodes)
         self._meter.steps_since_decode += 1
         measuring = decoding and not self._meter.steps_since_decode % _MEASURE_EVERY
         decode_seconds = 0.0 if measuring else HEADROOM * self._meter.decode_seconds(decoding)
@@ -712,6 +774,9 @@ class _StepTime:
                 tokens[work] = min(wanted, left)
                 left -= tokens[work]
                 budget -= tokens[work]
+        if not (decoding or any(tokens.values())):  # saving up would only leave the step empty
+            first = queues[max(queues, key=lambda each: (not each[1], self._offered[each]))][0]
+            tokens[first] = min(_wanted(limits, first), budget)
         self._offered = {queue: min(n, limits.tokens) for queue, n in self._offered.items()}
         return tokens
 
@@ -719,6 +784,7 @@ class _StepTime:
         """Lets those who could not use their tokens keep them, until there are enough."""
         moved = {(w.label.org, w.claim == BORROWER) for w in plan.tokens if w in scheduled}
         self._saved = {queue: n for queue, n in self._offered.items() if queue not in moved}
+        self._stuck = {work.request for work in self._unhindered if work not in scheduled}
 
     def charge(self, batch: Batch, reading_seconds: float, seconds: float) -> None:
         each_token = reading_seconds / (batch.reading.total() or 1)
@@ -891,7 +957,11 @@ def _stand_down(scheduler: Scheduler, reason: str, *, traceback: bool = False) -
 
 
 _ATTRIBUTES = (
+    "adaptive_long_prefill_threshold",
     "block_size",
+    "deferred_frees",
+    "deferred_waiting",
+    "finished_recving_kv_req_ids",
     "hash_block_size",
     "kv_cache_manager.block_pool.num_gpu_blocks",
     "kv_cache_manager.watermark_blocks",
@@ -910,11 +980,13 @@ _ATTRIBUTES = (
     "schedule",
     "scheduler_config.enable_chunked_prefill",
     "scheduler_config.long_prefill_token_threshold",
+    "scheduler_config.max_num_batched_tokens",
 )
 # Each method must start with these parameters, and must need no others.
 _METHODS = {
     "_mamba_block_aligned_split": "request num_new_tokens",
     "_preempt_request": "request timestamp",
+    "get_request_counts": "",
     "kv_cache_manager.block_pool.get_num_free_blocks": "",
     "kv_cache_manager.coordinator.get_num_blocks_to_allocate": (
         "request_id num_tokens new_computed_blocks num_encoder_tokens total_computed_tokens"
@@ -922,15 +994,22 @@ _METHODS = {
     ),
     "kv_cache_manager.get_blocks": "request_id",
     "kv_cache_manager.get_computed_blocks": "request",
+    "kv_holding_waiting.remove_requests": "requests",
     "update_from_output": "scheduler_output model_runner_output",
     "waiting.add_request": "request",
     "waiting.remove_requests": "requests",
 }
 # These draw on the one block pool, and can say what a request needs without allocating it.
+# HiSparse's managers are left out: they also keep a pool on the host, and reclaim blocks by need.
 _CACHE_KINDS = {
     "ChunkedLocalAttentionManager",
+    "CircularBufferManager",
+    "DFlashSlidingWindowManager",
     "FullAttentionManager",
+    "KpoolTailManager",
     "MambaManager",
+    "RSWAManager",
+    "SinkFullAttentionManager",
     "SlidingWindowManager",
 }
 
@@ -942,12 +1021,24 @@ def _obstacle(scheduler: Scheduler) -> str | None:
         return "vLLM was started without --scheduling-policy priority"
     caches = scheduler.kv_cache_manager.coordinator.single_type_managers
     unknown_caches = sorted({type(cache).__name__ for cache in caches} - _CACHE_KINDS)
+    connector = type(scheduler.connector).__name__
     unsupported = {
         "a model that generates no text": config.model_config.runner_type != "generate",
         "an encoder-decoder model": config.model_config.is_encoder_decoder,
         "a diffusion model": config.model_config.is_diffusion,
-        # With a connector, blocks can outlive a pause, and a request can wait for a transfer.
-        "a KV connector": scheduler.connector is not None,
+        # Offloading only caches. Others may owe a request's blocks to another engine, or keep
+        # them past a pause, and none has been tried.
+        f"a KV connector other than vLLM's own offloading ({connector})": (
+            scheduler.connector is not None
+            and (connector != "OffloadingConnector" or scheduler.requires_kv_delivery)
+        ),
+        # A borrower's finished load counts against it, so holding one back would block an owner's.
+        "--max-num-inflight-kv-loads": scheduler.connector is not None
+        and getattr(config.scheduler_config, "max_num_inflight_kv_loads", None),
+        # A shortened chunk can end where vLLM's two alignments leave no way to go on.
+        "aligned prefill chunks (Mamba layers with VLLM_BATCH_INVARIANT)": (
+            getattr(scheduler, "prefill_chunk_alignment", 1) > 1
+        ),
         "an encoder cache connector": scheduler.ec_connector is not None,
         "an auxiliary output connector": scheduler.aux_output_connector is not None,
         # A victim's slot would be reused while later stages still work on it. Never tried.
@@ -974,6 +1065,10 @@ def _require_internals(scheduler: Scheduler) -> None:
             raise TypeError(f"{path} takes ({', '.join(signature.parameters)})")
 
 
+# Fewer steps than this can pass with nothing running just because blocks are freed late.
+_STANDSTILL_STEPS = 3
+
+
 class _Driver:
     """Carries out the rules' plans, by wrapping four methods of one vLLM scheduler."""
 
@@ -990,6 +1085,7 @@ class _Driver:
         # Steps that are under way, with when each began. Two can be, when they overlap.
         self._steps: deque[tuple[SchedulerOutput, Batch, float]] = deque(maxlen=16)
         self._last_end = 0.0
+        self._still_steps = 0  # the latest steps in a row in which nothing ran or loaded
 
     def attach(self) -> None:
         scheduler = self._scheduler
@@ -1007,11 +1103,11 @@ class _Driver:
             self._rules.rested(began - self._last_end)
             self._last_end = began
         try:
-            queued = list(scheduler.waiting)
-            running = [_as_work(each) for each in scheduler.running]
-            ready = filter(_is_ready, queued) if scheduler.pause_state.name == "UNPAUSED" else ()
-            waiting = [_as_work(each) for each in ready]
-            plan = self._rules.plan(_Cache(scheduler), _limits(scheduler), running, waiting)
+            running = _running(scheduler)
+            admits = scheduler.pause_state.name == "UNPAUSED"
+            waiting = _waiting(scheduler, _is_ready) if admits else []
+            cache = _Cache(scheduler, waiting)
+            plan = self._rules.plan(cache, _limits(scheduler), running, waiting)
         except Exception:
             # Planning changes nothing in the scheduler, so it can go on without us.
             self._detach()
@@ -1020,7 +1116,13 @@ class _Driver:
         if plan is None:
             output = self._stock_schedule(*args, **kwargs)
         else:
-            output = self._follow(plan, queued, lambda: self._stock_schedule(*args, **kwargs))
+            # If the engine is at a standstill, vLLM may be waiting for blocks that only the
+            # requests which hold them can free, by running.
+            stands = self._still_steps >= _STANDSTILL_STEPS
+            with self._following(plan, holders_pass=stands or not admits):
+                output = self._stock_schedule(*args, **kwargs)
+        busy = scheduler.running or any(work.loading for work in waiting)
+        self._still_steps = 0 if busy else self._still_steps + 1
         if counts := output.num_scheduled_tokens:
             scheduled = {
                 work: counts[work.request.request_id]
@@ -1047,7 +1149,7 @@ class _Driver:
             return min(tokens, cap)
         # A Mamba chunk may end inside a block only if the step's budget is less than a block.
         scheduler, budget = self._scheduler, self._scheduler.max_num_scheduled_tokens
-        scheduler.max_num_scheduled_tokens = cap if cap < tokens else budget
+        scheduler.max_num_scheduled_tokens = self._caps.get(request, budget)
         try:
             return int(self._stock_split(request, min(tokens, cap), *args, **kwargs))
         finally:
@@ -1064,17 +1166,14 @@ class _Driver:
 
     def report(self) -> dict[str, Any]:
         scheduler = self._scheduler
-        running = [_as_work(each) for each in scheduler.running]
-        waiting = [_as_work(each) for each in scheduler.waiting]
-        orgs = report(_Cache(scheduler), _limits(scheduler), self._rules, running, waiting)
+        running, waiting = _running(scheduler), _waiting(scheduler, lambda _: True)
+        orgs = report(_Cache(scheduler, []), _limits(scheduler), self._rules, running, waiting)
         return {"rules": list(RULES), "orgs": orgs}
 
-    def _follow(
-        self, plan: Plan, queued: list[Request], stock_step: Callable[[], SchedulerOutput]
-    ) -> SchedulerOutput:
+    @contextmanager
+    def _following(self, plan: Plan, *, holders_pass: bool) -> Iterator[None]:
+        """Pauses the victims. Then, for one step, hides who must wait and limits prompts."""
         scheduler = self._scheduler
-        starting = {work.request for work in plan.start}
-        held_back = [each for each in queued if each not in starting and not _has_failed(each)]
         for victim in plan.pause:
             # An error here is not caught. A request left half preempted could go on to read
             # blocks that now belong to someone else.
@@ -1083,16 +1182,26 @@ class _Driver:
             logger.debug(
                 "Fairgate paused %s (priority %d)", victim.request.request_id, victim.priority
             )
-            held_back.append(victim.request)
-        self._caps = {work.request: n for work, n in plan.tokens.items() if n < work.unread}
-        self._held_back = len(held_back)
-        scheduler.waiting.remove_requests(held_back)
+        self._caps = {
+            work.request: count
+            for work, count in plan.tokens.items()
+            if count < work.unread and not (holders_pass and work.holding)
+        }
+        starting = {work.request for work in plan.start}
+        hidden = []
+        for queue in _queues(scheduler):
+            if queue and not (holders_pass and queue is scheduler.kv_holding_waiting):
+                held = [r for r in _unordered(queue) if r not in starting and not _has_failed(r)]
+                queue.remove_requests(held)
+                hidden.append((queue, held))
+                self._held_back += len(held) - len(scheduler.deferred_waiting.intersection(held))
         try:
-            return stock_step()
+            yield
         finally:
             self._caps = {}
-            for request in held_back:
-                scheduler.waiting.add_request(request)
+            for queue, held in hidden:
+                for request in held:
+                    queue.add_request(request)
 
     def _detach(self) -> None:
         scheduler = self._scheduler
@@ -1114,43 +1223,86 @@ def _limits(scheduler: Scheduler) -> Limits:
         caches=len(managers),
         watermark=cache.watermark_blocks,
         adapters=scheduler.lora_config.max_loras if scheduler.lora_config else 0,
-        chunk=config.long_prefill_token_threshold if config.enable_chunked_prefill else 0,
+        chunk=_chunk_limit(scheduler),
         chunked=config.enable_chunked_prefill,
     )
 
 
+def _chunk_limit(scheduler: Scheduler) -> int:
+    """The most tokens that vLLM gives one prompt in a step, or 0."""
+    config, present = scheduler.scheduler_config, sum(scheduler.get_request_counts())
+    limit: int = config.long_prefill_token_threshold
+    if not (limit and config.enable_chunked_prefill and present > 1):
+        return 0
+    even: int = config.max_num_batched_tokens // present
+    return max(limit, even) if scheduler.adaptive_long_prefill_threshold else limit
+
+
+# Statuses are read by `_name_`, which is several times faster than `name`.
+_AWAITS_GRAMMAR = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
+_AWAITS_LOAD = "WAITING_FOR_REMOTE_KVS"
+_STARTABLE = {"WAITING", "PREEMPTED", _AWAITS_LOAD}
+
+
+def _queues(scheduler: Scheduler) -> list[Any]:
+    """vLLM's queues. It admits from the first before any other, whatever the priority."""
+    later = getattr(scheduler, "async_kv_waiting", ())  # new in 0.34
+    return [scheduler.kv_holding_waiting, scheduler.waiting, later]
+
+
+def _unordered(queue: Any) -> Iterable[Request]:
+    """A queue's requests. Iterating over the queue itself would sort them."""
+    requests: Iterable[Request] = getattr(queue, "_heap", queue)
+    return requests
+
+
 def _as_work(request: Request) -> Work:
-    work = Work(
-        request,
-        read_label(request.session_id, request.priority),
-        request.priority,
-        request.arrival_time,
-        adapter=request.lora_request.lora_int_id if request.lora_request else 0,
-    )
-    if request.status.name != "RUNNING":
-        work.paused = request.status.name == "PREEMPTED"
-        return work
-    ahead = request.num_output_placeholders
-    tokens = request.num_tokens_with_spec + ahead - request.num_computed_tokens
-    if request.is_prefill_chunk:
-        work.unread = tokens
-    else:
-        work.decodes = max(tokens, 1)
-        work.ending = bool(ahead and request.num_output_tokens + 1 >= request.max_tokens)
+    priority, lora = request.priority, request.lora_request
+    work = Work(request, read_label(request.session_id, priority), priority, request.arrival_time)
+    if lora:
+        work.adapter = lora.lora_int_id
     return work
 
 
+def _running(scheduler: Scheduler) -> list[Work]:
+    works = list(map(_as_work, scheduler.running))
+    for work in works:
+        request = work.request
+        ahead = request.num_output_placeholders
+        tokens = request.num_tokens_with_spec + ahead - request.num_computed_tokens
+        if request.is_prefill_chunk:
+            work.unread, work.has_media = tokens, request.has_encoder_inputs
+        else:
+            work.decodes = tokens if tokens > 0 else 1
+            work.ending = ahead > 0 and request.num_output_tokens + 1 >= request.max_tokens
+    return works
+
+
+def _waiting(scheduler: Scheduler, wanted: Callable[[Request], bool]) -> list[Work]:
+    works = []
+    for queue in _queues(scheduler):
+        for request in filter(wanted, _unordered(queue)):
+            works.append(work := _as_work(request))
+            work.paused = request.status._name_ == "PREEMPTED"
+            work.has_media = request.has_encoder_inputs
+            if queue is scheduler.kv_holding_waiting:
+                loaded = request.request_id in scheduler.finished_recving_kv_req_ids
+                work.holding = True
+                work.loading = request.status._name_ == _AWAITS_LOAD and not loaded
+    return works
+
+
 def _is_ready(request: Request) -> bool:
-    """Whether vLLM would start this waiting request, given room."""
-    if request.status.name == "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR":
+    """Whether vLLM would start this waiting request, given room and once it has loaded."""
+    if (status := request.status._name_) == _AWAITS_GRAMMAR:
         # The status lags: vLLM looks at the grammar only once a slot is free.
         return request.structured_output_request.grammar is not None and not _has_failed(request)
-    return request.status.name in ("WAITING", "PREEMPTED") and not request.num_stale_output_tokens
+    return status in _STARTABLE and not request.num_stale_output_tokens
 
 
 def _has_failed(request: Request) -> bool:
     """Whether its grammar did not compile. vLLM must see such a request, to end it."""
-    return request.status.name == "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR" and isinstance(
+    return request.status._name_ == _AWAITS_GRAMMAR and isinstance(
         request.structured_output_request.grammar, Exception
     )
 
@@ -1158,34 +1310,50 @@ def _has_failed(request: Request) -> bool:
 class _Cache:
     """Answers the rules' questions from vLLM's cache manager, for one step."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, waiting: list[Work]) -> None:
         self._scheduler = scheduler
         self._manager = scheduler.kv_cache_manager
+        self._holders = [work.request for work in waiting if work.holding]
+        caches = self._manager.coordinator.single_type_managers
+        self._no_hits: list[list[KVCacheBlock]] = [[] for _ in caches]
+        self._has_mamba = any(type(each).__name__ == "MambaManager" for each in caches)
+        # A request takes new blocks only at multiples of this. Mamba may copy a block at any time.
+        self._grid = 1 if self._has_mamba else gcd(*(each.block_size for each in caches))
         self._waiting: dict[Work, tuple[Mapping[Hashable, int], int]] = {}  # hits, missing blocks
         self._coming: set[bytes] = set()  # the prefixes that requests which start will cache
         self._announced: set[Work] = set()
 
     def free_blocks(self) -> int:
-        return int(self._manager.block_pool.get_num_free_blocks())
+        """Includes what is about to be freed. Excludes what vLLM keeps for requests that load."""
+        coming = sum(block.ref_cnt == users for block, users in self._leaving.values())
+        kept = sum(
+            self._blocks_for(each, each.num_tokens, each.num_computed_tokens, self._no_hits)
+            for each in self._holders
+        )
+        return int(self._manager.block_pool.get_num_free_blocks() + coming - kept)
 
     def held_blocks(self, work: Work) -> Mapping[Hashable, int]:
         if work in self._waiting:
             return self._waiting[work][0]
-        return _users(self._manager.get_blocks(work.request.request_id).blocks)
+        return self._users(self._manager.get_blocks(work.request.request_id).blocks)
 
     def missing_blocks(self, work: Work, tokens: int) -> int:
         if work in self._waiting:
             return self._waiting[work][1]
         done = work.request.num_computed_tokens
-        no_hits: list[list[KVCacheBlock]] = [
-            [] for _ in self._manager.coordinator.single_type_managers
-        ]
-        return self._blocks_for(work.request, done + tokens, done, no_hits) if tokens else 0
+        if not tokens or tokens + self._scheduler.num_lookahead_tokens <= -done % self._grid:
+            return 0
+        return self._blocks_for(work.request, done + tokens, done, self._no_hits)
 
     def look_up(self, work: Work, earlier: Sequence[Work]) -> None:
         request = work.request
+        if work.holding:
+            left = max(request.num_tokens - request.num_computed_tokens, 1)
+            work.unread = 0 if work.loading else left
+            self._waiting[work] = self.held_blocks(work), 0
+            return
         found, cached, _ = self._manager.get_computed_blocks(request)
-        hits = _users(found.blocks)
+        hits = self._users(found.blocks)
         missing = self._blocks_for(request, request.num_tokens, cached, found.blocks)
         shared = self._shared_tokens(request, earlier)
         if shared > cached:
@@ -1218,13 +1386,27 @@ class _Cache:
             total_computed_tokens=computed,
             num_local_computed_tokens=computed,
             num_tokens_main_model=min(tokens, scheduler.max_model_len),
-            # Asked this way, a Mamba cache only answers. Otherwise it also books a checkpoint.
-            apply_admission_cap=True,
+            # With the cap, a window counts at its peak, which suits a prompt but not one more
+            # token. Without it, a Mamba cache would also book a checkpoint.
+            apply_admission_cap=self._has_mamba or computed + 1 < request.num_tokens,
             prefill_end=max(request.num_prompt_tokens, request.num_tokens - 1),
         )
         return max(count, 0)
 
+    def _users(self, groups: Iterable[Sequence[KVCacheBlock]]) -> dict[Hashable, int]:
+        # A null block stands for positions that have left a sliding window.
+        users: dict[Hashable, int] = {
+            each.block_id: each.ref_cnt for group in groups for each in group if not each.is_null
+        }
+        for block in self._leaving.keys() & users.keys():
+            users[block] -= self._leaving[block][1]
+        return users
 
-def _users(groups: Iterable[Sequence[KVCacheBlock]]) -> dict[Hashable, int]:
-    # A null block stands for positions that have left a sliding window.
-    return {each.block_id: each.ref_cnt for group in groups for each in group if not each.is_null}
+    @cached_property
+    def _leaving(self) -> dict[Hashable, tuple[KVCacheBlock, int]]:
+        """Blocks that vLLM frees once the step under way has ended, and how many users leave."""
+        leaving: dict[Hashable, tuple[KVCacheBlock, int]] = {}
+        for block in chain.from_iterable(blocks for _, blocks in self._scheduler.deferred_frees):
+            if not block.is_null:
+                leaving[block.block_id] = block, leaving.get(block.block_id, (block, 0))[1] + 1
+        return leaving

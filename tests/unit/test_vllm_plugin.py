@@ -9,7 +9,18 @@ from types import SimpleNamespace
 import pytest
 
 from tests.e2e.vllm import standin
-from tests.e2e.vllm.rig import BLOCK, BORROWER, OWNER, SETUPS, SOURCE, Rig, Setup, plugin, replay
+from tests.e2e.vllm.rig import (
+    BLOCK,
+    BORROWER,
+    OWNER,
+    SETUPS,
+    SOURCE,
+    Rig,
+    Setup,
+    label,
+    plugin,
+    replay,
+)
 
 
 def blocks(count):
@@ -306,6 +317,18 @@ def test_a_step_with_only_borrowers_does_not_look_at_the_cache(monkeypatch, capl
     assert errors(caplog) == []
 
 
+def test_an_owner_that_waits_for_a_slot_of_its_equals_does_not_look_at_the_cache(
+    monkeypatch, caplog
+):
+    rig = Rig(standin, Setup(slots=1))
+    rig.submit("running", OWNER, label=label("a", 0.5, 1))
+    rig.step()
+    rig.submit("queued", OWNER, label=label("b", 0.5, 1))
+    monkeypatch.delattr(standin.Cache, "get_computed_blocks")
+    assert rig.step().tokens == {"running": 1}
+    assert errors(caplog) == []
+
+
 # Random loads
 
 
@@ -372,12 +395,12 @@ def holder(scheduler, path):
     return scheduler, name
 
 
-def assert_stands_down(monkeypatch, caplog, change, reason):
+def assert_stands_down(monkeypatch, caplog, change, reason, **setup):
     build = standin.Scheduler.__init__
     monkeypatch.setattr(
         standin.Scheduler, "__init__", lambda self, *a, **k: build(self, *a, **k) or change(self)
     )
-    scheduler = Rig(standin, Setup()).scheduler
+    scheduler = Rig(standin, Setup(**setup)).scheduler
     assert "schedule" not in vars(scheduler)
     assert reason in scheduler.fairgate_report()["off"]
     (message,) = errors(caplog)
@@ -389,7 +412,8 @@ def assert_stands_down(monkeypatch, caplog, change, reason):
     ("path", "value", "reason"),
     [
         ("scheduler_config.policy", "fcfs", "--scheduling-policy priority"),
-        ("connector", object(), "a KV connector"),
+        ("connector", object(), "a KV connector other than vLLM's own offloading (object)"),
+        ("prefill_chunk_alignment", 64, "aligned prefill chunks"),
         ("ec_connector", object(), "an encoder cache connector"),
         ("aux_output_connector", object(), "an auxiliary output connector"),
         ("vllm_config.parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
@@ -413,6 +437,20 @@ def test_it_stands_down_on_what_it_does_not_know(monkeypatch, caplog, path, valu
 def test_it_stands_down_if_an_internal_is_missing(monkeypatch, caplog, path):
     name = path.rpartition(".")[2]
     assert_stands_down(monkeypatch, caplog, lambda it: delattr(*holder(it, path)), name)
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [
+        ("requires_kv_delivery", "a KV connector"),
+        ("scheduler_config.max_num_inflight_kv_loads", "--max-num-inflight-kv-loads"),
+    ],
+)
+def test_it_stands_down_for_some_kinds_of_offloading(monkeypatch, caplog, path, reason):
+    def change(scheduler):
+        setattr(*holder(scheduler, path), 1)
+
+    assert_stands_down(monkeypatch, caplog, change, reason, loads=True)
 
 
 def test_a_diffusion_model_keeps_its_own_scheduler(caplog):

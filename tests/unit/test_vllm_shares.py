@@ -139,6 +139,38 @@ def test_a_stall_does_not_pass_for_the_price_of_reading():
     assert median(stretch(rig, keep_reading(rig, 200, (BORROWER, GUEST))[150:])) >= 1.75
 
 
+def test_without_chunking_no_step_stays_empty_while_prompts_wait():
+    rig = engine(chunked=False, budget=256)
+    for number in range(4):
+        rig.submit(f"b{number}", BORROWER, 200, 1, label=label(f"org {number}", 0))
+    assert [sum(step.tokens.values()) for step in rig.run(4)] == [200] * 4
+
+
+def test_an_adaptive_chunk_limit_grows_when_requests_are_few():
+    rig = engine(budget=256, chunk=16, adaptive=True)
+    steps = keep_reading(rig, 1, (BORROWER, GUEST), (BORROWER, label("b", 0)))
+    assert list(steps[0].tokens.values()) == [128, 128]
+
+
+@pytest.mark.parametrize("whose", [LARGE, GUEST])
+def test_a_prompt_that_waits_for_the_encoders_cache_lets_its_holder_read(whose, monkeypatch):
+    rig = engine(budget=64)
+    rig.submit("stuck", OWNER, 4000, 1, label=LARGE).has_encoder_inputs = True
+    rig.step()
+    holder = rig.submit("holder", OWNER if whose == LARGE else BORROWER, 300, 1, label=whose)
+    rig.submit("bystander", OWNER, 1, 1000, label=HALF)
+    split = rig.scheduler._split
+
+    def encoder(request, tokens):
+        is_blocked = request.request_id == "stuck" and not holder.is_finished()
+        return 0 if is_blocked else split(request, tokens)
+
+    monkeypatch.setattr(rig.scheduler, "_split", encoder)
+    rig.run(30)
+    assert holder.is_finished()
+    assert "stuck" in rig.step().tokens
+
+
 # KV blocks
 
 
@@ -214,6 +246,43 @@ def test_when_requests_outgrow_the_cache_borrowed_blocks_go_first():
     assert arrive(rig, 3) == ([], ["new"])
     stopped = [name for step in rig.run(20) for name in step.paused + step.preempted]
     assert stopped == ["f1"]  # vLLM would take the latest arrival
+
+
+def test_an_owner_within_its_share_is_seen_behind_any_number_that_are_beyond_theirs():
+    rig = filled(9, 9, slots=3)
+    for number in range(3):
+        rig.submit(f"beyond {number}", OWNER, 5 * BLOCK, label=OTHER_HALF)
+    assert arrive(rig, 7) == (["f1"], ["new"])
+
+
+class SwellingCache:
+    """21 blocks, of which a request asks for 10 and then holds 12, as with a Mamba cache."""
+
+    def __init__(self, running):
+        self.running = running
+
+    def free_blocks(self):
+        return 21 - 12
+
+    def held_blocks(self, work):
+        return {(work.request, n): 1 for n in range(12)} if work is self.running else {}
+
+    def missing_blocks(self, work, tokens):
+        return 0 if work is self.running else 10
+
+    def look_up(self, work, earlier):
+        work.unread = 1
+
+
+def test_requests_that_exceed_their_shares_only_while_running_do_not_take_turns():
+    rules, limits = plugin.Rules(), plugin.Limits(slots=8, tokens=64, blocks=21, block_size=BLOCK)
+    running, waiting, pauses = "a", "b", 0
+    for _ in range(100):
+        seated = plugin.Work(running, plugin.Label(running, 0.5), OWNER, 0, decodes=1)
+        queued = plugin.Work(waiting, plugin.Label(waiting, 0.5), OWNER, 0)
+        if rules.plan(SwellingCache(seated), limits, [seated], [queued]).pause:
+            running, waiting, pauses = waiting, running, pauses + 1
+    assert pauses == 1
 
 
 # Holding a freed slot

@@ -5,11 +5,10 @@ environment, so it imports only the standard library.
 """
 
 import importlib.util
-import itertools
 import logging
 import random
 import sys
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +19,7 @@ plugin = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(plugin)
 
 BLOCK = 16
+LOAD_STEPS = 2
 OWNER, BORROWER = 0, 10
 
 
@@ -29,15 +29,19 @@ class Setup:
     blocks: int = 100
     budget: int = 512  # tokens in a step
     chunk: int = 0  # the most tokens of one prompt in a step
+    adaptive: bool = False  # whether that grows when requests are few
     chunked: bool = True
     watermark: float = 0
     loras: int = 0
     overlap: bool = False  # asynchronous scheduling
     policy: str = "priority"
+    loads: bool = False  # whether a scripted connector loads KV blocks, as `loadable` says
     labelled: bool = False  # whether a random load's requests say whose they are
     step_seconds: float = 0.02
     token_seconds: float = 0.0002  # of a prompt
-    # The stand-in has neither of these.
+    # The stand-in has none of these.
+    offloading: bool = False
+    loads_per_step: int = 0
     drafts: int = 0
     second_cache: str = ""
 
@@ -49,6 +53,7 @@ class Step:
     started: list
     tokens: dict
     seconds: float
+    loading: list  # whose KV blocks began to load, or still do
 
 
 @dataclass
@@ -70,11 +75,19 @@ def token_at(position):
     return 1000 + position
 
 
+def loadable(request, cached):
+    """The tokens that the scripted connector has: the whole blocks of a prompt of even length."""
+    whole = (request.num_prompt_tokens - 1) // BLOCK * BLOCK
+    return 0 if request.num_prompt_tokens % 2 else max(whole - cached, 0)
+
+
 class Rig:
     def __init__(self, backend, setup):
         self.backend, self.setup = backend, setup
         self.scheduler = plugin.FairgateScheduler(**backend.arguments(setup))
+        backend.prepare(self.scheduler, setup)
         self.jobs, self.requests = {}, {}
+        self._load_steps = {}
         self._in_flight = deque()
         self.now = 0.0
 
@@ -100,15 +113,22 @@ class Rig:
         assert output.preempted_req_ids >= set(paused), "the workers must hear of it"
         read = sum(count for name, count in tokens.items() if name not in decoding)
         seconds = self.setup.step_seconds + read * self.setup.token_seconds
+        loading = [
+            name
+            for name, request in self.scheduler.requests.items()
+            if request.status.name == "WAITING_FOR_REMOTE_KVS"
+        ]
         sampled = {name: self._sample(name, output) for name in tokens}
-        self._in_flight.append((output, sampled, seconds))
+        self._load_steps = {name: self._load_steps.get(name, 0) + 1 for name in loading}
+        loaded = {name for name, steps in self._load_steps.items() if steps == LOAD_STEPS}
+        self._in_flight.append((output, sampled, loaded, seconds))
         while len(self._in_flight) > self.setup.overlap:
             *computed, took = self._in_flight.popleft()
             self.now += took
             for name, said in self.backend.deliver(self.scheduler, *computed):
                 self.jobs[name].said += said
         started = [name for name in tokens if name not in before]
-        return Step(paused, preempted, started, tokens, seconds)
+        return Step(paused, preempted, started, tokens, seconds, loading)
 
     def run(self, steps):
         return [self.step() for _ in range(steps)]
@@ -165,23 +185,45 @@ def arrivals(seed, setup):
         ]
 
 
+def _check_pauses(rig, steps):
+    """Only borrowers pause, and an owner starts in their place."""
+    # When steps overlap, room can come a step later. A connector can delay a request too.
+    delay = rig.setup.overlap + 4 * (rig.setup.offloading or rig.setup.loads)
+    for number, step in enumerate(steps):
+        if step.paused:
+            assert all(rig.jobs[name].priority >= BORROWER for name in step.paused)
+            assert all(rig.jobs[name].priority < BORROWER for name in step.started)
+            soon = steps[number : number + 1 + delay]
+            begun = [name for each in soon for name in each.started + each.loading]
+            assert any(rig.jobs[name].priority < BORROWER for name in begun), (
+                f"a borrower paused for nothing in step {number}"
+            )
+
+
 def replay(rig, seed):
     """Runs a random load to its end, and checks what must hold for any load."""
-    steps = []
+    steps, stops = [], Counter()
+
+    def step():
+        steps.append(rig.step())
+        # Both counts stay the same for as long as no request comes or ends.
+        stops.update(
+            (name, len(rig.jobs), len(rig.scheduler.requests)) for name in steps[-1].paused
+        )
+
     for batch in arrivals(seed, rig.setup):
         for request in batch:
             rig.submit(**request)
-        steps.append(rig.step())
+        step()
     while rig.scheduler.requests:
-        steps.append(rig.step())
+        step()
         assert len(steps) < 5000, "some request never ends"
-    for step, following in itertools.pairwise(steps):
-        if step.paused and not rig.setup.labelled:  # with labels, owners can borrow blocks
-            assert all(rig.jobs[name].priority >= BORROWER for name in step.paused)
-            # When steps overlap, part of the room can come from a request that is just ending.
-            started = step.started or (following.started if rig.setup.overlap else [])
-            assert started, "a borrower paused for nothing"
-            assert all(rig.jobs[name].priority < BORROWER for name in started)
+    rig.run(2)  # blocks can be freed a step late
+    if not rig.setup.labelled:  # with labels, owners can borrow blocks
+        _check_pauses(rig, steps)
+    assert max(stops.values(), default=0) <= 3, "requests displace each other in turn"
+    empty = "".join(" " if each.tokens or each.loading else "e" for each in steps[120:])
+    assert "e" * 8 not in empty, "it spins although requests wait"
     for job in rig.jobs.values():
         assert job.said == [token_at(len(job.prompt) + index) for index in range(job.length)]
     assert rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == rig.setup.blocks
@@ -196,9 +238,13 @@ SETUPS = {
     "both, overlapped": Setup(slots=5, blocks=36, overlap=True),
     "small budget": Setup(slots=5, blocks=36, budget=64),
     "small chunks, overlapped": Setup(slots=5, blocks=36, chunk=32, overlap=True),
+    "adaptive chunks": Setup(slots=5, blocks=36, budget=128, chunk=16, adaptive=True),
     "whole prompts": Setup(slots=5, blocks=36, budget=256, chunked=False),
     "watermark": Setup(slots=32, blocks=39, watermark=0.1),
     "LoRA": Setup(slots=4, blocks=36, loras=2),
+    "loads": Setup(slots=4, blocks=36, loads=True),
+    "loads, overlapped": Setup(slots=6, blocks=30, loads=True, overlap=True),
+    "shares, loads": Setup(slots=3, blocks=24, loads=True, labelled=True, overlap=True),
     "shares": Setup(slots=5, blocks=36, labelled=True),
     "shares, slow reading": Setup(
         slots=8, blocks=36, budget=64, labelled=True, token_seconds=0.004

@@ -7,10 +7,12 @@ import enum
 from dataclasses import dataclass
 from types import SimpleNamespace as Bag
 
-from tests.e2e.vllm.rig import BLOCK
+from tests.e2e.vllm.rig import BLOCK, loadable
 
 Status = enum.Enum(
-    "Status", "WAITING WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR RUNNING PREEMPTED FINISHED_STOPPED"
+    "Status",
+    "WAITING WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR WAITING_FOR_REMOTE_KVS RUNNING PREEMPTED"
+    " FINISHED_STOPPED",
 )
 Pause = enum.Enum("Pause", "UNPAUSED PAUSED_NEW")
 
@@ -23,9 +25,9 @@ class Request:
         self.lora_request = Bag(lora_int_id=job.lora) if job.lora else None
         self.session_id = job.label
         self.status = Status.WAITING
-        self.is_prefill_chunk = False
+        self.is_prefill_chunk = self.has_encoder_inputs = False
         self.num_computed_tokens = self.num_output_placeholders = 0
-        self.num_in_flight_tokens = self.num_stale_output_tokens = 0
+        self.num_in_flight_tokens = self.num_stale_output_tokens = self.last_step = 0
         self.block_hashes = []
         self.extend([])
 
@@ -124,7 +126,10 @@ class Cache:
     def fits(self, request, tokens, hits=(), reserve=0):
         return self._cost(request.request_id, tokens, hits) + reserve <= len(self._free)
 
-    def allocate(self, request, tokens, hits=()):
+    def missing(self, request):
+        return self._cost(request.request_id, request.num_tokens, ())
+
+    def allocate(self, request, tokens, hits=(), publish=True):
         held = self._held.setdefault(request.request_id, [])
         self._free = [block for block in self._free if block not in hits]
         taken = list(hits)
@@ -136,7 +141,8 @@ class Cache:
         for block in taken:
             block.ref_cnt += 1
         held += taken
-        self.publish(request, tokens)
+        if publish:
+            self.publish(request, tokens)
 
     def publish(self, request, tokens):
         contents = request.block_hashes[: tokens // BLOCK]
@@ -145,8 +151,10 @@ class Cache:
                 block.content = content
                 self._cached.setdefault(content, []).append(block)
 
-    def free(self, request):
-        blocks = self._held.pop(request.request_id, [])[::-1]
+    def take_from(self, request):
+        return self._held.pop(request.request_id, [])[::-1]
+
+    def free(self, blocks):
         for block in blocks:
             block.ref_cnt -= 1
         unused = [block for block in blocks if block.ref_cnt == 0]
@@ -154,14 +162,23 @@ class Cache:
         self._free += [block for block in unused if block.content is not None]
 
 
+class OffloadingConnector:
+    """Has what `loadable` says."""
+
+
 class Scheduler:
+    stops_at_own_preemption = True  # up to 0.32
+    requires_kv_delivery = False
     placeholders_per_step = 0
     need_mamba_block_aligned_split = False
 
     def __init__(self, vllm_config, setup):
         self.vllm_config, self.scheduler_config = vllm_config, vllm_config.scheduler_config
         self.lora_config = Bag(max_loras=setup.loras) if setup.loras else None
-        self.connector = self.ec_connector = self.aux_output_connector = None
+        self.connector = OffloadingConnector() if setup.loads else None
+        self._defers_frees = setup.loads and setup.overlap
+        self._steps_begun = self._steps_ended = 0
+        self.ec_connector = self.aux_output_connector = None
         self.block_size = self.hash_block_size = BLOCK
         self.max_model_len = 4096
         self.max_num_active_reqs, self.max_num_scheduled_tokens = setup.slots, setup.budget
@@ -170,6 +187,9 @@ class Scheduler:
         self.kv_cache_manager = Cache(setup)
         self.requests, self.running, self.waiting = {}, [], Queue()
         self.reset_preempted_req_ids = set()
+        self.adaptive_long_prefill_threshold = setup.adaptive
+        self.kv_holding_waiting, self.deferred_waiting = Queue(), set()
+        self.finished_recving_kv_req_ids, self.deferred_frees = set(), []
 
     def add_request(self, request):
         self.requests[request.request_id] = request
@@ -177,14 +197,24 @@ class Scheduler:
 
     def finish(self, request):
         request.status = Status.FINISHED_STOPPED
-        self.kv_cache_manager.free(request)
+        self._free(request)
         self.waiting.remove_requests([request])
         self.running = [each for each in self.running if each is not request]
         del self.requests[request.request_id]
 
+    def _is_in_use(self, request):
+        return self._defers_frees and request.last_step > self._steps_ended
+
+    def _free(self, request):
+        blocks = self.kv_cache_manager.take_from(request)
+        if self._is_in_use(request):
+            self.deferred_frees.append((self._steps_begun, blocks))
+        else:
+            self.kv_cache_manager.free(blocks)
+
     def _preempt_request(self, request, timestamp, drop_stale_output=False):
         assert request.status is Status.RUNNING
-        self.kv_cache_manager.free(request)
+        self._free(request)
         request.status = Status.PREEMPTED
         request.num_computed_tokens = request.num_output_placeholders = 0
         request.num_stale_output_tokens = request.num_in_flight_tokens
@@ -196,8 +226,10 @@ class Scheduler:
         self._continue_running(plan)
         if len(self.running) == running and self.pause_state is Pause.UNPAUSED:
             self._admit_waiting(plan)
+        self._steps_begun += bool(plan)
         for name, tokens in plan.items():
             request = self.requests[name]
+            request.last_step = self._steps_begun
             request.num_computed_tokens += tokens
             request.num_in_flight_tokens += tokens
             known = request.num_tokens + request.num_output_placeholders
@@ -210,10 +242,14 @@ class Scheduler:
         )
 
     def update_from_output(self, scheduler_output, model_runner_output):
+        self._steps_ended += bool(scheduler_output.num_scheduled_tokens)
+        while self.deferred_frees and self.deferred_frees[0][0] <= self._steps_ended:
+            self.kv_cache_manager.free(self.deferred_frees.pop(0)[1])
         return list(_take_tokens(self, scheduler_output, model_runner_output))
 
     def make_stats(self):
-        return Bag(num_waiting_reqs=len(self.waiting), num_skipped_waiting_reqs=0)
+        waiting, deferred = self.get_request_counts()[1], len(self.deferred_waiting)
+        return Bag(num_waiting_reqs=waiting - deferred, num_skipped_waiting_reqs=deferred)
 
     def _mamba_block_aligned_split(self, request, num_new_tokens, cached=0):
         raise AssertionError("this model has no Mamba layers")
@@ -227,8 +263,14 @@ class Scheduler:
         return self.max_num_scheduled_tokens - sum(plan.values())
 
     def _chunk_limit(self):
-        alone = len(self.running) + len(self.waiting) <= 1
-        return (not alone and self.scheduler_config.long_prefill_token_threshold) or 10**9
+        config, present = self.scheduler_config, sum(self.get_request_counts())
+        if present <= 1 or not config.long_prefill_token_threshold:
+            return 10**9
+        even = config.max_num_batched_tokens // present * self.adaptive_long_prefill_threshold
+        return max(config.long_prefill_token_threshold, even)
+
+    def get_request_counts(self):
+        return len(self.running), len(self.waiting) + len(self.kv_holding_waiting)
 
     def _continue_running(self, plan):
         limit = self._chunk_limit()
@@ -243,38 +285,70 @@ class Scheduler:
                 continue
             while not self.kv_cache_manager.fits(request, done + tokens):
                 victim = max(self.running, key=rank)
+                if self._is_in_use(victim):
+                    return
                 self.running.remove(victim)
                 plan.pop(victim.request_id, None)
                 self._preempt_request(victim, 0)
                 if victim is request:
-                    return
-            self.kv_cache_manager.allocate(request, done + tokens)
-            plan[request.request_id] = tokens
+                    break
+            else:
+                self.kv_cache_manager.allocate(request, done + tokens)
+                plan[request.request_id] = tokens
+                continue
+            if self.stops_at_own_preemption:
+                return
 
     def _admit_waiting(self, plan):
-        cache = self.kv_cache_manager
-        for request in self.waiting:
+        for request in [*self.kv_holding_waiting, *self.waiting]:
             taken = len(self.running) + self.num_waiting_for_streaming_input
             if taken >= self.max_num_active_reqs or not self._budget(plan):
                 return
-            if self._must_pass_over(request, plan):
-                continue
+            if not (self._must_pass_over(request, plan) or self._admit(request, plan)):
+                return
+
+    def _admit(self, request, plan):
+        cache, hits, cached = self.kv_cache_manager, (), request.num_computed_tokens
+        reserve = cache.watermark_blocks if self.running else 0
+        if not cached:
             found, cached, _ = cache.get_computed_blocks(request)
-            tokens = min(request.num_tokens - cached, self._chunk_limit())
-            if tokens > self._budget(plan) and not self.scheduler_config.enable_chunked_prefill:
-                return
-            if not (tokens := self._split(request, min(tokens, self._budget(plan)))):
-                return
-            reserve = cache.watermark_blocks if self.running else 0
-            if not cache.fits(request, request.num_tokens, found.blocks[0], reserve):
-                return
-            plan[request.request_id] = tokens
-            cache.allocate(request, cached + tokens, found.blocks[0])
-            request.status, request.num_computed_tokens = Status.RUNNING, cached
-            self.waiting.remove_requests([request])
-            self.running.append(request)
+            hits = found.blocks[0]
+        if not cache.fits(request, request.num_tokens, hits, reserve):
+            return False
+        if self.connector and not request.num_computed_tokens and loadable(request, cached):
+            return self._load(request, cached + loadable(request, cached), hits, reserve, plan)
+        tokens = min(request.num_tokens - cached, self._chunk_limit())
+        if tokens > self._budget(plan) and not self.scheduler_config.enable_chunked_prefill:
+            return False
+        if not (tokens := self._split(request, min(tokens, self._budget(plan)))):
+            return False
+        plan[request.request_id] = tokens
+        cache.allocate(request, cached + tokens, hits)
+        request.status, request.num_computed_tokens = Status.RUNNING, cached
+        self.waiting.remove_requests([request])
+        self.kv_holding_waiting.remove_requests([request])
+        self.running.append(request)
+        return True
+
+    def _load(self, request, tokens, hits, reserve, plan):
+        cache = self.kv_cache_manager
+        reading = [r for r in self.running if r.is_prefill_chunk or r.request_id in plan]
+        reserve += sum(map(cache.missing, [*reading, *self.kv_holding_waiting]))
+        if not cache.fits(request, tokens, hits, reserve):
+            return False
+        cache.allocate(request, tokens, hits, publish=False)
+        request.status, request.num_computed_tokens = Status.WAITING_FOR_REMOTE_KVS, tokens
+        self.waiting.remove_requests([request])
+        self.kv_holding_waiting.add_request(request)
+        return True
 
     def _must_pass_over(self, request, plan):
+        if request.status is Status.WAITING_FOR_REMOTE_KVS:
+            if request.request_id not in self.finished_recving_kv_req_ids:
+                return True
+            self.finished_recving_kv_req_ids.remove(request.request_id)
+            self.kv_cache_manager.publish(request, request.num_computed_tokens)
+            request.status = Status.WAITING
         if request.status is Status.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
             grammar = request.structured_output_request.grammar
             return grammar is None or isinstance(grammar, Exception)
@@ -310,6 +384,7 @@ def arguments(setup):
             async_scheduling=setup.overlap,
             enable_chunked_prefill=setup.chunked,
             long_prefill_token_threshold=setup.chunk,
+            max_num_batched_tokens=setup.budget,
         ),
         model_config=Bag(runner_type="generate", is_encoder_decoder=False, is_diffusion=False),
         parallel_config=Bag(pipeline_parallel_size=1),
@@ -321,7 +396,12 @@ def arguments(setup):
 request = Request
 
 
-def deliver(scheduler, output, sampled):
+def prepare(scheduler, setup):
+    pass
+
+
+def deliver(scheduler, output, sampled, loaded):
+    scheduler.finished_recving_kv_req_ids |= loaded
     return scheduler.update_from_output(output, sampled)
 
 
