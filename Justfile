@@ -31,27 +31,27 @@ test-vllm *args:
 
 # Run the real Claude Code and Codex CLI through the gateway (installs about 800 MB into .tools/)
 test-agents *args:
-    FAIRGATE_TEST_AGENTS=1 pytest tests/agents/test_turns.py --timeout 600 {{ args }}
+    FAIRGATE_TEST_AGENTS=1 pytest tests/system/agents/test_turns.py --timeout 600 {{ args }}
 
 # Run the three client APIs on a real Ollama on the CPU (installs it and a 270 MB model)
 test-ollama *args:
-    FAIRGATE_TEST_OLLAMA=1 pytest tests/agents/test_on_ollama.py --timeout 900 {{ args }}
+    FAIRGATE_TEST_OLLAMA=1 pytest tests/system/agents/test_on_ollama.py --timeout 900 {{ args }}
 
 # Break real servers under load; `--minutes` sets the length of the soak (default 10)
 chaos *args:
-    pytest -s tests/e2e/replicas/test_sharing.py tests/chaos {{ args }}
+    pytest -s tests/e2e/admission/replicas/test_sharing.py tests/system/chaos {{ args }}
 
 # Validate deploy/ with each file's own tool, and run the image's build steps and Compose's services
 check-deploy *args:
-    FAIRGATE_TEST_DEPLOY=1 pytest tests/deploy {{ args }}
+    FAIRGATE_TEST_DEPLOY=1 pytest tests/system/deploy {{ args }}
 
 # Install the last commit from a wheel and from git, with and without extras, on Python 3.11 and 3.13
 check-wheel *args:
-    FAIRGATE_TEST_WHEEL=1 pytest tests/packaging --timeout 900 {{ args }}
+    FAIRGATE_TEST_WHEEL=1 pytest tests/system/packaging --timeout 900 {{ args }}
 
-# Write this version's database, journal, spool and anchors to tests/released/, before a release
+# Write this version's database, journal, spool and anchors to tests/system/released/, before a release
 freeze-release:
-    python -m tests.released.freeze
+    python -m tests.system.released.freeze
 
 # Measure fair share and routing in virtual time; add `--data DIR` for the public traces
 bench-fairness *args:

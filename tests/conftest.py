@@ -3,8 +3,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fairgate.config import schema
-from fairgate.store import open_database
+from fairgate.infra.config import schema
+from fairgate.infra.store import open_database
 from tests.support.minio import Minio, find_minio
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.vault import Vault, find_vault

@@ -20,7 +20,7 @@ A pause is vLLM's own preemption: the request keeps its output, queues again and
 
 This is one file so that it can be copied to an engine. Its first half, the rules, knows nothing of
 vLLM, and Fairgate's simulated engine runs it too, through the link
-`fairgate/scheduler_class.py`. The second half applies the rules to vLLM.
+`fairgate/admission/scheduler_class.py`. The second half applies the rules to vLLM.
 """
 
 from __future__ import annotations

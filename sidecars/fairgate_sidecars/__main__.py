@@ -10,13 +10,13 @@ import time
 
 import msgspec
 
-from fairgate.config.schema import MIB, Address
-from fairgate.config.secrets import SecretError
-from fairgate.config.transfer import config_from_json
-from fairgate.contracts.supervision import Orders, Report
-from fairgate.objects import BucketError
-from fairgate.sidecars.child import STOP_SECONDS
-from fairgate.web.process import run_until_signalled
+from fairgate.infra.config.schema import MIB, Address
+from fairgate.infra.config.secrets import SecretError
+from fairgate.infra.config.transfer import config_from_json
+from fairgate.infra.objects import BucketError
+from fairgate.infra.sidecars.child import STOP_SECONDS
+from fairgate.infra.web.process import run_until_signalled
+from fairgate.wire.contracts.supervision import Orders, Report
 from fairgate_sidecars.host import Host, alongside
 
 MAX_ORDERS_BYTES = 64 * MIB

@@ -11,17 +11,16 @@ import msgspec
 from msgspec.structs import replace
 from sanic import HTTPResponse, Request
 
-from fairgate.config.schema import MIB, Address, Config, Tls
-from fairgate.config.secrets import forget_cached_secrets
-from fairgate.config.values import is_loopback
-from fairgate.telemetry.logs import configure_logging
-from fairgate.telemetry.metrics import CONTENT_TYPE, Metrics
-from fairgate.telemetry.tracer import Tracer
-from fairgate.telemetry.traces import record_status, within
-from fairgate.web.app import create_app
-from fairgate.web.incoming import adopt_request_id, client_address, credential, read_body
-from fairgate.web.listener import Listener
-from fairgate.web.responses import document, json_response
+from fairgate.infra.config.schema import MIB, Address, Config, Tls
+from fairgate.infra.config.secrets import forget_cached_secrets
+from fairgate.infra.config.values import is_loopback
+from fairgate.infra.telemetry.logs import configure_logging
+from fairgate.infra.telemetry.metrics import CONTENT_TYPE, Metrics
+from fairgate.infra.telemetry.tracer import Tracer
+from fairgate.infra.telemetry.traces import record_status, within
+from fairgate.infra.web.app import create_app, document, json_response
+from fairgate.infra.web.incoming import adopt_request_id, client_address, credential, read_body
+from fairgate.infra.web.listener import Listener
 from fairgate.wire.errors import ApiError
 
 MAX_BODY_BYTES = 256 * MIB

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from fairgate.config.schema import Address, Config, SecretRef, Tls
-from fairgate.config.secrets import SecretError, forget_cached_secrets, read_secret
-from fairgate.web.process import on_hangup, run_until_signalled
+from fairgate.infra.config.schema import Address, Config, SecretRef, Tls
+from fairgate.infra.config.secrets import SecretError, forget_cached_secrets, read_secret
+from fairgate.infra.web.process import on_hangup, run_until_signalled
 from fairgate_sidecars.host import Host, alongside
 
 log = logging.getLogger("fairgate")

@@ -15,15 +15,15 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from fairgate.audit.anchor import Anchor
-from fairgate.audit.appending import append, draft
-from fairgate.audit.events import Event
-from fairgate.audit.log import AuditLog
-from fairgate.audit.signing import sign_head
-from fairgate.config.load import load_config
-from fairgate.config.signing_keys import SigningKey
-from fairgate.objects import open_bucket
-from fairgate.store import open_database
+from fairgate.infra.config.load import load_config
+from fairgate.infra.config.signing_keys import SigningKey
+from fairgate.infra.objects import open_bucket
+from fairgate.infra.store import open_database
+from fairgate.records.audit.anchor import Anchor
+from fairgate.records.audit.appending import append, draft
+from fairgate.records.audit.events import Event
+from fairgate.records.audit.keeper import sign_head
+from fairgate.records.audit.log import AuditLog
 from tests.support.minio import Minio, find_minio
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.processes import model_block, write_config

@@ -17,14 +17,14 @@ import click
 import psutil
 from msgspec.structs import asdict
 
-from fairgate.budgets.definitions import NewBudget
-from fairgate.budgets.rows import put_budget
-from fairgate.config.load import load_config
-from fairgate.store import open_database
+from fairgate.infra.config.load import load_config
+from fairgate.infra.store import open_database
+from fairgate.records.budgets.definitions import NewBudget
+from fairgate.records.budgets.keeper import put_budget
 from fairgate.tenancy.keys import Keys, NewKey
+from tests.e2e.admin.console.history import record, write_history
+from tests.e2e.admin.console.visitor import Visitor
 from tests.e2e.conftest import Lab
-from tests.e2e.console.history import record, write_history
-from tests.e2e.console.visitor import Visitor
 from tests.support.processes import model_block
 
 MAX_MS = 300

@@ -13,12 +13,12 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from fairgate.contracts.guardrails import Text
+from fairgate.wire.contracts.guardrails import Text
 from fairgate_sidecars.guardrails.finders import find
 from fairgate_sidecars.guardrails.judges.patterns import families_in
 from tests.support.processes import FAIRGATE, model_block, write_config
-from tests.unit.detectors.samples import GITHUB, PII, SECRETS
-from tests.unit.detectors.sidecar import Sidecar
+from tests.unit.sidecars.detectors.samples import GITHUB, PII, SECRETS
+from tests.unit.sidecars.detectors.sidecar import Sidecar
 
 BLOCKS = """
 guardrail "secrets" { type = "hide_secrets" }

@@ -20,8 +20,8 @@ import click
 from tests.support.processes import Gateway, bearer, model_block, write_config
 from tests.support.scripted import ScriptedUpstream
 from tests.support.wire import CHAT
-from tests.unit.guard.agents import SOURCE
-from tests.unit.guard.rig import EMAIL, PHONE, TOKEN
+from tests.unit.proxy.guard.agents import SOURCE
+from tests.unit.proxy.guard.rig import EMAIL, PHONE, TOKEN
 
 GUARDRAILS = """
 guardrail "secrets" {

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from tests.e2e.admin.office import ORGS
+from tests.e2e.admin.api.office import ORGS
 from tests.e2e.conftest import Lab
-from tests.e2e.identity.campus import USER, Directory, scim_block
+from tests.e2e.tenancy.identity.campus import USER, Directory, scim_block
 
 SMALL = 100
 SAMPLES = 25

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fairgate.console import snippets
+from fairgate.admin.console import snippets
 from tests.support import node
 from tests.support.scripted import http_answer, send
 

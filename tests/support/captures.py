@@ -1,10 +1,10 @@
-"""Exchanges recorded from a real vLLM, as kept in tests/captures."""
+"""Exchanges recorded from a real vLLM, as kept in tests/support/recordings."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[1] / "captures"
+FOLDER = Path(__file__).with_name("recordings")
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from fairgate.fairshare.messages import Ask, Grant, Policy, Reclaim, Refusal
-from fairgate.fairshare.scheduler import Scheduler
+from fairgate.admission.fairshare.messages import Ask, Grant, PoolPolicy, Reclaim, Refusal
+from fairgate.admission.fairshare.scheduler import Scheduler
 
 
 class Pool:
@@ -15,7 +15,7 @@ class Pool:
             org: Decimal(share) for org, share in (shares or {"a": "0.8125", "b": "0.1875"}).items()
         }
         engines = engines if isinstance(engines, dict) else dict.fromkeys(engines)
-        self.policy = Policy(
+        self.policy = PoolPolicy(
             name="p", capacity=capacity, shares=shares, engines=engines, **settings
         )
         self.scheduler = Scheduler(self.policy)

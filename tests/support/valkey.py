@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from fairgate.config import schema
+from fairgate.infra.config import schema
 from tests.support import servers
 from tests.support.processes import free_port
 from tests.support.waiting import until

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from fairgate.admin.calls import AdminCall
 from fairgate.admin.declarations import Route
-from fairgate.admin.desk import Desk
+from fairgate.admin.router import AdminRouter
 from fairgate.tenancy.access import Permission
 
 Json = dict[str, Any]
@@ -31,7 +31,7 @@ class Error(Struct):
     request_id: str
 
 
-def add_openapi_route(desk: Desk) -> None:
+def add_openapi_route(desk: AdminRouter) -> None:
     # Made at the first request, when every route has been declared.
     described = cache(lambda: describe(list(desk.routes.values())))
 

@@ -1,23 +1,21 @@
 """Every admin route."""
 
-from fairgate.admin.allowlists import add_allowlist_routes
-from fairgate.admin.backend import Backend
-from fairgate.admin.budgets import add_budget_routes
-from fairgate.admin.desk import Desk
-from fairgate.admin.keys import add_key_routes, add_rotation_routes
-from fairgate.admin.lookups import add_lookup_routes
-from fairgate.admin.members import add_member_routes
+from fairgate.admin.calls import Backend
+from fairgate.admin.handlers.allowlists import add_allowlist_routes
+from fairgate.admin.handlers.budgets import add_budget_routes
+from fairgate.admin.handlers.health import add_upstream_routes
+from fairgate.admin.handlers.keys import add_key_routes, add_rotation_routes
+from fairgate.admin.handlers.lookups import add_lookup_routes
+from fairgate.admin.handlers.orgs import add_org_routes
+from fairgate.admin.handlers.reports import add_report_routes
+from fairgate.admin.handlers.roles import add_member_routes, add_role_routes
+from fairgate.admin.handlers.teams import add_project_routes, add_team_routes
+from fairgate.admin.handlers.users import add_people_routes, add_token_routes, add_user_routes
 from fairgate.admin.openapi import add_openapi_route
-from fairgate.admin.orgs import add_org_routes
-from fairgate.admin.people import add_people_routes
-from fairgate.admin.reports import add_report_routes
-from fairgate.admin.roles import add_role_routes
-from fairgate.admin.teams import add_project_routes, add_team_routes
-from fairgate.admin.upstreams import add_upstream_routes
-from fairgate.admin.users import add_token_routes, add_user_routes
+from fairgate.admin.router import AdminRouter
 
 
-def add_admin_routes(desk: Desk, backend: Backend) -> None:
+def add_admin_routes(desk: AdminRouter, backend: Backend) -> None:
     add_user_routes(desk, backend)
     add_token_routes(desk, backend.db)
     add_people_routes(desk, backend)

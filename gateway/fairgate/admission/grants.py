@@ -1,24 +1,72 @@
-"""Slots, in a single process: this drives the schedulers directly."""
+"""Slots, in a single process: this drives the schedulers directly.
+
+A pool's settings, as its scheduler takes them.
+"""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 
 from msgspec.structs import replace
 
-from fairgate.accounting.shares import ShareUsage
 from fairgate.admission.alarm import Alarm
-from fairgate.admission.policies import Routes, pool_policy, routes_by_pool
-from fairgate.admission.refusals import no_upstream, refusal_error
-from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Ask, Decision, Grant, PoolState, Reading, Reclaim, Refusal
-from fairgate.fairshare.scheduler import Scheduler
-from fairgate.fairshare.unshared import Unshared
+from fairgate.admission.fairshare.messages import (
+    Ask,
+    Decision,
+    Grant,
+    PoolPolicy,
+    PoolState,
+    Reading,
+    Reclaim,
+    Refusal,
+)
+from fairgate.admission.fairshare.scheduler import Scheduler
+from fairgate.admission.fairshare.unshared import UnpooledScheduler
+from fairgate.admission.leases import no_upstream, refusal_error
+from fairgate.infra.config.schema import Config, Pool
+from fairgate.records.accounting.shares import ShareUsage
+
+Routes = dict[str, tuple[str, ...]]  # each model's engines
+
+
+def pool_policy(config: Config, pool: Pool) -> PoolPolicy:
+    engines: dict[str, int | None] = {}
+    for model in config.model:
+        for upstream in model.upstream if model.pool == pool.name else ():
+            engines[upstream.engine] = engines.get(upstream.engine) or upstream.capacity
+    # Where upstreams come and go, each brings its own slots, up to the pool's capacity.
+    elastic = any(model.discover for model in config.model if model.pool == pool.name)
+    return PoolPolicy(
+        name=pool.name,
+        capacity=max(1, sum(filter(None, engines.values()))) if elastic else pool.capacity,
+        ceiling=pool.capacity if elastic else None,
+        shares={org.name: org.share for org in config.org},
+        engines=engines,
+        team_shares={org.name: {team.name: team.share for team in org.team} for org in config.org},
+        half_life=config.fairshare.half_life,
+        overcommit=pool.overcommit,
+        cancel_after=pool.reclaim_grace if pool.reclaim == "cancel" else None,
+        evidence_after=pool.reclaim_grace if pool.reclaim == "auto" else None,
+        max_wait=pool.max_wait,
+        max_waiting=pool.max_waiting,
+        max_waiting_bytes=pool.max_waiting_bytes,
+    )
+
+
+def routes_by_pool(config: Config, drained: set[str]) -> dict[str | None, Routes]:
+    """Under None are all models, since a request that runs no model takes no slot."""
+    routes: dict[str | None, Routes] = defaultdict(dict)
+    for model in config.model:
+        listed = dict.fromkeys(upstream.engine for upstream in model.upstream)
+        engines = tuple(engine for engine in listed if engine not in drained)
+        routes[model.pool][model.name] = routes[None][model.name] = engines
+    return routes
 
 
 class Grants:
     def __init__(self) -> None:
-        self._unshared = Unshared()
+        self._unshared = UnpooledScheduler()
         self._drivers: dict[str | None, _Driver] = {None: _Driver(self._unshared)}
         # One that leaves the configuration stays here, for its running requests and its usage.
         self._schedulers: dict[str, Scheduler] = {}
@@ -92,7 +140,7 @@ class Grants:
 class _Driver:
     """Gives a scheduler its clock, and its decisions to the requests that they concern."""
 
-    def __init__(self, scheduler: Scheduler | Unshared) -> None:
+    def __init__(self, scheduler: Scheduler | UnpooledScheduler) -> None:
         self.scheduler = scheduler
         self.leases: dict[str, _LocalLease] = {}
         self._alarm = Alarm(self._tick)

@@ -3,6 +3,8 @@
 A request enters with a `Claim` and gets a `Permit`; through that it takes a `Lease` on a slot,
 again if the first is revoked. Whatever gives something back is synchronous, so that cancellation
 cannot skip it.
+
+What a client is told when a pool or a budget will not take its request.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -11,11 +13,20 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fairgate.accounting.shares import ShareUsage
+from fairgate.admission.fairshare.messages import (
+    Ask,
+    Grant,
+    PoolPolicy,
+    PoolState,
+    Reading,
+    Refusal,
+)
 from fairgate.admission.rates import Rates
-from fairgate.budgets.book import Scope
-from fairgate.config.schema import Config
-from fairgate.fairshare.messages import Ask, Grant, PoolState, Reading
+from fairgate.infra.config.schema import Config
+from fairgate.records.accounting.shares import ShareUsage
+from fairgate.records.budgets.book import Scope
+from fairgate.records.budgets.definitions import BudgetView
+from fairgate.wire.errors import ApiError
 
 
 class Claim(Struct, frozen=True, gc=False):
@@ -90,3 +101,50 @@ class Configurable(Admission, Protocol):
     def restore(self, past: Iterable[ShareUsage]) -> None: ...
 
     def configure(self, config: Config, down: set[str], drained: set[str]) -> None: ...
+
+
+def no_upstream() -> ApiError:
+    message = "No upstream serves this model at the moment."
+    return ApiError(503, "no_upstream", message, headers={"retry-after": "10"})
+
+
+def refusal_error(refusal: Refusal, ask: Ask, policy: PoolPolicy) -> ApiError:
+    if refusal.reason == "no_engine":
+        return no_upstream()
+    if refusal.reason == "too_large":
+        message = (
+            f"The request makes {ask.weight} sequences (prompts times 'n'), and the pool runs "
+            f"{policy.most_at_once} at once. Split it."
+        )
+        return ApiError(400, "too_many_sequences", message)
+    why = {
+        "queue_full": "the queue is full and this key has the most waiting in it",
+        "queue_timeout": f"no slot came free for this request within {policy.max_wait:g} s",
+    }[refusal.reason]
+    message = f"The share of '{ask.org}' in pool '{policy.name}' is all in use, and {why}."
+    return ApiError(429, refusal.reason, message, headers={"retry-after": str(refusal.retry_after)})
+
+
+def budget_spent(budget: BudgetView) -> ApiError:
+    message = (
+        f"The budget of {budget.label} is spent: {budget.spent:f} of {budget.limit:f} "
+        f"{budget.unit} this {budget.period}. It starts again on {budget.resets_at:%Y-%m-%d} (UTC)."
+    )
+    # The SDKs would otherwise send it three times.
+    return ApiError(429, "insufficient_quota", message, headers={"x-should-retry": "false"})
+
+
+def budget_held(budget: BudgetView) -> ApiError:
+    message = (
+        f"What is left of the budget of {budget.label} is held by requests that are still "
+        "running, and not yet spent. Try again when they have ended, or set a lower token limit."
+    )
+    return ApiError(429, "budget_held", message, headers={"retry-after": "5"})
+
+
+def budget_split(budget: BudgetView) -> ApiError:
+    message = (
+        f"The gateway's replicas cannot reach each other, and this one has used its part of what "
+        f"is left of the budget of {budget.label}. Try again shortly."
+    )
+    return ApiError(429, "budget_held", message, headers={"retry-after": "5"})

@@ -11,14 +11,13 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from fairgate.accounting.pricing import PARTS_PER_UNIT
+from fairgate.admission.fairshare.messages import Ask
 from fairgate.admission.grants import Grants
-from fairgate.admission.leases import Claim, Lease, Permit
+from fairgate.admission.leases import Claim, Lease, Permit, budget_held, budget_spent
 from fairgate.admission.rates import Buckets, RateLimiter
-from fairgate.admission.refusals import budget_held, budget_spent
-from fairgate.budgets.keeper import BudgetKeeper
-from fairgate.budgets.meter import Meter
-from fairgate.fairshare.messages import Ask
+from fairgate.records.accounting.pricing import PARTS_PER_UNIT
+from fairgate.records.budgets.book import Meter
+from fairgate.records.budgets.keeper import BudgetKeeper
 
 # Holds are on the high side, so a budget that is all held often has room again soon.
 HELD_WAIT_SECONDS = 10.0

@@ -8,7 +8,7 @@ from math import ceil
 
 from msgspec import Struct
 
-from fairgate.config.schema import Config
+from fairgate.infra.config.schema import Config
 from fairgate.tenancy.callers import Caller
 from fairgate.wire.errors import ApiError
 

@@ -4,20 +4,18 @@ import click
 
 from fairgate.cli.admin import COMMANDS as ADMIN_COMMANDS
 from fairgate.cli.audit import audit
-from fairgate.cli.calibrate import calibrate
 from fairgate.cli.configuration import check_config, init
 from fairgate.cli.demo import demo
-from fairgate.cli.doctor import doctor
 from fairgate.cli.engine import engine
 from fairgate.cli.eval import evaluate
-from fairgate.cli.export import export
 from fairgate.cli.guard import guard
 from fairgate.cli.importing import import_config
 from fairgate.cli.migrate import migrate
+from fairgate.cli.probes import calibrate, doctor
+from fairgate.cli.reports import export, statement
 from fairgate.cli.serve import serve
 from fairgate.cli.sidecar import sidecar
 from fairgate.cli.simulate import simulate
-from fairgate.cli.statement import statement
 from fairgate.cli.vllm_plugin import vllm_plugin
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 from fairgate.cli.failures import explained
-from fairgate.config.diagnostics import counted
-from fairgate.config.schema import Config
-from fairgate.config.text import reason
+from fairgate.infra.config.diagnostics import counted
+from fairgate.infra.config.schema import Config
+from fairgate.infra.config.text import reason
 
 DEFAULT_CONFIG = Path("gateway.hcl")
 DEFAULT_STATE_DIR = Path(".fairgate")
@@ -36,8 +36,8 @@ def found_config() -> Path | None:
 
 def load_or_exit(path: Path, *, check_secrets: bool = True, of_sidecars: bool = False) -> Config:
     """Print warnings to stderr; on errors, print those and exit with status 1."""
-    from fairgate.config.diagnostics import ConfigError
-    from fairgate.config.load import load_config
+    from fairgate.infra.config.diagnostics import ConfigError
+    from fairgate.infra.config.load import load_config
 
     try:
         loaded = load_config(path, check_secrets=check_secrets, of_sidecars=of_sidecars)
@@ -83,9 +83,8 @@ def init(path: Path, upstream: str | None, model: str | None) -> None:
 
 
 def _starter_text(upstream: str | None, model: str | None) -> str:
-    from fairgate.config.names import MODEL_NAME_RULE, is_model_name
-    from fairgate.config.starter import starter_config
-    from fairgate.config.values import parse_base_url
+    from fairgate.infra.config.starter import starter_config
+    from fairgate.infra.config.values import MODEL_NAME_RULE, is_model_name, parse_base_url
 
     try:
         base_url = parse_base_url(_EXAMPLE_UPSTREAM if upstream is None else upstream)
@@ -98,8 +97,8 @@ def _starter_text(upstream: str | None, model: str | None) -> str:
 
 def write_config(path: Path, text: str, secrets: Mapping[str, str]) -> dict[Path, bool]:
     """With `secrets` by file name. Tells of the gateway's own keys whether each is new."""
-    from fairgate.config.secrets import SecretError, ensure_secret_file
-    from fairgate.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE
+    from fairgate.infra.config.secrets import SecretError, ensure_secret_file
+    from fairgate.infra.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE
 
     own = path.parent / MASTER_KEY_FILE, path.parent / CACHE_SALT_KEY_FILE
     try:
@@ -118,7 +117,7 @@ def write_config(path: Path, text: str, secrets: Mapping[str, str]) -> dict[Path
 
 
 def _next_steps(path: Path, *, names_engine: bool) -> str:
-    from fairgate.config.starter import EXAMPLE_TEAM
+    from fairgate.infra.config.starter import EXAMPLE_TEAM
 
     engine = "" if names_engine else "the model's name, its upstream, "
     return f"""

@@ -63,10 +63,10 @@ def engine(host: str, port: int, exit_with_stdin: bool, **given: Any) -> None:
     """
     import uvloop
 
-    from fairgate.sim.engine.scheduler import SchedulerConfig
-    from fairgate.sim.engine.server import serve
-    from fairgate.sim.engine.settings import Settings
-    from fairgate.sim.engine.timing import Timing
+    from fairgate.toolkit.engine.runner import Settings
+    from fairgate.toolkit.engine.scheduler import SchedulerConfig
+    from fairgate.toolkit.engine.sequence import Timing
+    from fairgate.toolkit.engine.server import serve
 
     sizes = {name: given.pop(name) for name in ("slots", "kv_blocks", "block_size", "token_budget")}
     by_priority, reclaim = given.pop("policy") == "priority", given.pop("reclaim")

@@ -18,15 +18,15 @@ import msgspec
 from fairgate.cli.failures import Exit, Failure
 from fairgate.cli.options import SECRET_REF, ca_file_option, url_option
 from fairgate.cli.output import Output, json_option, plain
-from fairgate.config.schema import SecretRef
-from fairgate.config.text import reason
-from fairgate.config.values import parse_duration
+from fairgate.infra.config.schema import SecretRef
+from fairgate.infra.config.text import reason
+from fairgate.infra.config.values import parse_duration
 
 if TYPE_CHECKING:
     from fairgate.cli.admin.target import Target
-    from fairgate.evals.golden import Case
-    from fairgate.evals.results import Run
-    from fairgate.evals.runner import Runner
+    from fairgate.toolkit.evals.golden import Case
+    from fairgate.toolkit.evals.results import Run
+    from fairgate.toolkit.evals.runner import Runner
 
 KEY_VARIABLE = "FAIRGATE_API_KEY"
 PROGRESS_SECONDS = 10
@@ -102,10 +102,9 @@ def evaluate(
     and 3 if the run could not be completed.
     """
     with _never_status_1():
-        from fairgate.evals.gate import Gate
-        from fairgate.evals.junit import junit_xml
-        from fairgate.evals.runner import MAX_ATTEMPTS, Runner
-        from fairgate.evals.summary import report_lines
+        from fairgate.toolkit.evals.gate import Gate
+        from fairgate.toolkit.evals.reports import junit_xml, report_lines
+        from fairgate.toolkit.evals.runner import MAX_ATTEMPTS, Runner
 
         kept_path = Path(baseline) if baseline and baseline.lower().endswith(".json") else None
         cases, kept = _load(path, kept_path)
@@ -146,9 +145,9 @@ def _never_status_1() -> Iterator[None]:
 
 
 def _load(path: Path, kept_path: Path | None) -> tuple[list[Case], Run | None]:
-    from fairgate.evals.documents import BadFile
-    from fairgate.evals.golden import load_cases
-    from fairgate.evals.results import load_run
+    from fairgate.toolkit.evals.documents import BadFile
+    from fairgate.toolkit.evals.golden import load_cases
+    from fairgate.toolkit.evals.results import load_run
 
     try:
         cases = load_cases(path)
@@ -187,7 +186,7 @@ def _run(runner: Runner, target: Target, concurrency: int, timeout: float) -> st
 
     import httpx
 
-    from fairgate.evals.client import Client
+    from fairgate.toolkit.evals.client import Client
 
     async def ask_all(tick: Callable[[], None]) -> str | None:
         limits = httpx.Limits(max_connections=concurrency, max_keepalive_connections=concurrency)

@@ -8,7 +8,7 @@ import click
 from fairgate.cli.records import Source, clear_errors, config_option, find_source
 
 if TYPE_CHECKING:
-    from fairgate.store.migrate import Standing
+    from fairgate.infra.store.migrate import SchemaState
 
 PENDING, TOO_NEW = 3, 4
 
@@ -29,8 +29,8 @@ def migrate(config: Path | None, state_dir: Path | None, check: bool) -> None:
     """
     import asyncio
 
-    from fairgate.store import sqlite_path
-    from fairgate.store.migrate import TooNew
+    from fairgate.infra.store import sqlite_path
+    from fairgate.infra.store.migrate import TooNew
 
     source = find_source(config, state_dir)
     if source.store.kind == "memory":
@@ -56,9 +56,9 @@ def migrate(config: Path | None, state_dir: Path | None, check: bool) -> None:
         click.echo(f"The schema is up to date, at version {known}.")
 
 
-async def _run(source: Source, *, check: bool) -> "Standing":
-    from fairgate.store import migrate as schema
-    from fairgate.store.opening import connect, is_yet_to_be_made
+async def _run(source: Source, *, check: bool) -> "SchemaState":
+    from fairgate.infra.store import migrate as schema
+    from fairgate.infra.store.opening import connect, is_yet_to_be_made
 
     if check and is_yet_to_be_made(source.store, source.state_dir):
         return await schema.standing(None)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import click
 
 from fairgate.cli.output import plain
-from fairgate.config import values
-from fairgate.config.schema import SecretRef
+from fairgate.infra.config import values
+from fairgate.infra.config.schema import SecretRef
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -11,16 +11,16 @@ from urllib.parse import urlsplit
 import click
 from msgspec.structs import replace
 
+from fairgate.admin.console.snippets import all_clients
 from fairgate.cli.running import announce
-from fairgate.config import schema
-from fairgate.config.names import is_model_name
-from fairgate.config.secrets import ensure_secret_file, read_secret
-from fairgate.console.snippets import claude_code, curl, openai_sdk
+from fairgate.infra.config import schema
+from fairgate.infra.config.secrets import ensure_secret_file, made_secret, read_secret
+from fairgate.infra.config.values import is_model_name
+from fairgate.proxy.upstreams.discovery import DiscoveryError, is_ollama, served_models
+from fairgate.proxy.upstreams.kinds import ModelCard
 from fairgate.server.gateway import Gateway
 from fairgate.tenancy.credentials import new_secret
 from fairgate.tenancy.keys import NewKey
-from fairgate.upstreams.discovery import DiscoveryError, is_ollama, served_models
-from fairgate.upstreams.kinds import Card
 
 USUAL_URLS = (schema.BaseUrl("http://127.0.0.1:8000"), schema.BaseUrl("http://127.0.0.1:11434"))
 DEFAULT_CAPACITY = 256
@@ -33,7 +33,7 @@ There is no ./gateway.hcl, and no vLLM (port 8000) or Ollama (port 11434) on thi
   fairgate init                                write a commented ./gateway.hcl
   fairgate demo                                try Fairgate on a simulated engine"""
 
-Found = list[tuple[schema.Upstream, list[Card]]]
+Found = list[tuple[schema.Upstream, list[ModelCard]]]
 
 
 def configure(
@@ -72,11 +72,6 @@ def configure(
     )
 
 
-def made_secret(path: Path) -> schema.SecretRef:
-    ensure_secret_file(path)
-    return schema.SecretRef("file", str(path))
-
-
 async def welcome(config: schema.Config, gateway: Gateway) -> None:
     path = config.state_dir / "first.key"
     is_new = ensure_secret_file(path, new_secret)
@@ -92,12 +87,6 @@ async def welcome(config: schema.Config, gateway: Gateway) -> None:
     if sys.stdout.isatty() or is_new:
         shown = f"$(cat {quote(str(path))})"
         click.echo(f"\n{all_clients(gateway.url, shown, config.model[0].name)}\n")
-
-
-def all_clients(url: str, key: str, model: str) -> str:
-    """`key` is a key, or a shell expression that gives one."""
-    clients = {"curl": curl, "OpenAI SDK": openai_sdk, "Claude Code": claude_code}
-    return "\n\n".join(f"# {name}\n{lines(url, key, model)}" for name, lines in clients.items())
 
 
 async def _ask_all(urls: Sequence[schema.BaseUrl], key: schema.SecretRef | None) -> Found:
@@ -122,7 +111,7 @@ async def _look_around(key: schema.SecretRef | None) -> Found:
 
 async def _ask(
     url: schema.BaseUrl, key: schema.SecretRef | None, timeout: float
-) -> tuple[schema.Upstream, list[Card]]:
+) -> tuple[schema.Upstream, list[ModelCard]]:
     # Whoever names a server here means it to be used, so it needs no place on a team's list.
     upstream = schema.Upstream(name=urlsplit(url).netloc, base_url=url, key_file=key, hosted=False)
     served = [card for card in await served_models(upstream, timeout) if is_model_name(card.id)]

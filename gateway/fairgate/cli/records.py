@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import click
 
 from fairgate.cli.configuration import DEFAULT_STATE_DIR, found_config, load_or_exit
-from fairgate.config import schema
+from fairgate.infra.config import schema
 
 if TYPE_CHECKING:
-    from fairgate.store import Database
+    from fairgate.infra.store import Database
 
 T = TypeVar("T")
 
@@ -39,8 +39,8 @@ class Source(NamedTuple):
 
 @contextmanager
 def clear_errors() -> Iterator[None]:
-    from fairgate.config.secrets import SecretError
-    from fairgate.store import StoreError
+    from fairgate.infra.config.secrets import SecretError
+    from fairgate.infra.store import StoreError
     from fairgate.wire.errors import ApiError
 
     try:
@@ -65,7 +65,7 @@ def read(source: Source, reader: Callable[[Database], Awaitable[T]]) -> T:
     """Runs `reader` once the store has what the local journals hold."""
     import asyncio
 
-    from fairgate.store import open_database
+    from fairgate.infra.store import open_database
 
     async def run() -> T:
         db = await open_database(source.store, source.state_dir)
@@ -81,7 +81,7 @@ def read(source: Source, reader: Callable[[Database], Awaitable[T]]) -> T:
 
 def _require_existing(source: Source) -> None:
     """An empty report from a store made just now would look like a month without use."""
-    from fairgate.store import sqlite_path
+    from fairgate.infra.store import sqlite_path
 
     if source.store.kind == "memory":
         raise click.ClickException(
@@ -99,10 +99,9 @@ def _require_existing(source: Source) -> None:
 
 
 async def _replay(db: Database, source: Source) -> None:
-    from fairgate.accounting.batches import BatchWriter
-    from fairgate.accounting.disk import Disk
-    from fairgate.accounting.replay import Replayer
-    from fairgate.store import StoreError
+    from fairgate.infra.store import StoreError
+    from fairgate.records.accounting.journal import Disk
+    from fairgate.records.accounting.replay import BatchWriter, Replayer
 
     disk, folder = Disk(), source.state_dir / "journal"
     writer = BatchWriter(db, batch_size=source.store.batch_size, half_life=source.half_life)

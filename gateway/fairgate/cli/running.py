@@ -9,16 +9,16 @@ from pathlib import Path
 
 import click
 
-from fairgate.cli.whereabouts import noted
-from fairgate.config.schema import Config
-from fairgate.config.secrets import SecretError
+from fairgate.infra.config.schema import Config
+from fairgate.infra.config.secrets import SecretError
+from fairgate.infra.sidecars.client import SidecarError
+from fairgate.infra.store import StoreError
+from fairgate.infra.telemetry.logs import configure_logging
+from fairgate.infra.valkey import ValkeyError
+from fairgate.infra.web.process import on_hangup, run_until_signalled
+from fairgate.server.address_file import noted
 from fairgate.server.gateway import Gateway, run_gateway
 from fairgate.server.workers import Supervisor, Worker
-from fairgate.sidecars.instance import SidecarError
-from fairgate.store import StoreError
-from fairgate.telemetry.logs import configure_logging
-from fairgate.valkey import ValkeyError
-from fairgate.web.process import on_hangup, run_until_signalled
 
 
 def run(
@@ -60,7 +60,9 @@ def run_workers(config: Config, count: int, load_again: Callable[[], Config], pa
 
 
 def load_again(path: Path) -> Config:
-    from fairgate.config.load import load_config  # slow, and of no use to a gateway without a file
+    from fairgate.infra.config.load import (
+        load_config,  # slow, and of no use to a gateway without a file
+    )
 
     loaded = load_config(path)
     for warning in loaded.warnings:

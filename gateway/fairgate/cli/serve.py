@@ -7,7 +7,7 @@ import click
 
 from fairgate.cli.configuration import DEFAULT_STATE_DIR, found_config, load_or_exit
 from fairgate.cli.options import ADDRESS, BASE_URL, SECRET_REF
-from fairgate.config.schema import Address, BaseUrl, Config, SecretRef
+from fairgate.infra.config.schema import Address, BaseUrl, Config, SecretRef
 
 
 @click.command()

@@ -8,9 +8,9 @@ import click
 from fairgate.cli.configuration import config_option, load_or_exit
 from fairgate.cli.failures import explained
 from fairgate.cli.options import ADDRESS
-from fairgate.config.schema import Address, Tls
-from fairgate.config.schema.sidecars import MODULES
-from fairgate.config.values import is_loopback
+from fairgate.infra.config.schema import Address, Tls
+from fairgate.infra.config.schema.services import MODULES
+from fairgate.infra.config.values import is_loopback
 
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -38,10 +38,10 @@ def sidecar(
     instance: int,
 ) -> None:
     """Run a sidecar on its own, for a gateway whose sidecar block has urls. SIGHUP reloads."""
-    from fairgate.config.extras import missing_extra
-    from fairgate.config.load import load_config
-    from fairgate.config.secrets import SecretError
-    from fairgate.objects import BucketError
+    from fairgate.infra.config.extras import missing_extra
+    from fairgate.infra.config.load import load_config
+    from fairgate.infra.config.secrets import SecretError
+    from fairgate.infra.objects import BucketError
 
     if bool(cert_file) != bool(key_file):
         raise click.UsageError("--cert-file and --key-file go together.")

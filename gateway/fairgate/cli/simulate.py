@@ -15,10 +15,10 @@ from fairgate.cli.options import Real
 from fairgate.cli.output import print_json
 
 if TYPE_CHECKING:
-    from fairgate.sim.replay.cluster import Cluster
-    from fairgate.sim.replay.history import History
-    from fairgate.sim.replay.report.summary import Summary
-    from fairgate.sim.replay.workload import Request, Tenant
+    from fairgate.toolkit.replay.cluster import Cluster
+    from fairgate.toolkit.replay.history import History
+    from fairgate.toolkit.replay.report.summary import Summary
+    from fairgate.toolkit.replay.workload import Request, Tenant
 
     Trace = tuple[Tenant, Path, list[Request]]
 
@@ -106,11 +106,11 @@ def simulate(
     Traces run through the real scheduler and simulated engines, in virtual time. Nothing is
     contacted.
     """
-    from fairgate.sim.engine.timing import Timing
-    from fairgate.sim.replay import choices
-    from fairgate.sim.replay.cluster import Cluster, Hardware
-    from fairgate.sim.replay.report.page import render_page
-    from fairgate.sim.replay.report.summary import summarise
+    from fairgate.toolkit.engine.sequence import Timing
+    from fairgate.toolkit.replay import cluster as choices
+    from fairgate.toolkit.replay.cluster import Cluster, Hardware
+    from fairgate.toolkit.replay.report.page import render_page
+    from fairgate.toolkit.replay.report.summary import summarise
 
     config = load_or_exit(path, check_secrets=False)
     try:
@@ -141,7 +141,7 @@ def _check_destination(html: Path, inputs: list[Path]) -> None:
 
 
 def _read(files: list[tuple[Tenant, Path]], limit: int | None, speed: float) -> list[Trace]:
-    from fairgate.sim.replay.traces import MAX_REQUESTS, TraceError, read_trace
+    from fairgate.toolkit.replay.traces import MAX_REQUESTS, TraceError, read_trace
 
     traces: list[Trace] = []
     for tenant, file in files:
@@ -158,8 +158,8 @@ def _replay(cluster: Cluster, traces: list[Trace]) -> History:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from fairgate.sim.replay.run import replay
-    from fairgate.sim.replay.workload import Client
+    from fairgate.toolkit.replay.run import replay
+    from fairgate.toolkit.replay.workload import Client
 
     # Block ids mean something only within one file.
     files = [os.path.realpath(file) for _, file, _ in traces]
@@ -177,7 +177,7 @@ def _replay(cluster: Cluster, traces: list[Trace]) -> History:
 
 
 def _print(summary: Summary) -> None:
-    from fairgate.sim.replay.report import table
+    from fairgate.toolkit.replay.report import table
 
     sections = (
         f"Simulated. {table.setting(summary)}",
@@ -189,8 +189,8 @@ def _print(summary: Summary) -> None:
 
 
 def _describe(traces: list[Trace], speed: float, cluster: Cluster) -> Iterator[str]:
-    from fairgate.config.diagnostics import counted
-    from fairgate.sim.replay.report.table import duration
+    from fairgate.infra.config.diagnostics import counted
+    from fairgate.toolkit.replay.report.table import duration
 
     pace = "" if speed == 1 else f", at {speed:g} times the recorded pace"
     for tenant, file, requests in traces:

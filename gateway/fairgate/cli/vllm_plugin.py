@@ -43,7 +43,7 @@ def vllm_plugin(output: str) -> None:
 
 
 def _source() -> bytes:
-    from fairgate import scheduler_class
+    from fairgate.admission import scheduler_class
 
     return Path(scheduler_class.__file__).read_bytes()
 

@@ -3,17 +3,17 @@
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from fairgate.admin.backend import Backend
-from fairgate.admin.desk import Desk
-from fairgate.alerts.courier import Courier
-from fairgate.audit.log import AuditLog
-from fairgate.inference.pipeline import Pipeline
-from fairgate.replicas.peers import Peers
-from fairgate.server.live import Live
+from fairgate.admin.calls import Backend
+from fairgate.admin.router import AdminRouter
+from fairgate.admission.replicas.peers import Peers
+from fairgate.infra.sidecars.fleet import Sidecars
+from fairgate.infra.telemetry.metrics import Metrics
+from fairgate.infra.web.app import App
+from fairgate.proxy.pipeline import Pipeline
+from fairgate.records.alerts.courier import AlertSender
+from fairgate.records.audit.log import AuditLog
+from fairgate.server.live import LiveConfig
 from fairgate.server.tasks import Tasks
-from fairgate.sidecars.fleet import Sidecars
-from fairgate.telemetry.metrics import Metrics
-from fairgate.web.app import App
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Core:
 
     url: str
     app: App
-    desk: Desk
+    desk: AdminRouter
     backend: Backend
-    live: Live
+    live: LiveConfig
     pipeline: Pipeline
     sidecars: Sidecars
-    courier: Courier
+    courier: AlertSender
     metrics: Metrics
     tasks: Tasks
     audit: AuditLog

@@ -7,51 +7,44 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from time import time
 from typing import Any
 
-from fairgate.accounting.ledger import Ledger
-from fairgate.accounting.retention import prune_usage
-from fairgate.accounting.shares import load_share_usage
-from fairgate.admin.backend import Backend
-from fairgate.admin.desk import Desk
+from fairgate.admin.calls import Backend
 from fairgate.admin.recording import Recorder
+from fairgate.admin.router import AdminRouter
 from fairgate.admin.routes import add_admin_routes
-from fairgate.alerts.courier import Courier
-from fairgate.audit.log import AuditLog
-from fairgate.budgets.keeper import BudgetKeeper
-from fairgate.config.schema import Config
-from fairgate.identity.sessions import Sessions
-from fairgate.inference.pipeline import Pipeline
-from fairgate.inference.routes import add_inference_routes
-from fairgate.inference.usage import OwnUsage
-from fairgate.replicas.exclusion import claim_store
+from fairgate.admission.replicas.exclusion import claim_store
+from fairgate.infra.config.schema import Config
+from fairgate.infra.sidecars.fleet import Sidecars
+from fairgate.infra.store import Database, open_database
+from fairgate.infra.telemetry.metrics import Metrics
+from fairgate.infra.web.app import App, apply_limits, create_app
+from fairgate.proxy.pipeline import Pipeline
+from fairgate.proxy.routes import OwnUsage, add_inference_routes
+from fairgate.records.accounting.ledger import Ledger
+from fairgate.records.accounting.retention import prune_usage
+from fairgate.records.accounting.shares import load_share_usage
+from fairgate.records.alerts.courier import AlertSender
+from fairgate.records.audit.log import AuditLog
+from fairgate.records.budgets.keeper import BudgetKeeper
 from fairgate.server import monitoring
-from fairgate.server.access import Access
-from fairgate.server.auditing import add_audit
-from fairgate.server.caching import add_cache
-from fairgate.server.console import add_console
 from fairgate.server.core import Core
-from fairgate.server.exporting import add_exports
-from fairgate.server.guarding import add_guardrails
-from fairgate.server.identifying import add_identity
-from fairgate.server.listeners import Listeners
-from fairgate.server.live import Live
+from fairgate.server.features.audit import add_audit
+from fairgate.server.features.console import add_console
+from fairgate.server.features.exports import add_exports
+from fairgate.server.features.identity import add_identity
+from fairgate.server.features.proxy import add_cache, add_guardrails, add_tools, add_tracing
+from fairgate.server.features.readings import add_engine_watch
+from fairgate.server.features.replicas import Replication
+from fairgate.server.listeners import Access, Listeners
+from fairgate.server.live import LiveConfig, Secrets, read_secrets
+from fairgate.server.monitoring import add_status
 from fairgate.server.reloading import Reloader
-from fairgate.server.replicating import Replication
-from fairgate.server.secrets import Secrets, read_secrets
-from fairgate.server.status import add_status
 from fairgate.server.tasks import Tasks
-from fairgate.server.tooling import add_tools
-from fairgate.server.tracing import add_tracing
-from fairgate.server.watching import add_engine_watch
-from fairgate.server.workers import Worker
-from fairgate.server.workers_metrics import WorkerMetrics
-from fairgate.sidecars.fleet import Sidecars
-from fairgate.store import Database, open_database
-from fairgate.telemetry.metrics import Metrics
+from fairgate.server.workers import Worker, WorkerMetrics
 from fairgate.tenancy.authenticator import Authenticator
+from fairgate.tenancy.identity.sessions import Sessions
 from fairgate.tenancy.keys import Keys
 from fairgate.tenancy.rotation import rotate_due_keys
 from fairgate.tenancy.tenants import ensure_tenants
-from fairgate.web.app import App, apply_limits, create_app
 from fairgate.wire.errors import ApiError
 
 PRUNE_SECONDS = 3600.0
@@ -83,7 +76,7 @@ class Gateway:
         self._ledger = Ledger(
             db, journal_dir=journal_dir, settings=config.store, half_life=half_life
         )
-        self._courier = Courier(db, lambda: self.config.alerts, self._metrics)
+        self._courier = AlertSender(db, lambda: self.config.alerts, self._metrics)
         self._budgets = BudgetKeeper(
             db, self._ledger, lambda: self.config, self._courier.raise_alert
         )
@@ -92,7 +85,7 @@ class Gateway:
         self._tasks = Tasks(self._replication.peers.leads)
         self._workers: WorkerMetrics | None = None
         self._sidecars = Sidecars(self._metrics)
-        self._live = Live(config, secrets, self._admission, self._sidecars, self._tasks)
+        self._live = LiveConfig(config, secrets, self._admission, self._sidecars, self._tasks)
         self._pipeline = Pipeline(
             lambda: self._live.site,
             self._authenticator,
@@ -167,7 +160,7 @@ class Gateway:
         )
         recorder = Recorder(self._db, self._audit)
         stack.callback(recorder.end_window)
-        desk = Desk(app, self._db, authenticator, recorder, sessions)
+        desk = AdminRouter(app, self._db, authenticator, recorder, sessions)
         add_admin_routes(desk, backend)
         self._add_monitoring(app)
 

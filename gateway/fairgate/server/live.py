@@ -2,26 +2,63 @@
 
 A reload, a discovered upstream and a drain all end in `_apply`, which never awaits: a request
 sees all of a change or none of it.
+
+The secrets that serving needs, all read in one go so that a reload is all or nothing.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from fairgate.admission.leases import Configurable
-from fairgate.config.schema import Config, Discover
-from fairgate.inference.catalog import Catalog
-from fairgate.inference.isolation import Isolation
-from fairgate.inference.policies import Policies
-from fairgate.inference.site import Site
-from fairgate.server.secrets import Secrets, read_secrets
+from fairgate.infra.config.schema import Config, Discover, SecretRef
+from fairgate.infra.config.secrets import read_secret, read_secret_bytes
+from fairgate.infra.config.signing_keys import SigningKey, read_signing_key
+from fairgate.infra.sidecars.fleet import Sidecars
+from fairgate.proxy.catalog import Catalog
+from fairgate.proxy.site import Isolation, RequestPolicies, Site
+from fairgate.proxy.upstreams.health import watch_health
+from fairgate.proxy.upstreams.listings import DiscoveredUpstream, look_up
+from fairgate.proxy.upstreams.roster import Roster, UpstreamState
 from fairgate.server.tasks import Tasks
-from fairgate.sidecars.fleet import Sidecars
-from fairgate.upstreams.health import watch_health
-from fairgate.upstreams.listings import Listed, look_up
-from fairgate.upstreams.roster import Roster, UpstreamState
+
+
+@dataclass(frozen=True, repr=False)
+class Secrets:
+    master_key: str
+    metrics_token: str | None
+    salt_key: bytes | None
+    upstream_keys: dict[SecretRef, str]
+    sidecar_tokens: dict[SecretRef, str]
+    signing_key: SigningKey | None
+    previous_signing_key: SigningKey | None
+    client_secret: str | None
+    scim_token: str | None
+
+
+def read_secrets(config: Config) -> Secrets:
+    """Blocks, and raises `SecretError`."""
+    token, salt = config.metrics_token_file, config.cache_salt_key_file
+    keys = {model.key_file for model in config.model}
+    keys |= {upstream.key_file for model in config.model for upstream in model.upstream}
+    tokens = {sidecar.token_file for sidecar in config.sidecars_needed().values()}
+    signing, previous = config.audit.signing_key_file, config.audit.previous_signing_key_file
+    client = config.sso.client_secret_file if config.sso else None
+    return Secrets(
+        master_key=read_secret(config.master_key_file),
+        metrics_token=read_secret(token) if token else None,
+        salt_key=read_secret_bytes(salt) if salt and config.cache_isolation != "none" else None,
+        upstream_keys={key: read_secret(key) for key in keys if key is not None},
+        sidecar_tokens={ref: read_secret(ref) for ref in tokens if ref is not None},
+        signing_key=read_signing_key(signing) if signing else None,
+        previous_signing_key=read_signing_key(previous) if previous else None,
+        client_secret=read_secret(client) if client else None,
+        scim_token=read_secret(config.scim.token_file) if config.scim else None,
+    )
+
 
 # What the listener, the store and the journal took at the start.
 FIXED_AT_START = ("listen", "admin_listen", "state_dir", "store", "valkey", "fairshare")
@@ -30,7 +67,7 @@ LOOK_UP_SECONDS = 10.0
 log = logging.getLogger("fairgate")
 
 
-class Live:
+class LiveConfig:
     site: Site
 
     def __init__(
@@ -54,7 +91,9 @@ class Live:
         self._sidecars = sidecars
         self._tasks = tasks
         self._problems: dict[Discover, list[str]] = {}
-        self._looking: dict[Discover, asyncio.Future[tuple[list[Listed], list[str]]]] = {}
+        self._looking: dict[
+            Discover, asyncio.Future[tuple[list[DiscoveredUpstream], list[str]]]
+        ] = {}
 
     async def start(self) -> None:
         await self.reload(self.config, self.secrets)
@@ -107,7 +146,7 @@ class Live:
         serving = self.roster.update(self.config, self.secrets.upstream_keys)
         routes = self.roster.routes
         isolation = Isolation(serving.cache_isolation, self.secrets.salt_key)
-        self.site = Site(serving, Catalog(serving, routes), isolation, Policies(serving))
+        self.site = Site(serving, Catalog(serving, routes), isolation, RequestPolicies(serving))
         down = {server.engine for server in self.roster.servers() if not server.healthy}
         self._admission.configure(serving, down, self.roster.drained)
         upstreams = [upstream for route in routes.values() for upstream in route.values()]

@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from fairgate.audit.configuration import record_failed_reload, record_reload
-from fairgate.config.schema import Config
-from fairgate.config.secrets import forget_cached_secrets
+from fairgate.infra.config.schema import Config
+from fairgate.infra.config.secrets import forget_cached_secrets
+from fairgate.infra.telemetry.logs import configure_logging
+from fairgate.records.audit.configuration import record_failed_reload, record_reload
 from fairgate.server.core import Core
 from fairgate.server.listeners import Listeners
-from fairgate.server.secrets import read_secrets
-from fairgate.telemetry.logs import configure_logging
+from fairgate.server.live import read_secrets
 from fairgate.tenancy.tenants import ensure_tenants
 
 log = logging.getLogger("fairgate")

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from typing import Any
 
-from fairgate.config.secrets import SecretError
-from fairgate.store import StoreError
+from fairgate.infra.config.secrets import SecretError
+from fairgate.infra.store import StoreError
 
 RETRY_SECONDS = 60.0
 

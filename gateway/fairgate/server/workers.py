@@ -1,4 +1,10 @@
-"""`serve --workers N`: replicas that are forked from one process and accept on its socket."""
+"""`serve --workers N`: replicas that are forked from one process and accept on its socket.
+
+One `/metrics` for all workers: whichever is asked collects from the others.
+
+A worker saves the counts that it reports, and its successor adds them to its own. So no counter
+ever falls, which Prometheus would take for a restart of them all.
+"""
 
 import asyncio
 import logging
@@ -8,16 +14,19 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic, sleep
 
-from fairgate.config.schema import Config
-from fairgate.config.secrets import forget_cached_secrets
+import msgspec
+
+from fairgate.infra.config.schema import Config
+from fairgate.infra.config.secrets import forget_cached_secrets
+from fairgate.infra.telemetry.logs import configure_logging
+from fairgate.infra.telemetry.metrics import Family, Metrics, combine, render
 from fairgate.server.listeners import Listeners
 from fairgate.server.live import keep_what_is_fixed
-from fairgate.telemetry.logs import configure_logging
 
 POLL_SECONDS = 0.05
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 30.0
@@ -164,3 +173,54 @@ class Supervisor:
             if os.getppid() != supervisor:
                 shutil.rmtree(self._folder, ignore_errors=True)
             os._exit(status)  # never back into the supervisor's code
+
+
+ANSWER_SECONDS = 2.0
+
+_decode = msgspec.msgpack.Decoder(list[Family]).decode
+
+
+class WorkerMetrics:
+    def __init__(self, metrics: Metrics, worker: Worker) -> None:
+        self._metrics = metrics
+        self._worker = worker
+        self._inherited = self._saved(worker.number)
+
+    async def start(self, stack: AsyncExitStack) -> None:
+        path = self._worker.folder / f"{self._worker.number}.sock"
+        path.unlink(missing_ok=True)
+        stack.callback((await asyncio.start_unix_server(self._answer, path)).close)
+
+    async def render(self) -> bytes:
+        others = (each for each in range(self._worker.count) if each != self._worker.number)
+        return render(combine(*await asyncio.gather(*map(self._ask, others)), self._own()))
+
+    def _own(self) -> list[Family]:
+        families = combine(self._metrics.snapshot(), self._inherited)
+        draft = self._worker.folder / f"{self._worker.number}.draft"
+        with suppress(OSError):
+            draft.write_bytes(msgspec.msgpack.encode([f for f in families if f.kind != "gauge"]))
+            draft.replace(draft.with_suffix(".counts"))
+        return families
+
+    def _saved(self, number: int) -> list[Family]:
+        try:
+            return _decode((self._worker.folder / f"{number}.counts").read_bytes())
+        except OSError:
+            return []
+
+    def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(msgspec.msgpack.encode(self._own()))
+        writer.close()
+
+    async def _ask(self, number: int) -> list[Family]:
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                path = self._worker.folder / f"{number}.sock"
+                reader, writer = await asyncio.open_unix_connection(path)
+                try:
+                    return _decode(await reader.read())
+                finally:
+                    writer.close()
+        except (OSError, msgspec.DecodeError):
+            return self._saved(number)

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from fairgate.audit.changes import change
-from fairgate.config.values import parse_cidr
-from fairgate.store import Database
+from fairgate.infra.config.values import parse_cidr
+from fairgate.infra.store import Database
+from fairgate.records.audit.changes import change
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.rows import Where, find_row, pack, unpack
 from fairgate.wire.errors import invalid, quoted

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from fairgate.store import Database
-from fairgate.store.database import Row
+from fairgate.infra.store import Database
+from fairgate.infra.store.database import Row
+from fairgate.infra.web.incoming import Networks
 from fairgate.tenancy.rows import now_ms, unpack
-from fairgate.web.networks import Networks
 
 # Disabling something revokes its keys. Its flag is read all the same: no key may outlive it.
 _FIND = """

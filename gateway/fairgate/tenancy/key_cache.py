@@ -12,7 +12,7 @@ from time import monotonic, time
 
 from msgspec import Struct
 
-from fairgate.store import StoreError
+from fairgate.infra.store import StoreError
 from fairgate.tenancy.callers import Caller, Credential
 from fairgate.tenancy.keys import Keys
 

@@ -5,12 +5,19 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from fairgate.audit.events import WITHHELD
-from fairgate.store.database import Row
+from fairgate.infra.store.database import Row
+from fairgate.records.audit.events import WITHHELD
 from fairgate.tenancy.access import Scope
 from fairgate.tenancy.credentials import JWT_KEY_PREFIX
-from fairgate.tenancy.fields import duration_text, missing
-from fairgate.tenancy.rows import Source, find_row, moment, moment_or_none, unpack
+from fairgate.tenancy.rows import (
+    Source,
+    duration_text,
+    find_row,
+    missing,
+    moment,
+    moment_or_none,
+    unpack,
+)
 from fairgate.wire.errors import ApiError
 
 SELECT_KEYS = (

@@ -4,13 +4,22 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from fairgate.audit.changes import change
-from fairgate.store import Database
-from fairgate.store.database import Row
+from fairgate.infra.store import Database
+from fairgate.infra.store.database import Row
+from fairgate.records.audit.changes import change
 from fairgate.tenancy.access import Reach
-from fairgate.tenancy.fields import check_name, disabled, missing, taken
 from fairgate.tenancy.revocation import disable_teams
-from fairgate.tenancy.rows import Source, Where, find_row, moment_or_none, now_ms
+from fairgate.tenancy.rows import (
+    Source,
+    Where,
+    check_name,
+    disabled,
+    find_row,
+    missing,
+    moment_or_none,
+    now_ms,
+    taken,
+)
 
 _SELECT = "SELECT name, disabled_ms FROM orgs"
 

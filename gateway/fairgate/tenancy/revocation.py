@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fairgate.store import Session
+from fairgate.infra.store import Session
 from fairgate.tenancy.access import PERMISSIONS, Permission
 from fairgate.tenancy.credentials import JWT_KEY_PREFIX
 from fairgate.tenancy.rows import now_ms

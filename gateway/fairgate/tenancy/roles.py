@@ -1,12 +1,11 @@
 """Which user holds which role."""
 
-from fairgate.audit.changes import change
-from fairgate.store import Database
+from fairgate.infra.store import Database
+from fairgate.records.audit.changes import change
 from fairgate.tenancy.access import Role
-from fairgate.tenancy.fields import too_many
 from fairgate.tenancy.orgs import active_org
 from fairgate.tenancy.revocation import revoke_stranded_keys
-from fairgate.tenancy.rows import Source
+from fairgate.tenancy.rows import Source, too_many
 from fairgate.tenancy.teams import active_team
 from fairgate.tenancy.users import User, check_enabled
 from fairgate.wire.errors import ApiError, invalid

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from fairgate.config.names import NAME_PATTERN
-from fairgate.store import Database
+from fairgate.infra.config.values import NAME_PATTERN
+from fairgate.infra.store import Database
 from fairgate.tenancy.access import EVERYWHERE, Scope
 from fairgate.tenancy.rows import rows_among
 

@@ -1,6 +1,8 @@
 """Teams and their model lists. A team's name is unique across organisations.
 
 An organisation's admins grant a team its models. The team's own admins choose among those.
+
+Projects: the parts of a team that keys, budgets and reports can name.
 """
 
 from collections.abc import Collection, Sequence
@@ -8,21 +10,24 @@ from datetime import datetime
 
 from msgspec import Struct, structs
 
-from fairgate.audit.changes import change
-from fairgate.store import Database, Session
-from fairgate.store.database import Row
+from fairgate.infra.store import Database, Session
+from fairgate.infra.store.database import Row
+from fairgate.records.audit.changes import change
 from fairgate.tenancy.access import Reach, Scope
-from fairgate.tenancy.fields import check_name, disabled, missing, taken
 from fairgate.tenancy.orgs import active_org
-from fairgate.tenancy.revocation import disable_teams
+from fairgate.tenancy.revocation import disable_teams, revoke_keys
 from fairgate.tenancy.rows import (
     Source,
     Where,
+    check_name,
+    disabled,
     find_row,
+    missing,
     moment,
     moment_or_none,
     now_ms,
     pack,
+    taken,
     unpack,
 )
 from fairgate.wire.errors import ApiError, quoted
@@ -141,3 +146,61 @@ async def _save_models(
 def _team(row: Row) -> Team:
     name, org, models, granted, disabled_ms = row
     return Team(name, org, unpack(models), unpack(granted), moment_or_none(disabled_ms))
+
+
+_SELECT_PROJECTS = "SELECT team, name, disabled_ms FROM projects"
+
+
+class Project(Struct, frozen=True):
+    team: str
+    name: str
+    disabled_at: datetime | None
+
+
+async def find_project(source: Source, team: str, name: str) -> Project | None:
+    row = await find_row(source, f"{_SELECT_PROJECTS} WHERE team = $1 AND name = $2", team, name)
+    return _project(row) if row else None
+
+
+async def list_projects(db: Database, team: str, after: str | None, limit: int) -> list[Project]:
+    where = Where()
+    where.equal("team", team)
+    return [_project(row) for row in await where.page(db, _SELECT_PROJECTS, "name", after, limit)]
+
+
+async def create_project(db: Database, actor: str, team: str, name: str) -> Project:
+    """A disabled one is enabled again, without its keys."""
+    check_name("name", name)
+    async with change(db, actor=actor, action="project.created", target=f"{team}/{name}") as made:
+        await active_team(made.session, team)
+        made.before = known = await find_project(made.session, team, name)
+        if known and not known.disabled_at:
+            raise taken("project", name)
+        await made.session.execute(
+            "INSERT INTO projects (team, name) VALUES ($1, $2)"
+            " ON CONFLICT (team, name) DO UPDATE SET disabled_ms = NULL",
+            team,
+            name,
+        )
+        made.after = project = Project(team, name, None)
+    return project
+
+
+async def disable_project(db: Database, actor: str, team: str, name: str) -> Project:
+    async with change(db, actor=actor, action="project.disabled", target=f"{team}/{name}") as made:
+        made.before = project = await find_project(made.session, team, name)
+        if project is None:
+            raise missing("project", name)
+        if not project.disabled_at:
+            row = (team, name, now_ms())
+            await made.session.execute(
+                "UPDATE projects SET disabled_ms = $3 WHERE team = $1 AND name = $2", *row
+            )
+            await revoke_keys(made.session, "team = $1 AND project = $2", team, name)
+            project = _project(row)
+        made.after = project
+    return project
+
+
+def _project(row: Row) -> Project:
+    return Project(row[0], row[1], moment_or_none(row[2]))

@@ -4,9 +4,9 @@ import logging
 
 from msgspec import Struct
 
-from fairgate.audit.changes import change
-from fairgate.config import schema
-from fairgate.store import Database, Session
+from fairgate.infra.config import schema
+from fairgate.infra.store import Database, Session
+from fairgate.records.audit.changes import change
 from fairgate.tenancy.revocation import disable_teams, revoke_stranded_keys
 
 _ORGS = "SELECT name, disabled_ms FROM orgs"

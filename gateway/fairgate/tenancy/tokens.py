@@ -4,15 +4,24 @@ from datetime import datetime
 
 from msgspec import Struct, structs
 
-from fairgate.audit.changes import change
-from fairgate.audit.events import WITHHELD
-from fairgate.store import Database
-from fairgate.store.database import Row
+from fairgate.infra.store import Database
+from fairgate.infra.store.database import Row
+from fairgate.records.audit.changes import change
+from fairgate.records.audit.events import WITHHELD
 from fairgate.tenancy.access import Principal
 from fairgate.tenancy.credentials import TOKEN_PREFIX, digest_of, new_secret, prefix_of
-from fairgate.tenancy.fields import check_label, missing, too_many
 from fairgate.tenancy.roles import roles_of
-from fairgate.tenancy.rows import Where, find_row, moment, moment_or_none, now_ms, ordered_id
+from fairgate.tenancy.rows import (
+    Where,
+    check_label,
+    find_row,
+    missing,
+    moment,
+    moment_or_none,
+    now_ms,
+    ordered_id,
+    too_many,
+)
 from fairgate.tenancy.users import User, check_enabled
 
 MAX_TOKENS = 100

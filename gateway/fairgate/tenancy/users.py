@@ -6,20 +6,23 @@ from datetime import datetime
 
 from msgspec import Struct, structs
 
-from fairgate.audit.changes import change
-from fairgate.store import Database, Session
-from fairgate.store.database import Row
+from fairgate.infra.store import Database, Session
+from fairgate.infra.store.database import Row
+from fairgate.records.audit.changes import change
 from fairgate.tenancy.access import Reach
-from fairgate.tenancy.fields import check_name, disabled, missing, taken
 from fairgate.tenancy.revocation import ROLE_TABLES, STANDS_FOR_TOKENS, revoke_keys
 from fairgate.tenancy.rows import (
     Source,
     Where,
+    check_name,
+    disabled,
     find_row,
+    missing,
     moment,
     moment_or_none,
     now_ms,
     rows_among,
+    taken,
     to_ms,
 )
 from fairgate.wire.errors import ApiError

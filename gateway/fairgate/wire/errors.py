@@ -1,6 +1,10 @@
-"""The one error that reaches clients, in a body that both vendors' SDKs understand."""
+"""The one error that reaches clients, in a body that both vendors' SDKs understand.
+
+The request that is being served, whose id ties its answer, records and log lines together.
+"""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 
 import msgspec
 
@@ -56,3 +60,21 @@ def invalid(param: str, message: str) -> ApiError:
 def quoted(text: str, limit: int = 80) -> str:
     """A client's text, short and printable enough to stand in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "…")
+
+
+class Serving:
+    """Its id is cleared at its end, since tasks and sockets that it began live on."""
+
+    __slots__ = ("id",)
+
+    def __init__(self, request_id: str) -> None:
+        self.id = request_id
+
+
+serving: ContextVar[Serving | None] = ContextVar("serving", default=None)
+
+
+def serving_id() -> str:
+    """Empty outside a request."""
+    request = serving.get()
+    return request.id if request else ""

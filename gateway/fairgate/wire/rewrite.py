@@ -1,6 +1,8 @@
 """From a client's fields to a `Call`: what is refused, what is dropped and what passes.
 
 vLLM coerces types ("yes" streams), so every field that the gateway reads is checked strictly.
+
+Fields that the gateway does not know, and that a provider of the same API may.
 """
 
 from collections.abc import Collection
@@ -8,15 +10,34 @@ from collections.abc import Collection
 from msgspec import Raw
 
 from fairgate.wire.call import Call
-from fairgate.wire.endpoints import CHAT, EMBEDDINGS, RESPONSES, Endpoint
+from fairgate.wire.endpoints import CHAT, EMBEDDINGS, RESPONSES, Endpoint, repeated_bytes
 from fairgate.wire.errors import ApiError, invalid, quoted
-from fairgate.wire.foreign import NEVER_PASSED
 from fairgate.wire.history import History, put_in_order
 from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
 from fairgate.wire.prefix import may_be_unstable, with_prompt_first, with_stable_prefix
-from fairgate.wire.scoring import repeated_bytes
 from fairgate.wire.usage import BYTES_PER_TOKEN
+
+# An engine's own fields. Those that it may be given are each endpoint's `extras`.
+_OF_ENGINES = (
+    "priority request_id cache_salt kv_transfer_params ec_transfer_params vllm_xargs session_id "
+    "use_beam_search best_of length_penalty ignore_eos min_tokens stream_interval prompt_logprobs "
+    "chat_template chat_template_kwargs mm_processor_kwargs media_io_kwargs prompt_embeds "
+    "documents previous_input_messages echo return_token_ids return_prompt_text "
+    "return_tokens_as_token_ids enable_response_messages logits_processors structured_outputs "
+    "guided_json guided_regex guided_choice guided_grammar guided_decoding_backend "
+    "repetition_penalty min_p stop_token_ids"
+)
+# They keep something in the account that all tenants share, or read it.
+_OF_THE_ACCOUNT = "store background conversation previous_response_id diagnostics data_sources"
+# They let a client choose another model, or another way there, than the one that it pays for.
+_OF_ROUTERS = (
+    "models route provider preset fallbacks context_window_fallbacks api_base api_key base_url "
+    "extra_body extra_headers extra_query stream stream_options"
+)
+
+NEVER_PASSED = frozenset(f"{_OF_ENGINES} {_OF_THE_ACCOUNT} {_OF_ROUTERS}".split())
+
 
 MAX_SEQUENCES = 16_384
 MAX_FIELDS = 8192

@@ -36,7 +36,7 @@ class Progress(Protocol):
     def usage(self) -> Usage: ...
 
 
-class Nobody:
+class DiscardStage:
     """The stage of an answer whose client has left."""
 
     def answer(self, members: Object) -> None:

@@ -1,23 +1,87 @@
-"""The exporter's routes and metrics."""
+"""The exporter's routes and metrics.
+
+The exports of the configuration in force, each with its spool and its open bucket.
+"""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from secrets import token_hex
+from typing import NamedTuple
 
 from sanic import Request
 
-from fairgate.config.text import reason
-from fairgate.contracts import exporter as api
-from fairgate.exports.figures import sample_exports
-from fairgate.objects import BucketError
+from fairgate.infra.config.schema import Config
+from fairgate.infra.config.schema.records import Export
+from fairgate.infra.config.text import reason
+from fairgate.infra.objects import BucketError, open_bucket, read_keys
+from fairgate.infra.telemetry.export_metrics import sample_exports
+from fairgate.wire.contracts import exporter as api
 from fairgate.wire.errors import ApiError
-from fairgate_sidecars.exporter.outlet import Outlet
-from fairgate_sidecars.exporter.outlets import Outlets
-from fairgate_sidecars.exporter.slots import own_slot
-from fairgate_sidecars.exporter.spool import SpoolFull
+from fairgate_sidecars.exporter.outlet import Destination, Outlet
+from fairgate_sidecars.exporter.spool import Spool, SpoolFull, own_slot
 from fairgate_sidecars.host import Host, alongside
+
+# For the last deliveries of an export that is removed, or at shutdown.
+CLOSE_SECONDS = 5.0
+
+
+class _Opened(NamedTuple):
+    destination: Destination
+    keys: tuple[str, str] | None
+    stack: AsyncExitStack
+
+
+class Outlets:
+    def __init__(self, slot: Path) -> None:
+        self.by_name: dict[str, Outlet] = {}
+        self._slot = slot
+        self._exports: tuple[Export, ...] = ()
+        self._opened: dict[str, _Opened] = {}
+        self._spools: dict[str, Spool] = {}  # kept, so that counts go on if an export returns
+        self._turn = asyncio.Lock()
+
+    async def configure(self, config: Config) -> None:
+        """All or nothing."""
+        async with self._turn:
+            await self._apply(config.export)
+
+    async def refresh_keys(self) -> None:
+        async with self._turn:
+            await self._apply(self._exports)
+
+    async def close(self) -> None:
+        async with self._turn:
+            await self._apply(())
+
+    async def _apply(self, exports: tuple[Export, ...]) -> None:
+        async with AsyncExitStack() as undo:
+            opened = {export.name: await self._open(export, undo) for export in exports}
+            undo.pop_all()
+        old, self._opened, self._exports = self._opened, opened, exports
+        for name, each in opened.items():
+            if name in self.by_name:
+                self.by_name[name].destination = each.destination
+            else:
+                self.by_name[name] = Outlet(self._spools[name], each.destination)
+        gone = [self.by_name.pop(name) for name in old.keys() - opened.keys()]
+        await asyncio.gather(*(outlet.close(CLOSE_SECONDS) for outlet in gone))
+        for name, each in old.items():
+            if each is not opened.get(name):
+                await each.stack.aclose()
+
+    async def _open(self, export: Export, undo: AsyncExitStack) -> _Opened:
+        keys, known = await read_keys(export), self._opened.get(export.name)
+        if known and (known.destination.export, known.keys) == (export, keys):
+            return known
+        if export.name not in self._spools:
+            self._spools[export.name] = await asyncio.to_thread(Spool, self._slot, export.name)
+        stack = await undo.enter_async_context(AsyncExitStack())
+        bucket = await stack.enter_async_context(open_bucket(export, attempts=1))
+        return _Opened(Destination(export, bucket), keys, stack)
+
 
 KEY_SECONDS = 30.0
 

@@ -2,12 +2,18 @@
 
 Each is a file `TIME-RANDOM.object`: a line of JSON, then the bytes. Spools outlive upgrades, so a
 field added to that line needs a default. The methods block, and take turns.
+
+The numbered folders under `state_dir/spool`. Each belongs to the process that has locked it.
 """
 
+import fcntl
 import hashlib
 import logging
 import threading
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from secrets import token_hex
 from time import time, time_ns
@@ -15,17 +21,61 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from fairgate.contracts.exporter import Failure, Put
-from fairgate.objects.files import make_folder, publish
-from fairgate_sidecars.exporter.slots import adopt_orphans
+from fairgate.infra.objects.folder import DRAFT_PREFIX, make_folder, publish, sync_folder
+from fairgate.wire.contracts.exporter import Failure, Put
+
+log = logging.getLogger("fairgate")
+
+
+@contextmanager
+def own_slot(root: Path, instance: int) -> Iterator[Path]:
+    """The instance's folder, or the next free one if another process has that."""
+    root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for number in count(instance):
+        slot = root / str(number)
+        make_folder(slot)
+        with _locked(slot) as mine:
+            if mine:
+                yield slot
+                return
+
+
+def adopt_orphans(slot: Path, export: str) -> list[Path]:
+    """Moves here what ended processes have left for the export, and returns the new paths."""
+    adopted = []
+    for folder in slot.parent.glob(f"*/{export}"):
+        if folder.parent == slot or not any(folder.glob("*.object")):
+            continue
+        with _locked(folder.parent) as orphaned:
+            if orphaned:
+                files = list(folder.glob("*.object"))
+                adopted += [file.rename(slot / export / file.name) for file in files]
+                sync_folder(slot / export)
+                sync_folder(folder)
+    if adopted:
+        log.info('export "%s": took over %d objects of an ended exporter', export, len(adopted))
+    return adopted
+
+
+@contextmanager
+def _locked(slot: Path) -> Iterator[bool]:
+    with (slot / ".lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            mine = False
+        else:
+            mine = True
+            for draft in slot.glob(f"*/{DRAFT_PREFIX}*"):
+                draft.unlink()
+        yield mine
+
 
 KEPT_FAILURES = 16
 MAX_LABEL_BYTES = 4096
 DAMAGED = "its file in the spool is damaged"
 
 T = TypeVar("T")
-
-log = logging.getLogger("fairgate")
 
 
 class SpoolFull(Exception):

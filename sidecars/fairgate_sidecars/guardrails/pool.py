@@ -1,18 +1,171 @@
-"""Runs searches in worker processes, which is where a deadline can stop them."""
+"""Runs searches in worker processes, which is where a deadline can stop them.
+
+The sidecar's handles on the processes of `worker`.
+
+Whose search runs next.
+
+Searches cannot be paused, so fairness is in the admission: half of the workers are only for
+tenants that have none, and the system shares the cores between those that run.
+"""
 
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import signal
+import socket
+import sys
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
-from fairgate.config.schema.guardrails import Guardrail
-from fairgate.telemetry.metrics import Metrics
+from fairgate.infra.config.schema.guardrails import Guardrail
+from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.wire.errors import ApiError
-from fairgate_sidecars.guardrails.processes import Parent, Worker
-from fairgate_sidecars.guardrails.turns import Turns
-from fairgate_sidecars.guardrails.worker import Job, encode
+from fairgate_sidecars.guardrails import worker
+from fairgate_sidecars.guardrails.worker import NUMBER, Job, Search, encode, framed
+
+# A process with threads cannot be forked safely, and one search should take one core.
+_ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "BLIS")}
+
+
+class Worker:
+    def __init__(
+        self, parent: "Parent", reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int
+    ) -> None:
+        self.parent = parent
+        self._reader, self._writer, self._pid = reader, writer, pid
+
+    @property
+    def alive(self) -> bool:
+        return not (self._reader.at_eof() or self._reader.exception() or self._writer.is_closing())
+
+    async def perform(self, job: bytes) -> bytes:
+        if not self.alive:
+            raise ConnectionResetError
+        self._writer.writelines((NUMBER.pack(len(job)), job))
+        return await _read_message(self._reader)
+
+    def kill(self) -> None:
+        if self.alive:  # or the number may be another process's by now
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+        self._writer.transport.abort()
+
+
+class Parent:
+    """Has loaded what the guardrails need, so that a new worker is ready in milliseconds."""
+
+    def __init__(self, process: asyncio.subprocess.Process, control: socket.socket) -> None:
+        self._process, self._control = process, control
+
+    @classmethod
+    async def start(cls, guardrails: Sequence[Guardrail]) -> "Parent":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", worker.__name__),
+                stdin=theirs.fileno(),
+                env=os.environ | _ONE_THREAD,
+                start_new_session=True,
+            )
+        parent = cls(process, ours)
+        try:
+            await parent._warm_up(guardrails)
+        except BaseException:
+            await parent.stop()
+            raise
+        return parent
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    async def fork(self) -> Worker:
+        ours, theirs = socket.socketpair()
+        with theirs, ours:
+            socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+            reader, writer = await asyncio.open_unix_connection(sock=ours.dup(), limit=1 << 20)
+        try:
+            return Worker(
+                self, reader, writer, *NUMBER.unpack(await reader.readexactly(NUMBER.size))
+            )
+        except BaseException:
+            writer.transport.abort()
+            raise
+
+    async def stop(self) -> None:
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._control.close()
+        await self._process.wait()
+
+    async def _warm_up(self, guardrails: Sequence[Guardrail]) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=self._control.dup())
+        try:
+            writer.write(framed(encode(Search(list(guardrails), []))))
+            problem = (await _read_message(reader)).decode()
+        except (EOFError, OSError):
+            problem = "its detection process ended while loading"
+        finally:
+            writer.close()
+        if problem:
+            raise ValueError(problem)
+
+
+async def _read_message(reader: asyncio.StreamReader) -> bytes:
+    return await reader.readexactly(*NUMBER.unpack(await reader.readexactly(NUMBER.size)))
+
+
+MAX_WAITING = 4096  # for each tenant
+
+
+class Turns:
+    def __init__(self, cores: int) -> None:
+        self._each = max(2, cores)
+        self._limit = max(16, 2 * cores)
+        self._running: Counter[str] = Counter()
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    @asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncIterator[None]:
+        queue = self._waiting.setdefault(tenant, deque())
+        if len(queue) >= MAX_WAITING:
+            raise ApiError(503, "overloaded", "Too many of this tenant's checks are waiting.")
+        ticket = asyncio.get_running_loop().create_future()
+        queue.append(ticket)
+        self._admit()
+        try:
+            await ticket
+            yield
+        finally:
+            if not ticket.cancelled():
+                self._running -= Counter((tenant,))
+            elif ticket in queue:
+                queue.remove(ticket)
+                if not queue:
+                    del self._waiting[tenant]
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting:
+            # Of equals, the first: a tenant that was served goes to the back.
+            tenant = min(self._waiting, key=self._running.__getitem__)
+            has, busy = self._running[tenant], self._running.total()
+            if has >= self._each or busy >= (self._limit // 2 if has else self._limit):
+                return
+            queue = self._waiting.pop(tenant)
+            if not (ticket := queue.popleft()).cancelled():
+                self._running[tenant] += 1
+                ticket.set_result(None)
+            if queue:
+                self._waiting[tenant] = queue
+
 
 MAX_CORES = 16
 SPARE_WORKERS = 2
@@ -66,10 +219,10 @@ class Pool:
     async def tend(self) -> None:
         while True:
             await asyncio.sleep(TEND_SECONDS)
-            for worker, since in list(self._idle.items())[:-SPARE_WORKERS]:
+            for idle, since in list(self._idle.items())[:-SPARE_WORKERS]:
                 if monotonic() - since > IDLE_SECONDS:
-                    del self._idle[worker]
-                    worker.kill()
+                    del self._idle[idle]
+                    idle.kill()
             async with self._changing:
                 for parent in set(self._former) - {each.parent for each in self._busy.values()}:
                     self._former.remove(parent)

@@ -17,8 +17,8 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from fairgate.config.schema.guardrails import Guardrail
-from fairgate.contracts.guardrails import Findings, Text
+from fairgate.infra.config.schema.guardrails import Guardrail
+from fairgate.wire.contracts.guardrails import Findings, Text
 from fairgate_sidecars.guardrails.finders import find
 from fairgate_sidecars.guardrails.judges.patterns import families_in
 

@@ -18,8 +18,8 @@ from mcp_types import (
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from fairgate.config.schema import KIB
-from fairgate.contracts.mcp import Fault, Object, Progress
+from fairgate.infra.config.schema import KIB
+from fairgate.wire.contracts.mcp import Fault, Object, Progress
 from fairgate_sidecars.mcp.endpoint import Allowance, Endpoint, Malformed, Response, Unavailable
 from fairgate_sidecars.mcp.revisions import IDENTITY, MODERN
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from fairgate.config.schema.mcp import McpServer
-from fairgate.contracts.mcp import Object
-from fairgate.transport.connection import TransportError
-from fairgate.transport.origin import Origin
+from fairgate.infra.config.schema.services import McpServer
+from fairgate.infra.transport.connection import TransportError
+from fairgate.infra.transport.origin import Origin
+from fairgate.wire.contracts.mcp import Object
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import decode_request, encode
 from fairgate.wire.sse import EventSplitter

@@ -15,7 +15,7 @@ from mcp_types import (
 from mcp_types.methods import CLIENT_REQUESTS, validate_client_request
 from pydantic import ValidationError
 
-from fairgate.contracts.mcp import (
+from fairgate.wire.contracts.mcp import (
     Answer,
     Bind,
     Bound,

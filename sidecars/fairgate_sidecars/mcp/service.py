@@ -8,11 +8,11 @@ from typing import Any
 
 from sanic import Request
 
-from fairgate.config.schema import Config
-from fairgate.config.schema.mcp import McpServer
-from fairgate.config.secrets import SecretError, read_secret
-from fairgate.contracts import mcp as api
-from fairgate.web.downstream import Downstream
+from fairgate.infra.config.schema import Config
+from fairgate.infra.config.schema.services import McpServer
+from fairgate.infra.config.secrets import SecretError, read_secret
+from fairgate.infra.web.downstream import Downstream
+from fairgate.wire.contracts import mcp as api
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import encode
 from fairgate.wire.sse import frame

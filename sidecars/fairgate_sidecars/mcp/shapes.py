@@ -7,7 +7,7 @@ from mcp.shared import inbound
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
-from fairgate.contracts.mcp import TOOL_NAME, Fault, Object, Outcome, Tool
+from fairgate.wire.contracts.mcp import TOOL_NAME, Fault, Object, Outcome, Tool
 from fairgate.wire.json import encode
 from fairgate_sidecars.mcp.channel import Refused
 from fairgate_sidecars.mcp.endpoint import Malformed

@@ -2,9 +2,9 @@
 
 from random import Random
 
-from fairgate.fairshare.scheduler import Scheduler
-from fairgate.sim.replay.run import replay
-from fairgate.sim.replay.workload import Client, Tenant
+from fairgate.admission.fairshare.scheduler import Scheduler
+from fairgate.toolkit.replay.run import replay
+from fairgate.toolkit.replay.workload import Client, Tenant
 
 from . import workloads
 from .setting import LARGE, SMALL, Result, cluster

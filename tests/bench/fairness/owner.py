@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from random import Random
 from unittest.mock import patch
 
-from fairgate import scheduler_class
-from fairgate.fairshare import holds
-from fairgate.sim.replay.cluster import Hardware
-from fairgate.sim.replay.measures import percentile, utilisation, waits
-from fairgate.sim.replay.run import replay
-from fairgate.sim.replay.workload import Client, Tenant
+from fairgate.admission import scheduler_class
+from fairgate.admission.fairshare import running as holds
+from fairgate.toolkit.replay.cluster import Hardware
+from fairgate.toolkit.replay.history import percentile, utilisation, waits
+from fairgate.toolkit.replay.run import replay
+from fairgate.toolkit.replay.workload import Client, Tenant
 
 from . import workloads
 from .setting import LARGE, SHARES, SMALL, Result, cluster

@@ -4,12 +4,12 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from fairgate.fairshare.scheduler import Scheduler
-from fairgate.sim.engine.timing import Timing
-from fairgate.sim.replay.cluster import Hardware
-from fairgate.sim.replay.run import replay
-from fairgate.sim.replay.traces import read_trace
-from fairgate.sim.replay.workload import BLOCK_TOKENS, Client, Tenant
+from fairgate.admission.fairshare.scheduler import Scheduler
+from fairgate.toolkit.engine.sequence import Timing
+from fairgate.toolkit.replay.cluster import Hardware
+from fairgate.toolkit.replay.run import replay
+from fairgate.toolkit.replay.traces import read_trace
+from fairgate.toolkit.replay.workload import BLOCK_TOKENS, Client, Tenant
 
 from .setting import LARGE, Result, cluster
 

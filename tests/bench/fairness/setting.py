@@ -3,8 +3,8 @@
 from decimal import Decimal
 from typing import NamedTuple
 
-from fairgate.config import schema
-from fairgate.sim.replay.cluster import Cluster, Hardware
+from fairgate.infra.config import schema
+from fairgate.toolkit.replay.cluster import Cluster, Hardware
 
 LARGE, SMALL = "large", "small"
 SHARES = {LARGE: Decimal(13) / 16, SMALL: Decimal(3) / 16}

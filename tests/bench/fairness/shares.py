@@ -3,10 +3,10 @@
 from decimal import Decimal
 from typing import NamedTuple
 
-from fairgate.sim.replay.measures import Level, all_waiting, slots
-from fairgate.sim.replay.run import replay
-from fairgate.sim.replay.traces import read_trace
-from fairgate.sim.replay.workload import Client, Tenant
+from fairgate.toolkit.replay.history import Level, all_waiting, slots
+from fairgate.toolkit.replay.run import replay
+from fairgate.toolkit.replay.traces import read_trace
+from fairgate.toolkit.replay.workload import Client, Tenant
 
 from .setting import LARGE, SHARES, SMALL, Result, cluster
 

@@ -1,10 +1,10 @@
 """An Azure trace as the owner, beside the long prompts of the Mooncake trace."""
 
-from fairgate.sim.replay.cluster import Hardware
-from fairgate.sim.replay.measures import percentile, waits
-from fairgate.sim.replay.run import replay
-from fairgate.sim.replay.traces import read_trace
-from fairgate.sim.replay.workload import Client, Tenant
+from fairgate.toolkit.replay.cluster import Hardware
+from fairgate.toolkit.replay.history import percentile, waits
+from fairgate.toolkit.replay.run import replay
+from fairgate.toolkit.replay.traces import read_trace
+from fairgate.toolkit.replay.workload import Client, Tenant
 
 from .setting import LARGE, SHARES, SMALL, Result, cluster
 

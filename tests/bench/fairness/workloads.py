@@ -3,7 +3,7 @@
 from itertools import count
 from math import log
 
-from fairgate.sim.replay.workload import BLOCK_TOKENS, Request
+from fairgate.toolkit.replay.workload import BLOCK_TOKENS, Request
 
 CONTEXT_TOKENS = 32_000
 

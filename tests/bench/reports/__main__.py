@@ -15,13 +15,12 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from fairgate.accounting.days import DAY_MS, ceiling_ms
-from fairgate.accounting.reports import Visibility, parse_query, render, sources, spend
-from fairgate.accounting.reports.visibility import restriction
-from fairgate.accounting.rollups import money
-from fairgate.accounting.scopes import scope_totals
-from fairgate.config import schema
-from fairgate.store import open_database
+from fairgate.infra.config import schema
+from fairgate.infra.store import open_database
+from fairgate.records.accounting.reports import Visibility, parse_query, render, spend
+from fairgate.records.accounting.reports import totals as sources
+from fairgate.records.accounting.reports.query import restriction
+from fairgate.records.accounting.rollups import DAY_MS, ceiling_ms, money, scope_totals
 from tests.bench.reports import month
 from tests.support.postgres import Postgres, find_postgres
 

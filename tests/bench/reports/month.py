@@ -2,10 +2,9 @@
 
 from datetime import UTC, datetime
 
-from fairgate.accounting.batches import BatchWriter
-from fairgate.accounting.days import DAY_MS, ceiling_ms
-from fairgate.accounting.record import Record, encode
-from fairgate.accounting.rollups import HALF, SCOPE_DAYS, USAGE_DAYS
+from fairgate.records.accounting.record import Record, encode
+from fairgate.records.accounting.replay import BatchWriter
+from fairgate.records.accounting.rollups import DAY_MS, HALF, SCOPE_DAYS, USAGE_DAYS, ceiling_ms
 
 START_MS = ceiling_ms(datetime(2026, 9, 1, tzinfo=UTC))
 DAYS, ORGS, TEAMS, USERS, KEYS, MODELS, TAGS = 30, 8, 80, 1000, 2000, 12, 20

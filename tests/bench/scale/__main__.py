@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from fairgate.config.schema import Limits
+from fairgate.infra.config.schema import Limits
 from tests.bench.overhead import goals, report
 from tests.bench.overhead.goals import Goal
 from tests.bench.overhead.running import benchmarking, scratch_folder

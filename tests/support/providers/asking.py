@@ -2,7 +2,7 @@
 
 import pytest
 
-from fairgate import translate
+from fairgate.wire import translate
 from fairgate.wire.errors import ApiError
 from tests.support.providers import FAKES, talk
 

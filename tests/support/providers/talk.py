@@ -5,10 +5,10 @@ import json
 import anthropic
 import openai
 
-from fairgate import translate
-from fairgate.translate.events import as_plain
+from fairgate.wire import translate
 from fairgate.wire.json import encode
 from fairgate.wire.sse import frame
+from fairgate.wire.translate.events import as_plain
 
 HEADING = translate.Heading("public-name", "req1", 1_800_000_000)
 ESTIMATE = 7

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from fairgate.admission.fairshare.messages import Ask
 from fairgate.admission.leases import Claim
 from fairgate.admission.local import MAX_HELD_WAITING_BYTES, LocalAdmission
 from fairgate.admission.rates import Rates
-from fairgate.budgets.book import Book
-from fairgate.budgets.definitions import Budget
-from fairgate.fairshare.messages import Ask
+from fairgate.records.budgets.book import BudgetBook
+from fairgate.records.budgets.definitions import Budget
 
 
 def test_the_bytes_that_wait_for_a_budget_are_bounded():
-    book = Book()
+    book = BudgetBook()
     book.define([Budget(kind="key", name="k", max_cost=Decimal(1))], time())
     (meter,) = book.meters.values()
     meter.held = meter.left(time())
@@ -39,7 +39,7 @@ def test_the_bytes_that_wait_for_a_budget_are_bounded():
 
 @pytest.mark.parametrize("rates", [None, Rates(tpm=2000)], ids=["unlimited", "limited"])
 async def test_a_fallback_gives_back_what_was_taken(rates):
-    admission = LocalAdmission(SimpleNamespace(book=Book()))
+    admission = LocalAdmission(SimpleNamespace(book=BudgetBook()))
     permit = await admission.enter(Claim("k", rates, 1000, (), "m", "gpu_hours", 1, 1))
     permit.redirect(Claim("k", Rates(rpm=5), 400, (), "spare", "usd", 1, 1))
     permit.settle(500, 0)

@@ -2,13 +2,13 @@ import asyncio
 
 import pytest
 
-from fairgate.store import StoreError
+from fairgate.infra.store import StoreError
+from fairgate.infra.web.incoming import Networks
 from fairgate.tenancy import authenticator, key_cache
 from fairgate.tenancy.access import MASTER, Principal
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.callers import Caller, Credential
 from fairgate.tenancy.credentials import digest_of
-from fairgate.web.networks import Networks
 from fairgate.wire.errors import ApiError
 
 HERE, ELSEWHERE = "192.0.2.1", "192.0.2.2"

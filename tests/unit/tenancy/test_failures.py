@@ -1,7 +1,7 @@
 import pytest
 
-from fairgate.tenancy import failures
-from fairgate.tenancy.failures import FailureLimit, network_of
+from fairgate.tenancy import authenticator as failures
+from fairgate.tenancy.authenticator import FailureLimit, network_of
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import click
 
 from fairgate.cli.failures import Exit, Failure
-from fairgate.config.values import parse_duration
+from fairgate.infra.config.values import parse_duration
 
 
 def path(*parts: str) -> str:

@@ -21,7 +21,7 @@ def whoami(admin: Client, out: Output) -> None:
 @connected
 def console(admin: Client) -> None:
     """Print a link that signs a browser in to the console, once."""
-    from fairgate.console import sign_in_link
+    from fairgate.admin.console import sign_in_link
 
     ticket = admin.field(admin.call("POST", "/tickets"), "ticket", str)
     click.echo(sign_in_link(admin.url, ticket))

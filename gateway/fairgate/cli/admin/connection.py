@@ -10,7 +10,7 @@ import click
 from fairgate.cli.admin.client import Client
 from fairgate.cli.options import SECRET_REF, ca_file_option, together, url_option
 from fairgate.cli.output import json_option
-from fairgate.config.schema import SecretRef
+from fairgate.infra.config.schema import SecretRef
 
 _options = together(
     url_option,

@@ -10,7 +10,7 @@ import msgspec
 
 from fairgate.cli.admin.target import Target
 from fairgate.cli.failures import Exit, Failure, refusal
-from fairgate.transport.adapter import read_bounded
+from fairgate.infra.transport.adapter import read_bounded
 
 CONNECT_SECONDS = 10
 MAX_ANSWER_BYTES = 256 * 1024 * 1024

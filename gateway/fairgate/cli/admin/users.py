@@ -9,7 +9,7 @@ from fairgate.cli.admin.client import Client
 from fairgate.cli.admin.connection import admin_command
 from fairgate.cli.options import confirm, yes_option
 from fairgate.cli.output import Columns, Output, fields, minute, print_json, state
-from fairgate.config.schema.identity import Role
+from fairgate.infra.config.schema.identity import Role
 
 _USERS: Columns = {
     "name": "name",

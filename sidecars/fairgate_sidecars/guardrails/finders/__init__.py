@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from fairgate.config.schema.guardrails import CATEGORIES, Guardrail
-from fairgate.contracts.guardrails import CONTEXT_CHARS, Found, Span, Text
+from fairgate.infra.config.schema.guardrails import CATEGORIES, Guardrail
+from fairgate.wire.contracts.guardrails import CONTEXT_CHARS, Found, Span, Text
 from fairgate_sidecars.guardrails.finders.rules import Finder, Hit
 from fairgate_sidecars.guardrails.finders.view import view_of
 

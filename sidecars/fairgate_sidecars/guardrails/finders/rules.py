@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import re2
 
-from fairgate.contracts.guardrails import CONTEXT_CHARS
+from fairgate.wire.contracts.guardrails import CONTEXT_CHARS
 
 # Every pattern has matched or failed this far from where it began, though a match may go on.
 REACH = 1200

@@ -4,7 +4,7 @@ import secrets
 
 from msgspec import Struct
 
-from fairgate.contracts.guardrails import Message
+from fairgate.wire.contracts.guardrails import Message
 from fairgate_sidecars.guardrails.judges.calls import GuardModel, parse
 from fairgate_sidecars.guardrails.judges.pieces import Categories
 

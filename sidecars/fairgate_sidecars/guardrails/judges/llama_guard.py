@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from fairgate.config.schema.guardrails import CATEGORIES
-from fairgate.contracts.guardrails import Judge, Message
+from fairgate.infra.config.schema.guardrails import CATEGORIES
+from fairgate.wire.contracts.guardrails import Judge, Message
 from fairgate_sidecars.guardrails.judges.calls import GuardFailed, GuardModel
 from fairgate_sidecars.guardrails.judges.pieces import Categories, segments
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from fairgate.contracts.guardrails import Verdict
+from fairgate.wire.contracts.guardrails import Verdict
 from fairgate.wire.errors import ApiError
 
 MAX_SEGMENTS = 64  # of one message

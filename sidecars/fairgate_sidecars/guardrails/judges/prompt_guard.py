@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from fairgate.config.schema.guardrails import Guardrail
+from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate_sidecars.guardrails.judges.calls import GuardFailed, GuardModel
 from fairgate_sidecars.guardrails.judges.pieces import Categories, segments
 

@@ -1,0 +1,145 @@
+"""What was spent, and who holds what now.
+
+The JSON that `accounting` renders by itself, described for the OpenAPI document.
+"""
+
+import asyncio
+from datetime import datetime
+from decimal import Decimal
+
+from msgspec import UNSET, Struct, UnsetType, structs
+from sanic import HTTPResponse
+
+from fairgate.admin.calls import AdminCall, Backend
+from fairgate.admin.declarations import Document
+from fairgate.admin.router import AdminRouter
+from fairgate.admission.fairshare.messages import PoolState
+from fairgate.infra.web.app import document
+from fairgate.records.accounting import reports, statement
+from fairgate.tenancy.access import Permission, Scope
+from fairgate.tenancy.users import names_of
+
+
+class SpendRow(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Has a field for each group that was asked for."""
+
+    org: str | UnsetType = UNSET
+    team: str | UnsetType = UNSET
+    project: str | UnsetType = UNSET
+    key: str | UnsetType = UNSET
+    model: str | UnsetType = UNSET
+    pool: str | UnsetType = UNSET
+    tag: str | UnsetType = UNSET
+    user: str | UnsetType = UNSET
+    day: str | UnsetType = UNSET
+    borrowed: bool | UnsetType = UNSET
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    gpu_hours: Decimal
+    usd: Decimal
+    estimated: int
+
+
+class Spend(Struct, forbid_unknown_fields=True, rename={"start": "from", "end": "to"}):
+    rows: list[SpendRow]
+    start: datetime
+    end: datetime
+
+
+class StatementRow(Struct, forbid_unknown_fields=True):
+    org: str
+    share: Decimal
+    entitled: Decimal
+    own: Decimal
+    borrowed: Decimal
+    gpu_hours: Decimal
+    recorded: Decimal
+
+
+class Statement(Struct, forbid_unknown_fields=True):
+    month: str
+    pool: str | None
+    allocated: Decimal
+    recorded: Decimal
+    idle: Decimal
+    scaled: bool
+    rows: list[StatementRow]
+    notes: list[str]
+
+
+async def render_spend(report: reports.Report) -> HTTPResponse:
+    form = report.query.format
+    body = await asyncio.to_thread(reports.render, report, form)  # it can be long
+    return document(body, reports.CONTENT_TYPES[form])
+
+
+async def _render_statement(made: statement.Statement) -> HTTPResponse:
+    return document(statement.render_statement(made), statement.CONTENT_TYPES[made.query.format])
+
+
+_SPEND = Document(Spend, ("text/csv", "text/plain"), render_spend)
+_CSV = Document(None, ("text/csv",), render_spend)
+_STATEMENT = Document(Statement, ("text/csv", "text/plain"), _render_statement)
+
+
+class PeriodQuery(Struct, frozen=True, rename={"start": "from", "end": "to"}):
+    start: str | None = None
+    end: str | None = None
+
+
+class SpendQuery(PeriodQuery, frozen=True):
+    group_by: str | None = None
+    format: str | None = None
+
+
+class StatementQuery(Struct, frozen=True):
+    allocated: str
+    month: str | None = None
+    pool: str | None = None
+    format: str | None = None
+
+
+class FairShare(Struct):
+    pools: list[PoolState]
+
+
+def add_report_routes(desk: AdminRouter, backend: Backend) -> None:
+    @desk.route("GET /admin/spend", Permission.READ_SPEND, scoped=True, answer=_SPEND)
+    async def spend(call: AdminCall, query: SpendQuery) -> reports.Report:
+        """Adds up a period's requests, tokens and costs by the chosen groups."""
+        return await _report(backend, call, query)
+
+    @desk.route("GET /admin/usage.csv", Permission.READ_SPEND, scoped=True, answer=_CSV)
+    async def usage_csv(call: AdminCall, query: PeriodQuery) -> reports.Report:
+        """Gives the spend by team and pool as CSV."""
+        return await _report(backend, call, SpendQuery(query.start, query.end, "team,pool", "csv"))
+
+    @desk.route("GET /admin/statement", Permission.READ_GATEWAY, answer=_STATEMENT)
+    async def get_statement(call: AdminCall, query: StatementQuery) -> statement.Statement:
+        """Splits a month's allocated GPU-hours into own use, borrowing and idle."""
+        wish = statement.parse_statement(**structs.asdict(query))
+        await backend.ledger.flush()
+        shares = {org.name: org.share for org in backend.config().org}
+        return await statement.statement(backend.db, wish, shares)
+
+    @desk.route("GET /admin/fairshare", Permission.READ_FAIRSHARE, scoped=True)
+    async def fairshare(call: AdminCall) -> FairShare:
+        """Shows each pool's load, and each organisation's slots, step time, KV and rank."""
+        if call.reach is not None and not call.reach.orgs:
+            return FairShare([])
+        return FairShare(
+            [
+                structs.replace(pool, orgs=[org for org in pool.orgs if call.may(Scope(org.org))])
+                for pool in backend.admission.pools()
+            ]
+        )
+
+
+async def _report(backend: Backend, call: AdminCall, given: SpendQuery) -> reports.Report:
+    query, reach = reports.parse_query(**structs.asdict(given)), call.reach
+    visible = None if reach is None else reports.Visibility(reach.orgs, reach.teams, reach.user_ids)
+    await backend.ledger.flush()  # a report includes every request that has already ended
+    report = await reports.spend(backend.db, query, visible)
+    return reports.with_user_names(report, await names_of(backend.db, reports.user_ids(report)))

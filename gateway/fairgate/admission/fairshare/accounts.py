@@ -1,0 +1,165 @@
+"""The tree of a pool's users (organisation, team, key), with what each holds and has used.
+
+Whole slots from fractional shares, by largest remainder (Hamilton's method).
+"""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from fractions import Fraction
+from math import exp2, floor, inf, log2
+
+from fairgate.admission.fairshare.messages import OrgState, PoolPolicy
+
+# Stands in for a share of zero when ordering. With zero itself, its holder would never be first.
+TINY_SHARE = 0.001
+MAX_RANK = 9
+
+
+class Account:
+    __slots__ = ("_at", "_half_life", "_used", "in_flight", "round", "share")
+
+    def __init__(self, share: float, half_life: float) -> None:
+        self.share = max(share, TINY_SHARE)
+        self.in_flight = 0
+        self.round = 0  # see `WaitingLine`
+        self._half_life = half_life
+        self._used = 0.0
+        self._at = 0.0
+
+    def usage(self, now: float) -> float:
+        """What it has used, halved every half-life."""
+        return self._used * exp2(min(self._at - now, 0.0) / self._half_life)
+
+    def charge(self, amount: float, now: float) -> None:
+        if now > self._at:
+            self._used *= exp2((self._at - now) / self._half_life)
+        self._used += amount
+        self._at = now
+
+    def served(self) -> float:
+        """Orders siblings as usage over share does, the inverse of Fair Tree's level fairshare.
+
+        All usage decays alike, so on a log scale the order needs no update as time passes.
+        """
+        return log2(self._used / self.share) + self._at / self._half_life if self._used else -inf
+
+
+class OrgAccount(Account):
+    __slots__ = (
+        "has_team_shares",
+        "name",
+        "overdrawn_until",
+        "own",
+        "reserved",
+        "stated_share",
+        "teams",
+    )
+
+    def __init__(self, name: str, half_life: float) -> None:
+        super().__init__(0, half_life)
+        self.name = name
+        self.reserved = 0
+        self.own = 0  # reserved slots in use
+        self.overdrawn_until = 0.0  # see `Scheduler`, rule 3
+        self.teams: dict[str, Account] = {}
+        self.set_shares(Decimal(0), {})
+
+    def team(self, name: str) -> Account:
+        if name not in self.teams:
+            self.teams[name] = Account(not self.has_team_shares, self._half_life)
+        return self.teams[name]
+
+    def set_shares(self, share: Decimal, teams: Mapping[str, Decimal | None]) -> None:
+        self.stated_share = share
+        self.share = max(float(share), TINY_SHARE)
+        stated = [share for share in teams.values() if share is not None]
+        self.has_team_shares = bool(stated)
+        # Teams without a share split what the others leave.
+        rest = (1 - sum(stated)) / max(1, len(teams) - len(stated)) if stated else 1
+        for name in {**self.teams, **teams}:
+            part = teams.get(name, 0 if stated else None)
+            self.team(name).share = max(float(rest if part is None else part), TINY_SHARE)
+
+
+Path = tuple[OrgAccount, Account, Account]  # organisation, team, key
+
+
+class Accounts:
+    def __init__(self, half_life: float) -> None:
+        self._half_life = half_life
+        self.orgs: dict[str, OrgAccount] = {}
+        self._paths: dict[tuple[str, str, str], Path] = {}
+
+    def set_shares(self, policy: PoolPolicy) -> None:
+        for name in {**self.orgs, **policy.shares}:
+            share = policy.shares.get(name, Decimal(0))
+            self._org(name).set_shares(share, policy.team_shares.get(name, {}))
+
+    def _org(self, name: str) -> OrgAccount:
+        if name not in self.orgs:
+            self.orgs[name] = OrgAccount(name, self._half_life)
+        return self.orgs[name]
+
+    def path(self, org_name: str, team_name: str, key: str) -> Path:
+        """Whoever the policy does not name gets an account with no share."""
+        if (path := self._paths.get((org_name, team_name, key))) is None:
+            org = self._org(org_name)
+            path = (org, org.team(team_name), Account(1, self._half_life))
+            self._paths[org_name, team_name, key] = path
+        return path
+
+    def rank(self, org: OrgAccount) -> int:
+        """0 for the organisations that have used least for their share."""
+        own = org.served()
+        ahead = {level for other in self.orgs.values() if (level := other.served()) < own}
+        return min(len(ahead), MAX_RANK)
+
+    def level_fairshare(self, org: OrgAccount, now: float) -> float | None:
+        usage = org.usage(now)
+        if not usage:
+            return None
+        share = org.share / sum(other.share for other in self.orgs.values())
+        return share * sum(other.usage(now) for other in self.orgs.values()) / usage
+
+    def states(self, queued: Mapping[OrgAccount, int], now: float) -> list[OrgState]:
+        return [
+            OrgState(
+                org=org.name,
+                share=float(org.stated_share),
+                reserved=org.reserved,
+                inflight=org.in_flight,
+                borrowing=org.in_flight - org.own,
+                queued=queued.get(org, 0),
+                usage=org.usage(now),
+                level_fairshare=self.level_fairshare(org, now),
+                rank=self.rank(org),
+            )
+            for org in self.orgs.values()
+        ]
+
+
+def apportion(capacity: int, shares: Mapping[str, Decimal]) -> dict[str, int]:
+    """Never hands out more than the shares add up to, so the rest of a pool is only ever lent."""
+    quotas = {name: Fraction(share) * capacity for name, share in shares.items()}
+    slots = {name: floor(quota) for name, quota in quotas.items()}
+    left = floor(sum(quotas.values())) - sum(slots.values())
+    # Ties go to the smaller owner, for whom one slot matters more.
+    by_remainder = sorted(quotas, key=lambda name: (slots[name] - quotas[name], quotas[name], name))
+    for name in by_remainder[:left]:
+        slots[name] += 1
+    return slots
+
+
+def deal(slots: int, part: tuple[int, int], first: int = 0) -> int:
+    """One hand's count when the slots numbered from `first` are dealt out like cards."""
+    hand, hands = part
+    return len(range(first + (hand - first) % hands, first + slots, hands))
+
+
+def deal_reservations(reserved: Mapping[str, int], part: tuple[int, int]) -> dict[str, int]:
+    """All hands add up to each reservation, and each hand's fit in its part of the pool."""
+    mine, first = {}, 0
+    for name in sorted(reserved):
+        mine[name] = deal(reserved[name], part, first)
+        first += reserved[name]
+    return mine

@@ -1,0 +1,135 @@
+"""What goes into a pool's scheduler and what comes out. All of it can be serialised."""
+
+from decimal import Decimal
+from typing import Literal
+
+from msgspec import Struct
+
+FIRST_BORROWER_PRIORITY = 10
+MAX_REQUEUES = 3  # of a request that is reclaimed before its client has content
+READING_SECONDS = 0.5  # between two readings of an engine that lends
+STALL_SECONDS = 1.0  # without a token, after which a stream counts as paused
+
+
+class PoolPolicy(Struct, frozen=True, kw_only=True):
+    name: str
+    capacity: int
+    shares: dict[str, Decimal]  # by organisation
+    engines: dict[str, int | None]  # each one's capacity, where it is stated
+    team_shares: dict[str, dict[str, Decimal | None]] = {}  # by organisation, then team
+    half_life: float = 168 * 3600.0
+    overcommit: float = 1.0
+    cancel_after: float | None = None  # None: the engines reclaim by themselves
+    evidence_after: float | None = None  # as `cancel_after`, but only if readings show the wait
+    max_wait: float = 240.0
+    max_waiting: int = 10_000
+    max_waiting_bytes: int = 2**29
+    ceiling: int | None = None  # on the capacity, where engines come and go
+    part: tuple[int, int] = (0, 1)  # which of how many schedulers that split the pool this is
+
+    @property
+    def most_at_once(self) -> int:
+        return self.ceiling or self.capacity
+
+
+class Ask(Struct, frozen=True, gc=False):
+    id: str
+    org: str
+    team: str
+    key: str
+    engines: tuple[str, ...]  # those that can serve it
+    weight: int = 1  # sequences
+    batch: bool = False
+    stream: bool = False
+    size: int = 0  # bytes that it occupies while it waits
+    prefix: tuple[int, ...] = ()  # chained hashes of its prompt's blocks, under its tenant's salt
+    resumed: bool = False  # it was reclaimed, and goes ahead of its key's other waiters
+    model: str = ""  # by which its engines are looked up again when they change
+
+
+class Grant(Struct, frozen=True, gc=False, tag=True):
+    id: str
+    engine: str
+    priority: int  # for vLLM: lower runs first
+    waited: float
+    rank: int | None = None  # the data-parallel one, if the engine has several
+    reserved: int = 0  # the organisation's reserved slots on that engine or rank
+
+    @property
+    def borrowed(self) -> bool:
+        return self.priority >= FIRST_BORROWER_PRIORITY
+
+
+class Refusal(Struct, frozen=True, gc=False, tag=True):
+    id: str
+    reason: Literal["too_large", "queue_full", "queue_timeout", "no_engine"]
+    retry_after: int
+
+
+class Reclaim(Struct, frozen=True, gc=False, tag=True):
+    """The grant is void, and its upstream call must be closed."""
+
+    id: str
+
+
+Decision = Grant | Refusal | Reclaim
+
+
+class AdoptedRequest(Struct, frozen=True, gc=False):
+    """A request that another scheduler took in."""
+
+    ask: Ask
+    age: float
+    grant: Grant | None = None  # None while it waits
+    answering: bool = False
+    flowing: bool | None = None
+
+
+class Use(Struct):
+    """What an organisation has of one engine, by the scheduler class's report."""
+
+    paused: int = 0
+    step_seconds: float = 0.0  # lately
+    kv_part: float = 0.0
+
+
+class Gauges(Struct, frozen=True):
+    """What vLLM itself reports of one data-parallel rank."""
+
+    waiting: int  # for room. Those that the scheduler class keeps waiting do not count
+    preemptions: int
+
+
+class Reading(Struct, frozen=True):
+    """How an engine stands. One that says nothing of itself has only the defaults."""
+
+    ranks: int = 1
+    has_rules: bool = False  # the scheduler class is on
+    orgs: dict[str, Use] = {}  # only then
+    gauges: tuple[Gauges, ...] = ()  # otherwise, by rank
+    failed: bool = False  # it is down, so this is evidence of nothing
+
+
+class OrgState(Struct):
+    org: str
+    share: float
+    reserved: int
+    inflight: int
+    borrowing: int
+    queued: int
+    usage: float
+    level_fairshare: float | None  # None stands for infinity: nothing used yet
+    rank: int
+    paused: int = 0  # of `inflight`
+    # None unless an engine of the pool reports them. Each is between 0 and 1.
+    step_time_part: float | None = None  # of the time that those engines worked lately
+    kv_part: float | None = None  # of their KV blocks
+
+
+class PoolState(Struct):
+    pool: str
+    capacity: int  # of the healthy engines
+    inflight: int
+    queued: int
+    queued_bytes: int
+    orgs: list[OrgState]

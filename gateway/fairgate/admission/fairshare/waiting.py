@@ -1,0 +1,200 @@
+"""The requests that wait for a pool, and whose turn it is.
+
+- Organisations go by Fair Tree: least used for its share first. So do teams that have shares.
+- Among teams without shares, one that has nothing running goes first; then Fair Tree.
+- Keys go by fewest in flight, then interactive before batch, then least used.
+- A key's own requests go interactive before batch, then by arrival.
+
+With few slots, a key that floods has nothing in flight at the very moment its slot frees, and
+low past usage would let it win every time. So equals also take turns, in rounds: who was served
+in this round goes after those who were not.
+
+A request of n sequences counts as n turns. Its key, and its team if that has no share, then sit out
+until each waiting sibling could have started as many.
+
+A priority queue whose items can change their rank or leave, all in logarithmic time.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from heapq import heapify, heappop, heappush
+from itertools import count
+from typing import Generic, TypeVar
+
+from fairgate.admission.fairshare.accounts import Account, OrgAccount, Path
+from fairgate.admission.fairshare.ticket import Entry
+
+T = TypeVar("T", bound=Hashable)
+Rank = tuple[float, ...]
+
+
+class Ranking(Generic[T]):
+    """The smallest rank is first; among equals, the one that has had its rank longest."""
+
+    def __init__(self) -> None:
+        # An outdated entry stays in the heap until it surfaces or the heap is rebuilt.
+        self._heap: list[tuple[Rank, int, T]] = []
+        self._current: dict[T, tuple[Rank, int, T]] = {}
+        self._serials = count()
+
+    def __len__(self) -> int:
+        return len(self._current)
+
+    def __contains__(self, item: T) -> bool:
+        return item in self._current
+
+    def put(self, item: T, rank: Rank) -> None:
+        if item in self._current and self._current[item][0] == rank:
+            return
+        entry = self._current[item] = (rank, next(self._serials), item)
+        heappush(self._heap, entry)
+        if len(self._heap) > 2 * len(self._current) + 16:
+            self._heap = list(self._current.values())
+            heapify(self._heap)
+
+    def discard(self, item: T) -> None:
+        self._current.pop(item, None)
+
+    def first(self) -> T:
+        while self._current.get(self._heap[0][2]) is not self._heap[0]:
+            heappop(self._heap)
+        return self._heap[0][2]
+
+
+class _Level:
+    """The children of one account that have waiters."""
+
+    def __init__(self) -> None:
+        self.children: Ranking[Account] = Ranking()
+        self.round = 0
+        self._served = 0  # sequences
+        self._sitting_out: dict[Account, tuple[int, Path]] = {}  # until that many are served
+
+    def join(self, child: Account) -> None:
+        if child not in self.children:
+            child.round = max(child.round, self.round + bool(child.in_flight))
+
+    def serve(self, child: Account, ticket: Entry) -> list[Path]:
+        """Notes a child's turn. Returns the paths of those that no longer sit out."""
+        self.round = max(self.round, child.round)
+        child.round = self.round + 1
+        self._served += ticket.ask.weight
+        if owed := (ticket.ask.weight - 1) * (len(self.children) - 1):
+            self._sitting_out[child] = self._served + owed, ticket.path
+        back = [each for each, (until, _) in self._sitting_out.items() if until <= self._served]
+        return [self._sitting_out.pop(each)[1] for each in back]
+
+    def sits_out_until(self, child: Account) -> int:
+        return self._sitting_out[child][0] if child in self._sitting_out else 0
+
+    def discard(self, child: Account) -> None:
+        self.children.discard(child)
+        if not self.children:
+            self._sitting_out.clear()
+
+
+class _Requests:
+    """One key's waiters."""
+
+    def __init__(self) -> None:
+        self.interactive: OrderedDict[Entry, None] = OrderedDict()
+        self.batch: OrderedDict[Entry, None] = OrderedDict()
+        self.size = 0
+
+    def of_class(self, ticket: Entry) -> "OrderedDict[Entry, None]":
+        return self.batch if ticket.ask.batch else self.interactive
+
+
+class WaitingLine:
+    def __init__(self) -> None:
+        self.tickets: OrderedDict[str, Entry] = OrderedDict()  # oldest first
+        self.size = 0
+        self.by_org: dict[OrgAccount, int] = {}
+        self._orgs: Ranking[OrgAccount] = Ranking()
+        self._levels: dict[Account, _Level] = {}
+        self._requests: dict[Account, _Requests] = {}
+        self._most_requests: Ranking[Account] = Ranking()
+        self._most_bytes: Ranking[Account] = Ranking()
+
+    def add(self, ticket: Entry) -> None:
+        org, team, key = ticket.path
+        for parent, child in ((org, team), (team, key)):
+            if parent not in self._levels:
+                self._levels[parent] = _Level()
+            self._levels[parent].join(child)
+        if key not in self._requests:
+            self._requests[key] = _Requests()
+        requests = self._requests[key].of_class(ticket)
+        requests[ticket] = None
+        requests.move_to_end(ticket, last=not ticket.ask.resumed)
+        self.tickets[ticket.ask.id] = ticket
+        self._recount(ticket, 1)
+
+    def remove(self, ticket: Entry) -> None:
+        del self._requests[ticket.path[2]].of_class(ticket)[ticket]
+        del self.tickets[ticket.ask.id]
+        self._recount(ticket, -1)
+
+    def take(self, org: OrgAccount | None = None) -> Entry:
+        """Removes the request whose turn it is, in the whole pool or in one organisation."""
+        ticket = self.first_of(org or self._orgs.first())
+        org, team, key = ticket.path
+        back = self._levels[org].serve(team, ticket) + self._levels[team].serve(key, ticket)
+        self.remove(ticket)
+        for path in back:
+            self.reorder(path)
+        return ticket
+
+    def first_of(self, org: OrgAccount) -> Entry:
+        team = self._levels[org].children.first()
+        requests = self._requests[self._levels[team].children.first()]
+        return next(iter(requests.interactive or requests.batch))
+
+    def oldest(self) -> Entry:
+        return next(iter(self.tickets.values()))
+
+    def most_dispensable(self, *, by_bytes: bool) -> Entry:
+        """The newest request of the key that has the most waiting."""
+        requests = self._requests[(self._most_bytes if by_bytes else self._most_requests).first()]
+        return next(reversed(requests.batch or requests.interactive))
+
+    def reorder(self, path: Path) -> None:
+        """Call when what these accounts hold, have used or have waiting has changed."""
+        org, team, key = path
+        if org not in self._levels:
+            return
+        teams, keys = self._levels[org], self._levels.get(team)
+        if keys and (requests := self._requests.get(key)):
+            rank = (key.in_flight, not requests.interactive, key.round, key.served())
+            keys.children.put(key, (keys.sits_out_until(key), *rank))
+        elif keys:
+            keys.discard(key)
+        if keys and keys.children:
+            turn = (teams.sits_out_until(team), *((1, 0) if team.in_flight else (0, team.round)))
+            teams.children.put(team, (*(() if org.has_team_shares else turn), *_fair_tree(team)))
+        else:
+            teams.discard(team)
+        if teams.children:
+            self._orgs.put(org, _fair_tree(org))
+        else:
+            self._orgs.discard(org)
+
+    def _recount(self, ticket: Entry, change: int) -> None:
+        org, _, key = ticket.path
+        requests = self._requests[key]
+        requests.size += change * ticket.ask.size
+        self.size += change * ticket.ask.size
+        self.by_org[org] = self.by_org.get(org, 0) + change
+        if count := len(requests.interactive) + len(requests.batch):
+            self._most_requests.put(key, (-count, -ticket.since))
+            self._most_bytes.put(key, (-requests.size, -ticket.since))
+        else:
+            del self._requests[key]
+            self._most_requests.discard(key)
+            self._most_bytes.discard(key)
+        self.reorder(ticket.path)
+
+
+def _fair_tree(account: Account) -> Rank:
+    # Usage is charged when a request ends, so newcomers tie on it for a while.
+    return account.served(), account.in_flight / account.share

@@ -1,0 +1,184 @@
+"""Budgets that all replicas share: Valkey counts what is spent, and what each session holds.
+
+A meter's `spent` is never above the truth, whether it comes from the store, from Valkey or from
+another replica. So each command offers it as a floor, which also refills a Valkey that is empty.
+Alone, a replica may use its part of what was left when it was cut off.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from time import time
+from weakref import WeakKeyDictionary
+
+from msgspec import Struct
+
+from fairgate.admission.leases import budget_spent, budget_split
+from fairgate.admission.replicas.limits import ask
+from fairgate.admission.replicas.link import Link
+from fairgate.infra.valkey import Argument
+from fairgate.records.budgets.book import Meter
+from fairgate.records.budgets.definitions import Identity
+from fairgate.records.budgets.keeper import BudgetKeeper
+
+METERS_PER_COMMAND = 200
+
+Amounts = Mapping[Meter, int]
+
+
+class Spent(Struct):
+    budget: Identity
+    daily_cap: bool
+    starts: float
+    ends: float
+    amount: str  # too long for many readers of JSON
+
+
+class _Absence(Struct):
+    starts: float
+    spent_before: int
+    spent_here: int = 0
+
+
+class SharedHolds:
+    def __init__(self, link: Link, budgets: BudgetKeeper) -> None:
+        self._link = link
+        self._budgets = budgets
+        self._keys: WeakKeyDictionary[Meter, str] = WeakKeyDictionary()
+        self._holding: set[Meter] = set()
+        self._charged: set[Meter] = set()
+        self._absences: dict[Meter, _Absence] = {}
+        budgets.read_shared = self._read
+        link.on_join.append(self._restore)
+        link.listen("spent", list[Spent], self._on_spent)
+
+    async def hold(self, amounts: Amounts) -> Meter | None:
+        """Holds all or none. Returns a budget whose room is all held; raises if one is spent."""
+
+        def undo(answer: bytes) -> None:
+            if answer.startswith(b"1"):
+                self._change(list(amounts), free=amounts)
+
+        meters = list(amounts)
+        while await self._link.decided():
+            command = self._command("if room", meters, hold=amounts)
+            if answer := await ask(self._link, "budgets", *command, undo):
+                blocker = self._learn(meters, answer)
+                if blocker is not None:
+                    self.require_unspent(meters)
+                break
+        else:
+            blocker = self._blocker_alone(meters)
+        if blocker is None:
+            for meter, amount in amounts.items():
+                meter.held += amount
+            self._holding.update(meter for meter in meters if meter.held)
+        return blocker
+
+    def settle(self, held: Amounts, spent: Amounts) -> None:
+        if meters := list({**held, **spent}):
+            self._change(meters, free=held, spend=spent)
+        for meter, amount in held.items():
+            meter.held -= amount
+            if not meter.held:
+                self._holding.discard(meter)
+        for meter, amount in spent.items():
+            if self._link.state != "shared":
+                self._absence(meter).spent_here += amount
+            self._budgets.charge(meter, amount)
+
+    def require_unspent(self, meters: Sequence[Meter]) -> None:
+        for meter in meters:
+            if meter.left(time()) <= 0:
+                raise budget_spent(meter.view(time()))
+
+    def report(self) -> None:
+        """Keeps the others' meters fresh, for their answers and for the day they are alone."""
+        charged, self._charged = self._charged, set()
+        if charged:
+            self._link.post("spent", [self._spent(meter) for meter in charged])
+
+    def _spent(self, meter: Meter) -> Spent:
+        period = (meter.starts, meter.ends)
+        return Spent(meter.budget.identity, meter.daily_cap, *period, str(meter.spent))
+
+    def _on_spent(self, sender: str, reports: list[Spent]) -> None:
+        book, now = self._budgets.book, time()
+        for each in reports:
+            for meter in book.of_scope(each.budget[:2], now):
+                meter.follow(now)
+                same = (meter.budget.identity, meter.daily_cap, meter.starts, meter.ends)
+                if same == (each.budget, each.daily_cap, each.starts, each.ends):
+                    meter.spent = max(meter.spent, int(each.amount))
+
+    async def _read(self, meters: Sequence[Meter]) -> None:
+        for start in range(0, len(meters), METERS_PER_COMMAND):
+            some = meters[start : start + METERS_PER_COMMAND]
+            shared = await self._link.decided()
+            if shared and (
+                answer := await ask(self._link, "budgets", *self._command("look", some))
+            ):
+                self._learn(some, answer)
+            else:
+                for meter in some:
+                    meter.held_elsewhere = 0
+
+    def _restore(self) -> None:
+        self._absences = {}
+        for meter in self._holding:
+            self._change([meter], hold={meter: meter.held})
+        self._budgets.attend()  # the store knows what all have spent meanwhile
+
+    def _change(self, meters: list[Meter], **amounts: Amounts) -> None:
+        def learn(answer: bytes | None) -> None:
+            if answer:
+                self._learn(meters, answer)
+                self._charged.update(amounts.get("spend", ()))
+
+        if self._link.shared():
+            self._link.run("budgets", *self._command("add", meters, **amounts), learn)
+
+    def _command(
+        self, action: str, meters: Sequence[Meter], **amounts: Amounts
+    ) -> tuple[list[str], list[Argument]]:
+        args: list[Argument] = [action]
+        changes, now = [amounts.get(kind, {}) for kind in ("hold", "free", "spend")], time()
+        for meter in meters:
+            meter.follow(now)
+            args += (int(meter.starts), int(meter.ends), meter.spent, meter.limit(now))
+            args += [change.get(meter, 0) for change in changes]
+        return [self._keys.get(meter) or self._name(meter) for meter in meters], args
+
+    def _name(self, meter: Meter) -> str:
+        period = "daily cap" if meter.daily_cap else meter.budget.period
+        name = json.dumps([*meter.budget.identity, period], separators=(",", ":"))
+        return self._keys.setdefault(meter, self._link.valkey.key(f"budget:{name}"))
+
+    def _learn(self, meters: Sequence[Meter], answer: bytes) -> Meter | None:
+        """Returns one that had no room."""
+        blocker = None
+        for meter, part in zip(meters, answer.split(b",")[1:], strict=True):
+            starts, spent, meter.held_elsewhere, room = map(int, part.split())
+            if starts == meter.starts and spent > meter.spent:
+                self._budgets.charge(meter, spent - meter.spent)
+            if not room:
+                blocker = meter
+        return blocker
+
+    def _blocker_alone(self, meters: list[Meter]) -> Meter | None:
+        self.require_unspent(meters)
+        blocker, now, fold = None, time(), self._link.part[1]
+        for meter in meters:
+            absence = self._absence(meter)
+            left = meter.limit(now) - absence.spent_before - fold * absence.spent_here
+            if left <= 0:
+                raise budget_split(meter.view(now))
+            if left <= fold * meter.held or meter.left(now) <= meter.held:
+                blocker = meter
+        return blocker
+
+    def _absence(self, meter: Meter) -> _Absence:
+        meter.follow(time())
+        absence = self._absences.get(meter)
+        if absence is None or absence.starts != meter.starts:
+            absence = self._absences[meter] = _Absence(meter.starts, meter.spent)
+        return absence

@@ -1,0 +1,1 @@
+../../../deploy/vllm/fairgate_scheduler.py

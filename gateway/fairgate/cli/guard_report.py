@@ -1,0 +1,144 @@
+"""What `fairgate guard check` prints."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import click
+from msgspec import Struct
+
+from fairgate.cli.output import print_json
+from fairgate.infra.config.diagnostics import quote
+from fairgate.infra.config.schema.guardrails import CATEGORIES, Guardrail
+from fairgate.toolkit.guard_trial import Outcome, Sample
+
+
+class Score(Struct):
+    """`negatives` counts a classifier's harmless texts. Spans have no such number."""
+
+    guardrail: str
+    category: str
+    labelled: int = 0
+    found: int = 0
+    recall: float | None = None
+    false_alarms: int = 0
+    negatives: int | None = None
+
+
+def print_findings(
+    text: str, outcome: Outcome, not_tried: dict[str, str], *, as_json: bool
+) -> None:
+    blocked = any(each.action == "block" for each in outcome.findings)
+    if as_json:
+        return print_json(
+            {
+                "findings": outcome.findings,
+                "blocked": blocked,
+                "masked": outcome.masked,
+                "not_tried": not_tried,
+            }
+        )
+    if not outcome.findings:
+        return click.echo("Nothing found.")
+    rows = [("Guardrail", "Category", "Action", "Where")]
+    line, counted = 1, 0
+    for each in outcome.findings:
+        where = "whole text"
+        if each.start is not None:
+            line, counted = line + text.count("\n", counted, each.start), each.start
+            column = each.start - text.rfind("\n", 0, each.start)
+            where = f"line {line}, column {column}"
+        rows.append((each.guardrail, each.category, each.action, where))
+    _print_table(rows)
+    if blocked:
+        click.echo("\nThe request would be refused.")
+    elif outcome.masked != text:
+        click.echo(f"\nThe model would read:\n{_printable(outcome.masked.rstrip())}")
+
+
+def print_scores(
+    guardrails: Sequence[Guardrail],
+    samples: Sequence[Sample],
+    outcomes: Sequence[Outcome],
+    not_tried: dict[str, str],
+    *,
+    as_json: bool,
+) -> None:
+    pairs = list(zip(samples, outcomes, strict=True))
+    scores = [score for guardrail in guardrails for score in _scores(guardrail, pairs)]
+    if not scores:
+        message = (
+            'no guardrail fits the labels: "spans" are for maskers, "injection" for the others'
+        )
+        raise click.ClickException(message)
+    _name_unscored(samples, scores)
+    for score in scores:
+        score.recall = score.found / score.labelled if score.labelled else None
+    if as_json:
+        return print_json({"texts": len(samples), "scores": scores, "not_tried": not_tried})
+    rows = [("Guardrail", "Category", "Labelled", "Found", "Recall", "False alarms")]
+    for each in scores:
+        recall = "-" if each.recall is None else f"{each.recall:.1%}"
+        alarms = str(each.false_alarms)
+        if each.negatives:
+            alarms += f" of {each.negatives} ({each.false_alarms / each.negatives:.1%})"
+        counts = str(each.labelled), str(each.found)
+        rows.append((each.guardrail, each.category, *counts, recall, alarms))
+    _print_table(rows)
+
+
+def _name_unscored(samples: Sequence[Sample], scores: Sequence[Score]) -> None:
+    """A misspelt kind would otherwise pass for false alarms."""
+    scored = {score.category for score in scores}
+    labels = (label for sample in samples for label in sample.spans or ())
+    if kinds := Counter(label.kind for label in labels if label.category not in scored):
+        named = ", ".join(f"{quote(kind)} ({count})" for kind, count in kinds.most_common(20))
+        click.echo(f"Not scored, since no guardrail tried has the category: {named}.", err=True)
+
+
+def _scores(guardrail: Guardrail, pairs: list[tuple[Sample, Outcome]]) -> Iterator[Score]:
+    if not guardrail.masks:
+        verdicts = [
+            (sample.injection, any(each.guardrail == guardrail.name for each in outcome.findings))
+            for sample, outcome in pairs
+            if sample.injection is not None
+        ]
+        if verdicts:
+            attacks = [flagged for is_attack, flagged in verdicts if is_attack]
+            others = [flagged for is_attack, flagged in verdicts if not is_attack]
+            counts = len(attacks), sum(attacks), None, sum(others), len(others)
+            yield Score(guardrail.name, "injection", *counts)
+    elif pairs := [pair for pair in pairs if pair[0].spans is not None]:
+        for category in CATEGORIES[guardrail.type]:
+            needs_model = category in ("person", "location") and not guardrail.spacy_model
+            if guardrail.action_for(category) != "allow" and not needs_model:
+                score = Score(guardrail.name, category)
+                for sample, outcome in pairs:
+                    _count_spans(score, sample, outcome)
+                yield score
+
+
+def _count_spans(score: Score, sample: Sample, outcome: Outcome) -> None:
+    """A label is found only if none of its letters and digits would stay in clear."""
+    labels = [range(s.start, s.end) for s in sample.spans or () if s.category == score.category]
+    spans = [
+        range(each.start or 0, each.end or 0)
+        for each in outcome.findings
+        if (each.guardrail, each.category) == (score.guardrail, score.category)
+    ]
+    hidden, labelled = set[int]().union(*spans), set[int]().union(*labels)
+    score.labelled += len(labels)
+    for label in labels:
+        score.found += all(at in hidden for at in label if sample.text[at].isalnum())
+    score.false_alarms += sum(labelled.isdisjoint(span) for span in spans)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _printable(text: str) -> str:
+    """So that a text cannot drive the terminal."""
+    controls = (*range(9), 11, 12, *range(14, 32), *range(127, 160))
+    return text.translate(dict.fromkeys(controls, "\ufffd"))

@@ -1,1 +1,0 @@
-"""The client API. `pipeline.py` tells the life of a request."""

@@ -1,0 +1,1 @@
+"""Configuration, storage, serving, outbound calls and telemetry."""

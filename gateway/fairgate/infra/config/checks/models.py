@@ -1,0 +1,204 @@
+"""Rules for a model: its settings, the names that lead to it, its fallbacks and its providers."""
+
+from decimal import Decimal
+
+from fairgate.infra.config.checks.references import declared
+from fairgate.infra.config.diagnostics import did_you_mean, quote
+from fairgate.infra.config.fields import walk_values
+from fairgate.infra.config.findings import Findings
+from fairgate.infra.config.schema import Config, Cost, Discover, Model, Upstream
+from fairgate.infra.config.schema.models import ANY_MODEL
+from fairgate.infra.config.values import (
+    MODEL_NAME_RULE,
+    is_confidential,
+    is_host,
+    is_host_name,
+    is_model_name,
+    is_port,
+    split_port,
+)
+
+MAX_FALLBACKS = 4
+_UNPRICED = "this hosted model has no price, so no dollar budget limits it"
+# Without one of these, the request would be another one.
+ESSENTIAL_FIELDS = (
+    "model",
+    "messages",
+    "input",
+    "prompt",
+    "system",
+    "instructions",
+    "stream",
+    "store",
+)
+# One unit a token. A request's cost is stored in 64 bits, which hold about 9 million units.
+MAX_PRICE = 1_000_000
+# A client that could set one of these would escape its share, its isolation or its bill.
+GATEWAY_FIELDS = frozenset(
+    {
+        "background",
+        "cache_salt",
+        "conversation",
+        "ec_transfer_params",
+        "extra_body",
+        "kv_transfer_params",
+        "model",
+        "previous_response_id",
+        "priority",
+        "request_id",
+        "store",
+        "stream",
+        "stream_options",
+        "use_beam_search",
+    }
+)
+
+
+def check_models(config: Config, findings: Findings) -> None:
+    for model in config.model:
+        _settings(model, findings)
+        _rules(model, findings)
+        _price(model, findings)
+        for upstream in model.upstream:
+            _provider(model, upstream, findings)
+    if (models := declared(config, "model", findings)) is None:
+        return
+    _aliases(models, findings)
+    for model in config.model:
+        _fallbacks(model, models, findings)
+    if config.default_model is not None:
+        problem = _not_for_clients(config.default_model, models, findings)
+        if config.default_model == ANY_MODEL:
+            problem = "give the name of one model"
+        if problem and (ANY_MODEL not in models or config.default_model in models):
+            findings.error(config, "default_model", f"default_model: {problem}")
+
+
+def _settings(model: Model, findings: Findings) -> None:
+    if not is_model_name(model.name):
+        findings.error(model, "name", f"invalid model name: use {MODEL_NAME_RULE}")
+    if model.upstream_model is not None and not is_model_name(model.upstream_model):
+        findings.error(model, "upstream_model", f"upstream_model: use {MODEL_NAME_RULE}")
+    if model.cost is not None:
+        _price_limits(model.cost, findings)
+    if model.discover is not None:
+        _discover(model.discover, findings)
+    elif not model.upstream and findings.sure(model, "discover"):
+        example = 'upstream "NAME" { base_url = "http://HOST:8000" }'
+        message = f"a model needs at least one upstream: {example}, or a discover block"
+        findings.error(model, "upstream", message)
+    for index, name in enumerate(model.extra_fields):
+        if name in GATEWAY_FIELDS:
+            message = f"extra_fields: the gateway controls {quote(name)}; clients cannot set it"
+            findings.error(model, "extra_fields", message, item=index)
+    for index, host in enumerate(model.media_hosts):
+        if not _is_media_host(host):
+            forms = '"cdn.example.org", "*.example.org", "192.0.2.7:8443" or "[2001:db8::7]"'
+            message = f"media_hosts: expected a host with no scheme or path, like {forms}"
+            findings.error(model, "media_hosts", message, item=index)
+
+
+def _price_limits(cost: Cost, findings: Findings) -> None:
+    for _, field, price in walk_values(cost):
+        if isinstance(price, Decimal) and price > MAX_PRICE:
+            message = f"{field.key}: must be at most {MAX_PRICE}, which is one unit for each token"
+            findings.error(cost, field.name, message)
+
+
+def _discover(discover: Discover, findings: Findings) -> None:
+    if findings.sure(discover, "folder", "dns"):
+        if discover.folder is None and discover.dns is None:
+            findings.error(discover, "folder", "the discover block needs folder or dns")
+        if discover.folder is not None and discover.dns is not None:
+            findings.error(discover, "dns", "the discover block takes folder or dns, not both")
+    if not discover.networks:
+        message = 'networks: list those that an upstream may be in, like ["10.20.0.0/16"]'
+        findings.error(discover, "networks", message)
+
+
+def _is_media_host(text: str) -> bool:
+    host, port = split_port(text)
+    if port is not None and not (is_port(port) and int(port)):
+        return False
+    return is_host_name(host[2:]) if host.startswith("*.") else is_host(host)
+
+
+def _not_for_clients(name: str, models: dict[str, Model], findings: Findings) -> str | None:
+    if name not in models:
+        return f"unknown model {quote(name)}{did_you_mean(findings.report.closest(name, models))}"
+    return f"{quote(name)} is a guard model" if models[name].class_ == "guard" else None
+
+
+def _aliases(models: dict[str, Model], findings: Findings) -> None:
+    for model in models.values():
+        for index, alias in enumerate(model.aliases):
+            if not is_model_name(alias):
+                findings.error(model, "aliases", f"aliases: use {MODEL_NAME_RULE}", item=index)
+            elif alias in models:
+                message = f"aliases: {quote(alias)} is the name of a model"
+                findings.error(model, "aliases", message, item=index)
+
+
+def _fallbacks(model: Model, models: dict[str, Model], findings: Findings) -> None:
+    if len(model.fallbacks) > MAX_FALLBACKS:
+        findings.error(model, "fallbacks", f"fallbacks: at most {MAX_FALLBACKS} are allowed")
+    for index, name in enumerate(model.fallbacks):
+        problem = _not_for_clients(name, models, findings)
+        if name == model.name:
+            problem = "a model cannot fall back to itself"
+        elif name in model.fallbacks[:index]:
+            problem = f"{quote(name)} is named twice"
+        if problem:
+            findings.error(model, "fallbacks", f"fallbacks: {problem}", item=index)
+    if model.fallback_after and findings.sure(model, "fallbacks", "pool"):
+        if not model.fallbacks:
+            findings.error(model, "fallback_after", "fallback_after needs fallbacks")
+        elif model.pool is None:
+            message = "fallback_after needs a pool, since no other request waits for a slot"
+            findings.error(model, "fallback_after", message)
+
+
+def _rules(model: Model, findings: Findings) -> None:
+    if model.class_ == "guard":
+        for name in ("aliases", "fallbacks"):
+            if getattr(model, name):
+                findings.error(model, name, f"a guard model cannot have {name}")
+    if model.name == ANY_MODEL and model.upstream_model is not None:
+        message = (
+            'upstream_model: model "*" passes on the name that it was asked for; to serve every '
+            'name with one model, give that model aliases = ["*"]'
+        )
+        findings.error(model, "upstream_model", message)
+    for index, name in enumerate(model.drop):
+        if name in ESSENTIAL_FIELDS:
+            findings.error(model, "drop", f"drop: {quote(name)} cannot be left out", item=index)
+    if model.max_tokens and model.context_window and model.max_tokens > model.context_window:
+        findings.error(model, "max_tokens", "max_tokens: must not exceed context_window")
+
+
+def _price(model: Model, findings: Findings) -> None:
+    if not all(findings.usable(upstream) for upstream in model.upstream) or not model.is_hosted:
+        return
+    if (cost := model.cost) is None:
+        if findings.sure(model, "cost"):
+            findings.warn(model, "name", f'{_UNPRICED}; add a cost block with unit = "usd"')
+    elif findings.usable(cost) and not (cost.input_per_mtok or cost.output_per_mtok):
+        findings.warn(cost, "unit", _UNPRICED)
+    elif cost.unit != "usd" and model.pool is None:
+        message = 'a hosted model is priced in "gpu_hours" here; dollar budgets need unit = "usd"'
+        findings.warn(cost, "unit", message)
+
+
+def _provider(model: Model, upstream: Upstream, findings: Findings) -> None:
+    if not (findings.usable(upstream) and findings.sure(model, "key_file")):
+        return
+    key = upstream.key_file or model.key_file
+    if key is None and upstream.kind in ("anthropic", "gemini"):
+        message = f"kind = {quote(upstream.kind)} needs the provider's API key in key_file"
+        findings.warn(upstream, "kind", message)
+    if upstream.kind == "gemini" and upstream.base_url.endswith(("/v1beta", "/v1beta/openai")):
+        message = "base_url: name the server alone, without /v1beta"
+        findings.error(upstream, "base_url", message)
+    if upstream.is_hosted and not is_confidential(upstream.base_url):
+        message = "base_url: prompts and the key would leave the site unencrypted; use https"
+        findings.warn(upstream, "base_url", message)

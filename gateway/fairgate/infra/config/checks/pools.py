@@ -1,0 +1,113 @@
+"""A pool is a set of interchangeable upstreams. These checks say where one is not."""
+
+from fairgate.infra.config.diagnostics import quote
+from fairgate.infra.config.findings import Findings
+from fairgate.infra.config.schema import Config, Discover, Model, Pool, Upstream
+
+
+def check_pools(config: Config, findings: Findings) -> None:
+    upstreams = [upstream for model in config.model for upstream in model.upstream]
+    if not all(findings.sure(each, "base_url", "capacity", "kind") for each in upstreams):
+        return
+    sources = [model.discover for model in config.model if model.discover is not None]
+    if not all(findings.sure(each, "folder", "dns", "capacity", "kind") for each in sources):
+        return
+    _one_use_per_engine(config, findings)
+    for pool in config.pool:
+        models = [model for model in config.model if model.pool == pool.name]
+        if models and findings.sure(pool, "capacity"):
+            _same_engines(pool, models, findings)
+            stated = _stated_capacities(models, findings)
+            if any(model.discover for model in models):
+                _discovered_capacities(pool, models, findings)
+            elif all(findings.sure(model, "discover") for model in models):
+                _fixed_capacities(pool, models, stated, findings)
+            _overcommit(pool, models, findings)
+
+
+def _sources(model: Model) -> dict[str, tuple[Upstream | Discover, str]]:
+    """Its servers and the place where it finds more, each with the setting that names it."""
+    sources: dict[str, tuple[Upstream | Discover, str]] = {
+        upstream.engine: (upstream, "base_url") for upstream in model.upstream
+    }
+    if discover := model.discover:
+        sources[_place(discover)] = discover, "folder" if discover.dns is None else "dns"
+    return sources
+
+
+def _place(discover: Discover) -> str:
+    return f"discover {discover.dns or discover.folder} {discover.ca_file}"
+
+
+def _one_use_per_engine(config: Config, findings: Findings) -> None:
+    first_use: dict[str, Model] = {}
+    for model in config.model:
+        for source, (block, setting) in _sources(model).items():
+            first = first_use.setdefault(source, model)
+            if first.pool != model.pool:
+                runs = (
+                    "this server also runs" if setting == "base_url" else "these servers also run"
+                )
+                message = (
+                    f"{runs} model {quote(first.name)}, which is not in the same "
+                    "pool; no pool sees all its load, so shares may not hold"
+                )
+                findings.warn(block, setting, message)
+
+
+def _same_engines(pool: Pool, models: list[Model], findings: Findings) -> None:
+    first, *others = models
+    for model in others:
+        if _sources(model).keys() != _sources(first).keys():
+            message = (
+                f"the upstreams of pool {quote(pool.name)} are not interchangeable: this model "
+                f"and {quote(first.name)} run on different ones, so a freed slot may be of no use "
+                "to its owner; give each set of servers its own pool"
+            )
+            findings.warn(model, "pool", message)
+
+
+def _stated_capacities(models: list[Model], findings: Findings) -> dict[str, int]:
+    stated: dict[str, int] = {}
+    for upstream in (upstream for model in models for upstream in model.upstream):
+        if upstream.capacity is not None:
+            earlier = stated.setdefault(upstream.engine, upstream.capacity)
+            if earlier != upstream.capacity:
+                message = f"capacity: another block gives this server a capacity of {earlier}"
+                findings.error(upstream, "capacity", message)
+    return stated
+
+
+def _discovered_capacities(pool: Pool, models: list[Model], findings: Findings) -> None:
+    """With a changing number of servers, the pool has their sum, up to its own capacity."""
+    why = f"since pool {quote(pool.name)} discovers upstreams and adds up their capacities"
+    stated: dict[str, int] = {}
+    for model in models:
+        for block in (*model.upstream, model.discover):
+            if block is not None and block.capacity is None:
+                findings.error(block, "capacity", f"capacity is required here, {why}")
+        if (discover := model.discover) and discover.capacity is not None:
+            earlier = stated.setdefault(_place(discover), discover.capacity)
+            if earlier != discover.capacity:
+                message = f"capacity: another block gives these servers a capacity of {earlier}"
+                findings.error(discover, "capacity", message)
+
+
+def _fixed_capacities(
+    pool: Pool, models: list[Model], stated: dict[str, int], findings: Findings
+) -> None:
+    total = sum(stated.values())
+    unstated = len({each.engine for model in models for each in model.upstream}) - len(stated)
+    if stated and unstated and total >= pool.capacity:
+        message = f"capacity: its upstreams state {total}, which leaves none for those that do not"
+        findings.error(pool, "capacity", message)
+    elif stated and not unstated and total != pool.capacity:
+        message = f"capacity: its upstreams state {total} in all, so those count as proportions"
+        findings.warn(pool, "capacity", message)
+
+
+def _overcommit(pool: Pool, models: list[Model], findings: Findings) -> None:
+    foreign = any(each.kind != "vllm" for model in models for each, _ in _sources(model).values())
+    if foreign and pool.overcommit > 1:
+        message = "overcommit: a server other than vLLM queues owners behind the extra borrowers"
+        findings.warn(pool, "overcommit", message)

@@ -1,0 +1,17 @@
+"""Whether an optional part is installed, and how to get it."""
+
+from importlib.util import find_spec
+
+from fairgate.infra.config.diagnostics import quote
+from fairgate.infra.config.schema.services import MODULES
+
+
+def missing_extra(name: str) -> str | None:
+    if all(map(find_spec, MODULES[name])):
+        return None
+    return f"the {name} sidecar needs {how_to_install(name)}"
+
+
+def how_to_install(name: str) -> str:
+    how = f'`uv sync --extra {name}` or `pip install ".[{name}]"` in the checkout'
+    return f"the extra {quote(name)}; install it with {how}"

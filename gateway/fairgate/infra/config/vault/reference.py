@@ -1,0 +1,91 @@
+"""The syntax of `vault:MOUNT/PATH#FIELD`.
+
+What Vault answered. Its own error texts are never repeated, as they can quote the request.
+"""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from fairgate.infra.config.local_secrets import SecretError
+
+MAX_REFERENCE_CHARS = 1024
+SEGMENT_RULE = 'ASCII letters, digits and . _ -, and not just "." or ".."'
+
+_SEGMENT = re.compile(r"[A-Za-z0-9._-]+")
+_REFERENCE = re.compile(r"vault:([^?#]*)(\?[^?#]*)?#([^?#]*)(\?[^?#]*)?")
+_VERSION = re.compile(r"\?version=([1-9][0-9]{0,8})")
+
+
+class VaultField(Struct, frozen=True):
+    mount: str
+    path: str
+    field: str
+    version: int | None = None
+
+    def __str__(self) -> str:
+        version = "" if self.version is None else f"?version={self.version}"
+        return f"vault:{self.mount}/{self.path}#{self.field}{version}"
+
+
+def parse_reference(text: str) -> VaultField:
+    """Raises ValueError. `?version=N` stands at the end or, as in a URL, before the `#`."""
+    if len(text) > MAX_REFERENCE_CHARS:
+        raise ValueError(f"a Vault reference has at most {MAX_REFERENCE_CHARS} characters")
+    match = _REFERENCE.fullmatch(text)
+    if match is None or "/" not in match[1]:
+        raise ValueError('write vault:MOUNT/PATH#FIELD, like "vault:secret/fairgate#master_key"')
+    if not (is_vault_path(match[1]) and _is_segment(match[3])):
+        raise ValueError(f"the mount, each part of the path and the field take {SEGMENT_RULE}")
+    mount, _, path = match[1].partition("/")
+    return VaultField(mount, path, match[3], _version((match[2] or "") + (match[4] or "")))
+
+
+def is_vault_path(text: str) -> bool:
+    """Such a path needs no escapes in a URL, and cannot climb out of its first segment."""
+    return all(map(_is_segment, text.split("/")))
+
+
+def _is_segment(text: str) -> bool:
+    return bool(_SEGMENT.fullmatch(text)) and text not in (".", "..")
+
+
+def _version(query: str) -> int | None:
+    if not query:
+        return None
+    if not (match := _VERSION.fullmatch(query)):
+        raise ValueError("the only option is ?version=N, with N from 1")
+    return int(match[1])
+
+
+_MEANINGS = {
+    400: "Vault refused the request; the mount must be KV version 2 and not require check-and-set",
+    403: "Vault denied it; the token is wrong, has expired or lacks the right",
+    404: "there is no such secret or version, or the mount is not KV version 2",
+    405: "the mount is not KV version 2",
+    429: "Vault limits the rate of requests",
+    503: "Vault is sealed or not ready",
+}
+
+
+class VaultUnavailable(SecretError):
+    """The fault is not with one secret, so asking for others is of no use now."""
+
+
+class Answer(Struct, frozen=True):
+    status: int
+    # The body's "data" object; empty if it has none.
+    data: dict[str, Any]
+
+    @property
+    def ok(self) -> bool:
+        return self.status in (200, 204)
+
+    def error(self, action: str) -> SecretError:
+        redirect = 300 <= self.status < 400
+        meaning = _MEANINGS.get(self.status, "Vault failed")
+        if redirect:
+            meaning = "Vault redirects, which is not followed; set address to the active server"
+        kind = VaultUnavailable if redirect or self.status >= 500 else SecretError
+        return kind(f"{action}: {meaning} (HTTP {self.status})")

@@ -1,0 +1,166 @@
+"""What handlers read from a request. Routes are declared with `stream=True`, so that the caller
+is authenticated before any of the body is read.
+
+Who the client is behind trusted proxies, and which networks may reach which routes.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from random import getrandbits
+from time import time_ns
+from typing import Any
+
+from sanic import Request
+from sanic.exceptions import BadRequest, PayloadTooLarge
+
+from fairgate.wire.errors import ApiError, serving
+
+MAX_HOPS = 64
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> IPv4Address | IPv6Address | None:
+    try:
+        address = ip_address(text)
+    except ValueError:
+        return None
+    if isinstance(address, IPv6Address):
+        return None if address.scope_id else address.ipv4_mapped or address
+    return address
+
+
+class Networks:
+    def __init__(self, cidrs: Iterable[str]) -> None:
+        self._networks = [ip_network(cidr) for cidr in cidrs]
+
+    def __contains__(self, text: str) -> bool:
+        address = _parse(text)
+        return address is not None and any(address in network for network in self._networks)
+
+
+def forwarded_client(peer: str, header_lines: list[str], proxies: Networks) -> str:
+    """Walks X-Forwarded-For from the right, since a client can write anything on the left.
+
+    What cannot be read stops the walk at the last trusted hop.
+    """
+    client = peer
+    for entry in reversed(",".join(header_lines).split(",")[-MAX_HOPS:]):
+        if client not in proxies or (address := _parse(entry.strip()[:64])) is None:
+            break
+        client = str(address)
+    return client
+
+
+# A piece costs about 130 bytes until it is joined, and a client can send them a byte at a time.
+MAX_PIECES = 4096
+# A connection is not read further while this much is in its buffer.
+READ_AHEAD_BYTES = 256 * 1024
+
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+
+
+def make_request_id() -> str:
+    """Unique, not secret. The time comes first so that the store's index only ever appends."""
+    return "req_" + (time_ns() // 1_000_000 << 64 | getrandbits(64)).to_bytes(14).hex()
+
+
+def new_request_id() -> str:
+    """One for each request, however often it is asked for."""
+    request = serving.get()
+    return (request and request.id) or make_request_id()
+
+
+def adopt_request_id(request: Request) -> str:
+    """The caller's own `X-Request-Id` becomes the request's id, if it is plain."""
+    given: str = request.headers.getone("x-request-id", "")
+    if (current := serving.get()) and _PLAIN_ID.fullmatch(given):
+        current.id = given
+    return new_request_id()
+
+
+def credential(request: Request) -> str:
+    """The bearer token if there is one, else `x-api-key`. Coding agents may send both."""
+    given: str = request.headers.getone("authorization", "")
+    scheme, _, token = given.partition(" ")
+    if scheme.lower() == "bearer" and (token := token.strip()):
+        return token
+    return str(request.headers.getone("x-api-key", "").strip())
+
+
+def client_address(request: Request) -> str:
+    peer = request.conn_info.client_ip if request.conn_info else ""
+    proxies = request.app.ctx.proxies
+    if proxies is None:
+        return peer
+    return forwarded_client(peer, request.headers.getall("x-forwarded-for", []), proxies)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    http: Any = request.stream
+    encoding = request.headers.getone("content-encoding", "")
+    if encoding and encoding.strip().lower() not in ("", "identity"):
+        message = "Compressed request bodies are not accepted. Send it without Content-Encoding."
+        raise ApiError(415, "unsupported_encoding", message)
+    size = http.request_bytes  # as declared; 0 for a chunked body
+    fits = http.request_body is True and size <= limit and size < READ_AHEAD_BYTES
+    if fits and not http.expecting_continue:
+        try:
+            while len(http.recv_buffer) < size:
+                await http.protocol.receive_more()
+        except BadRequest as error:
+            raise _unreadable(error) from None
+        body = _take_whole(http)
+    else:
+        body = await _read_pieces(http, size, limit)
+    # A large body leaves the socket paused, and a paused socket never reports that it was closed.
+    if len(body) > 32 * 1024:
+        http.protocol.transport.resume_reading()
+    return body
+
+
+def _take_whole(http: Any) -> bytes:
+    """Leaves Sanic's state as its own reading would, with fewer copies."""
+    size, buffer = http.request_bytes_left, http.recv_buffer
+    body = bytes(memoryview(buffer)[:size])
+    del buffer[:size]
+    http.request_bytes_left, http.request_body = 0, None
+    return body
+
+
+async def _read_pieces(http: Any, size: int, limit: int) -> bytes:
+    chunks: list[bytes | bytearray] = []
+    received = 0
+    try:
+        while http.request_body and size <= limit:
+            if chunk := await http.read():
+                chunks.append(chunk)
+                if len(chunks) == MAX_PIECES:
+                    _merge(chunks)
+                received += len(chunk)
+                size = max(size, received)
+    except (BadRequest, PayloadTooLarge) as error:
+        http.request_body = None
+        raise _unreadable(error) from None
+    if size > limit:
+        raise ApiError(413, "body_too_large", f"The request body exceeds {limit} bytes.")
+    return b"".join(chunks)
+
+
+def _unreadable(error: BadRequest | PayloadTooLarge) -> ApiError:
+    return ApiError(error.status_code, "unreadable_body", f"{error}.")
+
+
+def _merge(chunks: list[bytes | bytearray]) -> None:
+    first = chunks[0] if isinstance(chunks[0], bytearray) else bytearray(chunks[0])
+    first += b"".join(chunks[1:])
+    chunks[:] = [first]
+
+
+def leave_body_unsent(request: Request) -> None:
+    """Before a refusal: a client that is waiting for `100 Continue` is not invited to send."""
+    http: Any = request.stream
+    if http is not None and http.expecting_continue:
+        http.expecting_continue = http.keep_alive = False
+        http.request_body = None

@@ -1,1 +1,0 @@
-"""Questions put to real engines: is each set up as the gateway needs, and how much does it hold?"""

@@ -1,0 +1,340 @@
+"""One call to one upstream.
+
+An attempt runs in the upstream socket's callbacks, not in the handler's task: bytes are split
+into events, metered, patched and pushed through its stages without a task switch. The handler only
+awaits `outcome`, and can then replace the attempt as long as the client has no content.
+
+An upstream's stream in the client's own API, from its bytes to its events.
+
+Attempts whose answers are not the client's as they come.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from time import monotonic, time
+
+from fairgate.infra.transport.connection import Piece, TransportError
+from fairgate.proxy.guard.stages import GuardStage
+from fairgate.proxy.reply import Reply
+from fairgate.proxy.upstreams.upstream import Upstream
+from fairgate.wire import faults, translate
+from fairgate.wire.call import Call
+from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.errors import ApiError
+from fairgate.wire.faults import Blame, Fault
+from fairgate.wire.json import Object, decode_members
+from fairgate.wire.readers import Event, Reader, Splice
+from fairgate.wire.splicing import Write
+from fairgate.wire.sse import EventSplitter, EventTooLarge
+from fairgate.wire.stages import DiscardStage, Progress, Stage
+from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
+
+# Opening events are held until content follows, but no more of them than this.
+MAX_HELD_BYTES = 1024 * 1024
+
+
+class NativeStream:
+    def __init__(self, api: str, reader: Reader, max_event_bytes: int) -> None:
+        self.reader = reader
+        self._api = api
+        self._max_event_bytes = max_event_bytes
+        self._splitter = EventSplitter(max_event_bytes)
+        self._held_bytes = 0
+
+    def read(self, data: bytes, events: list[Event]) -> Fault | None:
+        """Adds to `events`, also those that come before a fault."""
+        reader, fault = self.reader, None
+        try:
+            for name, payload in self._splitter.feed(data):
+                if event := reader.read(name, payload):
+                    events.append(event)
+                if reader.finished:
+                    break
+        except Fault as error:
+            fault = error.with_traceback(None)
+            if error.event is not None:
+                fault = translate.stream_fault(self._api, error.event)
+        except EventTooLarge:
+            fault = faults.too_large(self._max_event_bytes)
+        except (ValueError, RecursionError):
+            fault = faults.broken("it sent an event that is not what this API streams")
+        if not reader.started:
+            self._held_bytes += len(data) if events else 0
+            reader.started = self._held_bytes > MAX_HELD_BYTES
+        return fault
+
+    def shortcut(self, write: Write) -> Splice | None:
+        """What may be offered the next bytes before `read` is."""
+        splice = self.reader.shortcut(write, self._max_event_bytes)
+        return splice if splice and self._splitter.is_between_events() else None
+
+
+MAX_ERROR_BYTES = 64 * 1024
+# The most output that is estimated for a sequence whose client set no limit.
+MAX_ESTIMATED_TOKENS = 32_768
+
+
+class Attempt:
+    def __init__(
+        self, endpoint: Endpoint, call: Call, upstream: Upstream, reply: Reply, max_bytes: int
+    ) -> None:
+        self.upstream = upstream
+        self.outcome: asyncio.Future[Fault | None] = asyncio.get_running_loop().create_future()
+        self.status = 0  # the upstream's, once it has answered
+        self.started_at = monotonic()
+        self.took = 0.0  # once it has ended
+        self.on_content: Callable[[], None] | None = None  # of a stream, before any stage
+        self.then: Stage = reply
+        self.guard: GuardStage | None = None  # the one stage that outlasts the upstream call
+        self.refusal: Fault | None = None  # a stage's
+        self._endpoint = endpoint
+        self._call = call
+        self._reply = reply
+        self._max_bytes = max_bytes
+        self._reader: Progress | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._held: list[Event] = []
+        self._body: list[bytes] = []
+        self._size = 0
+        self._usage: Usage | None = None
+        self._open = False
+        self._paused = False  # by a stage
+
+    def start(self, pieces: list[Piece]) -> None:
+        self._exchange = self.upstream.server.origin.send(pieces, self)
+        self.upstream.server.in_flight += self._call.sequences
+        self._open = True
+        if (timeout := self.upstream.settings.timeout) is not None:
+            late = faults.broken(f"it gave no answer within {timeout:g} s")
+            self._timer = asyncio.get_running_loop().call_later(timeout, self._give_up, late)
+
+    def run_out(self, seconds: float) -> bool:
+        """Reads on for nobody, to learn the true usage, and gives a new `outcome` for that."""
+        if not self._open or not self._exchange.sent:
+            return False
+        if self.guard is not None:
+            self.guard.close()
+        if self._timer is not None:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self.then, self.guard, self.outcome = DiscardStage(), None, loop.create_future()
+        self._timer = loop.call_later(seconds, self.abort)
+        self._exchange.divert(None)
+        self._reply.downstream.watch_pressure(None)
+        self._exchange.resume()
+        return True
+
+    def abort(self, fault: Fault | None = None) -> None:
+        """Closes the upstream call at once, and drops what its stages still hold."""
+        if self.guard is not None:
+            self.guard.close()
+        if self._open:
+            self._exchange.abort()
+            self._end(fault)
+
+    def fail(self, fault: Fault) -> None:
+        """Does nothing once the upstream is done."""
+        if self._open:
+            if not self._reply.has_content:
+                # Nobody pays for a failure that gave them nothing, unless they asked for too much.
+                too_much = fault.error.code == faults.TOO_LARGE
+                written = self._max_bytes // BYTES_PER_TOKEN
+                self._usage = self._estimate(written) if too_much else Usage()
+            self.abort(fault)
+
+    def refuse(self, error: ApiError) -> None:
+        """The upstream did its work, so that is charged and is not tried again."""
+        self.refusal = Fault(Blame.REQUEST, error)
+        self.abort(self.refusal)
+
+    def hold(self, held: bool) -> None:
+        if self._open and held != self._paused:
+            self._paused = held
+            self._on_pressure(self._reply.downstream.congested)
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the gateway has stopped reading, for a slow client or for a stage."""
+        return self._paused or self._reply.downstream.congested
+
+    def usage(self) -> Usage:
+        """What the upstream has done for this request so far, as well as it is known."""
+        if self._usage is not None:
+            return self._usage
+        if self._reader is not None:
+            return self._reader.usage()
+        if not self._exchange.sent or self.status not in (0, 200):
+            return Usage()
+        # A whole answer reports nothing until it is done, so its progress is a matter of time.
+        unseen = 0.0 if self._call.stream else self.took * self.upstream.track.tokens_per_second
+        return self._estimate(int(unseen) * self._call.sequences)
+
+    def _estimate(self, written: int) -> Usage:
+        call = self._call
+        limits = (call.token_limit or MAX_ESTIMATED_TOKENS, self.upstream.target.max_tokens)
+        most = min(filter(None, limits)) * call.sequences if self._endpoint.reader else 0
+        return Usage(call.prompt_estimate, min(written, most), estimated=True)
+
+    def _give_up(self, fault: Fault) -> None:
+        if self._reader is None or not self._reader.started:
+            self.fail(fault)
+
+    def _end(self, fault: Fault | None) -> None:
+        self._open = False
+        self.took, track = monotonic() - self.started_at, self.upstream.track
+        track.calls += 1
+        track.seconds += self.took
+        self.upstream.server.in_flight -= self._call.sequences
+        if self._timer is not None:
+            self._timer.cancel()
+        self._reply.downstream.watch_pressure(None)
+        if not self.outcome.done():
+            self.outcome.set_result(fault)
+
+    def _on_pressure(self, congested: bool) -> None:
+        if congested or self._paused:
+            self._exchange.pause()
+        else:
+            self._exchange.resume()
+
+    # The transport's callbacks
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self.status = status
+        if status != 200:
+            self._max_bytes, self._headers = MAX_ERROR_BYTES, headers
+        elif self._call.stream:
+            self._open_stream(headers.get(b"content-type", b""))
+            if self._open and not isinstance(self.then, DiscardStage):
+                self._reply.downstream.watch_pressure(self._on_pressure)
+                self._on_pressure(self._reply.downstream.congested)
+
+    def _open_stream(self, content_type: bytes) -> None:
+        assert self._endpoint.reader is not None
+        if not content_type.lower().startswith(b"text/event-stream"):
+            return self.fail(faults.broken("it did not answer with an event stream"))
+        self._reader = reader = self._endpoint.reader(self._call)
+        self._stream = NativeStream(self._endpoint.name, reader, self._max_bytes)
+
+    def on_data(self, data: bytes) -> None:
+        if self._reader is not None:
+            self._relay(data)
+        else:
+            self._collect(data)
+
+    def _collect(self, data: bytes) -> None:
+        self._body.append(data)
+        self._size += len(data)
+        if self._size > self._max_bytes and self.status != 200:
+            self._refused(b"")
+        elif self._size > self._max_bytes:
+            self.fail(faults.too_large(self._max_bytes))
+
+    def on_end(self) -> None:
+        body = b"".join(self._body)
+        self._body.clear()
+        if self._reader is not None:
+            self.fail(faults.broken("it ended the stream before the answer was complete"))
+        elif self.status != 200:
+            self._refused(body)
+        else:
+            self._answer(body)
+
+    def _refused(self, body: bytes) -> None:
+        self.fail(translate.fault(self._endpoint.name, self.status, self._headers, body, time()))
+
+    def on_error(self, error: TransportError) -> None:
+        self.fail(faults.broken(str(error)))
+
+    def _answer(self, body: bytes) -> None:
+        try:
+            members = decode_members(body)
+            content = members[self._endpoint.answer_field]
+        except (ValueError, KeyError):
+            return self.fail(faults.broken("its answer is not what this API returns"))
+        if self._endpoint.usage is not None:
+            members["model"] = self._call.model
+            written = len(content) // BYTES_PER_TOKEN if self._endpoint.reader else 0
+            report = members.get("usage") or members.get("duration")  # of a verbose transcript
+            self._usage = self._endpoint.usage(report) or Usage(
+                self._call.prompt_estimate, written, estimated=True
+            )
+        self._end(None)
+        self.then.answer(members)
+
+    def _relay(self, data: bytes) -> None:
+        stream, reply = self._stream, self._reply
+        self._pass_on(stream.reader, stream.read(data, self._held))
+        if self._open and self.then is reply and reply.has_content and reply.is_verbatim:
+            self._exchange.divert(stream.shortcut(reply.downstream.write))
+
+    def _pass_on(self, reader: Progress, fault: Fault | None) -> None:
+        events = self._held
+        if reader.started and (events or reader.finished):
+            if self.on_content is not None:
+                self.on_content()
+                self.on_content = None
+            self.then.events(events, last=reader.finished)
+            events.clear()
+        if fault is not None:
+            self.fail(fault)
+        elif reader.finished and self._open:
+            self._exchange.finish()
+            self._end(None)
+
+
+class TranslatedAttempt(Attempt):
+    plan: translate.Plan  # set before it starts
+    _reader: translate.Stream | None
+
+    def on_end(self) -> None:
+        if self._reader is not None:
+            self._translate(self._reader, self._reader.end())
+        super().on_end()
+
+    def _open_stream(self, content_type: bytes) -> None:
+        # Whatever it is called, a body that is not the provider's stream fails as it is read.
+        call = self._call
+        self._reader = self.plan.stream(
+            self._heading(), call.prompt_estimate, self._max_bytes, wants_usage=call.wants_usage
+        )
+
+    def _relay(self, data: bytes) -> None:
+        assert self._reader is not None
+        self._translate(self._reader, self._reader.feed(data))
+
+    def _translate(self, stream: translate.Stream, made: Iterator[Event]) -> None:
+        fault = None
+        try:
+            self._held.extend(made)
+        except Fault as error:
+            fault = error.with_traceback(None)
+        self._pass_on(stream, fault)
+
+    def _answer(self, body: bytes) -> None:
+        try:
+            members, self._usage = self.plan.answer(
+                body, self._heading(), self._call.prompt_estimate
+            )
+        except Fault as error:
+            return self.fail(error.with_traceback(None))
+        self._end(None)
+        self.then.answer(members)
+
+    def _heading(self) -> translate.Heading:
+        return translate.Heading(self._call.model, self._reply.request_id, int(time()))
+
+
+class MarkingStage:
+    """Marks signed reasoning with its issuer, where the next turn may go to another."""
+
+    def __init__(self, issuer: str, then: Stage) -> None:
+        self._issuer = issuer
+        self._then = then
+
+    def answer(self, members: Object) -> None:
+        self._then.answer(translate.marked_answer(members, self._issuer))
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        issuer = self._issuer
+        self._then.events([translate.marked_event(event, issuer) for event in events], last=last)

@@ -1,0 +1,365 @@
+"""A request's way through the response cache.
+
+It is looked up once it is masked, and an answer is kept once it is checked and before real values
+are put back. So the cache holds only what a request log may hold.
+
+Which requests may be cached, and when two are the same.
+
+A key is an HMAC, so whoever reads Valkey cannot test guesses at a prompt.
+
+One upstream call for identical requests in flight.
+
+The first request *leads*: the call runs on its permit and at its cost. The others *follow*. The
+call lasts while any of them is still there.
+"""
+
+import asyncio
+import hmac
+from collections.abc import Callable, Coroutine, Iterable
+from enum import Enum
+from hashlib import sha256
+from pathlib import Path
+from time import time
+from typing import Any
+
+import msgspec
+from sanic import Request
+
+from fairgate.infra.config.schema import KIB, Config
+from fairgate.proxy.attempt import Attempt
+from fairgate.proxy.cache.store import CachedAnswer, CacheStore
+from fairgate.proxy.deadlines import Deadline
+from fairgate.proxy.guard.decisions import HEADER as GUARD_HEADER
+from fairgate.proxy.request import RequestState
+from fairgate.proxy.stages import last_stages
+from fairgate.tenancy.callers import Caller
+from fairgate.wire.call import Call
+from fairgate.wire.endpoints import EMBEDDINGS
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import Object, decode_members, encode
+from fairgate.wire.readers import Event
+from fairgate.wire.stages import Stage
+from fairgate.wire.translate import Assembler, replay, reusable
+
+VERSION = b"response cache 1"
+# A larger field is taken as it was written, to spare the event loop.
+MAX_SORTED_BYTES = 256 * KIB
+
+# A model writes a schema's properties in their order, so there the order is part of the request.
+_ORDERED = ("tools", "functions", "response_format", "text", "output_config", "output_format")
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def is_greedy(call: Call) -> bool:
+    # Most requests name no temperature, and need not be decoded to see that.
+    if b'"temperature":' not in call.public:
+        return False
+    return bytes(decode_members(call.public).get("temperature", b"")) in (b"0", b"0.0")
+
+
+class CacheKeys:
+    """For one configuration."""
+
+    def __init__(self, config: Config, master_key: str) -> None:
+        self._secret = hmac.digest(master_key.encode(), VERSION, "sha256")
+        self._level = config.cache_isolation
+        self._models = {each.name: _fingerprint(each) for each in config.model}
+        self._guardrails = {each.name: _fingerprint(each) for each in config.guardrail}
+
+    def of(
+        self, caller: Caller, model: str, guardrails: Iterable[str], call: Call, *terms: object
+    ) -> bytes:
+        """`terms` is whatever else decides the answer."""
+        scope = {"org": caller.org, "team": caller.team, "key": caller.key_id, "none": ""}
+        checks = [self._guardrails.get(name) for name in guardrails]
+        setting = (self._level, scope[self._level], self._models.get(model), checks, terms)
+        # JSON values end by themselves, so no two sequences of them run together alike.
+        mac = hmac.new(self._secret, _encode_sorted(setting), "sha256")
+        mac.update(_encode_sorted((call.model, call.extras, call.opted_in, call.headers)))
+        fields = decode_members(call.public)
+        fields.pop("stream", None)
+        for name in sorted(fields):
+            mac.update(encode(name))
+            mac.update(_canonical(name, fields[name]))
+        return mac.digest()
+
+
+def _canonical(name: str, value: msgspec.Raw) -> bytes:
+    if name in _ORDERED or len(value) > MAX_SORTED_BYTES:
+        return bytes(value)
+    plain = msgspec.json.decode(value)
+    return _encode_sorted(0 if name == "temperature" and plain == 0 else plain)
+
+
+def _fingerprint(block: msgspec.Struct) -> str:
+    plain = msgspec.to_builtins(block, enc_hook=_as_text)
+    return sha256(_encode_sorted(_without_files(plain))).hexdigest()
+
+
+def _as_text(value: object) -> str:
+    return value.name if isinstance(value, Path) else str(value)
+
+
+def _without_files(value: object) -> object:
+    """Each replica may keep its keys and certificates in a place of its own."""
+    if isinstance(value, dict):
+        return {k: _without_files(v) for k, v in value.items() if not k.endswith("_file")}
+    return [*map(_without_files, value)] if isinstance(value, list | tuple) else value
+
+
+class Unshared(Enum):
+    AGAIN = "again"  # it ended for the leader's own reasons, so one of the followers leads next
+    ALONE = "alone"  # the answer was the leader's alone; taking turns would only form a line
+
+
+Outcome = CachedAnswer | ApiError | Unshared
+
+
+class SharedCall:
+    def __init__(self, work: Coroutine[Any, Any, None]) -> None:
+        self._task = asyncio.create_task(work)
+        self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._present = 1
+
+    @property
+    def is_open(self) -> bool:
+        return self._present > 0 and not self._outcome.done()
+
+    def share(self, outcome: Outcome) -> None:
+        """Only the first outcome counts."""
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    async def follow(self) -> Outcome:
+        self._present += 1
+        try:
+            return await asyncio.shield(self._outcome)
+        finally:
+            self._leave()
+
+    async def lead(self, is_late: Callable[[], bool]) -> None:
+        """Outlasts its own cancellation until the call is over, so that the leader settles it."""
+        cancelled: asyncio.CancelledError | None = None
+        while not self._task.done():
+            try:
+                await asyncio.wait([self._task])
+            except asyncio.CancelledError as error:
+                if cancelled is None:
+                    self._leave()
+                if is_late():
+                    self._task.cancel()
+                cancelled = error
+        if cancelled is None:
+            return self._task.result()
+        failure = None if self._task.cancelled() else self._task.exception()
+        raise cancelled from failure
+
+    def _leave(self) -> None:
+        self._present -= 1
+        if not self._present:
+            self._task.cancel()
+
+
+HEADER = "x-fairgate-cache"
+# A stream's events are mostly envelope. Past this many times `max_entry_bytes`, it is not kept.
+STREAM_OVERHEAD = 16
+# The upstream's answer to the request itself, which any follower would get too.
+_SHARED_ERRORS = frozenset(
+    (
+        *("invalid_request", "context_length_exceeded", "route_not_served"),
+        *("upstream_error", "upstream_busy"),
+    )
+)
+
+Dispatch = Callable[[], Coroutine[Any, Any, None]]
+
+
+class ResponseCache:
+    """For one configuration."""
+
+    def __init__(self, store: CacheStore, keys: CacheKeys) -> None:
+        self.store = store
+        self.keys = keys
+        self.in_flight: dict[object, SharedCall] = {}
+
+    def visit(self, flight: RequestState, request: Request) -> "CacheLookup | None":
+        """None for a request that neither reads nor fills the cache."""
+        endpoint, call = flight.endpoint, flight.call
+        if endpoint.usage is None or call.upload or flight.ticketed:
+            return None
+        flight.reply.headers[HEADER] = "bypass"
+        control = ",".join(request.headers.getall("cache-control", ()))
+        wishes = {word.strip() for word in control.lower().split(",")}
+        is_cacheable = self.store.settings.sampled or endpoint is EMBEDDINGS or is_greedy(call)
+        if "no-store" in wishes or not is_cacheable:
+            return None
+        return CacheLookup(self, flight, reads="no-cache" not in wishes)
+
+
+class CacheLookup:
+    def __init__(self, caching: ResponseCache, flight: RequestState, *, reads: bool) -> None:
+        self._caching = caching
+        self._store = caching.store
+        self._flight = flight
+        self._reads = reads
+        self._key = b""
+        self._found: CachedAnswer | None = None
+        self._led: SharedCall | None = None
+
+    async def look_up(self, call: Call) -> bool:
+        """Given the masked request. Only the first time counts."""
+        if not self._key:
+            self._key = self._key_of(call)
+            if self._reads:
+                self._found = await self._store.get(self._key)
+        return self._found is not None
+
+    async def run(self, dispatch: Dispatch, deadline: Deadline) -> None:
+        flight, counts = self._flight, self._store.counts
+        await self.look_up(flight.call)
+        if self._found:
+            counts.hits += 1
+            return self._serve(self._found, "hit")
+        if self._reads:
+            counts.misses += 1
+            flight.reply.headers[HEADER] = "miss"
+        flight.keep = self._stage
+        try:
+            # A stream's client wants its tokens as they come.
+            if flight.call.stream or not self._reads or not await self._share(dispatch, deadline):
+                await dispatch()
+        finally:
+            flight.keep = None
+
+    def _key_of(self, call: Call) -> bytes:
+        flight = self._flight
+        plan = flight.screening.plan if flight.screening else None
+        guardrails = [each.name for each in (*plan.pre.all, *plan.post.all)] if plan else []
+        terms = (flight.endpoint.path, flight.max_response_bytes, flight.asked.marks_state)
+        return self._caching.keys.of(flight.caller, flight.asked.name, guardrails, call, *terms)
+
+    async def _share(self, dispatch: Dispatch, deadline: Deadline) -> bool:
+        """False if the request must make a call of its own."""
+        flight, in_flight = self._flight, self._caching.in_flight
+        caller = flight.caller
+        # Nobody waits in a slower line than their own, or fails for want of another's fallbacks.
+        place = (self._key, caller.org, caller.batch or flight.lowered, caller.models)
+        while True:
+            outcome: CachedAnswer | ApiError | Unshared | None = self._store.local.get(
+                self._key, time()
+            )
+            if outcome is None and (shared := in_flight.get(place)) and shared.is_open:
+                outcome = await shared.follow()
+            if outcome is None:
+                await self._lead(place, dispatch, deadline)
+                return True
+            if outcome is Unshared.ALONE:
+                return False
+            if not isinstance(outcome, Unshared):
+                self._store.counts.coalesced += 1
+                self._serve(outcome, "coalesced")
+                return True
+
+    async def _lead(self, place: object, dispatch: Dispatch, deadline: Deadline) -> None:
+        flight, in_flight = self._flight, self._caching.in_flight
+        shared = self._led = in_flight[place] = SharedCall(self._call_for_all(dispatch))
+        try:
+            await shared.lead(deadline.expired)
+        finally:
+            shared.share(Unshared.AGAIN)
+            self._store.counts.flights += flight.attempt is not None
+            if in_flight.get(place) is shared:
+                del in_flight[place]
+
+    async def _call_for_all(self, dispatch: Dispatch) -> None:
+        flight, shared = self._flight, self._led
+        assert shared is not None
+        try:
+            await dispatch()
+        except ApiError as error:
+            if flight.attempt is not None:
+                shared.share(error if error.code in _SHARED_ERRORS else Unshared.ALONE)
+            raise
+        shared.share(Unshared.ALONE)
+
+    def _stage(self, attempt: Attempt, then: Stage) -> Stage:
+        limit = STREAM_OVERHEAD * self._store.settings.max_entry_bytes
+        return _KeepStage(self._flight.endpoint.name, attempt, limit, self._keep, then)
+
+    def _keep(self, answer: Object, provider: str) -> None:
+        flight = self._flight
+        guarded = flight.reply.headers.get(GUARD_HEADER)
+        # What a fallback wrote is not this model's answer, and what was let through is unchecked.
+        is_true = flight.model is flight.asked and guarded != "error"
+        if is_true and reusable(flight.endpoint.name, answer):
+            entry = CachedAnswer(encode(answer), time(), provider, guarded == "flagged")
+            self._store.put(self._key, entry)
+            if self._led is not None:
+                self._led.share(entry)
+
+    def _serve(self, outcome: CachedAnswer | ApiError, how: str) -> None:
+        flight, call, headers = self._flight, self._flight.call, self._flight.reply.headers
+        headers[HEADER], flight.from_cache = how, True
+        if isinstance(outcome, ApiError):
+            # A copy, as each raise adds to an error's traceback.
+            extras: Object = {"param": outcome.param, "headers": outcome.headers}
+            raise ApiError(outcome.status, outcome.code, outcome.message, **extras)
+        flight.reply.name_model(call.model, outcome.provider)
+        headers["age"] = str(max(0, int(time() - outcome.made_at)))
+        if outcome.flagged and headers.get(GUARD_HEADER) == "pass":
+            headers[GUARD_HEADER] = "flagged"
+        stage, answer = last_stages(flight, _Stored()), decode_members(outcome.body)
+        if call.stream:
+            events = replay(flight.endpoint.name, answer, wants_usage=call.wants_usage)
+            stage.events(events, last=True)
+        else:
+            stage.answer(answer)
+
+
+class _Stored:
+    """The source of an answer that is all there."""
+
+    def hold(self, held: bool) -> None:
+        pass
+
+    def refuse(self, error: ApiError) -> None:
+        raise error
+
+
+class _KeepStage:
+    def __init__(
+        self,
+        api: str,
+        attempt: Attempt,
+        limit: int,
+        keep: Callable[[Object, str], None],
+        then: Stage,
+    ) -> None:
+        self._api = api
+        self._attempt = attempt
+        self._room = limit
+        self._keep = keep
+        self._then = then
+        self._assembler: Assembler | None = None
+
+    def answer(self, members: Object) -> None:
+        self._keep(members, self._attempt.upstream.kind)
+        self._then.answer(members)
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        if self._room >= 0:
+            self._fold(events, last=last)
+        self._then.events(events, last=last)
+
+    def _fold(self, events: list[Event], *, last: bool) -> None:
+        assembler = self._assembler = self._assembler or Assembler(self._api)
+        for event in events:
+            self._room -= len(encode(event[1]))
+            assembler.add(event)
+        if self._room < 0:
+            self._assembler = None
+        elif last:
+            usage = self._attempt.usage()
+            # A later client would take estimated counts for the upstream's own.
+            if not usage.estimated and (answer := assembler.answer(usage)):
+                self._keep(answer, self._attempt.upstream.kind)

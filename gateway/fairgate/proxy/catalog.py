@@ -1,0 +1,138 @@
+"""The models that clients can name."""
+
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+
+from fairgate.infra.config import schema
+from fairgate.infra.config.schema.models import ANY_MODEL
+from fairgate.infra.config.values import is_model_name
+from fairgate.proxy.guard.tickets import GuardTicket
+from fairgate.proxy.upstreams.roster import Route
+from fairgate.records.accounting.pricing import Prices
+from fairgate.tenancy.authenticator import Caller
+from fairgate.wire.errors import ApiError, quoted
+from fairgate.wire.json import Object
+
+_STARTED = datetime.now(UTC).replace(microsecond=0)
+_WINDOW_NAMES = ("context_window", "max_model_len", "context_length", "max_input_tokens")
+
+
+class Model:
+    def __init__(self, settings: schema.Model, route: Route, config: schema.Config) -> None:
+        pool = next((pool for pool in config.pool if pool.name == settings.pool), None)
+        self.name = settings.name
+        self.upstream_name = settings.upstream_model or settings.name
+        self.pool = settings.pool
+        self.batch = settings.class_ == "batch"
+        self.is_guard = settings.class_ == "guard"
+        self.extra_fields = frozenset(settings.extra_fields)
+        self.media_hosts = settings.media_hosts
+        self.prices = Prices(settings.cost)
+        self.capacity = pool.capacity if pool else None
+        self.max_slowdown = pool.max_slowdown if pool else None
+        self.shares = {org.name: float(org.share) for org in config.org} if pool else {}
+        self.route = route
+        self.engines = tuple(route)
+        self.takes_any_name = settings.name == ANY_MODEL
+        self.hosted = settings.is_hosted
+        self.max_tokens = settings.max_tokens
+        self.context_window = settings.context_window
+        self.fallback_after = settings.fallback_after
+        self.fallbacks: tuple[Model, ...] = ()
+        self.marks_state = False  # a conversation may meet more than one issuer of signatures
+        self.takes_unknown_fields = any(each.takes_unknown_fields for each in route.values())
+        self.counts_tokens = all(each.kind in ("vllm", "anthropic") for each in route.values())
+
+    def has_open_breaker(self) -> bool:
+        """On its first upstream, without which they are not all open."""
+        return bool(self.engines and self.route[self.engines[0]].track.shut)
+
+    def fallbacks_for(self, caller: Caller, *, fetches_media: bool) -> tuple["Model", ...]:
+        """Media URLs were checked against this model's hosts, so a fallback must allow as many."""
+        hosts = set(self.media_hosts if fetches_media else ())
+        return tuple(
+            model
+            for model in self.fallbacks
+            if _is_offered(model, caller) and hosts.issubset(model.media_hosts)
+        )
+
+
+class Catalog:
+    def __init__(self, config: schema.Config, routes: dict[str, Route]) -> None:
+        self.models = {
+            model.name: Model(model, routes[model.name], config) for model in config.model
+        }
+        self.default = config.default_model
+        aliases = [
+            (alias, self.models[each.name]) for each in config.model for alias in each.aliases
+        ]
+        # Only "*" is special, and an exact alias goes before any that has one.
+        self._aliases = [
+            (alias.replace("[", "[[]").replace("?", "[?]"), model)
+            for alias, model in sorted(aliases, key=lambda each: "*" in each[0])
+        ]
+        for settings in config.model:
+            model = self.models[settings.name]
+            model.fallbacks = tuple(self.models[name] for name in settings.fallbacks)
+            routes_taken = (each.route.values() for each in (model, *model.fallbacks))
+            model.marks_state = len({up.target.issuer for r in routes_taken for up in r}) > 1
+
+    def find(self, name: str, caller: Caller) -> Model:
+        """A model that the caller's team may not use looks like one that does not exist."""
+        model = self.models.get(name) or self._by_other_name(name, caller)
+        if model is None or name == ANY_MODEL or not _is_offered(model, caller):
+            message = f"The model {quoted(name)} does not exist. GET /v1/models lists the models."
+            raise ApiError(404, "model_not_found", message, param="model")
+        return model
+
+    def _by_other_name(self, name: str, caller: Caller) -> Model | None:
+        if not is_model_name(name):
+            return None
+        for pattern, model in self._aliases:
+            if fnmatchcase(name, pattern) and _is_offered(model, caller):
+                return model
+        return self.models.get(ANY_MODEL)
+
+    def find_for(self, name: str, ticket: GuardTicket) -> Model:
+        if name != ticket.model or name not in self.models:
+            message = f"The guard ticket is not for the model {quoted(name)}."
+            raise ApiError(404, "model_not_found", message, param="model")
+        return self.models[name]
+
+    def describe(self, name: str, caller: Caller) -> Object:
+        """One shape with the fields of both vendors, so that either SDK reads it."""
+        model = self.find(name, caller)
+        name = name if model.takes_any_name else model.name
+        limits = {
+            # Under the names that vLLM, OpenRouter and Anthropic use, where clients look for it.
+            **dict.fromkeys(_WINDOW_NAMES, model.context_window),
+            "max_tokens": model.max_tokens,
+        }
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(_STARTED.timestamp()),
+            "owned_by": "fairgate",
+            "type": "model",
+            "display_name": name,
+            "created_at": _STARTED,
+            **{key: limit for key, limit in limits.items() if limit},
+        }
+
+    def listing(self, caller: Caller) -> Object:
+        models = [model for model in self.models.values() if not model.takes_any_name]
+        names = [model.name for model in models if _is_offered(model, caller)]
+        return {
+            "object": "list",
+            "data": [self.describe(name, caller) for name in names],
+            "has_more": False,
+            "first_id": names[0] if names else None,
+            "last_id": names[-1] if names else None,
+        }
+
+
+def _is_offered(model: Model, caller: Caller) -> bool:
+    """A team without a list has every model on site, so that no prompt leaves by accident."""
+    if model.is_guard:
+        return False
+    return model.name in caller.models or not (caller.models or model.hosted)

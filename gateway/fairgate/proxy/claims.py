@@ -1,0 +1,85 @@
+"""What admission is told about a request."""
+
+from msgspec.json import decode
+
+from fairgate.admission.fairshare.fleet import prefix_hashes
+from fairgate.admission.fairshare.messages import Ask
+from fairgate.admission.leases import Claim
+from fairgate.admission.rates import rates_of
+from fairgate.infra.config.schema import Config
+from fairgate.proxy.request import RequestState
+from fairgate.records.budgets.book import Scope
+from fairgate.tenancy.authenticator import Caller
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import encode
+from fairgate.wire.prefix import with_stable_prefix
+from fairgate.wire.usage import AUDIO_TOKENS_PER_SECOND, Usage
+
+# A hold takes the prompt as twice its estimate, plus a chat template for each prompt.
+TEMPLATE_TOKENS = 64
+
+
+def scopes_of(caller: Caller, tags: tuple[str, ...]) -> tuple[Scope, ...]:
+    scopes: tuple[Scope, ...] = (("org", caller.org), ("team", caller.team), ("key", caller.key_id))
+    if caller.project:
+        scopes += (("project", f"{caller.team}/{caller.project}"),)
+    return (*scopes, *(("tag", tag) for tag in tags)) if tags else scopes
+
+
+def make_claim(flight: RequestState, config: Config) -> Claim:
+    caller, call, prices = flight.caller, flight.call, flight.model.prices
+    rates = None if flight.ticketed else rates_of(caller, config)
+    if flight.endpoint.usage is None:
+        return Claim(caller.key_id, rates, 0, (), flight.model.name, prices.unit, 0, 0)
+    prompt = 2 * call.prompt_estimate + TEMPLATE_TOKENS * (call.sequences // call.choices)
+    longest = min(call.token_limit or config.budget_hold_tokens, config.budget_hold_tokens)
+    output = longest * call.sequences if flight.endpoint.reader else 0
+    cost = prices.cost(Usage(prompt, output))
+    if call.upload:
+        cost += prices.cost(Usage(audio_seconds=prompt // AUDIO_TOKENS_PER_SECOND))
+    return Claim(
+        caller.key_id,
+        rates,
+        call.prompt_estimate,
+        scopes_of(caller, flight.tags),
+        flight.model.name,
+        prices.unit,
+        prompt + output,
+        cost,
+    )
+
+
+def make_ask(flight: RequestState) -> Ask:
+    caller, call, model = flight.caller, flight.call, flight.model
+    weight = call.sequences
+    prefix: tuple[int, ...] = ()
+    if flight.endpoint.reader is None and model.capacity is not None:
+        # Libraries send inputs by the thousand, and each holds a slot for a single step.
+        weight = min(weight, model.capacity)
+    if len(model.engines) > 1 and flight.endpoint.reader is not None and not call.upload:
+        public = encode(with_stable_prefix(decode(call.public))) if call.wide else call.public
+        prefix = prefix_hashes(f"{flight.scope.salt} {model.upstream_name}", public)
+    return Ask(
+        flight.reply.request_id,
+        caller.org,
+        caller.team,
+        caller.key_id,
+        _engines_with_route(flight) if flight.endpoint.kinds else model.engines,
+        weight,
+        (model.batch or caller.batch or flight.lowered) and not flight.ticketed,
+        call.stream,
+        call.size,
+        prefix,
+        model=model.name,
+    )
+
+
+def _engines_with_route(flight: RequestState) -> tuple[str, ...]:
+    route, path, stream = flight.model.route, flight.endpoint.path, flight.call.stream
+    kinds = ("vllm",) if stream else flight.endpoint.kinds  # others stream in another form
+    engines = tuple(engine for engine, upstream in route.items() if upstream.kind in kinds)
+    if route and not engines:
+        what = f"A stream from {path}" if stream else path
+        message = f"{what} needs an upstream of kind {' or '.join(kinds)}, and this model has none."
+        raise ApiError(400, "unsupported_route", message, param="model")
+    return engines

@@ -1,0 +1,132 @@
+"""Routes that are not plain JSON in the shape of their endpoint, on the way in or out.
+
+A dialect is made for each request. Every step between sees only the endpoint's own shape.
+"""
+
+from abc import ABC, abstractmethod
+
+import msgspec
+from msgspec.structs import replace
+from sanic import Request
+
+from fairgate.infra.config.schema import Limits
+from fairgate.infra.web.downstream import Downstream
+from fairgate.infra.web.incoming import new_request_id, read_body
+from fairgate.proxy.reply import Reply
+from fairgate.proxy.request import RequestState
+from fairgate.proxy.site import RequestPolicy
+from fairgate.wire import audio, faults, forms
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import Object, decode_request, encode
+from fairgate.wire.readers import Event
+from fairgate.wire.translate import CompactWriter, compact_answer, compact_request
+from fairgate.wire.translate.events import MISSHAPEN
+from fairgate.wire.writers import Writer
+
+
+class Dialect(ABC):
+    reply: Reply
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    @abstractmethod
+    async def read(self, policy: RequestPolicy, limits: Limits) -> bytes:
+        """The body as the endpoint's JSON."""
+
+    @abstractmethod
+    def adapt(self, flight: RequestState) -> None: ...
+
+
+class Compact(Dialect):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.reply: _CompactReply = _CompactReply(Downstream(request), new_request_id())
+
+    async def read(self, policy: RequestPolicy, limits: Limits) -> bytes:
+        body = await read_body(self._request, policy.max_body_bytes)
+        return encode(compact_request(decode_request(body)))
+
+    def adapt(self, flight: RequestState) -> None:
+        self.reply.compact = CompactWriter(flight.call, self.reply.request_id, 0)
+
+
+class _CompactReply(Reply):
+    compact: CompactWriter
+
+    def expect_events(self, writer: Writer, keep_alive: float) -> None:
+        super().expect_events(self.compact, keep_alive)
+
+    def answer(self, members: Object) -> None:
+        try:
+            members = compact_answer(members, self.headers["x-fairgate-provider"])
+        except MISSHAPEN:
+            return self.fail(_rubbish())
+        super().answer(members)
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        if self.status is None:
+            self.compact.provider = self.headers["x-fairgate-provider"]
+            try:
+                super().events(events, last=last)
+            except MISSHAPEN:
+                self.fail(_rubbish())
+
+
+class Form(Dialect):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.reply: _TextReply = _TextReply(_TextDownstream(request), new_request_id())
+
+    async def read(self, policy: RequestPolicy, limits: Limits) -> bytes:
+        limit = room = limits.max_audio_bytes + forms.MAX_FRAMING_BYTES
+        if policy.max_body_bytes != limits.max_body_bytes:  # the policy's own
+            limit = min(room, policy.max_body_bytes)
+        try:
+            body = await read_body(self._request, limit)
+        except ApiError as error:
+            if error.code == "body_too_large" and limit == room:
+                raise forms.too_large(limits.max_audio_bytes) from None
+            raise
+        content_type = self._request.headers.getone("content-type", "")
+        texts, self._upload = forms.read_form(content_type, body, limits.max_audio_bytes)
+        fields = audio.as_fields(texts)
+        self._wants_usage = fields.pop("stream_include_usage", False)
+        if fields.get("response_format") == "text":
+            # Some servers' plain text has no usage.
+            fields["response_format"], self.reply.as_text = "json", True
+        return encode(fields)
+
+    def adapt(self, flight: RequestState) -> None:
+        flight.call = replace(
+            flight.call,
+            upload=self._upload,
+            wants_usage=self._wants_usage,
+            prompt_estimate=audio.estimate_tokens(self._upload.data),
+        )
+
+
+class _TextDownstream(Downstream):
+    def respond_with_text(self, headers: dict[str, str], body: bytes) -> None:
+        framing = f"content-type: text/plain; charset=utf-8\r\ncontent-length: {len(body)}\r\n"
+        self._send(self._head(200, headers | {"x-content-type-options": "nosniff"}, framing) + body)
+        self._finish(200)
+
+
+class _TextReply(Reply):
+    downstream: _TextDownstream
+    as_text = False
+
+    def answer(self, members: Object) -> None:
+        if not self.as_text:
+            return super().answer(members)
+        try:
+            text = msgspec.json.decode(encode(members["text"]), type=str)
+        except MISSHAPEN:
+            return self.fail(_rubbish())
+        self.downstream.respond_with_text(self.all_headers(), text.encode())
+        self._complete(200)
+
+
+def _rubbish() -> ApiError:
+    return faults.broken("its answer is not what this API returns").error

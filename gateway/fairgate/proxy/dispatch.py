@@ -1,0 +1,353 @@
+"""Getting a request served: take a grant for its model and call it, or else for a fallback.
+
+Whether one request tries a model again, on which upstream, and how soon.
+
+Calling one model under one grant, again and elsewhere until the client has content.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from functools import partial
+from math import ceil, inf
+from time import monotonic
+
+from msgspec.json import decode
+from msgspec.structs import replace
+
+from fairgate.admission.fairshare.messages import MAX_REQUEUES, Ask, Grant
+from fairgate.admission.leases import Admission, Lease, Permit, no_upstream
+from fairgate.infra.config.schema import Config
+from fairgate.infra.telemetry.traces import UNTRACED
+from fairgate.proxy.attempt import Attempt, MarkingStage, TranslatedAttempt
+from fairgate.proxy.catalog import Model
+from fairgate.proxy.claims import make_ask, make_claim
+from fairgate.proxy.metrics import RequestMetrics
+from fairgate.proxy.outbound import outbound
+from fairgate.proxy.request import RequestState
+from fairgate.proxy.site import Site
+from fairgate.proxy.stages import add_stages
+from fairgate.proxy.tracing import trace_attempt
+from fairgate.proxy.upstreams.breaker import TRIAL_SECONDS
+from fairgate.proxy.upstreams.roster import Route
+from fairgate.proxy.upstreams.upstream import Upstream
+from fairgate.wire.endpoints import COUNT_TOKENS, MESSAGES, RESPONSES, Endpoint
+from fairgate.wire.errors import ApiError, quoted
+from fairgate.wire.faults import Blame, Fault, reclaimed
+from fairgate.wire.translate import estimate_tokens
+
+
+class Retries:
+    """An untried upstream is called at once. One that has failed is first given time."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._failures = 0
+        self._ready: dict[str, float] = {}  # by engine: when it may be called again
+
+    def note(self, engine: str, fault: Fault, now: float) -> None:
+        longest, hint = self._config.retry_max_wait, fault.wait or 0
+        backoff = min(self._config.retry_backoff * 2**self._failures, longest)
+        self._failures += 1
+        # The jitter is added to a hint too, or all who got it would come back together.
+        wait = hint + random.uniform(backoff / 2, backoff)
+        self._ready[engine] = now + wait if fault.retryable and hint <= longest else inf
+
+    def best(self, engines: list[str]) -> list[str]:
+        """Those of them to try next; none if it is time to give up."""
+        left = [engine for engine in engines if self._ready.get(engine) != inf]
+        if self._failures > self._config.retries or not left:
+            return []
+        return [each for each in left if each not in self._ready] or [min(left, key=self.ready)]
+
+    def ready(self, engine: str) -> float:
+        return self._ready.get(engine, 0.0)
+
+
+# The longest that a provider's hint keeps other requests away, and that a client is told to wait.
+MAX_HINT_SECONDS = 60.0
+
+log = logging.getLogger("fairgate")
+
+
+class ModelCaller:
+    def __init__(
+        self, site: Callable[[], Site], admission: Admission, instruments: RequestMetrics
+    ) -> None:
+        self._site = site
+        self._admission = admission
+        self._instruments = instruments
+
+    async def run(self, flight: RequestState, lease: Lease, *, last: bool) -> Fault | None:
+        """`last` says that no other model is left to fall back on."""
+        retries = fault = failed = None
+        while not lease.revoked:
+            route = self._route(flight, lease.grant)
+            upstream = route[lease.grant.engine]
+            if upstream.track.shut and upstream.server.engine not in usable(route, last=last):
+                upstream.track.skipped += 1
+                if fault is not None:
+                    return fault
+                fault = all_shut(route)
+            else:
+                if failed is not None:
+                    self._instruments.retries[flight.model.name, failed.name] += 1
+                fault, failed = await self._call(flight, lease, upstream), upstream
+                if fault is None or fault.is_final or flight.reply.has_content:
+                    return fault
+            retries = retries or Retries(self._site().config)
+            if failed is not None:
+                retries.note(lease.grant.engine, fault, monotonic())
+            if not (best := retries.best(usable(route, last=last))):
+                return fault
+            await lease.move([engine for engine in route if engine not in best])
+            if (ready := retries.ready(lease.grant.engine)) == inf:
+                return fault
+            if ready:
+                await asyncio.sleep(ready - monotonic())
+        return reclaimed(flight.endpoint.overload_status)
+
+    def _route(self, flight: RequestState, grant: Grant) -> Route:
+        # The latest catalogue: upstreams may have come and gone while the request waited.
+        model = self._site().catalog.models.get(flight.model.name)
+        if model is None or grant.engine not in model.route:
+            raise no_upstream()
+        if model.hosted and not flight.model.hosted:
+            raise no_upstream()  # the caller was let in when the model was on site
+        return model.route
+
+    async def _call(self, flight: RequestState, lease: Lease, upstream: Upstream) -> Fault | None:
+        track, attempt = upstream.track, self._start(flight, lease.grant, upstream)
+        lease.on_revoke = partial(_reclaim, attempt, flight.endpoint)
+        if track.shut:
+            fault = await self._trial(attempt)
+        else:
+            fault = await attempt.outcome
+        if fault is not None and not fault.is_final:
+            return self._blame(flight, attempt, fault)
+        if track.failures and fault is None:
+            self._recover(upstream)
+        if fault is None and attempt.guard is not None:
+            # The engine is done, so its slot does not wait for the guardrails.
+            flight.reply.on_content = None
+            lease.release(flight.used()[2])
+            await attempt.guard.drained()
+        return fault or attempt.refusal
+
+    def _start(self, flight: RequestState, grant: Grant, upstream: Upstream) -> Attempt:
+        call, reply, endpoint = flight.call, flight.reply, flight.endpoint
+        sending = outbound(flight, upstream, grant)
+        pieces, dropped, plan = sending.pieces, sending.dropped, sending.plan
+        if plan is None:
+            attempt = Attempt(endpoint, call, upstream, reply, flight.max_response_bytes)
+        else:
+            attempt = TranslatedAttempt(endpoint, call, upstream, reply, flight.max_response_bytes)
+            attempt.plan = plan
+        if flight.screening or flight.keep or reply.transcript is not None:
+            add_stages(flight, attempt)
+        if flight.asked.marks_state and plan is None and endpoint in (MESSAGES, RESPONSES):
+            attempt.then = MarkingStage(upstream.target.issuer, attempt.then)
+        if reply.span.trace_id:
+            pieces[0] = trace_attempt(flight, attempt, bytes(pieces[0]))
+        attempt.start(pieces)
+        # The rest happens while the upstream works.
+        if flight.attempt is None:
+            overhead = attempt.started_at - flight.received_at - flight.waited
+            self._instruments.overhead.observe((), overhead)
+        if dropped or flight.attempt is not None:
+            reply.name_dropped([*call.dropped, *dropped])
+        flight.attempt = attempt
+        reply.name_grant(grant, flight.waited)
+        reply.name_model(call.model, upstream.kind)
+        reply.downstream.prepare(reply.all_headers())
+        self._instruments.catch_up()
+        return attempt
+
+    async def _trial(self, attempt: Attempt) -> Fault | None:
+        """Other requests keep away until it has content, or has ended."""
+        upstream, began = attempt.upstream, monotonic()
+        upstream.track.begin_trial(began)
+        self._admission.cool(upstream.server.engine, TRIAL_SECONDS)
+        attempt.on_content = partial(self._recover, upstream)
+        try:
+            return await attempt.outcome
+        finally:
+            if upstream.track.end_trial(began, monotonic()):
+                self._admission.cool(upstream.server.engine, 0)
+
+    def _recover(self, upstream: Upstream) -> None:
+        if upstream.track.shut:
+            self._admission.cool(upstream.server.engine, 0)
+            log.info("the breaker of upstream %s is closed again", upstream.name)
+        upstream.track.recover()
+
+    def _blame(self, flight: RequestState, attempt: Attempt, fault: Fault) -> Fault:
+        upstream, health = attempt.upstream, self._site().config.health
+        server, track, now = upstream.server, upstream.track, monotonic()
+        if attempt.status == 404 and not upstream.model:
+            return _no_such_model(flight.call.model)
+        track.errors += 1
+        hint = min(fault.wait or 0, MAX_HINT_SECONDS)
+        if hint and fault.blame is Blame.BUSY:
+            fault.error.headers = {"retry-after": str(ceil(hint))}
+        rest = max(health.cooldown, hint)
+        # A full engine is working well, whereas a provider that sheds load is as good as down.
+        counts = fault.retryable and (fault.blame is Blame.UPSTREAM or not upstream.is_vllm)
+        if counts and track.fail(health.breaker_failures, now + rest):
+            log.warning("the breaker of upstream %s is open: %s", upstream.name, fault)
+        if fault.blame is Blame.UPSTREAM or track.shut > now:
+            self._admission.cool(server.engine, rest)
+        elif hint:
+            self._admission.cool(server.engine, hint)
+        if fault.blame is Blame.UPSTREAM and server.quiet_until <= now:
+            log.warning("%s on %s: %s", flight.reply.request_id, upstream.name, fault)
+            server.quiet_until = now + health.cooldown
+        return fault
+
+
+def usable(route: Route, *, last: bool) -> list[str]:
+    """The engines whose breakers let a request through.
+
+    With nowhere else to go, so does a vLLM that passes its health check: one tenant's requests
+    may be all that fails on it, and must not lock the others out.
+    """
+    now = monotonic()
+    engines = [engine for engine, upstream in route.items() if upstream.track.shut <= now]
+    if engines or not last:
+        return engines
+    return [engine for engine, each in route.items() if each.is_vllm and each.server.healthy]
+
+
+def all_shut(route: Route) -> Fault:
+    wait = min(upstream.track.shut for upstream in route.values()) - monotonic()
+    seconds = ceil(min(max(wait, 1), MAX_HINT_SECONDS))
+    message = f"This model has failed too often to be called just now. Try again in {seconds} s."
+    error = ApiError(503, "breaker_open", message, headers={"retry-after": str(seconds)})
+    return Fault(Blame.BUSY, error)
+
+
+def _no_such_model(name: str) -> Fault:
+    """The name was the client's, so the upstream is well. Another may have that model."""
+    error = ApiError(404, "model_not_found", f"The model {quoted(name)} does not exist.")
+    error.param = "model"
+    fault = Fault(Blame.BUSY, error)
+    fault.retryable = False
+    return fault
+
+
+def _reclaim(attempt: Attempt, endpoint: Endpoint) -> None:
+    attempt.fail(reclaimed(endpoint.overload_status))
+
+
+class _Saturated(Exception):
+    """No slot came free within the model's `fallback_after`."""
+
+
+class Dispatcher:
+    def __init__(
+        self, site: Callable[[], Site], admission: Admission, instruments: RequestMetrics
+    ) -> None:
+        self._site = site
+        self._instruments = instruments
+        self._calling = ModelCaller(site, admission, instruments)
+
+    async def run(self, flight: RequestState, permit: Permit) -> None:
+        """Returns when the client has its whole answer; raises `ApiError` if it will not."""
+        if flight.fallbacks:
+            fault = await self._serve_by_any(flight, permit)
+        else:
+            fault = await self._serve(flight, permit, last=True)
+        if fault is not None:
+            raise await flight.screening.checked(fault.error) if flight.screening else fault.error
+
+    async def _serve_by_any(self, flight: RequestState, permit: Permit) -> Fault | None:
+        """A fallback that refuses the request is passed over, and its refusal is not shown."""
+        failure = saturated = None
+        for model in (flight.asked, *flight.fallbacks):
+            last = model is flight.fallbacks[-1]
+            try:
+                fault = await self._serve_by(model, flight, permit, last=last)
+            except _Saturated:
+                saturated = saturated or model
+            except ApiError as refusal:
+                if model is flight.asked and refusal.code != "no_upstream":
+                    raise
+                failure = failure or Fault(Blame.BUSY, refusal)
+            else:
+                if fault is None or fault.is_final or flight.reply.has_content:
+                    return fault
+                failure = fault
+        if saturated is not None:
+            return await self._serve_by(saturated, flight, permit, last=True)
+        return failure
+
+    async def _serve_by(
+        self, model: Model, flight: RequestState, permit: Permit, *, last: bool
+    ) -> Fault | None:
+        before, attempt = flight.model, flight.attempt
+        if flight.lease is not None:
+            flight.lease.release(0)
+        flight.turn_to(model)
+        permit.redirect(make_claim(flight, self._site().config))
+        try:
+            return await self._serve(flight, permit, last=last)
+        finally:
+            if flight.attempt is attempt:
+                flight.turn_to(before)  # the record names the model that was last called
+            elif model is not flight.asked:
+                self._instruments.fallbacks[flight.asked.name, model.name] += 1
+
+    async def _serve(self, flight: RequestState, permit: Permit, *, last: bool) -> Fault | None:
+        model = flight.model
+        if flight.endpoint is COUNT_TOKENS and not model.counts_tokens:
+            flight.reply.answer({"input_tokens": estimate_tokens(decode(flight.call.public))})
+            return None
+        if model.has_open_breaker() and not usable(model.route, last=last):
+            # Before the queue, where it would wait only to be turned away.
+            for upstream in model.route.values():
+                upstream.track.skipped += 1
+            return all_shut(model.route)
+        ask = make_ask(flight)
+        for requeues in range(MAX_REQUEUES + 1):
+            waiting = flight.reply.span.child("queue") if flight.pool else UNTRACED
+            try:
+                if last or model.fallback_after is None:
+                    lease = await permit.acquire(flight.pool, ask)
+                else:
+                    lease = await _acquire_soon(flight, permit, ask)
+            finally:
+                waiting.end()
+            self._admitted(flight, lease)
+            fault = await self._calling.run(flight, lease, last=last)
+            if fault is None or fault.blame is not Blame.RECLAIMED:
+                break
+            unnoticed = not flight.reply.has_content and requeues < MAX_REQUEUES
+            outcome = "requeued" if unnoticed else "failed"
+            self._instruments.reclaims[model.pool, flight.caller.org, outcome] += 1
+            if not unnoticed:
+                break
+            lease.release(0)
+            ask = replace(ask, resumed=True)
+        return fault
+
+    def _admitted(self, flight: RequestState, lease: Lease) -> None:
+        flight.lease = lease
+        flight.waited += lease.grant.waited
+        flight.reply.on_content = lease.answering
+        if (pool := flight.pool) is not None:
+            self._instruments.queue_wait.observe((pool, flight.caller.org), lease.grant.waited)
+
+
+async def _acquire_soon(flight: RequestState, permit: Permit, ask: Ask) -> Lease:
+    began = monotonic()
+    try:
+        async with asyncio.timeout(flight.model.fallback_after):
+            return await permit.acquire(flight.pool, ask)
+    except TimeoutError:
+        pass
+    except ApiError as refusal:
+        if refusal.code not in ("queue_full", "queue_timeout"):
+            raise
+    flight.waited += monotonic() - began
+    raise _Saturated

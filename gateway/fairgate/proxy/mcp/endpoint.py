@@ -1,0 +1,190 @@
+"""`/mcp`: who is asking, within which limits, and for what.
+
+The running calls that a client of the handshake revisions may cancel by notification.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from secrets import token_hex
+
+from sanic import Request
+
+from fairgate.admission.leases import Admission, Claim
+from fairgate.admission.rates import rates_of
+from fairgate.admission.replicas.peers import Peers
+from fairgate.infra.config.schema import Config
+from fairgate.infra.sidecars.client import SidecarClient, SidecarError
+from fairgate.infra.store import StoreError
+from fairgate.infra.telemetry.traces import record_caller, within
+from fairgate.infra.web.app import as_api_error
+from fairgate.infra.web.incoming import client_address, credential, leave_body_unsent, read_body
+from fairgate.proxy.mcp.allowlists import ToolAllowlists
+from fairgate.proxy.mcp.auditing import CallAudit, ToolMetrics
+from fairgate.proxy.mcp.calls import READ_SECONDS, ToolCalls
+from fairgate.proxy.mcp.catalog import ToolCatalog
+from fairgate.proxy.mcp.changes import digest
+from fairgate.proxy.mcp.reply import REFUSED, RpcReply
+from fairgate.records.audit.log import AuditLog
+from fairgate.tenancy.authenticator import Authenticator, Caller
+from fairgate.tenancy.identity.routes import challenge
+from fairgate.wire.contracts import mcp as api
+from fairgate.wire.contracts.mcp import Id
+from fairgate.wire.errors import ApiError
+
+_TOPIC = "cancel"
+
+
+class Cancellable:
+    """A call goes by its key, the session that tells that key's clients apart, and its id."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._running: dict[str, list[asyncio.Timeout]] = {}
+        self._peers = peers
+        peers.on_word(_TOPIC, self._cancel_here)
+
+    @asynccontextmanager
+    async def running(self, key: str, session: str, request: Id) -> AsyncIterator[None]:
+        """The block ends with `TimeoutError` if it is cancelled."""
+        name = digest([key, session, request])
+        async with asyncio.timeout(None) as switch:
+            self._running.setdefault(name, []).append(switch)
+            try:
+                yield
+            finally:
+                self._running[name].remove(switch)
+                if not self._running[name]:
+                    del self._running[name]
+
+    def cancel(self, key: str, session: str, request: Id) -> None:
+        if (name := digest([key, session, request])) in self._running:
+            self._cancel_here(name)
+        elif session:  # without one, each replica could be running another client's call
+            self._peers.tell(_TOPIC, name)
+
+    def _cancel_here(self, name: str) -> None:
+        """Of two calls that go by one name, neither is known to be meant."""
+        calls = self._running.get(name, [])
+        if len(calls) == 1 and not calls[0].expired():
+            calls[0].reschedule(0)
+
+
+log = logging.getLogger("fairgate")
+
+
+@dataclass
+class McpEndpoint:
+    config: Callable[[], Config]
+    max_body_bytes: Callable[[Caller], int]
+    authenticator: Authenticator
+    admission: Admission
+    audit: AuditLog
+    sidecar: SidecarClient
+    catalog: ToolCatalog
+    allowlists: ToolAllowlists
+    calls: ToolCalls
+    instruments: ToolMetrics
+    cancellable: Cancellable
+
+    async def serve(self, request: Request) -> None:
+        reply = RpcReply(request)
+        try:
+            self._check_door(request)
+            with within(reply.span.child("auth")):
+                caller = await self._authenticate(request)
+            record_caller(reply.span, caller.org, caller.team, caller.key_id)
+            await self._answer(request, caller, reply)
+        except Exception as failure:
+            error = _as_refusal(failure)
+            self.instruments.refused[(error.code,)] += 1
+            leave_body_unsent(request)
+            reply.refuse(error)
+        finally:
+            reply.close()
+
+    def _check_door(self, request: Request) -> None:
+        if not self.catalog.shelves:
+            raise ApiError(404, "no_route", "This gateway has no MCP servers.")
+        if "origin" in request.headers:
+            raise ApiError(403, "forbidden_origin", "This route does not answer web pages.")
+        if request.method != "POST":
+            message = "This route takes POST only: it has no stream of its own, and no sessions."
+            raise ApiError(405, "no_route", message, headers={"allow": "POST"})
+
+    async def _authenticate(self, request: Request) -> Caller:
+        """Every 401 of this route comes from here."""
+        secret, address = credential(request), client_address(request)
+        try:
+            return await self.authenticator.authenticate(secret, address)
+        except ApiError as error:
+            if error.status == 401 and (jwt := self.config().jwt):
+                error.headers = {"WWW-Authenticate": challenge(request, jwt)}
+            raise
+
+    async def _answer(self, request: Request, caller: Caller, reply: RpcReply) -> None:
+        headers = _protocol_headers(request)
+        posted = api.Read(headers, await read_body(request, self.max_body_bytes(caller)))
+        reading = await self.sidecar.call(api.READ, posted, api.Reading, timeout=READ_SECONDS)
+        del posted
+        message = reading.message
+        session = request.headers.getone("mcp-session-id", "")
+        if isinstance(message, api.CancelCall):
+            self.cancellable.cancel(caller.key_id, session, message.id)
+            return reply.send(202)
+        reply.id = message.id
+        if isinstance(message, api.Answer):
+            if message.handshake:
+                # It holds no state. Clients of one key number their requests alike, and this
+                # tells whose a cancellation is.
+                reply.headers["mcp-session-id"] = token_hex(16)
+            return reply.send(message.status, message.result, message.error)
+        if isinstance(message, api.ListTools):
+            reply.span.set({"mcp.method.name": "tools/list"})
+            allowed = await self.allowlists.of(caller.team)
+            tools = await self.catalog.listing(allowed, modern=message.modern)
+            return reply.send(200, message.result | {"tools": tools})
+        reply.span.set({"mcp.method.name": "tools/call"})
+        trail = CallAudit(
+            self.audit, self.instruments, caller, reply.request_id, client_address(request)
+        )
+        if message.modern:
+            return await self._call(message, headers, trail, reply)
+        try:
+            async with self.cancellable.running(caller.key_id, session, message.id):
+                await self._call(message, headers, trail, reply)
+        except TimeoutError:
+            reply.send(200, error=api.Fault(REFUSED, "Cancelled.", {"code": "cancelled"}))
+
+    async def _call(
+        self, asked: api.CallTool, headers: api.Headers, trail: CallAudit, reply: RpcReply
+    ) -> None:
+        caller, config = trail.caller, self.config()
+        claim = Claim(caller.key_id, rates_of(caller, config), 0, (), "", "", 0, 0)
+        permit = await self.admission.enter(claim)
+        try:
+            reply.headers.update(permit.headers)
+            reply.keep_alive(config.limits.stream_keep_alive)
+            await self.calls.make(asked, headers, trail, reply)
+        finally:
+            permit.settle(0, 0)
+
+
+def _protocol_headers(request: Request) -> api.Headers:
+    return [
+        (name.lower(), value.strip(" \t").encode(errors="replace").decode())
+        for name, value in request.headers.items()
+        if name.lower().startswith("mcp-")
+    ]
+
+
+def _as_refusal(error: Exception) -> ApiError:
+    if isinstance(error, SidecarError):
+        code, what = "mcp_unavailable", "The MCP sidecar is not available"
+    elif isinstance(error, StoreError):
+        code, what = "store_unavailable", "The store and its audit log are not available"
+    else:
+        return as_api_error(error)
+    log.debug("/mcp: %s", error)
+    return ApiError(503, code, f"{what}, so no tool was called.", headers={"retry-after": "5"})

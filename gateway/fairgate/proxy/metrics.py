@@ -1,0 +1,133 @@
+"""The metrics that requests update as they pass.
+
+What is read from the running requests at each scrape, and so costs them nothing.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from fairgate.infra.telemetry.metrics import Labels, Metrics, always
+from fairgate.proxy.request import RequestState
+from fairgate.proxy.site import Site
+from fairgate.records.accounting.record import Record
+from fairgate.wire.errors import ApiError
+
+_OVERHEAD = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1)
+_DURATION = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+_MAX_UNCOUNTED = 64
+
+
+class Ending(Struct, gc=False):
+    record: Record
+    sequences: int
+    call_seconds: float | None = None  # if an upstream was called
+    stream_seconds: tuple[float, float] | None = None  # until its first content, and from then on
+
+
+class RequestMetrics:
+    def __init__(self, metrics: Metrics) -> None:
+        self._uncounted: list[Ending] = []
+        metrics.before_scrape.append(self.catch_up)
+        tenant = "org team model"
+        self.requests = metrics.counter("requests_total", "Recorded requests.", f"{tenant} status")
+        self.tokens = metrics.counter(
+            "tokens_total", "Tokens charged. Prompt tokens include cached ones.", f"{tenant} kind"
+        )
+        self.cost = {
+            "gpu_hours": metrics.counter("gpu_hours_total", "GPU-hours charged.", tenant),
+            "usd": metrics.counter("usd_total", "US dollars charged.", tenant),
+        }
+        self.estimated = metrics.counter(
+            "usage_estimated_total", "Requests charged from an estimate.", tenant
+        )
+        self.denied = metrics.counter(
+            "denied_total", "Requests refused before they reached an upstream.", "reason"
+        )
+        self.retries = metrics.counter(
+            "upstream_retries_total", "Failed attempts that were tried again.", "model upstream"
+        )
+        self.fallbacks = metrics.counter(
+            "fallbacks_total", "Requests sent to another model than was asked for.", "from to"
+        )
+        self.reclaims = metrics.counter(
+            "reclaims_total", "Borrowers' calls closed for an owner.", "pool org outcome"
+        )
+        self.queue_wait = metrics.histogram(
+            "queue_wait_seconds", "Time waited for a grant.", "pool org", (0, *_DURATION)
+        )
+        self.overhead = metrics.histogram(
+            "overhead_seconds",
+            "Time before the upstream call, less queueing.",
+            "",
+            _OVERHEAD,
+        )
+        self.upstream = metrics.histogram(
+            "upstream_seconds", "From the last upstream call to the end.", "model", _DURATION
+        )
+        self.first_token = metrics.histogram(
+            "time_to_first_token_seconds", "Until a stream's first content.", "model", _DURATION
+        )
+        self.per_token = metrics.histogram(
+            "time_per_output_token_seconds", "A stream's mean, from then on.", "model", _PER_TOKEN
+        )
+        self.calls = metrics.counter("calls_total", "Requests that an upstream answered.", "")
+        self.limited = metrics.counter("rate_limited_total", "Requests refused with 429.", "")
+        self.calls[()] = self.limited[()] = 0
+        dollars = self.cost["usd"].values()
+        metrics.sampled("cost_usd_total", "All dollars charged.", "", lambda: [((), sum(dollars))])
+
+    def count_refusal(self, error: ApiError) -> None:
+        self.denied[("guardrail" if error.code == "guardrail_violation" else error.code,)] += 1
+        self.limited[()] += error.status == 429
+
+    def count_later(self, ending: Ending) -> None:
+        """Its client's next request may be waiting. A scrape misses nothing."""
+        self._uncounted.append(ending)
+        if len(self._uncounted) >= _MAX_UNCOUNTED:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        while self._uncounted:
+            ending = self._uncounted.pop()
+            self._count(ending.record)
+            self._time(ending)
+
+    def _count(self, record: Record) -> None:
+        org, team, model = record.org, record.team, record.model
+        self.requests[org, team, model, record.status] += 1
+        self.tokens[org, team, model, "prompt"] += record.prompt_tokens
+        self.tokens[org, team, model, "completion"] += record.completion_tokens
+        self.tokens[org, team, model, "cached"] += record.cached_tokens
+        if record.cost:
+            self.cost[record.unit][org, team, model] += record.cost / 1e12
+        if record.estimated:
+            self.estimated[org, team, model] += 1
+
+    def _time(self, ending: Ending) -> None:
+        record, model = ending.record, (ending.record.model,)
+        if ending.call_seconds is not None:
+            self.upstream.observe(model, ending.call_seconds)
+            self.calls[()] += record.status == 200
+        if ending.stream_seconds is not None:
+            before, after = ending.stream_seconds
+            self.first_token.observe(model, before)
+            later_tokens = record.completion_tokens / ending.sequences - 1
+            if record.status == 200 and later_tokens > 0 and not record.estimated:
+                self.per_token.observe(model, after / later_tokens)
+
+
+def sample_tokens(
+    metrics: Metrics, site: Callable[[], Site], running: Iterable[RequestState]
+) -> None:
+    def samples() -> Iterable[tuple[Labels, float]]:
+        config = site().config
+        tokens: dict[Labels, float] = {(p.name, o.name): 0 for p in config.pool for o in config.org}
+        for flight in running:
+            if flight.pool and (attempt := flight.attempt) and not attempt.outcome.done():
+                usage, labels = attempt.usage(), (flight.pool, flight.caller.org)
+                tokens[labels] = tokens.get(labels, 0) + usage.prompt + usage.completion
+        return tokens.items()
+
+    metrics.sampled("inflight_tokens", "Tokens of running calls.", "pool org", samples, always)

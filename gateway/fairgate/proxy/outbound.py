@@ -1,0 +1,157 @@
+"""What one upstream is sent: the call as it stands, adjusted, or translated.
+
+A call is encoded once, for vLLM. Only an upstream that needs something else has it decoded again.
+"""
+
+from functools import lru_cache
+
+from msgspec import Struct
+from msgspec.json import decode
+from msgspec.structs import replace
+
+from fairgate.admission.fairshare.messages import Grant
+from fairgate.admission.scheduler_class import LABEL_HEADER, Label
+from fairgate.infra.transport.connection import Piece
+from fairgate.proxy.request import RequestState
+from fairgate.proxy.upstreams.kinds import version_headers
+from fairgate.proxy.upstreams.upstream import Upstream
+from fairgate.wire import translate
+from fairgate.wire.audio import form_body
+from fairgate.wire.endpoints import RESPONSES
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import Object, encode
+from fairgate.wire.prefix import with_stable_prefix
+from fairgate.wire.translate.events import as_plain
+
+_USAGE = {"include_usage": True}
+_RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
+
+
+class Outbound(Struct, gc=False):
+    pieces: list[Piece]  # the head, then the body
+    dropped: list[str]  # beyond those of the call
+    plan: translate.Plan | None = None
+
+
+def outbound(flight: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
+    """Raises `ApiError` for what this upstream cannot be asked."""
+    call, endpoint = flight.call, flight.endpoint
+    priority = grant.priority if endpoint.usage and upstream.is_vllm else None
+    own, headers = _own_fields(flight, upstream, priority), None
+    dropped: list[str] = []
+    placing = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
+    if placing and (slowdown := flight.model.max_slowdown):
+        org = flight.caller.org
+        placing += _label(
+            org, flight.model.shares.get(org, 0), grant.reserved, slowdown, grant.rank
+        )
+        if "session_id" in own:  # vLLM would take it for the label
+            dropped.append("session_id")
+    if not upstream.is_vllm:
+        dropped += call.extras
+    if flight.model is not flight.asked:
+        dropped += [name for name in call.opted_in if name not in flight.model.extra_fields]
+        dropped = list(dict.fromkeys(dropped))
+    for name in dropped:
+        own.pop(name, None)
+    if endpoint.name not in translate.APIS:
+        if upstream.kind not in (endpoint.kinds or ("vllm", "openai")):
+            message = "This model does not serve this route."
+            raise ApiError(404, "route_not_served", message, param="model")
+    elif not upstream.is_vllm or _needs_adjusting(flight, upstream):
+        fields = decode(call.public)
+        if not translate.is_native(endpoint.name, upstream.target, fields):
+            return _translated(flight, upstream, fields, own, placing)
+        fields = _adjusted(flight, upstream, fields, dropped)
+        dropped += [name for name in upstream.target.drop if own.pop(name, None) is not None]
+        call = replace(call, public=encode(fields))
+        if upstream.kind == "anthropic":
+            headers = version_headers(upstream.kind) | call.headers
+    if "think" in own and "think" in call.extras:
+        dropped += _switch_thinking(own)
+    if call.upload:
+        kind, form = form_body(call, call.upload, own)
+        size, name = sum(map(len, form)), flight.reply.request_id
+        return Outbound(
+            [upstream.head(endpoint.path, size, name, placing, None, kind), *form], dropped
+        )
+    opening, rest = call.body(own)
+    size = len(opening) + len(rest)
+    head = upstream.head(endpoint.path, size, flight.reply.request_id, placing, headers)
+    return Outbound([head, opening, rest], dropped)
+
+
+@lru_cache(maxsize=4096)
+def _label(org: str, share: float, reserved: int, slowdown: float, rank: int | None) -> str:
+    """The header lines that tell the scheduler class whose a request is, and pick its rank."""
+    lines = f"{LABEL_HEADER}: {Label(org, share, reserved, slowdown).encode()}\r\n"
+    return lines if rank is None else f"{lines}x-data-parallel-rank: {rank}\r\n"
+
+
+def _needs_adjusting(flight: RequestState, upstream: Upstream) -> bool:
+    call, target = flight.call, upstream.target
+    if call.wide or call.needs_chat or target.drop or 0 < target.max_tokens < call.token_limit:
+        return True
+    # In the other APIs vLLM reads no signature, so a stray one does no harm.
+    may_be_marked = flight.asked.marks_state or flight.endpoint is RESPONSES
+    return may_be_marked and translate.has_marks(call.public)
+
+
+def _own_fields(flight: RequestState, upstream: Upstream, priority: int | None) -> Object:
+    """The part of the body that the gateway decides, or that depends on the upstream."""
+    call = flight.call
+    fields = {**call.extras, **call.opted_in, "model": upstream.model or call.model}
+    if call.stream and flight.endpoint.usage_on_request:
+        fields["stream_options"] = _RUNNING_USAGE if upstream.is_vllm else _USAGE
+    if priority is not None:
+        # Embeddings read only the body, Messages only the header: both are always sent.
+        fields["priority"] = priority
+        if flight.scope.salt is not None:
+            fields["cache_salt"] = flight.scope.salt
+    return fields
+
+
+def _switch_thinking(own: Object) -> list[str]:
+    """vLLM passes over `think`; its switch is the template's. Returns what was dropped."""
+    think = decode(own.pop("think"))
+    if not isinstance(think, bool):
+        return ["think"]
+    given = decode(encode(own.get("chat_template_kwargs"))) or {}
+    own["chat_template_kwargs"] = {"enable_thinking": think} | given
+    return []
+
+
+def _adjusted(
+    flight: RequestState, upstream: Upstream, fields: Object, dropped: list[str]
+) -> Object:
+    call, endpoint, target = flight.call, flight.endpoint, upstream.target
+    if call.wide and not upstream.takes_unknown_fields:
+        unknown = [name for name in fields if name not in endpoint.public and name != "stream"]
+        dropped += unknown
+        for name in unknown:
+            del fields[name]
+    if call.wide and upstream.kind != "anthropic":
+        fields = with_stable_prefix(fields)
+    if not upstream.is_vllm:
+        translate.refuse_stored(fields)
+    if translate.has_marks(call.public):
+        fields = translate.unmarked(endpoint.name, fields, target.issuer)
+    hosted = upstream.settings.is_hosted
+    dropped += translate.apply_rules(endpoint.name, fields, target, hosted=hosted)
+    return fields
+
+
+def _translated(
+    flight: RequestState, upstream: Upstream, fields: Object, own: Object, placing: str
+) -> Outbound:
+    call, target = flight.call, replace(upstream.target, model=own["model"])
+    if not upstream.is_vllm:
+        fields |= as_plain(call.extras)  # some, such as top_k, have a counterpart
+    plan = translate.plan(flight.endpoint.name, fields, target)
+    own.pop("stream_options", None)
+    del own["model"]
+    body = encode(own | plan.body)
+    plan.body = {}  # the plan lasts as long as the answer does
+    head = upstream.head(plan.path, len(body), flight.reply.request_id, placing, plan.headers)
+    withheld = [name for name in call.opted_in if name not in own]
+    return Outbound([head, body], plan.dropped + withheld, plan)

@@ -1,0 +1,62 @@
+"""Everything that is known about one request, from its checks to its record."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fairgate.admission.leases import Lease, Permit
+from fairgate.proxy.attempt import Attempt
+from fairgate.proxy.catalog import Model
+from fairgate.proxy.guard.screening import Screening
+from fairgate.proxy.reply import Reply
+from fairgate.proxy.site import CacheScope
+from fairgate.tenancy.authenticator import Caller
+from fairgate.wire.call import Call
+from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.stages import Stage
+from fairgate.wire.usage import Usage
+
+
+@dataclass(slots=True, eq=False)
+class RequestState:
+    endpoint: Endpoint
+    caller: Caller
+    scope: CacheScope
+    model: Model  # the one that serves it: `asked`, or a fallback
+    call: Call
+    reply: Reply
+    received_at: float  # when the last byte of the body came
+    tags: tuple[str, ...]
+    lowered: bool  # to batch, by its own header
+    max_response_bytes: int
+    ticketed: bool = False  # a guardrail's call to its model
+    screening: Screening | None = None
+    permit: Permit | None = None
+    waited: float = 0.0  # in the queue, over all its stays
+    lease: Lease | None = None
+    attempt: Attempt | None = None  # the latest
+    fallbacks: tuple[Model, ...] = ()  # those that this request may use
+    keep: Callable[[Attempt, Stage], Stage] | None = None  # adds the stage that fills the cache
+    from_cache: bool = False  # or from another request's call
+    asked: Model = field(init=False)
+    _asked_name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.asked, self._asked_name = self.model, self.call.model
+
+    def turn_to(self, model: Model) -> None:
+        """The answer will carry its name."""
+        self.model = model
+        self.call.model = self._asked_name if model.takes_any_name else model.name
+
+    @property
+    def pool(self) -> str | None:
+        """Where it takes a slot. Counting tokens runs no model, and a check must not queue."""
+        return self.model.pool if self.endpoint.usage and not self.ticketed else None
+
+    def used(self) -> tuple[Usage, int, float]:
+        """So far: the tokens, their cost, and what they count for in fair share."""
+        usage = self.attempt.usage() if self.attempt and self.endpoint.usage else Usage()
+        if self.call.upload:
+            usage = self.model.prices.for_audio(usage)
+        cost = self.model.prices.cost(usage)
+        return usage, cost, 0.0 if self.ticketed else self.model.prices.share_usage(usage, cost)

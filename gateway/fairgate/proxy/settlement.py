@@ -1,0 +1,95 @@
+"""The end of every admitted request: release, charge, record. Nothing here awaits."""
+
+from collections.abc import Callable
+from time import monotonic, time_ns
+
+from fairgate.proxy.metrics import Ending, RequestMetrics
+from fairgate.proxy.request import RequestState
+from fairgate.records.accounting.ledger import Ledger
+from fairgate.records.accounting.record import Record
+
+CLIENT_LEFT = 499
+MAX_FINISHING = 1024  # calls that run on without their clients
+
+
+class Settlement:
+    def __init__(self, ledger: Ledger, instruments: RequestMetrics) -> None:
+        self._ledger = ledger
+        self._instruments = instruments
+        self.on_record: Callable[[str], object] = lambda key_id: None
+        self._finishing: set[RequestState] = set()
+        self._closed = False
+
+    def settle(self, flight: RequestState) -> None:
+        """Later, if its client has left and its upstream would bill the whole answer anyway."""
+        attempt = flight.attempt
+        if flight.reply.status is None and attempt is not None and not self._closed:
+            seconds = attempt.upstream.settings.finish_within
+            if seconds and len(self._finishing) < MAX_FINISHING and attempt.run_out(seconds):
+                self._finishing.add(flight)
+                return attempt.outcome.add_done_callback(lambda _: self._finish(flight))
+        self._settle(flight)
+
+    def close(self) -> None:
+        self._closed = True
+        for flight in list(self._finishing):
+            self._finish(flight)
+
+    def _finish(self, flight: RequestState) -> None:
+        if flight in self._finishing:
+            self._finishing.remove(flight)
+            self._settle(flight)
+
+    def _settle(self, flight: RequestState) -> None:
+        lease, attempt, caller, model = flight.lease, flight.attempt, flight.caller, flight.model
+        if attempt is not None:
+            attempt.abort()
+        now = monotonic()
+        usage, cost, share_usage = flight.used()
+        if flight.permit is not None:
+            flight.permit.settle(usage.prompt + usage.completion, cost)
+        if lease is not None:
+            lease.release(share_usage)
+        elif not flight.from_cache:
+            return
+        if flight.endpoint.usage is None:
+            return
+        record = Record(
+            id=flight.reply.request_id,
+            time_ms=time_ns() // 1_000_000,
+            org=caller.org,
+            team=caller.team,
+            key_id=caller.key_id,
+            model=model.name,
+            pool=model.pool or "",
+            upstream=attempt.upstream.name if attempt else "" if lease else "(cache)",
+            route=flight.endpoint.name,
+            status=flight.reply.status or CLIENT_LEFT,
+            prompt_tokens=usage.prompt,
+            completion_tokens=usage.completion,
+            cached_tokens=usage.cached,
+            cache_write_tokens=usage.cache_write,
+            cost=cost,
+            unit=model.prices.unit,
+            share_usage=share_usage,
+            latency_ms=int((now - flight.received_at) * 1000),
+            priority=lease.grant.priority if lease else 0,
+            borrowed=lease.grant.borrowed if lease else False,
+            stream=flight.call.stream,
+            estimated=usage.estimated,
+            project=caller.project,
+            user_id=caller.user_id,
+            tags=flight.tags,
+        )
+        self._ledger.add(record)
+        self.on_record(caller.key_id)
+        if flight.reply.transcript is not None:
+            flight.reply.transcript.close(record)
+        ending = Ending(record, flight.call.sequences)
+        if attempt is not None:
+            ending.call_seconds = now - attempt.started_at
+            if first := flight.reply.first_content_at:
+                ending.stream_seconds = first - flight.received_at, now - first
+            if record.status == 200 and usage.completion and not usage.estimated:
+                attempt.upstream.track.time(usage.completion / flight.call.sequences, attempt.took)
+        self._instruments.count_later(ending)

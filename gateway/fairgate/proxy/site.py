@@ -1,0 +1,114 @@
+"""What a configuration means for requests. A reload swaps it whole.
+
+Keeping tenants out of each other's engine caches, where a hit shows in the timing.
+
+What a caller's requests must carry, and the tags that they are accounted under.
+"""
+
+import hmac
+from base64 import urlsafe_b64encode
+from dataclasses import dataclass
+
+from fairgate.infra.config import schema
+from fairgate.infra.config.schema import Config
+from fairgate.proxy.catalog import Catalog
+from fairgate.tenancy.authenticator import Caller
+from fairgate.wire.errors import ApiError, invalid, quoted
+from fairgate.wire.json import Object
+
+MAX_SCOPES = 100_000
+
+
+class CacheScope:
+    """The callers who may share cached prompts and media."""
+
+    def __init__(self, key: bytes | None, name: str) -> None:
+        self._key = key
+        self._name = name
+        # Stable, or nothing would ever be cached; secret, or another tenant could present it.
+        self.salt = _mac(key, name) if key else None
+
+    def media_uuid(self, uuid: str) -> str:
+        return "fg-" + _mac(self._key, f"{self._name}\0{uuid}") if self._key else uuid
+
+
+class Isolation:
+    def __init__(self, level: str, key: bytes | None) -> None:
+        self._level = level
+        self._key = key
+        self._scopes: dict[str, CacheScope] = {}
+
+    def scope(self, caller: Caller) -> CacheScope:
+        level = self._level
+        name = caller.org if level == "org" else caller.team if level == "team" else caller.key_id
+        if (scope := self._scopes.get(name)) is None:
+            if len(self._scopes) >= MAX_SCOPES:
+                self._scopes.clear()  # each is two microseconds to make again
+            scope = self._scopes[name] = CacheScope(self._key, f"{level}:{name}")
+        return scope
+
+
+def _mac(key: bytes, text: str) -> str:
+    # vLLM refuses "/" in a salt, hence the URL alphabet.
+    return urlsafe_b64encode(hmac.digest(key, text.encode(), "sha256")).rstrip(b"=").decode()
+
+
+MAX_HEADER_TAGS = 8
+
+
+class RequestPolicy:
+    def __init__(self, settings: schema.Policy, limits: schema.Limits) -> None:
+        self._settings = settings
+        self.max_body_bytes = settings.max_body_bytes or limits.max_body_bytes
+        self.max_response_bytes = settings.max_response_bytes or limits.max_response_bytes
+
+    def enforce(self, fields: Object, tags: tuple[str, ...]) -> None:
+        settings = self._settings
+        if not (settings.require or settings.require_tags):
+            return
+        missing = [path for path in settings.require if not _present(fields, path)]
+        if settings.require_tags and not tags:
+            missing.append("a request tag")
+        if missing:
+            raise ApiError(400, "policy", f"Policy {settings.name} requires: {', '.join(missing)}.")
+
+
+def _present(value: object, path: str) -> bool:
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return (value.strip() if isinstance(value, str) else value) not in (None, "", [], {})
+
+
+class RequestPolicies:
+    def __init__(self, config: schema.Config) -> None:
+        self._named = {each.name: RequestPolicy(each, config.limits) for each in config.policy}
+        self._of_team = {
+            team: self._named[each.name] for each in config.policy for team in each.teams
+        }
+        self.none = RequestPolicy(schema.Policy(name=""), config.limits)
+        self.tag_header = config.tags.header
+        self._allowed_tags = frozenset(config.tags.allowed)
+
+    def of(self, caller: Caller) -> RequestPolicy:
+        """A key whose own policy has left the configuration falls back to its team's."""
+        return self._named.get(caller.policy) or self._of_team.get(caller.team, self.none)
+
+    def tags(self, caller: Caller, header_lines: list[str]) -> tuple[str, ...]:
+        if not header_lines:
+            return caller.tags
+        given = dict.fromkeys(filter(None, map(str.strip, ",".join(header_lines).split(","))))
+        if len(given) > MAX_HEADER_TAGS:
+            raise invalid(self.tag_header, f"A request can carry at most {MAX_HEADER_TAGS} tags.")
+        for tag in given:
+            if tag not in self._allowed_tags:
+                message = f"The tag {quoted(tag)} in {self.tag_header} is not an allowed one."
+                raise invalid(self.tag_header, message)
+        return tuple(dict.fromkeys([*caller.tags, *given]))
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    config: Config
+    catalog: Catalog
+    isolation: Isolation
+    policies: RequestPolicies

@@ -1,0 +1,56 @@
+"""The stages between an attempt, which meters, and the reply, which writes.
+
+In order: guard, cache, log, restore. A request gets only those that it needs, and each attempt gets
+its own. So whatever keeps an answer sees it masked, and never with its real values.
+"""
+
+from fairgate.proxy.attempt import Attempt
+from fairgate.proxy.guard.screening import Screening
+from fairgate.proxy.guard.stages import GuardStage, RestoreStage
+from fairgate.proxy.reply import Transcript
+from fairgate.proxy.request import RequestState
+from fairgate.wire.json import Object, encode
+from fairgate.wire.readers import Event
+from fairgate.wire.stages import Source, Stage
+from fairgate.wire.writers import Writer
+
+
+def add_stages(flight: RequestState, attempt: Attempt) -> None:
+    """Builds the chain from its far end."""
+    attempt.then = last_stages(flight, attempt)
+    if flight.keep:
+        attempt.then = flight.keep(attempt, attempt.then)
+    if (screening := _screening(flight)) and screening.plan.post.all:
+        attempt.then = attempt.guard = GuardStage(screening, attempt, attempt.then)
+
+
+def last_stages(flight: RequestState, source: Source) -> Stage:
+    """Those after the cache, which its answers pass through too."""
+    endpoint, reply = flight.endpoint, flight.reply
+    then: Stage = reply
+    if (screening := _screening(flight)) and screening.values:
+        then = RestoreStage(endpoint, screening.values, source, then)
+    if reply.transcript is not None:
+        then = _LogStage(reply.transcript, endpoint.writer(flight.call, reply.request_id, 0), then)
+    return then
+
+
+def _screening(flight: RequestState) -> Screening | None:
+    has_text = flight.endpoint.reader or flight.endpoint.echoes
+    return flight.screening if has_text else None
+
+
+class _LogStage:
+    def __init__(self, transcript: Transcript, writer: Writer, then: Stage) -> None:
+        self._transcript = transcript
+        self._writer = writer
+        self._then = then
+
+    def answer(self, members: Object) -> None:
+        self._transcript.answer(encode(members))
+        self._then.answer(members)
+
+    def events(self, events: list[Event], *, last: bool) -> None:
+        data = b"".join(map(self._writer.event, events))
+        self._transcript.answer(data + self._writer.end() if last else data)
+        self._then.events(events, last=last)

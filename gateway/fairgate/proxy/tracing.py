@@ -1,0 +1,109 @@
+"""A request's spans, made from what the pipeline knows anyway."""
+
+import asyncio
+from functools import partial
+from urllib.parse import urlsplit
+
+from fairgate.infra.telemetry.traces import Attributes, Context, Span, record_caller, record_status
+from fairgate.proxy.attempt import Attempt
+from fairgate.proxy.reply import Reply
+from fairgate.proxy.request import RequestState
+from fairgate.proxy.settlement import CLIENT_LEFT
+from fairgate.tenancy.callers import Caller
+from fairgate.wire.faults import Fault
+from fairgate.wire.usage import Usage
+
+# Names from OpenTelemetry's conventions for generative AI, where they differ from ours.
+_OPERATIONS = {"completions": "text_completion", "messages": "chat", "responses": "chat"}
+_PROVIDERS = {"gemini": "gcp.gemini"}
+_MAX_INT = 2**63 - 1
+
+
+def trace_caller(span: Context, caller: Caller) -> None:
+    if isinstance(span, Span):
+        span.child("auth", start=span.started_at).end()
+        record_caller(span, caller.org, caller.team, caller.key_id)
+
+
+def trace_attempt(flight: RequestState, attempt: Attempt, head: bytes) -> bytes:
+    """Before it starts. Gives the head of its request, in which only vLLM is told of the trace."""
+    span = flight.reply.span.child("upstream", "client")
+    if span.sampled:
+        _begin_attempt(span, flight, attempt)
+    if not attempt.upstream.is_vllm or attempt.upstream.settings.is_hosted:
+        return head
+    return b"%b%b\r\n" % (head.removesuffix(b"\r\n"), span.header_lines().encode())
+
+
+def _begin_attempt(span: Context, flight: RequestState, attempt: Attempt) -> None:
+    upstream, url = attempt.upstream, urlsplit(attempt.upstream.server.url)
+    target = {"fairgate.model": flight.model.name, "fairgate.upstream": upstream.name}
+    before = flight.attempt
+    if (before.upstream is not upstream) if before else (flight.model is not flight.asked):
+        flight.reply.span.event("fallback", target)
+    span.set(
+        {
+            **target,
+            "gen_ai.operation.name": _operation(flight),
+            "gen_ai.provider.name": _PROVIDERS.get(upstream.kind, upstream.kind),
+            "gen_ai.request.model": upstream.model,
+            "server.address": url.hostname,
+            "server.port": url.port or (443 if url.scheme == "https" else 80),
+        }
+    )
+    attempt.outcome.add_done_callback(partial(_end_attempt, span, attempt))
+
+
+def _end_attempt(span: Context, attempt: Attempt, outcome: "asyncio.Future[Fault | None]") -> None:
+    span.set({"http.response.status_code": attempt.status or None, **_usage(attempt.usage())})
+    fault = None if outcome.cancelled() else outcome.result()
+    if fault is not None and fault is not attempt.refusal:
+        span.fail(fault.error.code)
+    span.end()
+
+
+def end_trace(reply: Reply, flight: RequestState | None, code: str | None) -> None:
+    """`code` is that of the error that the client got."""
+    if not isinstance(span := reply.span, Span):
+        return
+    record_status(span, reply.status or CLIENT_LEFT, code)
+    if "fairgate.key_id" not in span.attributes:
+        auth = span.child("auth", start=span.started_at)
+        auth.fail(code or "cancelled")
+        auth.end()
+    if flight is not None:
+        span.set(_request(flight))
+    span.end()
+
+
+def _request(flight: RequestState) -> Attributes:
+    call, grant = flight.call, flight.lease.grant if flight.lease and flight.pool else None
+    first = flight.reply.first_content_at
+    return {
+        "gen_ai.operation.name": _operation(flight),
+        "gen_ai.request.model": flight.asked.name,
+        "gen_ai.response.model": flight.model.name if flight.attempt else None,
+        "gen_ai.request.stream": call.stream,
+        "gen_ai.request.max_tokens": min(call.token_limit, _MAX_INT) or None,
+        "gen_ai.request.choice.count": call.choices if call.choices > 1 else None,
+        "gen_ai.response.time_to_first_chunk": first - flight.received_at if first else None,
+        "fairgate.pool": flight.pool,
+        "fairgate.priority": grant.priority if grant else None,
+        "fairgate.borrowed": grant.borrowed if grant else None,
+        "fairgate.cache": flight.reply.headers.get("x-fairgate-cache"),
+        **_usage(flight.used()[0]),
+    }
+
+
+def _operation(flight: RequestState) -> str:
+    return _OPERATIONS.get(flight.endpoint.name, flight.endpoint.name)
+
+
+def _usage(usage: Usage) -> Attributes:
+    return {
+        "gen_ai.usage.input_tokens": usage.prompt,
+        "gen_ai.usage.output_tokens": usage.completion,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached or None,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write or None,
+        "fairgate.usage.estimated": usage.estimated,
+    }

@@ -1,0 +1,62 @@
+"""Periodic health checks, one per server."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+
+import httpx
+
+from fairgate.infra.config.schema import Health
+from fairgate.proxy.upstreams.kinds import health_path
+from fairgate.proxy.upstreams.upstream import Upstream
+
+HOSTED_TIMEOUT = 10.0
+# A key may be barred from a provider's list of models, or over its limit, and still run them.
+_ONLY_THE_LIST = (403, 404, 405, 429)
+
+OnChange = Callable[[str, bool], None]  # the engine, and whether it is now healthy
+
+log = logging.getLogger("fairgate")
+
+
+async def watch_health(upstreams: Iterable[Upstream], settings: Health, tell: OnChange) -> None:
+    """Runs until it is cancelled."""
+    one_per_server = {upstream.server: upstream for upstream in upstreams}
+    async with asyncio.TaskGroup() as group:
+        for upstream in one_per_server.values():
+            group.create_task(_watch(upstream, settings, tell))
+
+
+async def _watch(upstream: Upstream, settings: Health, tell: OnChange) -> None:
+    path, hosted = health_path(upstream.settings, settings.path), upstream.settings.is_hosted
+    timeout = max(settings.timeout, HOSTED_TIMEOUT) if hosted else settings.timeout
+    was_slow = False
+    while True:
+        try:
+            async with asyncio.timeout(timeout):
+                status, _ = await upstream.get(path)
+        except TimeoutError:
+            # An engine under load misses a check now and then; two in a row is an outage.
+            if was_slow:
+                _mark(upstream, f"{path} did not answer within {timeout:g} s", tell)
+            was_slow = True
+        except httpx.HTTPError as error:
+            _mark(upstream, str(error), tell)
+        else:
+            was_slow = False
+            well = 200 <= status < 300 or (hosted and status in _ONLY_THE_LIST)
+            _mark(upstream, None if well else f"{path} answered {status}", tell)
+        at_ease = hosted and upstream.server.healthy and not was_slow
+        await asyncio.sleep(settings.hosted_interval if at_ease else settings.interval)
+
+
+def _mark(upstream: Upstream, problem: str | None, tell: OnChange) -> None:
+    server = upstream.server
+    if server.healthy == (problem is None):
+        return
+    server.healthy = problem is None
+    if server.healthy:
+        log.info("upstream %s (%s) is up", upstream.name, server.url)
+    else:
+        log.warning("upstream %s (%s) is down: %s", upstream.name, server.url, problem)
+    tell(server.engine, server.healthy)

@@ -1,0 +1,134 @@
+"""Asks each engine of a pool how it stands: by the scheduler class's report, or else its gauges."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable
+from time import monotonic
+from typing import Annotated
+
+import httpx
+import msgspec
+from msgspec import Meta, Struct
+
+from fairgate.admission.fairshare.messages import READING_SECONDS, Reading, Use
+from fairgate.admission.scheduler_class import REPORT_PATH
+from fairgate.proxy.upstreams.metrics import parse_metrics
+from fairgate.proxy.upstreams.upstream import Upstream
+
+IDLE_SECONDS = 5.0  # between readings, while nothing depends on them
+TIMEOUT_SECONDS = 10.0
+ASK_AGAIN_SECONDS = 30.0  # for the report, where there was none
+STEP_TIME_SECONDS = 10.0  # the past that an organisation's part of step time covers
+MAX_RANKS = 1024
+
+_Amount = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class OrgReport(Struct):
+    paused: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    step_seconds: _Amount = 0.0  # since the engine started
+    kv_part: _Amount = 0.0
+
+
+class RankReport(Struct):
+    rules: tuple[str, ...]
+    off: str = ""  # why there are no rules
+    orgs: dict[str, OrgReport] = {}
+
+
+class EngineReport(Struct):
+    ranks: Annotated[list[RankReport], Meta(min_length=1, max_length=MAX_RANKS)]
+
+    @property
+    def is_on(self) -> bool:
+        return all("slots" in rank.rules for rank in self.ranks)
+
+
+def parse_report(status: int, body: bytes) -> EngineReport | None:
+    """Returns None for an engine that has no report to give."""
+    try:
+        return msgspec.json.decode(body, type=EngineReport) if status == 200 else None
+    except (ValueError, RecursionError):
+        return None
+
+
+class EngineReader:
+    """Takes the readings of one engine."""
+
+    def __init__(self) -> None:
+        self.has_rules = False
+        self._ask_again_at = 0.0
+        self._step_seconds: deque[tuple[float, Counter[str]]] = deque()  # when, and the totals
+
+    async def read(self, upstream: Upstream) -> Reading:
+        """Raises `httpx.HTTPError` if the engine cannot be reached."""
+        if not upstream.is_vllm:
+            return Reading()
+        if monotonic() >= self._ask_again_at:
+            report = parse_report(*await upstream.get(REPORT_PATH))
+            self.has_rules = report is not None and report.is_on
+            if report is not None and report.is_on:
+                return Reading(len(report.ranks), has_rules=True, orgs=self._uses(report))
+            self._ask_again_at = monotonic() + ASK_AGAIN_SECONDS
+        status, page = await upstream.get("/metrics")
+        metrics = parse_metrics(page.decode(errors="replace")) if status == 200 else None
+        if metrics is None or metrics.replicas > MAX_RANKS:
+            return Reading()
+        return Reading(metrics.replicas, gauges=metrics.by_rank)
+
+    def _uses(self, report: EngineReport) -> dict[str, Use]:
+        uses: dict[str, Use] = {}
+        now, history = monotonic(), self._step_seconds
+        totals: Counter[str] = Counter()
+        for rank in report.ranks:
+            for org, figures in rank.orgs.items():
+                use = uses.setdefault(org, Use())
+                use.paused += figures.paused
+                use.kv_part += figures.kv_part / len(report.ranks)
+                totals[org] += round(figures.step_seconds * 1000)
+        history.append((now, totals))
+        while len(history) > 2 and history[0][0] < now - STEP_TIME_SECONDS:
+            history.popleft()
+        for org, milliseconds in (totals - history[0][1]).items():
+            uses[org].step_seconds = milliseconds / 1000
+        return uses
+
+
+async def watch_engines(
+    upstreams: Iterable[Upstream],
+    readers: dict[str, EngineReader],
+    load: Callable[[str], tuple[int, int]],
+    tell: Callable[[Upstream, Reading], Awaitable[None]],
+) -> None:
+    """Runs until it is cancelled. `load` gives an engine's sequences, and how many are borrowed.
+
+    `readers` keeps what is known of each engine from one call to the next.
+    """
+    by_engine = {upstream.server.engine: upstream for upstream in upstreams}
+    for gone in readers.keys() - by_engine.keys():
+        del readers[gone]
+
+    async def watch(engine: str, upstream: Upstream) -> None:
+        due, was_busy = 0.0, False
+        while True:
+            reader = readers.setdefault(engine, EngineReader())
+            sequences, borrowed = load(engine)
+            busy = bool(borrowed or (sequences and reader.has_rules))
+            if not upstream.server.healthy:
+                if due:  # it may come back with another class, or other ranks
+                    readers[engine], due = EngineReader(), 0.0
+                    await tell(upstream, Reading(failed=True))
+            elif busy or was_busy or monotonic() >= due:
+                due, was_busy = monotonic() + IDLE_SECONDS, busy
+                try:
+                    async with asyncio.timeout(TIMEOUT_SECONDS):
+                        reading = await reader.read(upstream)
+                except (TimeoutError, httpx.HTTPError):
+                    pass  # the health check judges that
+                else:
+                    await tell(upstream, reading)
+            await asyncio.sleep(READING_SECONDS)
+
+    async with asyncio.TaskGroup() as group:
+        for engine, upstream in by_engine.items():
+            group.create_task(watch(engine, upstream))

@@ -1,0 +1,106 @@
+"""A model's way to one server."""
+
+from collections import defaultdict
+from urllib.parse import urlsplit
+
+import httpx
+
+from fairgate.infra.config import schema
+from fairgate.infra.config.schema.models import ANY_MODEL
+from fairgate.infra.transport.adapter import Transport, fetch
+from fairgate.infra.transport.origin import Origin
+from fairgate.infra.transport.proxied import ProxiedOrigin
+from fairgate.proxy.upstreams import kinds
+from fairgate.proxy.upstreams.breaker import Breaker
+from fairgate.proxy.upstreams.listings import DiscoveredUpstream
+from fairgate.wire.translate import Target
+
+MAX_PROBE_BYTES = 4 * schema.MIB
+
+_UNNAMED = schema.Model(name="")
+
+
+def open_origin(settings: schema.Upstream, connect_timeout: float) -> Origin | ProxiedOrigin:
+    url, ca_file = settings.base_url, settings.ca_file
+    if proxy := settings.proxy_url:
+        return ProxiedOrigin(url, proxy, connect_timeout=connect_timeout, ca_file=ca_file)
+    address = settings.address if isinstance(settings, DiscoveredUpstream) else None
+    return Origin(url, connect_timeout=connect_timeout, ca_file=ca_file, address=address)
+
+
+class Server:
+    """What is known of one base URL. Models that share an engine share its load and health."""
+
+    def __init__(self, settings: schema.Upstream, connect_timeout: float) -> None:
+        self.url = settings.base_url
+        self.origin = open_origin(settings, connect_timeout)
+        self.engine = settings.engine
+        # A start waits for no check. But a job that has just announced itself may still be loading.
+        self.healthy = not isinstance(settings, DiscoveredUpstream)
+        self.quiet_until = 0.0  # its failures are not logged again before then
+        self.in_flight = 0
+        self.tracks: dict[str, Breaker] = defaultdict(Breaker)  # by model: one can fail alone
+
+
+class Upstream:
+    def __init__(
+        self,
+        settings: schema.Upstream,
+        server: Server,
+        key: str | None,
+        model: schema.Model = _UNNAMED,
+    ) -> None:
+        self.settings = settings
+        self.name = settings.name
+        self.kind = settings.kind
+        self.server = server
+        self.track = server.tracks[model.name]
+        # Its own name for the model; empty if that is whatever the client asks for.
+        self.model = "" if model.name == ANY_MODEL else model.upstream_model or model.name
+        self.is_vllm = settings.kind == "vllm"
+        # A provider knows its own API best. A server on site may have fields that do harm.
+        self.takes_unknown_fields = settings.kind == "anthropic" or (
+            settings.kind == "openai" and settings.is_hosted
+        )
+        self.target = Target(
+            settings.kind,
+            self.model,
+            kinds.issuer(settings),
+            frozenset(model.drop),
+            model.max_tokens or 0,
+            model.context_window or 0,
+            model.cache_markers,
+            model.thinking_budgets,
+        )
+        self._headers = {"accept-encoding": "identity", "user-agent": "fairgate"}
+        self._headers |= kinds.key_headers(settings.kind, key)
+        self._prefix = urlsplit(server.url).path
+        self._fixed = f"host: {server.origin.authority.decode()}\r\n{_lines(self._headers)}"
+
+    def head(
+        self,
+        path: str,
+        size: int,
+        request_id: str,
+        placing: str,
+        more: dict[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        """Built from scratch: of the client's headers, only what `more` repeats gets there.
+
+        `placing` holds the header lines that are for vLLM's scheduler.
+        """
+        return (
+            f"POST {self._prefix}{path} HTTP/1.1\r\n{self._fixed}{_lines(more) if more else ''}"
+            f"{placing}content-type: {content_type}\r\n"
+            f"x-request-id: {request_id}\r\ncontent-length: {size}\r\n\r\n"
+        ).encode()
+
+    async def get(self, path: str) -> tuple[int, bytes]:
+        headers = self._headers | kinds.version_headers(self.kind)
+        request = httpx.Request("GET", self.server.url + path, headers=headers)
+        return await fetch(Transport(self.server.origin), request, MAX_PROBE_BYTES)
+
+
+def _lines(headers: dict[str, str]) -> str:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())

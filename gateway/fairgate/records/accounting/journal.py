@@ -1,0 +1,230 @@
+"""The journal's files. Everything here blocks, and is called on the `Disk` thread.
+
+OWNER.lock              locked for as long as the owner lives
+OWNER.00000001.jsonl    a segment
+*.rejected              lines that could not be stored, for a person to look at
+
+The thread on which journal files are touched.
+"""
+
+import asyncio
+import errno
+import fcntl
+import os
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+from time import monotonic
+from typing import TypeVar, TypeVarTuple
+
+from fairgate.infra.objects.folder import sync_folder
+
+SEGMENT_BYTES = 1 << 20
+MAX_JOURNAL_BYTES = 1 << 30
+MAX_REJECTED_BYTES = 64 << 20
+
+
+class JournalLock:
+    """The sole right to an owner's segments. The system withdraws it when the process dies."""
+
+    def __init__(self, folder: Path, owner: str, lock: FileIO) -> None:
+        self.owner = owner
+        self._folder = folder
+        self._lock = lock
+
+    @classmethod
+    def take(cls, folder: Path, owner: str) -> "JournalLock | None":
+        """None if someone else has it."""
+        claim = cls(folder, owner, _open_private(folder / f"{owner}.lock", "a"))
+        held = False
+        try:
+            with suppress(BlockingIOError):
+                fcntl.flock(claim._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held = claim.intact()
+        finally:
+            if not held:
+                claim._lock.close()
+        return claim if held else None
+
+    def intact(self) -> bool:
+        """A lock on a file that has since been deleted keeps nobody out."""
+        try:
+            return os.path.samestat(os.fstat(self._lock.fileno()), Path(self._lock.name).stat())
+        except FileNotFoundError:
+            return False
+
+    def release(self) -> None:
+        with self._lock:
+            if not segments_of(self._folder, self.owner):
+                Path(self._lock.name).unlink(missing_ok=True)
+
+    def abandon(self) -> None:
+        """Unlock without touching the disk. The next search for orphans tidies up."""
+        self._lock.close()
+
+
+class Journal:
+    """This process's segments. Nothing is created before the first append."""
+
+    def __init__(self, folder: Path) -> None:
+        self.records = 0
+        self._folder = folder
+        self._claim: JournalLock | None = None
+        self._serial = 0
+        self._bytes = 0
+        # Oldest first: the bytes and records in each.
+        self._segments: dict[Path, tuple[int, int]] = {}
+        self._open: FileIO | None = None
+
+    def append(self, data: bytes, count: int) -> None:
+        """On return the lines survive a power cut. On `OSError` they are not in the journal."""
+        if self._bytes + len(data) > MAX_JOURNAL_BYTES:
+            raise OSError(errno.EFBIG, "the journal has reached its size limit")
+        file = self._open or self._start_segment()
+        path = Path(file.name)
+        size, records = self._segments[path]
+        try:
+            _write_durably(file, data)
+        except OSError:
+            self._undo_append(file, size)
+            raise
+        self._segments[path] = (size + len(data), records + count)
+        self._bytes += len(data)
+        self.records += count
+        if size + len(data) >= SEGMENT_BYTES:
+            self.seal()
+
+    def seal(self) -> None:
+        """Close the open segment, so that it can be replayed."""
+        file, self._open = self._open, None
+        if file:
+            file.close()
+
+    def sealed(self) -> list[Path]:
+        segments = list(self._segments)
+        return segments[:-1] if self._open else segments
+
+    def remove(self, path: Path) -> int:
+        """Returns how many records the segment held."""
+        path.unlink(missing_ok=True)
+        size, records = self._segments.pop(path, (0, 0))
+        self._bytes -= size
+        self.records -= records
+        return records
+
+    def close(self) -> None:
+        """Segments that remain become an orphan."""
+        claim, self._claim = self._claim, None
+        try:
+            self.seal()
+        finally:
+            if claim:
+                claim.release()
+
+    def _start_segment(self) -> FileIO:
+        self._serial += 1
+        path = self._folder / f"{self._claimed().owner}.{self._serial:08}.jsonl"
+        file = self._open = _open_private(path, "x")
+        self._segments[path] = (0, 0)
+        try:
+            sync_folder(self._folder)
+        except OSError:
+            self._undo_append(file, 0)
+            raise
+        return file
+
+    def _claimed(self) -> JournalLock:
+        if self._claim and not self._claim.intact():
+            self._claim.abandon()
+            self._claim = None
+        # More than one turn only if a search for orphans meets the new file before it is locked.
+        while self._claim is None:
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self._claim = JournalLock.take(self._folder, f"{os.getpid()}-{secrets.token_hex(6)}")
+        return self._claim
+
+    def _undo_append(self, file: FileIO, size: int) -> None:
+        # If this fails as well, the torn line is the last of its segment and harms no other.
+        with suppress(OSError):
+            file.truncate(size)
+        self.seal()
+        if not size:
+            self.remove(Path(file.name))
+
+
+def owners(folder: Path) -> list[str]:
+    """Everyone with a lock file or a segment here, alive or not."""
+    try:
+        paths = [path for path in folder.iterdir() if path.suffix in (".lock", ".jsonl")]
+    except FileNotFoundError:
+        return []
+    return sorted({_owner_of(path) for path in paths})
+
+
+def segments_of(folder: Path, owner: str) -> list[Path]:
+    return sorted(path for path in folder.glob("*.jsonl") if _owner_of(path) == owner)
+
+
+def keep_aside(path: Path, lines: list[bytes]) -> None:
+    data = b"".join(line + b"\n" for line in lines)
+    kept = sum(other.stat().st_size for other in path.parent.glob("*.rejected"))
+    if kept + len(data) > MAX_REJECTED_BYTES:
+        raise OSError(errno.EFBIG, "the rejected lines have reached their size limit")
+    with _open_private(path, "w") as file:
+        _write_durably(file, data)
+    sync_folder(path.parent)
+
+
+def _owner_of(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
+def _open_private(path: Path, mode: str) -> FileIO:
+    return FileIO(str(path), mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def _write_durably(file: FileIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(file.fileno(), rest) :]
+    os.fsync(file.fileno())
+
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+DISK_TIMEOUT = 5.0
+
+
+class Disk:
+    """Runs calls one at a time and in order. A disk that hangs looks like one that fails."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fairgate-journal")
+        self._busy_since: float | None = None
+
+    async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        since = self._busy_since
+        # Calls must not pile up, each with its data, behind one that never returns.
+        if since is None or monotonic() - since < DISK_TIMEOUT:
+            job = asyncio.wrap_future(self._thread.submit(self._timed, lambda: work(*args)))
+            try:
+                async with asyncio.timeout(DISK_TIMEOUT):
+                    return await job
+            except TimeoutError:
+                pass
+        raise OSError(errno.EIO, f"the disk did not answer within {DISK_TIMEOUT:g} s")
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _timed(self, work: Callable[[], T]) -> T:
+        self._busy_since = monotonic()
+        try:
+            return work()
+        finally:
+            self._busy_since = None

@@ -1,0 +1,171 @@
+"""Every budget's meter, and which ones a request falls under.
+
+One budget's running count. Amounts are integers, in 10^-12 of its unit; time is an argument.
+"""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+from msgspec.structs import asdict
+
+from fairgate.records.accounting.pricing import PARTS_PER_UNIT
+from fairgate.records.budgets.definitions import Budget, BudgetView, Identity, Kind, Period, Unit
+
+
+def period_around(now: float, period: Period) -> tuple[float, float]:
+    """By the UTC calendar; weeks start on Monday."""
+    day = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    if period == "month":
+        start = day.replace(day=1)
+        return start.timestamp(), (start + timedelta(days=32)).replace(day=1).timestamp()
+    start = day - timedelta(days=day.weekday() if period == "week" else 0)
+    return start.timestamp(), (start + timedelta(days=7 if period == "week" else 1)).timestamp()
+
+
+class Meter:
+    spent: int
+
+    def __init__(self, budget: Budget, now: float, *, daily_cap: bool = False) -> None:
+        self.daily_cap = daily_cap  # from the configuration, beside any like budget in the store
+        self.held = 0
+        self.held_elsewhere = 0  # by other replicas, when that was last heard
+        self.define(budget)
+        self._begin(now)
+
+    def define(self, budget: Budget) -> None:
+        """The same budget with other amounts. Another period needs another meter."""
+        self.budget = budget
+        self.counts_tokens = budget.unit == "tokens"
+        self._max = _parts(budget.max_cost)
+        self._soft = _parts(budget.soft_limit or 0)
+        self._increase = _parts(budget.increase or 0)
+        ends = budget.increase_expires_at
+        self._increase_ends = ends.timestamp() if ends else 0.0
+
+    def left(self, now: float) -> int:
+        """What is not spent, whatever is held."""
+        if now >= self.ends:
+            self._begin(now)
+        return (self.limit(now) if self._increase else self._max) - self.spent
+
+    def follow(self, now: float) -> None:
+        if now >= self.ends:
+            self._begin(now)
+
+    def spend(self, amount: int, now: float) -> bool:
+        """True if that takes it to its soft limit, and an alert is owed."""
+        if now >= self.ends:
+            self._begin(now)
+        before, self.spent = self.spent, self.spent + amount
+        return before < self._soft <= self.spent and self.owes_alert
+
+    def amount(self, tokens: int, cost: int) -> int:
+        return tokens * PARTS_PER_UNIT if self.counts_tokens else cost
+
+    @property
+    def owes_alert(self) -> bool:
+        return 0 < self._soft <= self.spent and not self.alerted
+
+    def view(self, now: float) -> BudgetView:
+        left = self.left(now)
+        fields = asdict(self.budget)
+        if now >= self._increase_ends:
+            fields.update(increase=None, increase_expires_at=None)
+        return BudgetView(
+            **fields,
+            limit=exact(self.limit(now)),
+            spent=exact(self.spent),
+            held=exact(self.held + self.held_elsewhere),
+            remaining=exact(max(left, 0)),
+            resets_at=datetime.fromtimestamp(self.ends, UTC),
+        )
+
+    def limit(self, now: float) -> int:
+        return self._max + (self._increase if now < self._increase_ends else 0)
+
+    def _begin(self, now: float) -> None:
+        self.starts, self.ends = period_around(now, self.budget.period)
+        self.spent = 0
+        self.alerted = False
+
+
+def _parts(amount: Decimal | int) -> int:
+    numerator, denominator = amount.as_integer_ratio()
+    return numerator * PARTS_PER_UNIT // denominator
+
+
+def exact(parts: int) -> Decimal:
+    whole, fraction = divmod(parts, PARTS_PER_UNIT)
+    return Decimal(f"{whole}.{fraction:012}".rstrip("0").rstrip("."))
+
+
+Scope = tuple[Kind, str]
+
+
+def _daily_budget(key: str, unit: Unit, cap: Decimal) -> Budget:
+    return Budget(kind="key", name=key, unit=unit, period="day", max_cost=cap)
+
+
+class BudgetBook:
+    def __init__(self) -> None:
+        self.meters: dict[Identity, Meter] = {}
+        self.edition = 0  # what `over` has said holds until this changes
+        self._by_scope: dict[Scope, list[Meter]] = {}
+        # The configuration's daily caps on every key. A key gets its meters when it is first seen.
+        self.daily_caps: Mapping[Unit, Decimal] = {}
+        self._daily: dict[str, list[Meter]] = {}
+
+    def define(self, budgets: Iterable[Budget], now: float) -> None:
+        """These are now the budgets. One that stays keeps its count and its holds."""
+        known, self.meters, self._by_scope = self.meters, {}, {}
+        self.edition += 1
+        for budget in budgets:
+            meter = known.get(budget.identity)
+            if meter is None or meter.budget.period != budget.period:
+                meter = Meter(budget, now)
+            elif meter.budget != budget:
+                meter.define(budget)
+            self.meters[budget.identity] = meter
+            self._by_scope.setdefault((budget.kind, budget.name), []).append(meter)
+
+    def cap_keys(self, caps: Mapping[Unit, Decimal]) -> None:
+        """A key keeps its count and its holds in each unit that stays capped."""
+        if caps == self.daily_caps:
+            return
+        self.daily_caps = caps
+        self.edition += 1
+        for key, meters in self._daily.items():
+            known = {meter.budget.unit: meter for meter in meters}
+            meters.clear()
+            for unit, cap in caps.items():
+                budget = _daily_budget(key, unit, cap)
+                # One that starts at time 0 moves to the present day when it is first used.
+                meters.append(known.get(unit) or Meter(budget, 0, daily_cap=True))
+                meters[-1].define(budget)
+
+    def of_scope(self, scope: Scope, now: float) -> list[Meter]:
+        meters = self._by_scope.get(scope, [])
+        if self.daily_caps and scope[0] == "key":
+            return meters + self.daily(scope[1], now)
+        return meters
+
+    def daily(self, key: str, now: float) -> list[Meter]:
+        if key not in self._daily:
+            self._daily[key] = [
+                Meter(_daily_budget(key, unit, cap), now, daily_cap=True)
+                for unit, cap in self.daily_caps.items()
+            ]
+        return self._daily[key]
+
+    def over(self, scopes: Iterable[Scope], model: str, unit: str, now: float) -> list[Meter]:
+        """The meters that count a request. Money in one unit is nothing to a budget in another."""
+        meters = []
+        for scope in scopes:
+            for meter in (
+                self.of_scope(scope, now) if self.daily_caps else self._by_scope.get(scope, ())
+            ):
+                budget = meter.budget
+                if (budget.unit == unit or meter.counts_tokens) and budget.model in ("", model):
+                    meters.append(meter)
+        return meters

@@ -1,1 +1,0 @@
-../../deploy/vllm/fairgate_scheduler.py

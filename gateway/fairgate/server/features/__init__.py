@@ -1,0 +1,1 @@
+"""Adds each optional feature to a running gateway."""

@@ -1,0 +1,169 @@
+"""Replicas in a running gateway.
+
+Drains reach every replica, and each knows what the others have running on an upstream.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from importlib import import_module
+from time import monotonic, time
+
+from msgspec import Struct
+
+from fairgate.admission.leases import Configurable
+from fairgate.admission.local import LocalAdmission
+from fairgate.admission.replicas.admission import SharedAdmission
+from fairgate.admission.replicas.link import Link
+from fairgate.admission.replicas.peers import Peers
+from fairgate.admission.replicas.place import PlaceFile
+from fairgate.infra.config.schema import Config
+from fairgate.infra.valkey import Valkey
+from fairgate.records.budgets.keeper import BudgetKeeper
+from fairgate.server.core import Core
+from fairgate.server.live import LiveConfig
+
+TELL_SECONDS = 0.1
+
+
+class _News(Struct):
+    drains: dict[str, tuple[float, bool]]  # by engine: when it was last drained or resumed, which
+    inflight: dict[str, int]  # by URL
+
+
+class SharedUpstreams:
+    def __init__(self, link: Link, live: LiveConfig) -> None:
+        self._link = link
+        self._live = live
+        self._drains: dict[str, tuple[float, bool]] = {}
+        self._present: set[str] = set()
+        self._inflight: dict[str, dict[str, int]] = {}  # by session
+        self._told: _News | None = None
+        live.on_drain, live.inflight_elsewhere = self._mark, self._elsewhere
+        live.on_change.append(self._apply)
+        link.listen("upstreams", _News, self._hear)
+        link.on_change.append(self._meet)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TELL_SECONDS)
+            self._tell()
+
+    def _mark(self, engines: set[str], draining: bool) -> None:
+        for engine in engines:
+            last, _ = self._drains.get(engine, (0, False))
+            self._drains[engine] = (max(time(), last + 0.001), draining)
+        self._tell()
+
+    def _tell(self) -> None:
+        inflight: Counter[str] = Counter()
+        for server in self._live.roster.servers():
+            inflight[server.url] += server.in_flight
+        if (news := _News(dict(self._drains), dict(+inflight))) != self._told:
+            self._told = news
+            self._link.post("upstreams", news)
+
+    def _meet(self) -> None:
+        members = self._link.roster.members if self._link.state == "shared" else ()
+        self._inflight = {each: load for each, load in self._inflight.items() if each in members}
+        self._told = None
+        self._tell()
+
+    def _hear(self, sender: str, news: _News) -> None:
+        self._inflight[sender] = news.inflight
+        newer = {e: d for e, d in news.drains.items() if d[0] > self._drains.get(e, (0, False))[0]}
+        if newer:
+            self._drains |= newer
+            self._apply()
+
+    def _apply(self) -> None:
+        roster = self._live.roster
+        present = roster.drained.union(*roster.routes.values())
+        # As in one process, an upstream that leaves and comes back is no longer drained.
+        for gone in (self._present - present) & self._drains.keys():
+            self._drains[gone] = (self._drains[gone][0], False)
+        self._present = present
+        drained = {engine for engine, (_, draining) in self._drains.items() if draining} & present
+        if drained != roster.drained:
+            self._live.set_drained(drained)
+
+    def _elsewhere(self, url: str) -> int:
+        return sum(load.get(url, 0) for load in self._inflight.values())
+
+
+# While announcements cannot arrive, the store is asked this often instead.
+ALONE_POLL_SECONDS = 1.0
+KEEP_PLACE_SECONDS = 1.0
+
+
+class Replication:
+    """Chooses between the parts of a single process and those of a replica."""
+
+    def __init__(self, config: Config, budgets: BudgetKeeper) -> None:
+        if config.valkey:  # slow, so not left to the time that joining is allowed
+            import_module("redis.asyncio")
+        link = self._link = Link(Valkey(config.valkey)) if config.valkey else None
+        self._shared = SharedAdmission(link, budgets) if link else None
+        self.admission: Configurable = self._shared or LocalAdmission(budgets)
+        self.peers = Peers(link)
+
+    def alone(self) -> bool:
+        return self._link is not None and self._link.state == "alone"
+
+    def health(self) -> dict[str, object]:
+        if self._link is None:
+            return {}
+        status = {"status": "degraded", "valkey": "away"} if self.alone() else {"valkey": "ok"}
+        return {**status, "replicas": self._link.part[1]}
+
+    async def start(self, core: Core) -> None:
+        """Last before the first request, so that it leaves first after the last."""
+        link, admission = self._link, self._shared
+        if link is None or admission is None:
+            return
+        self._follow_changes(core)
+        _sample(core, link, self.alone)
+        core.tasks.run("reporting to the other replicas", admission.run())
+        core.tasks.run("sharing upstreams", SharedUpstreams(link, core.live).run())
+        file = PlaceFile(core.live.config.state_dir / "replicas")
+        core.stack.callback(file.close)
+        core.stack.push_async_callback(link.close)
+        core.stack.callback(admission.close)
+        await link.start(file.place)
+
+        async def keep_place() -> None:
+            if link.state == "shared":
+                file.keep(link.place, monotonic())
+
+        core.tasks.repeat("keeping its place", lambda: KEEP_PLACE_SECONDS, keep_place)
+
+    def _follow_changes(self, core: Core) -> None:
+        peers, authenticator, budgets = self.peers, core.backend.authenticator, core.backend.budgets
+        authenticator.on_change = lambda: peers.announce("keys")
+        peers.on_change("keys", authenticator.outdate_all)
+        budgets.on_edit = lambda: peers.announce("budgets")
+        peers.on_change("budgets", budgets.attend)
+
+        async def poll() -> None:
+            authenticator.doubt_all()
+            budgets.attend()
+
+        core.tasks.repeat("polling", lambda: ALONE_POLL_SECONDS if self.alone() else None, poll)
+
+
+def _sample(core: Core, link: Link, alone: Callable[[], bool]) -> None:
+    def sample(name: str, text: str, read: Callable[[], float]) -> None:
+        core.metrics.sampled(name, text, "", lambda: [((), read())])
+
+    sample("replicas", "Gateway processes that share the limits.", lambda: link.part[1])
+    sample("valkey_away", "1 while it serves within its own part of each limit.", alone)
+    sample("valkey_gaps_total", "Times that it lost its session in Valkey.", lambda: link.gaps)
+    core.metrics.sampled(
+        "pool_lease",
+        "1 on the replica that runs the pool's scheduler.",
+        "pool",
+        lambda: [
+            ((pool,), link.state == "shared" and link.roster.leases.get(pool) == link.session)
+            for pool in sorted(link.pools)
+        ],
+    )

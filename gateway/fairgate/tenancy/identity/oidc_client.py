@@ -1,0 +1,188 @@
+"""The gateway as a client of an OpenID provider.
+
+A sign-in between its start and the provider's answer.
+
+Starting one stores nothing. The browser keeps a secret in a cookie, and the state, the nonce and
+the PKCE verifier all follow from it, so any replica can finish what another began.
+"""
+
+import hmac
+import logging
+import re
+import secrets
+from base64 import urlsafe_b64encode
+from hashlib import sha256
+from time import time
+from typing import Any
+from urllib.parse import quote_plus, urlencode
+
+import msgspec
+from msgspec import Struct
+
+from fairgate.infra.config.schema.identity import Sso
+from fairgate.infra.store import Database
+from fairgate.tenancy.credentials import digest_of
+from fairgate.tenancy.identity.provider import OpenIdProvider, ProviderDown
+from fairgate.tenancy.identity.signatures import Claims, Refused
+from fairgate.tenancy.rows import now_ms
+from fairgate.wire.errors import quoted
+
+LOGIN_SECONDS = 600
+LANDINGS = {"session": "/admin/session", "ui": "/ui/"}
+AGAIN = "Start again at /admin/login."
+
+_STATE = re.compile(rf"(([0-9]{{1,12}})\.({'|'.join(LANDINGS)})\.[0-9a-f]{{32}})\.([A-Za-z0-9_-]+)")
+_SECRET = re.compile(r"[A-Za-z0-9_-]{43}")
+# Replicas' clocks differ.
+_SLACK_SECONDS = 60
+
+
+class Login(Struct, frozen=True):
+    secret: str
+    stem: str
+    ends: int
+    landing: str
+
+    @property
+    def state(self) -> str:
+        return f"{self.stem}.{self.derive('state')}"
+
+    @property
+    def challenge(self) -> str:
+        return _text(sha256(self.derive("verifier").encode()).digest())
+
+    def derive(self, what: str) -> str:
+        return _text(hmac.digest(self.secret.encode(), f"{what} {self.stem}".encode(), "sha256"))
+
+
+def begin(cookie: str, landing: str) -> Login:
+    """A browser keeps its secret, so that its tabs can sign in side by side."""
+    secret = cookie if _SECRET.fullmatch(cookie) else secrets.token_urlsafe(32)
+    ends = int(time()) + LOGIN_SECONDS
+    return Login(secret, f"{ends}.{landing}.{secrets.token_hex(16)}", ends, landing)
+
+
+def resume(cookie: str, state: str) -> Login | None:
+    """None unless this browser began it, and recently."""
+    parts = _STATE.fullmatch(state)
+    if not parts or not _SECRET.fullmatch(cookie):
+        return None
+    login = Login(cookie, parts[1], int(parts[2]), parts[3])
+    in_time = 0 < login.ends - time() <= LOGIN_SECONDS + _SLACK_SECONDS
+    return login if in_time and hmac.compare_digest(login.state, state) else None
+
+
+async def use_up(db: Database, login: Login) -> bool:
+    """False if it has been used before."""
+    async with db.transaction() as store:
+        await store.execute("DELETE FROM used_states WHERE expires_ms < $1", now_ms())
+        rows = await store.fetch(
+            "INSERT INTO used_states (sha256, expires_ms) VALUES ($1, $2)"
+            " ON CONFLICT DO NOTHING RETURNING 1",
+            digest_of(login.state).hex(),
+            (login.ends + _SLACK_SECONDS) * 1000,
+        )
+    return bool(rows)
+
+
+def _text(raw: bytes) -> str:
+    return urlsafe_b64encode(raw).decode().rstrip("=")
+
+
+CLOCK_SKEW = 60.0
+MIN_REFRESH = 10.0
+
+log = logging.getLogger("fairgate.identity")
+
+
+class TokenGrant(Struct, frozen=True):
+    claims: Claims | None  # a renewal need not bring any
+    refresh_token: str
+
+
+class _Answer(Struct):
+    id_token: str | None = None
+    refresh_token: str | None = None
+    error: str = ""
+
+
+class RelyingParty:
+    """Its methods raise `Refused` when the provider says no, and `ProviderDown` otherwise."""
+
+    def __init__(self, settings: Sso, client_secret: str | None) -> None:
+        self.provider = OpenIdProvider(settings.issuer, settings.ca_file, MIN_REFRESH)
+        self._settings = settings
+        self._client_secret = client_secret
+
+    async def authorization_url(self, login: Login) -> str:
+        settings = self._settings
+        return _with_query(
+            self._needed((await self.provider.endpoints()).authorization_endpoint),
+            response_type="code",
+            client_id=settings.client_id,
+            redirect_uri=settings.redirect_url,
+            scope=" ".join(settings.scopes),
+            state=login.state,
+            nonce=login.derive("nonce"),
+            code_challenge=login.challenge,
+            code_challenge_method="S256",
+        )
+
+    async def end_session_url(self) -> str | None:
+        try:
+            url = (await self.provider.endpoints()).end_session_endpoint
+        except ProviderDown:
+            return None
+        return url and _with_query(url, client_id=self._settings.client_id)
+
+    async def exchange(self, login: Login, code: str) -> tuple[Claims, str]:
+        """The claims, and the refresh token if there is one."""
+        grant = await self._grant(
+            grant_type="authorization_code",
+            code=code,
+            redirect_uri=self._settings.redirect_url,
+            code_verifier=login.derive("verifier"),
+        )
+        if grant.claims is None or grant.claims.get("nonce") != login.derive("nonce"):
+            raise Refused("the ID token is missing, or belongs to another sign-in")
+        return grant.claims, grant.refresh_token
+
+    async def renew(self, refresh_token: str) -> TokenGrant:
+        return await self._grant(grant_type="refresh_token", refresh_token=refresh_token)
+
+    async def _grant(self, **form: str) -> TokenGrant:
+        endpoints, client_id = await self.provider.endpoints(), self._settings.client_id
+        options: dict[str, Any] = {"data": form}
+        if self._client_secret is None:
+            form["client_id"] = client_id
+        elif "client_secret_basic" in endpoints.token_endpoint_auth_methods_supported:
+            options["auth"] = (quote_plus(client_id), quote_plus(self._client_secret))
+        else:
+            form |= {"client_id": client_id, "client_secret": self._client_secret}
+        try:
+            url = self._needed(endpoints.token_endpoint)
+            status, body = await self.provider.call("POST", url, **options)
+            answer = msgspec.json.decode(body, type=_Answer)
+            if status != 200 and answer.error != "invalid_grant":
+                raise ValueError(f"HTTP {status}, {quoted(answer.error)}")
+        except (ValueError, RecursionError) as error:
+            log.warning("the provider %s gave no token: %s", self.provider.issuer, error)
+            raise ProviderDown from None
+        if status != 200:
+            raise Refused("the provider refused the grant")
+        if not answer.id_token:
+            return TokenGrant(None, answer.refresh_token or "")
+        claims = await self.provider.verify(answer.id_token, {client_id}, None, CLOCK_SKEW)
+        if claims.get("azp") not in (None, client_id):
+            raise Refused("the ID token was issued to another client")
+        return TokenGrant(claims, answer.refresh_token or "")
+
+    def _needed(self, endpoint: str | None) -> str:
+        if endpoint is None:
+            log.warning("the provider %s names no endpoints for signing in", self.provider.issuer)
+            raise ProviderDown
+        return endpoint
+
+
+def _with_query(url: str, **query: str) -> str:
+    return f"{url}{'&' if '?' in url else '?'}{urlencode(query)}"

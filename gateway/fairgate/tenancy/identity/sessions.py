@@ -1,0 +1,263 @@
+"""Browser sessions. They are rows in the store, so any replica serves them.
+
+The gateway has one `Sessions`, as `backend.sessions`. A page uses it so:
+
+    session = await sessions.find(request)       # None: not signed in, or no longer
+    session.principal, session.csrf_token        # roles are read afresh for each request
+    session.check(request, form.get("csrf"))     # before any change; raises a 403 `ApiError`
+    cookie = await sessions.end(request, session)
+    response.headers.add("set-cookie", cookie)
+
+Without a provider, a one-time ticket signs a browser in. `POST /admin/tickets` makes one for the
+master key or an admin token, and answers `{"ticket", "expires_at"}`. The page that receives it:
+
+    cookie = await sessions.redeem(request, ticket)   # None: unknown, used or expired
+    response.headers.add("set-cookie", cookie)
+
+Such a session has the rights of what made the ticket, and ends when that token is revoked or the
+master key changes. With an `sso` block, send a browser to `/admin/login?next=ui` instead.
+Starting and ending a session are audited here. Every method may raise `StoreError`.
+
+The rows behind browser sessions and sign-in tickets.
+"""
+
+import hmac
+from collections.abc import Callable
+from datetime import datetime
+from typing import Protocol
+
+from msgspec import Struct, structs
+from sanic import Request
+
+from fairgate.infra.store import Database, Session
+from fairgate.infra.web.incoming import client_address
+from fairgate.records.audit.appending import append, draft
+from fairgate.records.audit.events import Event
+from fairgate.tenancy.access import MASTER, Principal, Role
+from fairgate.tenancy.credentials import digest_of, new_secret
+from fairgate.tenancy.identity.browsers import (
+    cookie_header,
+    own_origin,
+    read_cookie,
+    refuse_other_sites,
+)
+from fairgate.tenancy.roles import role_order, roles_of
+from fairgate.tenancy.rows import find_row, moment, now_ms
+from fairgate.wire.errors import ApiError
+
+# Of sessions, and of tickets. One more ends the oldest.
+MAX_PER_ACTOR = 20
+
+_COLUMNS = "actor, expires_ms, token_id, master_proof, issuer, renewal, recheck_ms, claims_until_ms"
+
+
+class SessionRows(Struct, frozen=True):
+    """What a session or a ticket stands on: its row."""
+
+    actor: str
+    expires_ms: int
+    token_id: str = ""
+    master_proof: str = ""
+    issuer: str = ""
+    renewal: str = ""
+    recheck_ms: int = 0
+    claims_until_ms: int = 0
+
+
+async def find_grounds(db: Database, secret: str, *, is_ticket: bool) -> SessionRows | None:
+    rows = await db.fetch(
+        f"SELECT {_COLUMNS} FROM sessions WHERE sha256 = $1 AND is_ticket = $2 AND expires_ms > $3",
+        digest_of(secret).hex(),
+        is_ticket,
+        now_ms(),
+    )
+    return SessionRows(*rows[0]) if rows else None
+
+
+async def insert_grounds(
+    store: Session, secret: str, grounds: SessionRows, *, is_ticket: bool
+) -> None:
+    """Also prunes what has expired, and the actor's oldest beyond the limit."""
+    now = now_ms()
+    await store.execute("DELETE FROM sessions WHERE expires_ms <= $1", now)
+    theirs = "FROM sessions WHERE actor = $1 AND is_ticket = $2"
+    await store.execute(
+        f"DELETE {theirs} AND sha256 NOT IN"
+        f" (SELECT sha256 {theirs} ORDER BY created_ms DESC LIMIT {MAX_PER_ACTOR - 1})",
+        grounds.actor,
+        is_ticket,
+    )
+    await store.execute(
+        f"INSERT INTO sessions (sha256, is_ticket, created_ms, {_COLUMNS})"
+        " VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        digest_of(secret).hex(),
+        is_ticket,
+        now,
+        *structs.astuple(grounds),
+    )
+
+
+TICKET_SECONDS = 300
+TICKET_SESSION_SECONDS = 8 * 3600
+
+_COOKIE = "session"
+
+
+class BrowserSession(Struct, frozen=True):
+    sha256: str
+    principal: Principal
+    csrf_token: str
+    expires_at: datetime
+    origin: str  # the only one that may make changes with it
+    by_sso: bool
+
+    def check(self, request: Request, form_token: str | None = None) -> None:
+        """Refuses a forged request. The token is a form's field, or else `X-CSRF-Token`."""
+        refuse_other_sites(request, self.origin)
+        sent = form_token or request.headers.getone("x-csrf-token", "")
+        if not hmac.compare_digest(digest_of(sent), digest_of(self.csrf_token)):
+            message = "The session's CSRF token is missing or wrong, so nothing was changed."
+            raise ApiError(403, "csrf_token_invalid", message)
+
+
+class SignOn(Protocol):
+    """What an `sso` block adds to the sessions that it started."""
+
+    @property
+    def origin(self) -> str: ...
+
+    async def end_session_url(self) -> str | None:
+        """Where a browser signs out of the provider."""
+
+    async def claimed_roles(self, secret: str, grounds: SessionRows) -> list[Role] | None:
+        """None when the provider no longer stands for this session."""
+
+
+class Sessions:
+    def __init__(self, db: Database, master_key: Callable[[], str]) -> None:
+        self.sign_on: SignOn | None = None
+        self._db = db
+        self._master_key = master_key
+
+    async def find(self, request: Request) -> BrowserSession | None:
+        secret = read_cookie(request, _COOKIE)
+        grounds = await find_grounds(self._db, secret, is_ticket=False) if secret else None
+        if grounds is None:
+            return None
+        claimed, origin = list[Role](), own_origin(request)
+        if grounds.issuer:
+            sign_on = self.sign_on
+            if not sign_on or (roles := await sign_on.claimed_roles(secret, grounds)) is None:
+                return None
+            claimed, origin = roles, sign_on.origin
+        if (principal := await self._principal(secret, grounds, claimed)) is None:
+            return None
+        csrf_token = hmac.digest(secret.encode(), b"csrf", "sha256").hex()
+        ends, by_sso = moment(grounds.expires_ms), bool(grounds.issuer)
+        return BrowserSession(digest_of(secret).hex(), principal, csrf_token, ends, origin, by_sso)
+
+    async def require(self, request: Request) -> BrowserSession:
+        if (session := await self.find(request)) is None:
+            raise ApiError(401, "not_signed_in", "There is no session, or it has ended.")
+        return session
+
+    async def issue_ticket(self, principal: Principal, bearer: str) -> tuple[str, datetime]:
+        """`bearer` is the master key or admin token by which `principal` was authenticated."""
+        ticket, ends = new_secret("fgt-"), now_ms() + TICKET_SECONDS * 1000
+        async with self._db.transaction() as store:
+            query = "SELECT id FROM admin_tokens WHERE secret_sha256 = $1 AND user_id = $2"
+            if token := await find_row(store, query, digest_of(bearer).hex(), principal.id):
+                grounds = SessionRows(principal.id, ends, token_id=token[0])
+            elif hmac.compare_digest(digest_of(bearer), digest_of(self._master_key())):
+                grounds = SessionRows(MASTER.id, ends, master_proof=self._proof(ticket))
+            else:
+                message = "A sign-in ticket takes the master key or an admin token, not a session."
+                raise ApiError(403, "forbidden", message)
+            await insert_grounds(store, ticket, grounds, is_ticket=True)
+        return ticket, moment(ends)
+
+    async def redeem(self, request: Request, ticket: str) -> str | None:
+        """Returns a `Set-Cookie` value."""
+        # Read first, so that wrong tickets never take the store's write lock.
+        grounds = await find_grounds(self._db, ticket, is_ticket=True)
+        if grounds is None or await self._principal(ticket, grounds, []) is None:
+            return None
+        secret, ends = new_secret(""), now_ms() + TICKET_SESSION_SECONDS * 1000
+        proof = grounds.master_proof and self._proof(secret)
+        grounds = SessionRows(grounds.actor, ends, grounds.token_id, proof)
+        async with self._db.transaction() as store:
+            query = "DELETE FROM sessions WHERE sha256 = $1 RETURNING 1"
+            if not await store.fetch(query, digest_of(ticket).hex()):
+                return None
+            return await start_session(store, request, secret, grounds, own_origin(request))
+
+    async def end(self, request: Request, session: BrowserSession) -> str:
+        """Returns a `Set-Cookie` value."""
+        async with self._db.transaction() as store:
+            await store.execute("DELETE FROM sessions WHERE sha256 = $1", session.sha256)
+            await append(store, [draft(auth_event(request, "logout", session.principal.id))])
+        return cookie_header(request, _COOKIE, "", 0, session.origin)
+
+    async def _principal(
+        self, secret: str, grounds: SessionRows, claimed: list[Role]
+    ) -> Principal | None:
+        if grounds.master_proof:
+            current = hmac.compare_digest(grounds.master_proof, self._proof(secret))
+            return MASTER if current else None
+        user = await find_row(
+            self._db,
+            "SELECT name FROM users WHERE id = $1 AND disabled_ms IS NULL AND ($2 = ''"
+            " OR EXISTS (SELECT 1 FROM admin_tokens WHERE id = $2 AND revoked_ms IS NULL))",
+            grounds.actor,
+            grounds.token_id,
+        )
+        if user is None:
+            return None
+        roles = {*await roles_of(self._db, grounds.actor, in_force=True), *claimed}
+        return Principal(grounds.actor, user[0], tuple(sorted(roles, key=role_order)))
+
+    def _proof(self, secret: str) -> str:
+        # Keyed with the cookie, so that the store holds nothing to guess the master key against.
+        return hmac.digest(secret.encode(), digest_of(self._master_key()), "sha256").hex()
+
+
+def has_cookie(request: Request) -> bool:
+    return bool(read_cookie(request, _COOKIE))
+
+
+async def token_holder(store: Session, request: Request) -> str | None:
+    """The user by whose admin token this browser is signed in."""
+    rows = await store.fetch(
+        "SELECT s.actor FROM sessions s JOIN admin_tokens t ON t.id = s.token_id"
+        " WHERE s.sha256 = $1 AND NOT s.is_ticket AND s.expires_ms > $2 AND t.revoked_ms IS NULL",
+        digest_of(read_cookie(request, _COOKIE)).hex(),
+        now_ms(),
+    )
+    return rows[0][0] if rows else None
+
+
+async def start_session(
+    store: Session, request: Request, secret: str, grounds: SessionRows, origin: str
+) -> str:
+    """Replaces the session that the browser had. Returns a `Set-Cookie` value."""
+    earlier = digest_of(read_cookie(request, _COOKIE)).hex()
+    await store.execute("DELETE FROM sessions WHERE sha256 = $1", earlier)
+    await insert_grounds(store, secret, grounds, is_ticket=False)
+    detail = {"method": "sso" if grounds.issuer else "ticket"}
+    await append(store, [draft(auth_event(request, "login", grounds.actor, detail))])
+    seconds = -((now_ms() - grounds.expires_ms) // 1000)
+    return cookie_header(request, _COOKIE, secret, seconds, origin)
+
+
+def auth_event(
+    request: Request, what: str, actor: str, detail: object = None, status: int = 200
+) -> Event:
+    address = client_address(request)
+    return Event(
+        kind="auth",
+        action=f"auth.{what}",
+        actor=actor,
+        address=address,
+        status=status,
+        detail=detail,
+    )

@@ -1,0 +1,1 @@
+"""The demo: the real gateway, a simulated engine and two institutions."""

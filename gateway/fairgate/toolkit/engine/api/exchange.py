@@ -1,0 +1,259 @@
+"""What all inference routes do alike: read the body, check it, build a job and answer.
+
+The engine's refusals, and the shapes that vLLM gives them.
+
+Tool choices and answer formats, once each API's own spelling is taken off.
+"""
+
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from sanic import HTTPResponse, Request
+
+from fairgate.toolkit.engine.prompts import block_hashes, plain_prompts
+from fairgate.toolkit.engine.runner import Choice, Job, Runner, Settings
+from fairgate.toolkit.engine.script import AnswerSpec, Script, write_script
+from fairgate.toolkit.engine.sequence import Sequence
+
+_MISSING = re.compile(r"missing required field `(\w+)`")
+_LOCATION = re.compile(r" - at `\$(.*)`$")
+
+
+class Refusal(Exception):
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        kind: str = "BadRequestError",
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.kind = kind
+
+    def openai_shape(self) -> dict[str, Any]:
+        error = {"message": str(self), "type": self.kind, "param": self.param, "code": self.status}
+        return {"error": error}
+
+    def messages_shape(self) -> dict[str, Any]:
+        return {"type": "error", "error": {"type": self.kind, "message": str(self)}}
+
+
+class InvalidBody(Refusal):
+    """The body does not match the route's schema."""
+
+    def __init__(self, problem: str) -> None:
+        where, missing = _LOCATION.search(problem), _MISSING.search(problem)
+        param = "body" + (where[1] if where else "") + (f".{missing[1]}" if missing else "")
+        super().__init__(f"1 validation error: {problem}", param, kind="Bad Request")
+
+    def messages_shape(self) -> dict[str, Any]:
+        # vLLM's web framework sends this one, before it matters which API was called.
+        return self.openai_shape()
+
+
+Json = dict[str, Any]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+DONE = b"data: [DONE]\n\n"
+
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
+_MAX_SEQUENCES = 16_384
+_TRUTH = dict.fromkeys(["yes", "y", "on", "t"], True) | dict.fromkeys(
+    ["no", "n", "off", "f"], False
+)
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """Like vLLM, the engine passes over fields that it does not know."""
+
+    model: str | None = None
+    cache_salt: str | None = None
+    session_id: str | None = None
+
+
+B = TypeVar("B", bound=Body)
+
+
+def random_id() -> str:
+    return secrets.token_hex(8)
+
+
+def json_response(value: object, status: int = 200) -> HTTPResponse:
+    return HTTPResponse(msgspec.json.encode(value), status, content_type="application/json")
+
+
+def data_event(value: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+def named_event(value: Json) -> bytes:
+    return f"event: {value['type']}\n".encode() + data_event(value)
+
+
+def read_prompts(given: str | list[Any], param: str) -> list[list[str]]:
+    try:
+        return plain_prompts(given)
+    except ValueError as problem:
+        raise Refusal(str(problem), param) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    request: Request
+    settings: Settings
+    runners: list[Runner]  # by rank
+
+    def parse(self, shape: type[B]) -> B:
+        try:
+            fields = msgspec.json.decode(self.request.body, type=dict)
+        except (msgspec.DecodeError, UnicodeDecodeError) as problem:
+            raise InvalidBody(str(problem)) from None
+        return self.check(fields, shape)
+
+    def check(self, fields: Json, shape: type[B]) -> B:
+        # vLLM coerces types, and takes more words for a boolean than msgspec does.
+        if isinstance(stream := fields.get("stream"), str):
+            fields["stream"] = _TRUTH.get(stream.lower(), stream)
+        try:
+            body = msgspec.convert(fields, shape, strict=False)
+        except msgspec.ValidationError as problem:
+            raise InvalidBody(str(problem)) from None
+        self._check_model(body.model)
+        _check_salt(body.cache_salt)
+        return body
+
+    def priority(self, fallback: int) -> int:
+        """The priority header, for the routes that read it."""
+        with suppress(ValueError):
+            return int(self.request.headers.get("x-vllm-priority", ""))
+        return fallback
+
+    def rank_error(self) -> Refusal | None:
+        """Refuses a rank that does not exist. vLLM notices that only after its headers."""
+        rank, ranks = self._asked_rank(), len(self.runners)
+        if rank is not None and not 0 <= rank < ranks:
+            return Refusal(f"data_parallel_rank {rank} is out of range [0, {ranks}).")
+        return None
+
+    @property
+    def runner(self) -> Runner:
+        """The rank that the header names, or else the least busy, whatever the priority."""
+        rank = self._asked_rank()
+        if rank is not None and 0 <= rank < len(self.runners):
+            return self.runners[rank]
+        return min(self.runners, key=lambda runner: runner.unfinished)
+
+    def _asked_rank(self) -> int | None:
+        with suppress(ValueError):
+            return int(self.request.headers.get("x-data-parallel-rank", ""))
+        return None
+
+    def job(
+        self,
+        body: Body,
+        prompts: list[list[str]],
+        wish: AnswerSpec | None,
+        priority: int,
+        n: int = 1,
+    ) -> Job:
+        """`n` sequences for each prompt. Without a wish they generate nothing."""
+        self._check_queue(len(prompts) * n)
+        block_size = self.settings.scheduler.block_size
+        salt = None if self.settings.ignore_salt else body.cache_salt
+        choices: list[Choice] = []
+        for prompt in prompts:
+            script = self._script(prompt, wish)
+            hashes = block_hashes(prompt, salt, block_size)
+            for copy in range(n):
+                sequence = Sequence(
+                    len(prompt),
+                    script.length,
+                    priority=priority,
+                    block_hashes=hashes,
+                    session_id=body.session_id or self.request.headers.get("x-session-id"),
+                )
+                choices.append(Choice(len(choices), sequence, script, pays_for_prompt=copy == 0))
+        name = self.request.headers.get("x-request-id") or random_id()
+        return Job(
+            name, body.model or self.settings.models[0], body.cache_salt, block_size, choices
+        )
+
+    async def answer(self, job: Job, build: Callable[[], Json]) -> HTTPResponse:
+        # Sanic cancels the handler when the client leaves, and leaving the block aborts the job.
+        with self.runner.submit(job):
+            await job.finished()
+        return json_response(build())
+
+    async def stream(self, job: Job, events: AsyncIterator[bytes]) -> None:
+        with self.runner.submit(job):
+            response = await self.request.respond(content_type=_EVENT_STREAM)
+            await response.send(b"", end_stream=False)  # headers do not wait for admission
+            async for event in events:
+                await response.send(event)
+        await response.eof()
+
+    async def fail_in_stream(self, events: bytes) -> None:
+        response = await self.request.respond(content_type=_EVENT_STREAM)
+        await response.send(events)
+        await response.eof()
+
+    def _check_model(self, model: str | None) -> None:
+        if model and model not in self.settings.models:
+            served = ", ".join(self.settings.models)
+            message = f"The model `{model}` does not exist. This engine serves: {served}."
+            raise Refusal(message, "model", status=404, kind="NotFoundError")
+
+    def _check_queue(self, sequences: int) -> None:
+        if sequences > _MAX_SEQUENCES:
+            raise Refusal(f"A request may ask for at most {_MAX_SEQUENCES} sequences.", "n")
+        limit = self.settings.max_queued
+        if limit is not None and self.runner.unfinished + sequences > limit:
+            self.runner.totals.rejected += 1
+            raise Refusal("The engine's queue is full.", status=503, kind="Service Unavailable")
+
+    def _script(self, prompt: list[str], wish: AnswerSpec | None) -> Script:
+        context = self.settings.context_length
+        limit = f"This model's maximum context length is {context} tokens"
+        room = context - len(prompt)
+        if not prompt:
+            raise Refusal("The prompt is empty.", "prompt")
+        if room < (1 if wish else 0):
+            raise Refusal(f"{limit}, and the prompt alone has {len(prompt)}.", "input_tokens")
+        if wish is None:
+            return Script(0)
+        if (wish.max_tokens or 0) > context:
+            raise Refusal(f"{limit}, so max_tokens cannot be {wish.max_tokens}.", "max_tokens")
+        if wish.min_tokens > (wish.max_tokens or room):
+            raise Refusal("min_tokens cannot be above max_tokens.", "min_tokens")
+        return write_script(wish, prompt, room)
+
+
+def _check_salt(salt: str | None) -> None:
+    if salt is not None and not (1 <= len(salt) <= 128 and set(salt).isdisjoint("@/\\\0")):
+        message = "cache_salt takes 1 to 128 characters, none of them @, /, a backslash or NUL."
+        raise Refusal(message, "cache_salt")
+
+
+# Asked for JSON of no particular shape, the engine still says what it is.
+ANY_OBJECT: Json = {"properties": {"simulated": {"const": True}}}
+
+
+def forced_call(schemas: dict[str, Json | None], name: object = None) -> tuple[str, Json]:
+    """The tool called `name`, or else the first, with the schema of its arguments."""
+    chosen = next(iter(schemas), None) if name is None else name
+    if not isinstance(chosen, str) or chosen not in schemas:
+        raise Refusal("tool_choice asks for a tool that is not in `tools`.", "tool_choice")
+    return chosen, schemas[chosen] or {}
+
+
+def format_schema(kind: str, schema: Json | None) -> Json | None:
+    """The schema that an answer format asks for, or None for prose."""
+    return schema or ANY_OBJECT if kind in ("json_object", "json_schema") else None

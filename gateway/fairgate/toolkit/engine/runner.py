@@ -1,0 +1,208 @@
+"""Runs the scheduler against the clock: take a step, wait out its duration, hand over tokens.
+
+One HTTP request's sequences, and the tokens that the runner hands to its handler.
+
+Everything that can be chosen when the engine starts.
+"""
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fairgate.toolkit.engine.scheduler import Scheduler, SchedulerConfig
+from fairgate.toolkit.engine.script import Script
+from fairgate.toolkit.engine.sequence import Sequence, Step, Timing
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    index: int
+    sequence: Sequence
+    script: Script
+    pays_for_prompt: bool  # only the first of a prompt's `n` choices does
+    generated: int = 0  # behind the sequence's own count while a step is taking its time
+
+
+class Token(NamedTuple):
+    choice: Choice
+    number: int  # within its choice, from 1
+
+    @property
+    def text(self) -> str:
+        return self.choice.script.token(self.number - 1)
+
+    @property
+    def last(self) -> bool:
+        return self.number == self.choice.script.length
+
+
+class Usage(NamedTuple):
+    prompt: int
+    output: int
+    cache_read: int
+    cache_written: int
+
+
+@dataclass(eq=False)
+class Job:
+    id: str
+    model: str
+    salt: str | None
+    block_size: int
+    choices: list[Choice]
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def __post_init__(self) -> None:
+        self._unfinished = len(self.choices)
+        self._unread: deque[Token] = deque()
+        self._changed = asyncio.Event()
+
+    def add_token(self, choice: Choice) -> None:
+        choice.generated += 1
+        self._unread.append(Token(choice, choice.generated))
+        self._changed.set()
+
+    def finish_choice(self) -> None:
+        self._unfinished -= 1
+        self._changed.set()
+
+    async def tokens(self) -> AsyncIterator[Token]:
+        while self._unread or self._unfinished:
+            if self._unread:
+                yield self._unread.popleft()
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    async def finished(self) -> None:
+        async for _ in self.tokens():
+            pass
+
+    def usage(self) -> Usage:
+        prompts = [choice.sequence for choice in self.choices if choice.pays_for_prompt]
+        total = sum(each.prompt_tokens for each in prompts)
+        read = sum(each.cached_tokens for each in prompts)
+        cacheable = total - sum(each.prompt_tokens % self.block_size for each in prompts)
+        return Usage(total, sum(each.generated for each in self.choices), read, cacheable - read)
+
+
+VERSION = "0.32.0+simulated"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    models: tuple[str, ...] = ("sim",)
+    api_key: str | None = None
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    timing: Timing = field(default_factory=Timing)
+    max_model_len: int = 262_144
+    max_queued: int | None = None  # counts running sequences too
+    ranks: int = 1  # data-parallel schedulers, each like `scheduler`
+    keep_alive_seconds: float = 5.0
+    prompt_details: bool = True
+    ignore_salt: bool = False
+    record: bool = False
+
+    @property
+    def context_length(self) -> int:
+        """vLLM will not start with a context longer than its KV cache. Here it shrinks to fit."""
+        return min(self.max_model_len, self.scheduler.kv_blocks * self.scheduler.block_size)
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counts since the start. All but `rejected` are of sequences or tokens, not requests."""
+
+    preemptions: int = 0
+    aborted: int = 0
+    rejected: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    finished: Counter[str] = field(default_factory=Counter)  # by reason
+    running_steps_by_salt: Counter[str] = field(default_factory=Counter)
+
+
+class Runner:
+    def __init__(self, settings: Settings) -> None:
+        self.scheduler = Scheduler(settings.scheduler, settings.timing)
+        self.totals = Totals()
+        self._timing = settings.timing
+        self._live: dict[Sequence, tuple[Job, Choice]] = {}
+        self._finishing: list[Sequence] = []  # gone from the scheduler, yet in their last step
+        self._arrived = asyncio.Event()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._live)
+
+    def running(self) -> list[tuple[Job, Choice]]:
+        sequences = self.scheduler.running + self._finishing
+        return [self._live[each] for each in sequences if each in self._live]
+
+    def waiting(self) -> list[tuple[Job, Choice]]:
+        return [self._live[each] for each in self.scheduler.waiting]
+
+    @contextmanager
+    def submit(self, job: Job) -> Iterator[None]:
+        """Queue a job. Whatever is unfinished when the block ends is aborted."""
+        try:
+            for choice in job.choices:
+                self.scheduler.add(choice.sequence)
+                self._live[choice.sequence] = (job, choice)
+            self._arrived.set()
+            yield
+        finally:
+            for choice in job.choices:
+                if self._live.pop(choice.sequence, None):
+                    self.scheduler.abort(choice.sequence)
+                    self.totals.aborted += 1
+
+    async def run(self) -> None:
+        while True:
+            idle_since = time.monotonic()
+            await self._arrived.wait()
+            if sharing := self.scheduler.sharing:
+                sharing.note_rest(time.monotonic() - idle_since)
+            await self._work()
+            self._arrived.clear()
+
+    async def _work(self) -> None:
+        due = time.monotonic()
+        while not self.scheduler.idle:
+            step = self._start_step()
+            # Aiming at a deadline keeps timer error from adding up. A stall is not made up for.
+            due = max(due + self._timing.seconds(step), time.monotonic())
+            await asyncio.sleep(due - time.monotonic())
+            self._end_step(step)
+
+    def _start_step(self) -> Step:
+        step = self.scheduler.step()
+        self._finishing = step.finished
+        self.totals.preemptions += len(step.preempted)
+        self.totals.running_steps_by_salt.update(job.salt or "" for job, _ in self.running())
+        return step
+
+    def _end_step(self, step: Step) -> None:
+        for sequence in filter(self._live.__contains__, step.produced):
+            job, choice = self._live[sequence]
+            if not choice.generated:
+                self._count_prompt(choice)
+            job.add_token(choice)
+            self.totals.completion_tokens += 1
+        for sequence in filter(self._live.__contains__, step.finished):
+            job, choice = self._live.pop(sequence)
+            if not choice.generated:
+                self._count_prompt(choice)  # an embedding
+            job.finish_choice()
+            self.totals.finished[choice.script.finish_reason] += 1
+        self._finishing = []
+
+    def _count_prompt(self, choice: Choice) -> None:
+        if choice.pays_for_prompt:
+            self.totals.prompt_tokens += choice.sequence.prompt_tokens
+            self.totals.cached_tokens += choice.sequence.cached_tokens

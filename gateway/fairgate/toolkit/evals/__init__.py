@@ -1,0 +1,1 @@
+"""The eval gate: runs a golden set against a gateway."""

@@ -1,0 +1,1 @@
+"""Turns other gateways' configurations into ours."""

@@ -1,0 +1,165 @@
+"""LiteLLM's `model_list`. The deployments of one name become the upstreams of one model."""
+
+import re
+from decimal import Decimal
+
+from fairgate.infra.config.checks.models import ESSENTIAL_FIELDS
+from fairgate.infra.config.schema.models import ANY_MODEL
+from fairgate.infra.config.values import is_model_name
+from fairgate.toolkit.importing.draft import (
+    Block,
+    Draft,
+    add_fallback,
+    model_name,
+    plain_name,
+    unused,
+)
+from fairgate.toolkit.importing.providers import add_upstream, base_url
+from fairgate.toolkit.importing.source import Setting
+
+_PRICES = {
+    "input_cost_per_token": "input_per_mtok",
+    "output_cost_per_token": "output_per_mtok",
+    "cache_read_input_token_cost": "cached_per_mtok",
+    "cache_creation_input_token_cost": "cache_write_per_mtok",
+    "cache_creation_input_token_cost_above_1hr": "cache_write_1h_per_mtok",
+}
+_BARE_OPENAI = re.compile(r"(ft:)?(gpt-|chatgpt-|o[0-9]|text-embedding-|whisper-)")
+_MODES = (None, "chat", "completion", "embedding", "responses", "rerank", "audio_transcription")
+
+
+class Models:
+    def __init__(self, file: Setting, draft: Draft, timeout: str | None) -> None:
+        self._file, self._draft, self._timeout = file, draft, timeout
+        self.by_name: dict[str, Block] = {}  # by what LiteLLM's clients ask for
+        self._by_target: dict[tuple[str, str], Block] = {}
+        self._slots: dict[str, list[Setting]] = {}
+        entries = file["model_list"].items()
+        self._reserved = {str(entry["model_name"].value) for entry in entries}
+        for entry in entries:
+            try:
+                self._deployment(entry)
+            except ValueError as error:
+                entry.refuse(str(error))
+        for label, limits in self._slots.items():
+            self._pool(label, limits)
+
+    def _deployment(self, entry: Setting) -> None:
+        params, info = entry["litellm_params"], entry["model_info"]
+        name, written = model_name(entry["model_name"]), model_name(params["model"])
+        if name is None or written is None:
+            raise ValueError("it needs a model_name and a litellm_params.model")
+        if info["mode"].text() not in _MODES:
+            raise ValueError("Fairgate has no route for its mode")
+        provider, target = _split(written, params["custom_llm_provider"].text())
+        shared = self._credentials(params["litellm_credential_name"])
+        address = params["api_base"] or params["base_url"] or shared["api_base"]
+        url = base_url(provider, address or _address_variable(provider, params["api_base"]))
+        model = self._model(entry, name, target)
+        key = params["api_key"] or shared["api_key"] or params["api_key"]
+        upstream = add_upstream(self._draft, model, provider, url, key, entry)
+        upstream.set(timeout=params["timeout"].duration() or self._timeout)
+        self._slots.setdefault(model.label or "", []).append(params["max_parallel_requests"])
+        _describe(model, params, info)
+        for limit in (params["rpm"], params["tpm"], entry["rpm"], entry["tpm"]):
+            limit.refuse("rate limits belong to keys, not to upstreams")
+        params["weight"].refuse("requests go by load and by cached prefix")
+
+    def _credentials(self, name: Setting) -> Setting:
+        wanted = name.text()
+        for entry in self._file["credential_list"].items() if wanted else ():
+            if entry["credential_name"].value == wanted:
+                entry["credential_name"].take()
+                return entry["credential_values"]
+        if name:
+            raise ValueError("its credential is not in credential_list")
+        return Setting(None)
+
+    def _model(self, entry: Setting, name: str, target: str) -> Block:
+        if (name, target) in self._by_target:
+            return self._by_target[name, target]
+        models = self._draft.named("model")
+        taken = {*models, *self._reserved}
+        if "*" in target:
+            if name != target:
+                raise ValueError('model "*" passes names on unchanged, so it cannot cut a prefix')
+            if ANY_MODEL in models:
+                raise ValueError('only one model can be "*"')
+            if name != ANY_MODEL:
+                entry["model_name"].remark('became model "*", which takes every unknown name')
+            model = self._draft.add("model", ANY_MODEL)
+        elif "*" in name and name not in self.by_name:
+            model = self._draft.add("model", unused(target, taken)).set(aliases=[name])
+        else:
+            is_new = name not in self.by_name and name not in models
+            model = self._draft.add("model", name if is_new else unused(target, taken))
+        if model.label not in (target, ANY_MODEL):
+            model.set(upstream_model=target)
+        first = self.by_name.setdefault(name, model)
+        if first is not model:
+            entry.remark("runs another model than the first of its name, so it is a fallback")
+            add_fallback(first, model.label or "", entry)
+        self._by_target[name, target] = model
+        return model
+
+    def _pool(self, label: str, limits: list[Setting]) -> None:
+        slots = [limit.count(65_536, 1) or 0 for limit in limits]
+        if not all(slots):
+            for limit in limits:
+                limit.refuse("a pool needs it on every deployment of the model")
+            return
+        model, pool = (
+            self._draft.named("model")[label],
+            plain_name(label, self._draft.named("pool")),
+        )
+        self._draft.add("pool", pool, "max_parallel_requests").set(capacity=sum(slots))
+        model.set(pool=pool)
+        for upstream, capacity in zip(model.named("upstream").values(), slots, strict=True):
+            upstream.set(capacity=capacity)
+
+
+def _split(written: str, stated: str | None) -> tuple[str, str]:
+    """The provider, and its name for the model."""
+    provider, slash, target = written.partition("/")
+    if stated:
+        provider, target = stated, written.removeprefix(f"{stated}/")
+    elif not slash:
+        provider, target = "anthropic" if written.startswith("claude-") else "openai", written
+        if provider == "openai" and not _BARE_OPENAI.match(written):
+            raise ValueError("its model names no provider; write it like openai/NAME")
+    if not is_model_name(target):
+        raise ValueError("it names no model")
+    return provider, target
+
+
+def _address_variable(provider: str, absent: Setting) -> Setting:
+    """LiteLLM looks there before it calls the vendor, and prompts must not go elsewhere now."""
+    for suffix in ("API_BASE", "BASE_URL"):
+        variable = f"{provider.removesuffix('_chat').upper()}_{suffix}"
+        if absent.lookup(variable):
+            absent.value = f"os.environ/{variable}"
+    return absent
+
+
+def _describe(model: Block, params: Setting, info: Setting) -> None:
+    for theirs, ours in _PRICES.items():
+        source = params[theirs] or info[theirs]
+        if (price := source.number(1)) is not None:
+            _agree(model.one("cost").set(unit="usd"), ours, price * 10**6, source)
+    window, most = info["max_input_tokens"], info["max_output_tokens"]
+    _agree(model, "context_window", window.count(10**9, 1), window)
+    _agree(model, "max_tokens", most.count(10**9, 1), most)
+    if model.settings.get("max_tokens", 0) > model.settings.get("context_window", 10**9):
+        del model.settings["max_tokens"]
+        most.refuse("it is above max_input_tokens")
+    for item in params["additional_drop_params"].items():
+        dropped = model.settings.get("drop", [])
+        if (name := item.text()) in ESSENTIAL_FIELDS:
+            item.refuse("a request cannot do without it")
+        elif name and name not in dropped:
+            model.set(drop=[*dropped, name])
+
+
+def _agree(block: Block, name: str, value: Decimal | int | None, source: Setting) -> None:
+    if value is not None and block.settings.setdefault(name, value) != value:
+        source.refuse("a model has one value, and an earlier deployment gave another")

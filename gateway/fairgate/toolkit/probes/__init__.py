@@ -1,0 +1,1 @@
+"""Tests and measures engines, for `doctor` and `calibrate`."""

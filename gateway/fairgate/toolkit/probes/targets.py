@@ -1,0 +1,100 @@
+"""What there is to probe: each model's way to each of its engines."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from fairgate.admission.fairshare.fleet import Fleet
+from fairgate.admission.grants import pool_policy
+from fairgate.infra.config import schema
+from fairgate.infra.config.text import reason
+from fairgate.proxy.upstreams.listings import DiscoveredUpstream, look_up
+
+_MAX_PROBLEMS = 5
+
+
+@dataclass(frozen=True)
+class Target:
+    model: schema.Model
+    upstream: schema.Upstream
+    pool: schema.Pool | None
+    part: int  # of the pool's capacity, as the gateway divides it; 0 without a pool
+    # Set where this is no engine, but a `discover` source that gave less than it should.
+    problem: str | None = None
+
+    @property
+    def url(self) -> str:
+        return self.upstream.base_url
+
+    @property
+    def engine(self) -> str:
+        """One URL can lead to several engines: through proxies, or by the addresses of a name."""
+        upstream = self.upstream
+        if isinstance(upstream, DiscoveredUpstream):
+            return f"{self.url} at {upstream.address}"
+        return f"{self.url} via {upstream.proxy_url}" if upstream.proxy_url else self.url
+
+    @property
+    def key(self) -> schema.SecretRef | None:
+        return self.upstream.key_file or self.model.key_file
+
+    @property
+    def is_vllm(self) -> bool:
+        return self.upstream.kind == "vllm" and self.problem is None
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The most that one engine is put through."""
+
+    requests: int  # at once
+    seconds: float
+
+
+def list_targets(config: schema.Config) -> list[Target]:
+    """With the upstreams that a gateway would discover just now."""
+    sources = {model.discover for model in config.model if model.discover}
+    listings = {source: _look_up(source) for source in sources}
+    models = [
+        replace(model, upstream=(*model.upstream, *listings[model.discover][0]))
+        if model.discover
+        else model
+        for model in config.model
+    ]
+    config = replace(config, model=tuple(models))
+    targets = []
+    for model in models:
+        pool = next((pool for pool in config.pool if pool.name == model.pool), None)
+        policy = pool_policy(config, pool) if pool else None
+        fleet = Fleet(policy.engines, policy.capacity) if policy else None
+        for upstream in model.upstream:
+            part = int(fleet.engines[upstream.engine].slots) if fleet else 0
+            targets.append(Target(model, upstream, pool, part))
+        if source := model.discover:
+            place = schema.BaseUrl(source.dns or str(source.folder))
+            stand_in = schema.Upstream(name="discover", base_url=place)
+            problems = listings[source][1] or ([] if model.upstream else ["it lists no upstream"])
+            if problems:
+                targets.append(Target(model, stand_in, pool, 0, _summed_up(problems)))
+    return targets
+
+
+def _look_up(source: schema.Discover) -> tuple[list[DiscoveredUpstream], list[str]]:
+    try:
+        return look_up(source)
+    except OSError as error:
+        return [], [f"it cannot be read: {reason(error)}"]
+
+
+def _summed_up(problems: list[str]) -> str:
+    more = len(problems) - _MAX_PROBLEMS
+    text = "; ".join(problems[:_MAX_PROBLEMS]) + (f"; and {more} more" if more > 0 else "")
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def by_engine(targets: Iterable[Target]) -> dict[str, list[Target]]:
+    groups: dict[str, list[Target]] = {}
+    for target in targets:
+        groups.setdefault(target.engine, []).append(target)
+    return groups

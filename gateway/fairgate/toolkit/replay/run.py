@@ -1,0 +1,304 @@
+"""The server's part in a replay: it carries events to the scheduler and its decisions out.
+
+A trace has no text, so text is made up that is alike exactly where the block ids are.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from fairgate.admission.fairshare.fleet import prefix_hashes
+from fairgate.admission.fairshare.messages import (
+    MAX_REQUEUES,
+    READING_SECONDS,
+    Ask,
+    Decision,
+    Grant,
+    Reading,
+    Refusal,
+)
+from fairgate.admission.fairshare.scheduler import Scheduler
+from fairgate.admission.scheduler_class import Label
+from fairgate.toolkit.engine.sequence import Sequence, Step
+from fairgate.toolkit.replay.cluster import Cluster
+from fairgate.toolkit.replay.engine import Alarm, Clock, VirtualEngine
+from fairgate.toolkit.replay.history import Fate, History, Outcome
+from fairgate.toolkit.replay.workload import BLOCK_TOKENS, Client, Request
+from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
+
+_NAME_BYTES = 8
+
+
+def block_names(salt: str, request: Request) -> list[int]:
+    """What an engine's cache calls each block: by the salt and everything up to its end."""
+    name, names = crc32(salt.encode()), []
+    for block in request.blocks:
+        name = hash((name, block))  # of integers, so the same in every process
+        names.append(name)
+    return names
+
+
+def routing_prefix(salt: str, request: Request, serial: int) -> tuple[int, ...]:
+    """What the server would compute for routing. `serial` makes the unnamed rest unique."""
+    size = request.prompt * BYTES_PER_TOKEN
+    names = block_names(salt, request)
+    text = b"".join(_filler(name, BLOCK_TOKENS * BYTES_PER_TOKEN) for name in names)
+    text += _filler(serial, size - len(text))
+    return prefix_hashes(salt, text[:size])
+
+
+def _filler(name: int, size: int) -> bytes:
+    return name.to_bytes(_NAME_BYTES, signed=True) * -(-size // _NAME_BYTES)
+
+
+# How long a closed loop backs off after an error that names no time.
+_ERROR_PAUSE = 1.0
+
+
+def replay(
+    cluster: Cluster,
+    clients: Iterable[Client],
+    *,
+    scheduler: Scheduler | None = None,
+    on_end: Callable[[], None] = lambda: None,
+) -> History:
+    """Runs until every request has ended. Pass a `scheduler` to start from past usage."""
+    return _Replay(cluster, scheduler or Scheduler(cluster.policy), on_end).run(clients)
+
+
+@dataclass(slots=True)
+class _Flight:
+    outcome: Outcome
+    ask: Ask
+    rest: Iterator[Request]  # its client's later requests
+    asked_at: float = 0.0
+    resumes: int = 0
+    sequence: Sequence | None = None
+    seated_at: float | None = None
+
+
+class _Replay:
+    def __init__(self, cluster: Cluster, scheduler: Scheduler, on_end: Callable[[], None]) -> None:
+        self._cluster = cluster
+        self._scheduler = scheduler
+        self._on_end = on_end
+        self._clock = Clock()
+        self._engines = {
+            name: VirtualEngine(config, cluster.hardware.timing, self._clock, self._hear)
+            for name, config in cluster.engines.items()
+        }
+        self._flights: dict[str, _Flight] = {}
+        self._calls: dict[Sequence, _Flight] = {}
+        self._decisions: deque[Decision] = deque()
+        self._timer: Alarm | None = None
+        # The engines whose gauges the gateway would go by.
+        watched = cluster.policy.evidence_after is not None
+        self._watched = [
+            name for name, each in cluster.engines.items() if watched and not each.reclaim
+        ]
+        self._next_reading: Alarm | None = None
+        for engine in cluster.down:
+            scheduler.set_health(engine, False, 0.0)
+        state = scheduler.state(0.0)
+        self._history = History(state.capacity, {org.org: org.reserved for org in state.orgs})
+
+    def run(self, clients: Iterable[Client]) -> History:
+        for client in clients:
+            self._plan_next(client, iter(client.requests), client.start)
+        self._clock.run()
+        if self._flights:
+            raise RuntimeError(f"{len(self._flights)} requests never ended")
+        return self._history
+
+    def _plan_next(self, client: Client, rest: Iterator[Request], origin: float) -> None:
+        request = next(rest, None)
+        if request is not None and origin + request.at <= client.until:
+            self._clock.at(origin + request.at, partial(self._arrive, client, request, rest))
+
+    def _arrive(self, client: Client, request: Request, rest: Iterator[Request]) -> None:
+        flight = _Flight(
+            Outcome(client, request, self._clock.now), self._ask(client, request), rest
+        )
+        self._history.outcomes.append(flight.outcome)
+        self._flights[flight.ask.id] = flight
+        if not client.closed_loop:
+            self._plan_next(client, rest, client.start)
+        self._enter(flight)
+        self._carry_out()
+        if self._watched and self._next_reading is None:
+            self._take_readings()
+
+    def _take_readings(self) -> None:
+        now = self._clock.now
+        for name in self._watched:
+            has_gauges = self._cluster.engines[name].by_priority  # only vLLM has either
+            reading = Reading(gauges=(self._engines[name].gauges(),) if has_gauges else ())
+            self._decisions += self._scheduler.observe(name, reading, now)
+            self._carry_out()
+        due = now + READING_SECONDS
+        self._next_reading = self._clock.at(due, self._take_readings) if self._flights else None
+
+    def _ask(self, client: Client, request: Request) -> Ask:
+        serial, cluster = len(self._history.outcomes), self._cluster
+        has_choice = len(cluster.engines) > 1
+        return Ask(
+            id=str(serial),
+            org=client.tenant.org,
+            team=client.tenant.team or client.tenant.org,
+            key=client.key,
+            engines=tuple(cluster.engines),
+            batch=cluster.model.class_ == "batch",
+            stream=client.stream,
+            size=request.prompt * BYTES_PER_TOKEN,
+            prefix=routing_prefix(cluster.salt(client), request, serial) if has_choice else (),
+        )
+
+    def _enter(self, flight: _Flight) -> None:
+        flight.asked_at = self._clock.now
+        self._decisions += self._scheduler.arrive(flight.ask, self._clock.now)
+
+    def _carry_out(self) -> None:
+        while self._decisions:
+            decision = self._decisions.popleft()
+            flight = self._flights[decision.id]
+            if isinstance(decision, Grant):
+                self._send(flight, decision)
+            elif isinstance(decision, Refusal):
+                self._note_queueing(flight)
+                self._end(flight, decision.reason, max(decision.retry_after, _ERROR_PAUSE))
+            else:
+                self._reclaim(flight)
+        due = self._scheduler.next_deadline()
+        if self._timer is not None and self._timer.at != due:
+            self._timer.cancel()
+            self._timer = None
+        if self._timer is None and due is not None:
+            self._timer = self._clock.at(due, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._decisions += self._scheduler.tick(self._clock.now)
+        self._carry_out()
+
+    def _note_queueing(self, flight: _Flight) -> None:
+        if self._clock.now > flight.asked_at:
+            flight.outcome.queued += ((flight.asked_at, self._clock.now),)
+
+    def _send(self, flight: _Flight, grant: Grant) -> None:
+        outcome, request = flight.outcome, flight.outcome.request
+        self._note_queueing(flight)
+        outcome.granted, outcome.engine = self._clock.now, grant.engine
+        outcome.borrowed = grant.borrowed
+        names = block_names(self._cluster.salt(outcome.client), request)
+        org, pool = flight.ask.org, self._cluster.pool
+        share = float(self._cluster.policy.shares.get(org, 0))
+        flight.sequence = Sequence(
+            request.prompt,
+            request.output,
+            priority=grant.priority,
+            block_hashes=names,
+            session_id=Label(org, share, grant.reserved, pool.max_slowdown).encode(),
+        )
+        try:
+            self._engines[grant.engine].add(flight.sequence)
+        except ValueError:
+            self._end(flight, "too_large", _ERROR_PAUSE)
+        else:
+            self._calls[flight.sequence] = flight
+
+    def _hear(self, step: Step, began: float, recomputed: float) -> None:
+        """A call that was closed during the step is no longer in `_calls`."""
+        if recomputed:
+            self._history.recomputed.append((began, recomputed))
+        self._share_out(step)
+        for flight in self._flights_of(step.preempted):
+            flight.outcome.reclaims += 1
+            self._note_progress(flight, flowing=False)
+            self._unseat(flight, began)
+        for flight in self._flights_of(step.admitted):
+            flight.seated_at = began
+            self._note_progress(flight, flowing=True)
+        if step.prefill_tokens:  # no other step brings a first token
+            for flight in self._flights_of(step.produced):
+                self._note_token(flight)
+        for sequence in step.finished:
+            if finished := self._calls.pop(sequence, None):
+                self._note_token(finished)  # an empty answer has no other
+                self._unseat(finished, self._clock.now)
+                self._charge(finished, sequence)
+                self._end(finished, "answered", 0.0)
+        if step.finished:
+            self._carry_out()
+
+    def _flights_of(self, sequences: list[Sequence]) -> list[_Flight]:
+        return [self._calls[each] for each in sequences if each in self._calls]
+
+    def _note_token(self, flight: _Flight) -> None:
+        if flight.outcome.first_token is None:
+            flight.outcome.first_token = self._clock.now
+            if flight.ask.stream:
+                self._scheduler.answering(flight.ask)
+                self._note_progress(flight, flowing=True)
+
+    def _note_progress(self, flight: _Flight, *, flowing: bool) -> None:
+        outcome = flight.outcome
+        if (
+            outcome.engine in self._watched
+            and flight.ask.stream
+            and outcome.first_token is not None
+        ):
+            self._scheduler.progress(flight.ask, flowing=flowing)
+
+    def _share_out(self, step: Step) -> None:
+        """Gives a step's time to those who were in it: reading by token, and the rest evenly."""
+        timing = self._cluster.hardware.timing
+        present = step.produced or list(step.read)
+        for flight in self._flights_of(present):
+            flight.outcome.step_seconds += step.count * timing.step_seconds / len(present)
+        for flight in self._flights_of(list(step.read)):
+            assert flight.sequence is not None
+            tokens = step.read[flight.sequence]
+            flight.outcome.step_seconds += tokens * timing.prefill_seconds_per_token
+
+    def _unseat(self, flight: _Flight, at: float) -> None:
+        if flight.seated_at is not None:
+            flight.outcome.running += ((flight.seated_at, at),)
+            flight.seated_at = None
+
+    def _reclaim(self, flight: _Flight) -> None:
+        outcome, sequence = flight.outcome, flight.sequence
+        assert sequence is not None
+        assert outcome.engine is not None
+        del self._calls[sequence]
+        self._engines[outcome.engine].abort(sequence)
+        self._unseat(flight, self._clock.now)
+        outcome.discarded, outcome.running = outcome.discarded + outcome.running, ()
+        outcome.reclaims += 1
+        if flight.ask.stream and outcome.first_token is not None:
+            self._charge(flight, sequence)
+            return self._end(flight, "cut_off", _ERROR_PAUSE)
+        outcome.first_token = None
+        if flight.resumes == MAX_REQUEUES:
+            return self._end(flight, "cut_off", _ERROR_PAUSE)
+        flight.resumes += 1
+        flight.ask = replace(flight.ask, resumed=True)
+        self._enter(flight)
+
+    def _charge(self, flight: _Flight, sequence: Sequence) -> None:
+        usage = Usage(sequence.prompt_tokens, sequence.generated, sequence.cached_tokens)
+        prices = self._cluster.prices
+        flight.outcome.cached_tokens = usage.cached
+        flight.outcome.usage = prices.share_usage(usage, prices.cost(usage))
+
+    def _end(self, flight: _Flight, fate: Fate, pause: float) -> None:
+        outcome, now = flight.outcome, self._clock.now
+        outcome.fate, outcome.ended = fate, now
+        del self._flights[flight.ask.id]
+        self._decisions += self._scheduler.leave(flight.ask, outcome.usage, now)
+        if outcome.client.closed_loop:
+            self._plan_next(outcome.client, flight.rest, now + pause)
+        self._on_end()

@@ -1,0 +1,60 @@
+"""Translation between client APIs and providers, through one neutral form. No I/O, no clock.
+
+A request that is not `is_native` gets a `plan` for each attempt:
+
+    clients/      read it into a `neutral.Prompt`, and write an answer's pieces as events
+    providers/    write the prompt as a provider's body, and read its answer into pieces
+    folding/      makes a whole answer of events and back, for the cache too (`assembly`)
+
+`api` is an endpoint's name, and `fields` the decoded request, which `plan` leaves as it is. A bad
+request raises `ApiError`, and a bad answer only `Fault`.
+
+Requests that pass through use `native` for a model's rules, `passthrough` for signed reasoning
+and `failures` for errors.
+"""
+
+from fairgate.wire.translate.assembly import Assembler, replay, reusable
+from fairgate.wire.translate.clients.base import Heading
+from fairgate.wire.translate.clients.responses import needs_chat
+from fairgate.wire.translate.compact import CompactWriter, compact_answer, compact_request
+from fairgate.wire.translate.counting import estimate_tokens
+from fairgate.wire.translate.failures import fault, stream_fault
+from fairgate.wire.translate.passthrough import (
+    apply_rules,
+    clamp,
+    has_marks,
+    marked_answer,
+    marked_event,
+    refuse_stored,
+    unmarked,
+)
+from fairgate.wire.translate.plans import APIS, Plan, is_native, plan
+from fairgate.wire.translate.providers.base import Target
+from fairgate.wire.translate.stream import Stream
+
+__all__ = [
+    "APIS",
+    "Assembler",
+    "CompactWriter",
+    "Heading",
+    "Plan",
+    "Stream",
+    "Target",
+    "apply_rules",
+    "clamp",
+    "compact_answer",
+    "compact_request",
+    "estimate_tokens",
+    "fault",
+    "has_marks",
+    "is_native",
+    "marked_answer",
+    "marked_event",
+    "needs_chat",
+    "plan",
+    "refuse_stored",
+    "replay",
+    "reusable",
+    "stream_fault",
+    "unmarked",
+]

@@ -1,0 +1,300 @@
+"""Requests to Anthropic's Messages API.
+
+Answers of Anthropic's Messages API.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from fairgate.wire.json import Object, encode
+from fairgate.wire.translate import failures
+from fairgate.wire.translate.neutral import (
+    ArgumentsDelta,
+    CallStart,
+    Media,
+    Part,
+    Piece,
+    Prompt,
+    SignatureDelta,
+    Text,
+    TextDelta,
+    Thought,
+    ThoughtDelta,
+    ToolCall,
+    ToolResult,
+    Turn,
+)
+from fairgate.wire.translate.providers import base
+from fairgate.wire.translate.providers.base import (
+    MIN_BUDGET,
+    Decoder,
+    Request,
+    Target,
+    given,
+    reasoning_tokens,
+)
+from fairgate.wire.translate.seals import REDACTED, SIGNATURE, Seal, checksum
+from fairgate.wire.translate.turns import no_content, split_system
+from fairgate.wire.usage import MessagesUsage
+
+VERSION = "2023-06-01"
+DEFAULT_MAX_TOKENS = 8192  # the field is required
+THOUGHTS = ("thinking", "redacted_thinking")
+_OPTIONS = {name: name for name in ("temperature", "top_p", "top_k")} | {"stop": "stop_sequences"}
+_JSON_MODE = "Answer with one JSON object and nothing else: no prose and no code fence."
+_EFFORTS = {"none": None, "minimal": "low"}
+
+
+def request(prompt: Prompt, target: Target, stream: bool) -> Request:
+    opening, turns = split_system(prompt.turns)
+    if prompt.format and prompt.format.schema is None:
+        opening = [*opening, Text(_JSON_MODE)]
+        prompt.dropped.append("response_format")  # asked for, but not enforced
+    body: Object = {"model": target.model}
+    body |= _tools(prompt) | given(system=[*_blocks(opening)]) | {"messages": _messages(turns)}
+    body["max_tokens"] = prompt.max_tokens or target.max_tokens or DEFAULT_MAX_TOKENS
+    body |= base.options(prompt, _OPTIONS)
+    schema = prompt.format.schema if prompt.format else None
+    effort = _EFFORTS.get(prompt.effort or "", prompt.effort)
+    config = given(
+        format=None if schema is None else {"type": "json_schema", "schema": schema},
+        effort=None if target.thinking_budgets else effort,
+    )
+    body |= given(output_config=config, stream=stream or None)
+    if prompt.thinking:
+        _think(body, prompt, target)
+    if target.cache_markers:
+        add_cache_markers(body)
+    return Request("/v1/messages", body, {"anthropic-version": VERSION})
+
+
+def _tools(prompt: Prompt) -> Object:
+    if not prompt.tools:
+        return {}
+    tools = [
+        given(
+            name=alias,
+            description=tool.description,
+            input_schema=tool.parameters(),
+            strict=tool.strict or None,
+        )
+        for alias, tool in prompt.tools
+    ]
+    kind = "tool" if prompt.forced else "any" if prompt.choice == "required" else prompt.choice
+    single = prompt.parallel is False and kind != "none"
+    choice = given(
+        type=kind or "auto", name=prompt.forced, disable_parallel_tool_use=single or None
+    )
+    return given(tools=tools, tool_choice=choice if kind or single else None)
+
+
+def _think(body: Object, prompt: Prompt, target: Target) -> None:
+    # The budget is part of `max_tokens`; half of that is left for the reply.
+    budget = max(MIN_BUDGET, min(base.budget_of(prompt), body["max_tokens"] // 2))
+    no_room = target.thinking_budgets and budget >= body["max_tokens"]
+    if no_room or prompt.choice == "required" or not can_think(body["messages"]):
+        prompt.dropped.append("thinking")
+        return
+    fixed = {"type": "enabled", "budget_tokens": budget}
+    adaptive = {"type": "adaptive", "display": "summarized"}  # some models show none unasked
+    body["thinking"] = fixed if target.thinking_budgets else adaptive
+    for name in ("temperature", "top_p", "top_k"):  # refused beside thinking
+        if body.pop(name, None) is not None:
+            prompt.dropped.append(name)
+
+
+def can_think(messages: list[Object]) -> bool:
+    """Not once the assistant's turn, with all its tool calls, has begun without a thought."""
+    opens_with_thought = True
+    for message in reversed(messages):
+        content = message.get("content")
+        blocks = content if isinstance(content, list) else ()
+        kinds = [block.get("type") for block in blocks if isinstance(block, dict)]
+        if message.get("role") == "assistant":
+            opens_with_thought = bool(kinds) and kinds[0] in THOUGHTS
+        elif message.get("role") == "user" and "tool_result" not in kinds:
+            break
+    return opens_with_thought
+
+
+def add_cache_markers(body: Object) -> None:
+    """Marks the end of the fixed prefix, and of the last two user turns, unless the client marks.
+
+    The turn before the last is where the previous request wrote, however long the last one is.
+    """
+    users = [message["content"] for message in body["messages"] if message["role"] == "user"]
+    lists = [body.get("system", ()), *(message["content"] for message in body["messages"])]
+    blocks = [block for content in lists for block in content]
+    if not any("cache_control" in block for block in blocks):
+        for content in filter(None, (body.get("system") or body.get("tools"), *users[-2:])):
+            content[-1]["cache_control"] = {"type": "ephemeral"}
+
+
+def _messages(turns: list[Turn]) -> list[Object]:
+    messages: list[Object] = []
+    for n, turn in enumerate(turns):
+        role, blocks = turn.role, [*_blocks(turn.parts)]
+        after_user = bool(messages) and messages[-1]["role"] == "user"
+        before_user = n + 1 < len(turns) and turns[n + 1].role == "user"
+        if role == "system" and (before_user or not after_user):
+            role = "user"  # a system turn may only stand between a user's and the assistant's
+        while blocks and blocks[-1]["type"] in THOUGHTS:
+            blocks.pop()  # a turn may not end on one
+        if blocks and messages and messages[-1]["role"] == role:
+            messages[-1]["content"] += blocks
+        elif blocks:
+            messages.append({"role": role, "content": blocks})
+    if not messages:
+        raise no_content()
+    return messages
+
+
+def _blocks(parts: list[Part] | list[Text | Media]) -> Iterator[Object]:
+    for part in parts:
+        if isinstance(part, Text):
+            if part.text.strip():
+                yield given(type="text", text=part.text, cache_control=part.cache_control)
+        elif isinstance(part, Media):
+            yield _media(part)
+        elif isinstance(part, Thought):
+            if part.seal and part.seal.kind == SIGNATURE:
+                yield {"type": "thinking", "thinking": part.text, "signature": part.seal.value}
+            elif part.seal and part.seal.kind == REDACTED:
+                yield {"type": "redacted_thinking", "data": part.seal.value}
+        elif isinstance(part, ToolCall):
+            yield {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
+        else:
+            yield _result(part)
+
+
+def _result(result: ToolResult) -> Object:
+    content, marker = [*_blocks(result.content)], None
+    for block in content:
+        marker = block.pop("cache_control", marker)  # refused inside a result
+    rest = given(content=content, is_error=result.is_error or None, cache_control=marker)
+    return {"type": "tool_result", "tool_use_id": result.id, **rest}
+
+
+def _media(media: Media) -> Object:
+    if media.kind == "audio" or (
+        media.kind == "document" and media.mime not in ("", "application/pdf")
+    ):
+        raise base.refused(media)
+    inline = {"type": "base64", "media_type": media.mime, "data": media.data}
+    return {
+        "type": media.kind,
+        "source": {"type": "url", "url": media.url} if media.url else inline,
+    }
+
+
+_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "content_filter",
+}
+
+
+class _Block(Struct):
+    """A content block, or a delta of one."""
+
+    type: str = ""
+    text: str = ""
+    thinking: str = ""
+    signature: str | None = None
+    data: str = ""
+    id: str = ""
+    name: str = ""
+    input: Object | None = None
+    partial_json: str = ""
+    stop_reason: str | None = None
+
+
+class _Message(Struct):
+    content: list[_Block]
+    stop_reason: str | None = None
+    usage: Raw = Raw(b"null")
+
+
+class _Event(Struct):
+    type: str
+    message: _Message | None = None
+    content_block: _Block | None = None
+    delta: _Block | None = None
+    usage: Raw = Raw(b"null")
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_message = msgspec.json.Decoder(_Message).decode
+
+
+class AnthropicDecoder(Decoder):
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
+        self._counts = MessagesUsage()
+        self._thought: list[str] = []
+        self._signature = ""
+        self._in_call = False
+
+    def event(self, data: bytes) -> Iterator[Piece]:
+        event = _decode_event(data)
+        if event.type == "error":
+            raise failures.in_stream(data)
+        if event.type == "message_start" and event.message:
+            self._count(event.message.usage, final=False)
+        elif event.type == "message_delta" and event.delta:
+            self._stop(event.delta.stop_reason, event.usage)
+        elif event.type == "message_stop":
+            self.done = True
+        elif event.type == "content_block_stop":
+            yield from self._end_block()
+        elif block := event.content_block or event.delta:
+            yield from self._block(block)
+
+    def whole(self, body: bytes) -> Iterator[Piece]:
+        message = _decode_message(body)
+        for block in message.content:
+            yield from self._block(block)
+            yield from self._end_block()
+        self._stop(message.stop_reason, message.usage)
+        self.done = True
+
+    def _block(self, block: _Block) -> Iterator[Piece]:
+        self._signature += block.signature or ""
+        self.held += len(block.signature or "")
+        if block.text:
+            yield TextDelta(block.text)
+        elif block.thinking:
+            self._thought.append(block.thinking)
+            yield ThoughtDelta(block.thinking)
+        elif block.type == "redacted_thinking":
+            yield SignatureDelta(Seal(self._issuer, REDACTED, block.data))
+        elif block.type == "tool_use":
+            self._in_call = True
+            yield CallStart(block.id, block.name)
+            if block.input:
+                yield ArgumentsDelta(encode(block.input).decode())
+        elif block.partial_json and self._in_call:
+            yield ArgumentsDelta(block.partial_json)
+
+    def _end_block(self) -> Iterator[Piece]:
+        if self._signature:
+            check = checksum("".join(self._thought))
+            yield SignatureDelta(Seal(self._issuer, SIGNATURE, self._signature, check))
+        self._thought, self._signature, self._in_call = [], "", False
+
+    def _stop(self, reason: str | None, usage: Raw) -> None:
+        self.reason = _REASONS.get(reason, reason) if reason else self.reason
+        self._count(usage, final=True)
+
+    def _count(self, raw: Raw, *, final: bool) -> None:
+        has_output = self._counts.restate(raw)
+        if total := self._counts.total():
+            self.usage = replace(total, estimated=not (final and has_output))
+        if has_output:
+            self.reasoning_tokens = reasoning_tokens(raw) or self.reasoning_tokens

@@ -1,0 +1,143 @@
+"""What the provider codecs share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+
+import msgspec
+from msgspec import Raw, Struct
+
+from fairgate.wire.errors import ApiError
+from fairgate.wire.json import Object
+from fairgate.wire.translate.neutral import Media, Piece, Prompt, SignatureDelta, ThoughtDelta
+from fairgate.wire.translate.nodes import untranslatable
+from fairgate.wire.translate.seals import UNSIGNED, Seal
+from fairgate.wire.translate.toolbox import Toolbox
+from fairgate.wire.usage import Count, Usage
+
+PIECE_BYTES = 256  # what a call or a seal is taken to occupy, beside its text
+# Thinking tokens for each effort, where one side speaks of budgets and the other of efforts.
+BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+MIN_BUDGET = BUDGETS["minimal"]  # Anthropic takes no less
+
+
+class Target(Struct, frozen=True):
+    """An upstream, as far as translation has to know it."""
+
+    kind: str  # vllm, openai, anthropic, gemini or ollama
+    model: str  # the upstream's name for it
+    issuer: str  # equal for upstreams that accept each other's signatures, and for no others
+    drop: frozenset[str] = frozenset()  # what this model refuses; docs/translation.md lists names
+    max_tokens: int = 0  # the most output that may be asked for
+    context_window: int = 0  # Ollama's `num_ctx`
+    cache_markers: bool = False  # add `cache_control` toward Anthropic
+    thinking_budgets: bool = False  # the model takes a token budget rather than an effort
+
+
+class Request(Struct):
+    path: str  # from the server's root
+    body: Object
+    headers: dict[str, str] = {}
+
+
+class Decoder(ABC):
+    """Reads one answer. Raises `Fault` for an error in it, and `ValueError` for rubbish."""
+
+    json_lines = False
+    has_final_event = True
+
+    def __init__(self, issuer: str) -> None:
+        self._issuer = issuer
+        self.reason: str | None = None
+        self.done = False
+        self.usage: Usage | None = None  # `estimated` until the provider has given its last count
+        self.reasoning_tokens = 0
+        self.held = 0  # the size of what it has kept back, which counts toward the answer's limit
+        self._unsigned: Seal | None = None  # for the thought that is under way
+
+    @abstractmethod
+    def event(self, data: bytes) -> Iterator[Piece]: ...
+
+    def whole(self, body: bytes) -> Iterator[Piece]:
+        return self.event(body)
+
+    def _muse(self, text: str, field: str = "") -> ThoughtDelta:
+        """Of a thought that the provider may not sign. It gets a seal to say whose it is."""
+        self._unsigned = Seal(self._issuer, UNSIGNED, field)
+        return ThoughtDelta(text)
+
+    def _end_thought(self) -> Iterator[Piece]:
+        if seal := self._unsigned:
+            self._unsigned = None
+            yield SignatureDelta(seal)
+
+
+class _Reasoning(Struct):
+    reasoning_tokens: Count | None = None
+    thinking_tokens: Count | None = None
+
+
+class _Details(Struct):
+    completion_tokens_details: _Reasoning | None = None
+    output_tokens_details: _Reasoning | None = None
+
+
+_decode_details = msgspec.json.Decoder(_Details).decode
+
+
+def reasoning_tokens(usage: Raw) -> int:
+    """From OpenAI's counts or Anthropic's. Nothing is charged by it, so it fails no answer."""
+    try:
+        counts = _decode_details(usage)
+    except msgspec.DecodeError:
+        return 0
+    details = counts.completion_tokens_details or counts.output_tokens_details or _Reasoning()
+    return details.reasoning_tokens or details.thinking_tokens or 0
+
+
+def options(prompt: Prompt, names: Mapping[str, str]) -> Object:
+    """Those that the provider has, under its names. The others are dropped."""
+    prompt.dropped += [name for name in prompt.options if name not in names]
+    return {names[name]: value for name, value in prompt.options.items() if name in names}
+
+
+def given(**members: object) -> Object:
+    return {name: value for name, value in members.items() if value not in (None, "", [], {})}
+
+
+def effort_of(prompt: Prompt) -> str | None:
+    if prompt.effort or not prompt.budget:
+        return prompt.effort
+    return next((name for name in ("low", "medium") if prompt.budget <= BUDGETS[name]), "high")
+
+
+def budget_of(prompt: Prompt) -> int:
+    return prompt.budget or BUDGETS.get(prompt.effort or "medium", BUDGETS["xhigh"])
+
+
+def functions(tools: Toolbox, *, strict: bool) -> list[Object]:
+    """In the shape of OpenAI's chat, which Ollama shares."""
+    return [
+        {
+            "type": "function",
+            "function": given(
+                name=alias,
+                description=tool.description,
+                parameters=tool.parameters(),
+                strict=tool.strict if strict else None,
+            ),
+        }
+        for alias, tool in tools
+    ]
+
+
+def drop_tool_hints(prompt: Prompt) -> None:
+    """For providers that neither enforce a schema nor limit the number of calls."""
+    if any(tool.strict for _, tool in prompt.tools):
+        prompt.dropped.append("tools.strict")
+    if prompt.tools and prompt.parallel is False:
+        prompt.dropped.append("parallel_tool_calls")
+
+
+def refused(media: Media) -> ApiError:
+    form = "given by URL" if media.url else f"of type {media.mime[:80]!r}"
+    return untranslatable(media.where, f"The {media.kind} {form}")

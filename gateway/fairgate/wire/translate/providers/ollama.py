@@ -1,0 +1,129 @@
+"""Ollama's own chat API, which unlike its copy of OpenAI's can set the context's size."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from fairgate.wire.json import Object, encode
+from fairgate.wire.translate import failures
+from fairgate.wire.translate.neutral import (
+    ArgumentsDelta,
+    CallStart,
+    Media,
+    Piece,
+    Prompt,
+    TextDelta,
+    Thought,
+    ToolCall,
+    ToolResult,
+    Turn,
+    joined,
+)
+from fairgate.wire.translate.providers import base
+from fairgate.wire.translate.providers.base import Decoder, Request, Target, given
+from fairgate.wire.translate.turns import attachments
+from fairgate.wire.usage import Count, Usage
+
+_OPTIONS = "temperature top_p top_k stop seed presence_penalty frequency_penalty"
+_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
+
+
+def request(prompt: Prompt, target: Target, stream: bool) -> Request:
+    if prompt.choice == "none":
+        prompt.tools.keep(())
+    elif prompt.choice == "required":
+        prompt.dropped.append("tool_choice")  # a call cannot be enforced
+        prompt.tools.keep([prompt.forced] if prompt.forced else prompt.tools.offered)
+    base.drop_tool_hints(prompt)
+    options = base.options(prompt, {name: name for name in _OPTIONS.split()})
+    options |= given(num_predict=prompt.max_tokens, num_ctx=target.context_window or None)
+    if prompt.adaptive:
+        # A model that can think does so unasked; one that cannot would refuse the request.
+        prompt.dropped += ["output_config.effort"] if prompt.effort else []
+        prompt.thinking = prompt.effort = None
+    effort = prompt.effort
+    body = given(
+        model=target.model,
+        tools=base.functions(prompt.tools, strict=False),
+        messages=[message for turn in prompt.turns for message in _messages(turn)],
+        options=options,
+        format=prompt.format and (prompt.format.schema or "json"),
+        think=_LEVELS.get(effort, effort) if effort else prompt.thinking,
+    )
+    # By default it would forget the start of a long history, and tell nobody.
+    return Request("/api/chat", body | {"stream": stream, "truncate": False, "shift": False})
+
+
+def _messages(turn: Turn) -> Iterator[Object]:
+    calls, thoughts = [], []
+    for part in turn.parts:
+        if isinstance(part, ToolResult):
+            text = part.report()
+            yield {"role": "tool", "tool_name": part.name, "tool_call_id": part.id, "content": text}
+        elif isinstance(part, ToolCall):
+            function = {"name": part.name, "arguments": part.arguments}
+            calls.append({"id": part.id, "function": function})
+        elif isinstance(part, Thought):
+            thoughts.append(part.text)
+    parts = attachments(turn)
+    images = [_image(part) for part in parts if isinstance(part, Media)]
+    if parts or calls:
+        extra = given(images=images, tool_calls=calls, thinking="".join(thoughts))
+        yield {"role": turn.role, "content": joined(parts), **extra}
+
+
+def _image(media: Media) -> str:
+    if media.kind != "image" or media.url:
+        raise base.refused(media)
+    return media.data
+
+
+class _Function(Struct):
+    name: str
+    arguments: Object | None = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str = ""
+
+
+class _Message(Struct):
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Line(Struct):
+    message: _Message | None = None
+    done: bool = False
+    done_reason: str = ""
+    prompt_eval_count: Count = 0  # a count of zero is left out
+    eval_count: Count = 0
+    error: object = None
+
+
+_decode = msgspec.json.Decoder(_Line).decode
+
+
+class OllamaDecoder(Decoder):
+    json_lines = True
+
+    def event(self, data: bytes) -> Iterator[Piece]:
+        line = _decode(data)
+        if line.error:
+            raise failures.in_stream(data)
+        message = line.message or _Message()
+        if message.thinking:
+            yield self._muse(message.thinking)
+        if message.content or message.tool_calls or line.done:
+            yield from self._end_thought()
+        if message.content:
+            yield TextDelta(message.content)
+        for call in message.tool_calls or ():
+            yield CallStart(call.id, call.function.name)
+            yield ArgumentsDelta(encode(call.function.arguments or {}).decode())
+        if line.done:
+            self.reason, self.done = line.done_reason or "unknown", True
+            self.usage = Usage(line.prompt_eval_count, line.eval_count)

@@ -1,0 +1,286 @@
+"""Requests to OpenAI's chat API, to servers that copy it, and to vLLM.
+
+Answers of OpenAI's chat API, and of servers that copy it.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from fairgate.wire.json import Object, encode
+from fairgate.wire.translate import failures
+from fairgate.wire.translate.arguments import as_object, is_next_call
+from fairgate.wire.translate.neutral import (
+    ArgumentsDelta,
+    CallStart,
+    Media,
+    Piece,
+    Prompt,
+    Text,
+    TextDelta,
+    Thought,
+    ToolCall,
+    ToolResult,
+    Turn,
+    joined,
+)
+from fairgate.wire.translate.providers import base
+from fairgate.wire.translate.providers.base import (
+    PIECE_BYTES,
+    Decoder,
+    Request,
+    Target,
+    given,
+    reasoning_tokens,
+)
+from fairgate.wire.translate.seals import UNSIGNED
+from fairgate.wire.translate.turns import attachments
+from fairgate.wire.usage import chat_usage
+
+_SHARED = ("temperature", "top_p", "stop", "seed", "presence_penalty", "frequency_penalty")
+_OPENAI = (*_SHARED, "logit_bias", "user", "safety_identifier", "prompt_cache_key", "verbosity")
+_VLLM = (*_SHARED, "logit_bias", "top_k")
+_REASONING_FIELDS = ("reasoning", "reasoning_content")
+
+
+def request(prompt: Prompt, target: Target, stream: bool) -> Request:
+    vllm = target.kind == "vllm"
+    messages = [message for turn in prompt.turns for message in _messages(turn, vllm)]
+    body: Object = {"model": target.model}
+    if prompt.tools:
+        forced = prompt.forced and {"type": "function", "function": {"name": prompt.forced}}
+        body |= given(
+            tools=base.functions(prompt.tools, strict=True),
+            tool_choice=forced or prompt.choice,
+            parallel_tool_calls=prompt.parallel,
+        )
+    body["messages"] = messages
+    body |= base.options(prompt, {name: name for name in (_VLLM if vllm else _OPENAI)})
+    limit = "max_tokens" if "max_completion_tokens" in target.drop else "max_completion_tokens"
+    effort = base.effort_of(prompt)
+    if prompt.thinking is not None and not effort:
+        prompt.dropped.append("thinking")
+    body |= given(
+        **{limit: prompt.max_tokens}, reasoning_effort=effort, response_format=_format(prompt)
+    )
+    if stream:
+        usage = given(include_usage=True, continuous_usage_stats=vllm or None)
+        body |= {"stream": True, "stream_options": usage}
+    return Request("/v1/chat/completions", body)
+
+
+def _format(prompt: Prompt) -> Object | None:
+    if (form := prompt.format) is None:
+        return None
+    if form.schema is None:
+        return {"type": "json_object"}
+    if (strict := form.strict) is None:
+        strict = form.schema.get("type") == "object" and _is_closed(form.schema)
+    details = {"name": form.name, "schema": form.schema, "strict": strict}
+    return {"type": "json_schema", "json_schema": details}
+
+
+def _is_closed(schema: object) -> bool:
+    """OpenAI enforces a schema only if its objects require all of their properties, and no more."""
+    if isinstance(schema, list):
+        return all(map(_is_closed, schema))
+    if not isinstance(schema, dict):
+        return True
+    kinds = schema.get("type")
+    if "object" in (kinds if isinstance(kinds, list) else [kinds]):
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not (isinstance(properties, dict) and isinstance(required, list)):
+            return False
+        if schema.get("additionalProperties") is not False or len(required) < len(properties):
+            return False
+    return all(map(_is_closed, schema.values()))
+
+
+def _messages(turn: Turn, vllm: bool) -> Iterator[Object]:
+    if turn.role == "assistant":
+        yield _assistant(turn, vllm)
+        return
+    for part in turn.parts:
+        if isinstance(part, ToolResult):
+            yield {"role": "tool", "tool_call_id": part.id, "content": part.report()}
+    parts = attachments(turn)
+    if any(isinstance(part, Media) for part in parts):
+        yield {"role": turn.role, "content": [_part(part, vllm) for part in parts]}
+    elif parts:
+        # Not every server that copies this API takes a list.
+        yield {"role": turn.role, "content": joined(parts)}
+
+
+def _assistant(turn: Turn, vllm: bool) -> Object:
+    calls = [
+        {
+            "id": part.id,
+            "type": "function",
+            "function": {"name": part.name, "arguments": encode(part.arguments).decode()},
+        }
+        for part in turn.parts
+        if isinstance(part, ToolCall)
+    ]
+    message = {"role": "assistant", "content": joined(turn.parts) or (None if calls else "")}
+    for part in turn.parts:
+        if isinstance(part, Thought):
+            # OpenAI has no such field, so a server gets back only the one that it used itself.
+            name = part.seal.value if part.seal and part.seal.kind == UNSIGNED else None
+            name = "reasoning" if vllm else name
+            if name in _REASONING_FIELDS:
+                message[name] = (message.get(name) or "") + part.text
+    return message | given(tool_calls=calls)
+
+
+def _part(part: Text | Media, vllm: bool) -> Object:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if part.kind == "image":
+        return {"type": "image_url", "image_url": {"url": part.as_url()}}
+    if part.kind == "audio":
+        audio = {"data": part.data, "format": part.mime.removeprefix("audio/")}
+        return {"type": "input_audio", "input_audio": audio}
+    if part.url or vllm:
+        raise base.refused(part)
+    file = {"filename": part.name or "document.pdf", "file_data": part.as_url()}
+    return {"type": "file", "file": file}
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | Object | None = None
+
+
+class _Call(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Message(Struct):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(Struct):
+    delta: _Message | None = None
+    message: _Message | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: Raw = Raw(b"null")
+    error: object = None
+
+
+class _Pending(Struct):
+    id: str
+    name: str = ""
+    arguments: list[str] = []
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class OpenAIDecoder(Decoder):
+    """Calls may interleave. One is relayed as it comes; others wait until it is whole."""
+
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
+        self._by_index: dict[int | None, _Pending] = {}
+        self._live: _Pending | None = None
+        self._waiting: list[_Pending] = []
+        self._late_text: list[str] = []
+        self._refused = False
+
+    def event(self, data: bytes) -> Iterator[Piece]:
+        if data.startswith(b"[DONE]"):
+            yield from self._finish()
+        else:
+            yield from self._chunk(data)
+
+    def whole(self, body: bytes) -> Iterator[Piece]:
+        yield from self._chunk(body)
+        yield from self._finish()
+
+    def _chunk(self, data: bytes) -> Iterator[Piece]:
+        chunk = _decode(data)
+        if chunk.error:
+            raise failures.in_stream(data)
+        usage = chat_usage(chunk.usage)
+        if chunk.choices is None and usage is None:
+            raise ValueError("a chunk has no choices")
+        for choice in (chunk.choices or [])[:1]:
+            self.reason = (
+                choice.finish_reason or self.reason or ("stop" if choice.message else None)
+            )
+            if choice.message:
+                for index, call in enumerate(choice.message.tool_calls or ()):
+                    call.index = index
+            yield from self._message(choice.message or choice.delta or _Message())
+        if usage:
+            self.usage, self.reasoning_tokens = usage, reasoning_tokens(chunk.usage)
+        elif self.usage and chunk.choices and not self.reason:
+            self.usage = replace(self.usage, estimated=True)  # not running totals after all
+
+    def _message(self, message: _Message) -> Iterator[Piece]:
+        thought = message.reasoning_content or message.reasoning
+        if thought and not self._by_index:
+            field = "reasoning_content" if message.reasoning_content else "reasoning"
+            yield self._muse(thought, field)
+        text = message.content or message.refusal
+        self._refused |= bool(message.refusal)
+        if text or message.tool_calls:
+            yield from self._end_thought()
+        if text and self._by_index:
+            self._late_text.append(text)
+            self.held += len(text)
+        elif text:
+            yield TextDelta(text)
+        for call in message.tool_calls or ():
+            yield from self._call(call)
+
+    def _call(self, call: _Call) -> Iterator[Piece]:
+        function = call.function or _Function()
+        pending = self._by_index.get(call.index)
+        if pending is None or is_next_call(call.id, function.name, pending.id, pending.arguments):
+            pending = self._by_index[call.index] = _Pending(call.id or "")
+            self._waiting.append(pending)
+            self.held += PIECE_BYTES + len(pending.id)
+        named = bool(function.name and not pending.name)
+        pending.name = pending.name or function.name or ""
+        text = function.arguments or ""
+        text = text if isinstance(text, str) else encode(text).decode()
+        pending.arguments += [text] if text else []
+        if pending is self._live:
+            yield ArgumentsDelta(text)
+        elif named and self._waiting[0] is pending and self._live_is_whole():
+            yield from self._start(self._waiting.pop(0))
+        else:
+            self.held += len(text) + (len(pending.name) if named else 0)
+
+    def _live_is_whole(self) -> bool:
+        return self._live is None or as_object("".join(self._live.arguments)) is not None
+
+    def _start(self, call: _Pending) -> Iterator[Piece]:
+        self._live = call
+        yield CallStart(call.id, call.name)
+        yield ArgumentsDelta("".join(call.arguments))
+
+    def _finish(self) -> Iterator[Piece]:
+        # vLLM closes a stream with [DONE] even when it is shutting down under it.
+        if self.reason in (None, "abort", "error"):
+            raise failures.cut_short()
+        yield from self._end_thought()
+        for call in self._waiting:
+            yield from self._start(call)
+        if (text := "".join(self._late_text)).strip():
+            yield TextDelta(text)
+        self.reason = "content_filter" if self._refused else self.reason
+        self.done = True

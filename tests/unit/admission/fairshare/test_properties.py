@@ -1,0 +1,153 @@
+"""Random histories of arrivals, endings, cancellations, retries, outages, reloads and reclaims."""
+
+import random
+from decimal import Decimal
+
+import pytest
+
+from fairgate.admission.fairshare.messages import Gauges, Reading
+from fairgate.admission.fairshare.running import HOLD_SECONDS
+from tests.support.pool import Pool
+
+SHARES = [
+    {"a": "0.8125", "b": "0.1875"},
+    {"a": "0.4", "b": "0.3", "c": "0.1"},
+    {"a": "1"},
+    {"a": "0"},
+]
+ORGS = ["a", "a", "b", "b", "c", "guest"]
+
+
+class History:
+    def __init__(self, seed):
+        self.random = choose = random.Random(seed)
+        self.outages = seed % 3 == 0
+        self.pool = Pool(
+            capacity=choose.choice([1, 4, 8, 16]),
+            shares=choose.choice(SHARES),
+            engines="wxyz"[: choose.choice([1, 2, 4])],
+            overcommit=choose.choice([1, 1, 1.5]),
+            cancel_after=choose.choice([None, 0.5]),
+            evidence_after=choose.choice([None, 0.5]),
+            max_wait=choose.choice([3, 1000]),
+            max_waiting=choose.choice([0, 6, 1000]),
+            max_waiting_bytes=choose.choice([500, 10**9]),
+        )
+        self.endings = []  # when slots were freed, and how many
+
+    def arrive(self):
+        choose, pool = self.random, self.pool
+        org, weight = choose.choice(ORGS), choose.choice([1] * 8 + [2, 5])
+        before = next((each for each in pool.state().orgs if each.org == org), None)
+        request = pool.ask(
+            org,
+            choose.choice("st"),
+            choose.choice("klm"),
+            weight=weight,
+            batch=choose.random() < 0.2,
+            stream=choose.random() < 0.5,
+            size=choose.randrange(200),
+            prefix=tuple(range(choose.randrange(4))),
+        )
+        if before and before.inflight - before.borrowing + weight <= before.reserved:
+            assert not pool.running[request].borrowed, "a request within share must run at once"
+
+    def leave(self, request):
+        if request in self.pool.running:
+            self.endings.append((self.pool.now, self.pool.asks[request].weight))
+        self.pool.leave(request, self.random.random())
+
+    def step(self):
+        choose, pool = self.random, self.pool
+        roll, running = choose.random(), list(pool.running)
+        if roll < 0.42:
+            self.arrive()
+        elif roll < 0.65 and running:
+            self.leave(choose.choice(running))
+        elif roll < 0.7 and pool.waiting:
+            self.leave(choose.choice(pool.waiting))
+        elif roll < 0.76 and running:
+            pool.scheduler.answering(pool.asks[choose.choice(running)])
+        elif roll < 0.8 and running:
+            request = choose.choice(running)
+            tried = [pool.engine(request)]
+            pool.running[request] = pool.scheduler.move(pool.asks[request], tried, pool.now)
+        elif roll < 0.81 and self.outages:
+            pool.configure(
+                capacity=choose.choice([1, 4, 8, 16]),
+                shares={org: Decimal(share) for org, share in choose.choice(SHARES).items()},
+                engines=dict.fromkeys(choose.sample("uvwxyz", choose.choice([1, 2, 4]))),
+                cancel_after=choose.choice([None, 0.5]),
+                max_waiting=choose.choice([6, 1000]),
+            )
+        elif roll < 0.84 and self.outages:
+            pool.health(choose.choice(list(pool.policy.engines)), choose.random() < 0.6)
+        elif roll < 0.87 and running:
+            ask = pool.asks[choose.choice(running)]
+            pool.scheduler.progress(ask, flowing=choose.random() < 0.8)
+        else:
+            weights = {request: pool.asks[request].weight for request in pool.asks}
+            reclaimed = len(pool.reclaimed)
+            pool.sleep(choose.choice([0.005, 0.1, 0.3, 1]))
+            ranks = choose.choice([1, 1, 1, 2]) if self.outages else 1
+            gauges = (Gauges(choose.choice([0, 9]), 0),) * ranks
+            pool.observe(choose.choice(list(pool.policy.engines)), Reading(ranks, gauges=gauges))
+            self.endings += [(pool.now, weights[grant.id]) for grant in pool.reclaimed[reclaimed:]]
+
+    def check(self):
+        pool, state, policy = self.pool, self.pool.state(), self.pool.policy
+        load = sum(pool.asks[request].weight for request in pool.running)
+        assert state.inflight == sum(org.inflight for org in state.orgs)
+        assert state.inflight <= load if self.outages else state.inflight == load
+        assert state.queued == sum(org.queued for org in state.orgs) == len(pool.waiting)
+        assert state.queued <= policy.max_waiting
+        assert state.queued_bytes == sum(pool.asks[request].size for request in pool.waiting)
+        assert state.queued_bytes <= policy.max_waiting_bytes
+        assert all(grant.borrowed for grant in pool.reclaimed), "a victim was within its share"
+        assert all(
+            1 <= r.retry_after <= 60 for r in pool.refused.values() if r.reason != "too_large"
+        )
+        for org in state.orgs:
+            own = org.inflight - org.borrowing
+            assert self.outages or own <= org.reserved
+            # A request of several sequences may have to wait out its organisation's overdraft.
+            asks = [pool.asks[request] for request in pool.waiting]
+            packs = any(ask.org == org.org and ask.weight > 1 for ask in asks)
+            assert own >= org.reserved or not ((org.queued and not packs) or org.borrowing)
+        if pool.waiting:
+            held = sum(slots for at, slots in self.endings if at + HOLD_SECONDS > pool.now)
+            assert state.inflight + held >= state.capacity * policy.overcommit, "a slot idles"
+
+
+@pytest.mark.parametrize("batch", range(10))
+def test_invariants_hold_and_every_request_ends(batch):
+    reclaims = waits = 0
+    for seed in range(batch * 30, batch * 30 + 30):
+        history = History(seed)
+        pool = history.pool
+        for _ in range(300):
+            history.step()
+            history.check()
+            waits += bool(pool.waiting)
+        pool.sleep(HOLD_SECONDS)
+        while pool.running:
+            history.leave(next(iter(pool.running)))
+            pool.sleep(HOLD_SECONDS)
+            history.check()
+        assert not pool.asks, "a request waits in an empty pool"
+        assert pool.scheduler.next_deadline() is None
+        reclaims += len(pool.reclaimed)
+        assert_as_good_as_new(pool)
+    assert reclaims
+    assert waits
+
+
+def assert_as_good_as_new(pool):
+    """A slot that had leaked anywhere would show as a borrower waiting, or as an uneven spread."""
+    for engine in pool.policy.engines:
+        pool.health(engine, True)
+        pool.observe(engine, Reading())
+    pool.sleep(1)
+    engines = [pool.engine(request) for request in pool.many(pool.policy.capacity, "guest")]
+    counts = [engines.count(engine) for engine in pool.policy.engines]
+    assert max(counts) - min(counts) <= 1

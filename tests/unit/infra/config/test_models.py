@@ -1,0 +1,83 @@
+"""What counts as hosted, and the rules for names, fallbacks and prices."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from fairgate.infra.config.schema import Upstream
+
+ENGINE = 'upstream "u" { base_url = "http://h" }'
+CLAUDE = 'upstream "u" {\nkind = "anthropic"\nbase_url = "https://h"\nkey_file = "salt.key"\n}'
+
+
+def model(name, *settings, upstream=ENGINE):
+    return f'model "{name}" {{\n' + "\n".join([*settings, upstream]) + "\n}\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "url", "more", "hosted"),
+    [
+        ("anthropic", "http://127.0.0.1", {}, True),
+        ("gemini", "https://h", {"hosted": False}, False),
+        ("vllm", "https://gpu.example.org", {}, False),
+        ("vllm", "https://gpu.example.org", {"hosted": True}, True),
+        ("openai", "https://api.example.org", {}, True),
+        ("openai", "https://api.example.org.:8443", {}, True),
+        ("openai", "http://gpu.example.org:8000", {}, False),
+        ("openai", "http://gpu.example.org", {"proxy_url": "http://proxy"}, True),
+        ("openai", "https://10.0.0.7", {}, False),
+        ("openai", "https://llm.ns.svc.cluster.local", {}, False),
+        ("ollama", "https://gpu01", {}, False),
+        ("ollama", "https://[::1]", {}, False),
+        ("ollama", "https://ollama.example.org", {}, True),
+    ],
+)
+def test_what_is_hosted(kind, url, more, hosted):
+    assert Upstream(name="u", kind=kind, base_url=url, **more).is_hosted == hosted
+
+
+def test_two_accounts_at_one_provider_are_two_upstreams():
+    one, two = (Upstream(name=name, kind="anthropic", base_url="https://h") for name in "ab")
+    assert one.engine != two.engine
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (model("m", 'fallbacks = ["m"]'), "cannot fall back to itself"),
+        (model("m", 'fallbacks = ["smal"]') + model("small"), 'did you mean "small"'),
+        (model("m", 'fallbacks = ["n", "n"]') + model("n"), "named twice"),
+        (model("m", 'fallbacks = ["g"]') + model("g", 'class = "guard"'), "is a guard model"),
+        (model("m", 'fallbacks = ["a","b","c","d","e"]') + "".join(map(model, "abcde")), "most 4"),
+        (model("m", 'fallback_after = "1s"'), "needs fallbacks"),
+        (model("m", 'fallback_after = "1s"', 'fallbacks = ["n"]') + model("n"), "needs a pool"),
+        (model("m", 'aliases = ["n"]') + model("n"), "is the name of a model"),
+        (model("m", 'drop = ["messages"]'), "cannot be left out"),
+        (model("m", "max_tokens = 2", "context_window = 1"), "must not exceed"),
+        (model("*", 'upstream_model = "x"'), 'aliases = ["*"]'),
+        ('default_model = "n"\n' + model("m"), "unknown model"),
+        (
+            model("m", upstream=CLAUDE.replace("anthropic", "gemini").replace("/h", "/h/v1beta")),
+            "alone",
+        ),
+    ],
+)
+def test_mistakes(folder, text, message):
+    assert message in folder.error(text)
+
+
+@pytest.mark.parametrize(
+    ("cost", "warned"),
+    [("", 1), ('cost { unit = "usd" }', 1), ('cost {\nunit = "usd"\ninput_per_mtok = 1\n}', 0)],
+)
+def test_a_hosted_model_without_a_price_is_a_warning(folder, cost, warned):
+    warnings = folder.load(model("m", cost, upstream=CLAUDE) + model("on-site")).warnings
+    assert sum("has no price" in str(warning) for warning in warnings) == warned
+
+
+def test_the_example_on_the_page(folder, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key")
+    page = (Path(__file__).parents[4] / "docs" / "providers.md").read_text("utf-8")
+    text = re.search(r"(?s)```hcl\n(.*?)```", page)[1] + 'pool "gpus" { capacity = 1 }'
+    assert [each.is_hosted for each in folder.config(text).model] == [False, True]

@@ -1,0 +1,81 @@
+"""The gateway's guard in one process with the sidecar's real finders."""
+
+import asyncio
+import json
+
+from fairgate.infra.config.schema.guardrails import Guardrail
+from fairgate.infra.telemetry.metrics import Metrics
+from fairgate.proxy.guard.decisions import DecisionSinks
+from fairgate.proxy.guard.plans import GuardPlan
+from fairgate.proxy.guard.review import FindingsCache, Services
+from fairgate.proxy.guard.screening import Screening
+from fairgate.proxy.guard.stages import Inspection
+from fairgate.proxy.guard.tickets import GuardTickets
+from fairgate.proxy.guard.values import Guarding
+from fairgate.tenancy.callers import Caller
+from fairgate.wire.contracts.guardrails import Findings
+from fairgate.wire.endpoints import ENDPOINTS
+from fairgate.wire.media import MediaRules
+from fairgate.wire.rewrite import rewrite
+from fairgate_sidecars.guardrails.finders import find
+
+ENDPOINT = {each.path: each for each in ENDPOINTS}
+# In pieces, so that scanners of this repository find nothing.
+TOKEN = "ghp" + "_" + "Zx81kQp4Lm7Vb2Nc9Rt5Yw3Hd6Jf0Gs8Ae1U"
+PASSWORD = "Tr0ub4dor9x"
+DSN = f"postgres://app:{PASSWORD}@db:5432/main"
+KEY_LINE = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7VJTUt9Us8cKj"
+PEM = "-----BEGIN PRIVATE" + f" KEY-----\n{KEY_LINE}\n{KEY_LINE[::-1]}\n-----END PRIVATE KEY-----"
+EMAIL = "marie.curie@example.org"
+CARD = "4111111111111111"
+IBAN = "FR7630006000011234567890189"
+PHONE = "+33 6 12 34 56 78"
+# Each text, and the part of it that must never be seen.
+SECRETS = {TOKEN: TOKEN[4:], DSN: PASSWORD, PEM: KEY_LINE, EMAIL: EMAIL, CARD: CARD, IBAN: IBAN}
+
+
+class Rig:
+    def __init__(self, **settings):
+        self.guardrails = [
+            Guardrail(name="secrets", type="hide_secrets", **settings),
+            Guardrail(name="pii", type="pii", **settings),
+        ]
+        self.audited, self.scanned = [], []
+        books = DecisionSinks(Metrics(), self.audited.append)
+        self._services = Services(self, books, None, GuardTickets("master"), FindingsCache())
+
+    async def call(self, path, message, answer, *, timeout):
+        self.scanned += [text.text for text in message.texts]
+        guardrails = [each for each in self.guardrails if each.name in message.guardrails]
+        return Findings([find(guardrails, text) for text in message.texts])
+
+    def guarding(self, scope="team:a"):
+        return Guarding(self._services, GuardPlan(self.guardrails), Caller("k", "o", "t"), scope)
+
+    def screening(self, path, scope="team:a"):
+        guarding = self.guarding(scope)
+        return Screening(guarding.plan, guarding.review("req_1", {}), ENDPOINT[path])
+
+    def send(self, path, body, extra_fields=(), scope="team:a"):
+        """What the engine gets."""
+        fields = json.loads(json.dumps({"model": "m", **body}))
+        call = rewrite(ENDPOINT[path], fields, extra_fields, MediaRules((), str))
+        self.last = self.screening(path, scope)
+        call = asyncio.run(self.last.check(call))
+        return json.loads(b"".join(call.body({"model": "m", **call.extras, **call.opted_in})))
+
+    def mask(self, value, stage="pre"):
+        checked = self.guarding().check_values(stage, [value], request_id="req_1", role="tool")
+        return asyncio.run(checked)[0]
+
+    def relay(self, path, events):
+        """What the client gets, when every event is a batch of its own."""
+
+        async def run():
+            inspection, released = Inspection(self.screening(path)), []
+            for event in events:
+                packed = event.get("type", "").encode(), json.dumps(event).encode()
+                released += await inspection.take([packed], last=event is events[-1], whole=False)
+            return [members for _, members in released]
+
+        return asyncio.run(run())
