@@ -94,8 +94,8 @@ limits {
 #   audit-export.hcl      a signed and anchored audit log, and request logs
 #
 # Further blocks, each with its page in docs/:
-#   jwt, sso, scim        access tokens, single sign-on and provisioning (identity.md, scim.md)
+#   jwt, sso, scim        access tokens, single sign-on and provisioning (identity.md, identity.md)
 #   store, valkey         PostgreSQL, and several gateways that act as one (replicas.md)
 #   cache                 answers to repeated requests (cache.md)
-#   tracing               OpenTelemetry (tracing.md)
-#   vault                 secrets in Vault (secrets.md)
+#   tracing               OpenTelemetry (metrics.md)
+#   vault                 secrets in Vault (configuration.md)

@@ -87,7 +87,7 @@ model {model} {{
 # }}
 
 # More in the repository's docs/: hosted models and fallbacks (providers.md), tools (mcp.md),
-# single sign-on (identity.md), request logs (exports.md), several gateways (replicas.md).
+# single sign-on (identity.md), request logs (audit.md), several gateways (replicas.md).
 """
 
 

@@ -16,7 +16,7 @@ from tests.support.node import conformance_command
 from tests.support.tool_servers import LEGACY, MODERN, Agent, SdkServer, allow, server_block
 from tests.support.waiting import until
 
-PAGE = Path(__file__).parents[4] / "docs" / "mcp-protocol.md"
+PAGE = Path(__file__).parents[4] / "docs" / "mcp.md"
 
 
 class Adapter(socketserver.StreamRequestHandler):

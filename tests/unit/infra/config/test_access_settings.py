@@ -191,7 +191,7 @@ def test_references_carry_the_vault_block_wherever_they_stand(folder):
     assert config.model[0].discover.folder == folder.root / "nodes"
 
 
-@pytest.mark.parametrize("page", ["secrets.md", "alerts.md"])
+@pytest.mark.parametrize("page", ["configuration.md", "budgets.md"])
 def test_the_examples_in_the_docs(folder, page):
     text = (Path(__file__).parents[4] / "docs" / page).read_text(encoding="utf-8")
     example = text.split("```hcl\n")[1].split("```")[0]

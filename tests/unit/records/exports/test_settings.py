@@ -80,7 +80,7 @@ def test_an_anchor_without_a_lock_is_a_warning(tmp_path, lock):
 
 
 def test_the_page_s_example_loads_and_reaches_a_child_unchanged(tmp_path):
-    page = (Path(__file__).parents[4] / "docs" / "exports.md").read_text()
+    page = (Path(__file__).parents[4] / "docs" / "audit.md").read_text()
     vault = 'vault {\n address = "https://vault.example.org"\n token_file = "env:TOKEN"\n}\n'
     blocks = "".join(re.findall(r"(?s)```hcl\n(.*?)```", page))
     config = load(tmp_path, vault + re.sub(r"teams( *)= .*", 'teams = ["a1"]', blocks))

@@ -26,7 +26,7 @@ class Target(Struct, frozen=True):
     kind: str  # vllm, openai, anthropic, gemini or ollama
     model: str  # the upstream's name for it
     issuer: str  # equal for upstreams that accept each other's signatures, and for no others
-    drop: frozenset[str] = frozenset()  # what this model refuses; docs/translation.md lists names
+    drop: frozenset[str] = frozenset()  # what this model refuses; docs/providers.md lists names
     max_tokens: int = 0  # the most output that may be asked for
     context_window: int = 0  # Ollama's `num_ctx`
     cache_markers: bool = False  # add `cache_control` toward Anthropic
