@@ -213,7 +213,9 @@ def _require_pool(config: Config, name: str | None) -> None:
 
 def _give_calibrate_notice(calibration: Calibration, workload: Workload, bounds: Bounds) -> bool:
     """Whether any engine will be loaded."""
-    loaded = [group for group in calibration.engines.values() if any(t.is_vllm for t in group)]
+    loaded = [
+        group for group in calibration.engines.values() if any(t.takes_test_requests for t in group)
+    ]
     if loaded:
         click.echo(
             f"These engines, if idle, are loaded in turn with up to {bounds.requests:,} requests "

@@ -16,8 +16,7 @@ from fairgate.cli.running import announce
 from fairgate.infra.config import schema
 from fairgate.infra.config.secrets import ensure_secret_file, made_secret, read_secret
 from fairgate.infra.config.values import is_model_name
-from fairgate.proxy.upstreams.discovery import DiscoveryError, is_ollama, served_models
-from fairgate.proxy.upstreams.kinds import ModelCard
+from fairgate.proxy.upstreams.served_models import ListingError, ModelCard, identify, served_models
 from fairgate.server.gateway import Gateway
 from fairgate.tenancy.credentials import new_secret
 from fairgate.tenancy.keys import NewKey
@@ -94,7 +93,7 @@ async def _ask_all(urls: Sequence[schema.BaseUrl], key: schema.SecretRef | None)
     for url in dict.fromkeys(urls):
         try:
             found.append(await _ask(url, key, timeout=10))
-        except DiscoveryError as error:
+        except ListingError as error:
             raise _cannot_use(url, error) from None
     return found
 
@@ -103,7 +102,7 @@ async def _look_around(key: schema.SecretRef | None) -> Found:
     for url in USUAL_URLS:
         try:
             return [await _ask(url, key, timeout=2)]
-        except DiscoveryError as error:
+        except ListingError as error:
             if error.needs_key:
                 raise _cannot_use(url, error) from None
     raise click.ClickException(NOTHING_FOUND)
@@ -117,14 +116,12 @@ async def _ask(
     served = [card for card in await served_models(upstream, timeout) if is_model_name(card.id)]
     if not served:
         raise click.ClickException(f"{url} has no model yet. Load one, then start again.")
-    if served[0].owned_by == "vllm":
-        return upstream, served
-    click.echo(f"{url} is not vLLM, so it gets no priorities and no cache salt.", err=True)
-    return replace(
-        upstream, kind="ollama" if await is_ollama(upstream, timeout) else "openai"
-    ), served
+    provider = await identify(upstream, served[0], timeout)
+    if not provider.takes_priority:
+        click.echo(f"{url} is not vLLM, so it gets no priorities and no cache salt.", err=True)
+    return replace(upstream, kind=provider.kind), served
 
 
-def _cannot_use(url: str, error: DiscoveryError) -> click.ClickException:
+def _cannot_use(url: str, error: ListingError) -> click.ClickException:
     advice = " Give it with --upstream-key-file FILE, or env:NAME." if error.needs_key else ""
     return click.ClickException(f"Cannot use {url}: {error}.{advice}")

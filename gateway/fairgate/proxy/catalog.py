@@ -10,6 +10,7 @@ from fairgate.proxy.guard.tickets import GuardTicket
 from fairgate.proxy.upstreams.roster import Route
 from fairgate.records.accounting.pricing import Prices
 from fairgate.tenancy.authenticator import Caller
+from fairgate.wire.endpoints import COUNT_TOKENS
 from fairgate.wire.errors import ApiError, quoted
 from fairgate.wire.json import Object
 
@@ -41,7 +42,9 @@ class Model:
         self.fallbacks: tuple[Model, ...] = ()
         self.marks_state = False  # a conversation may meet more than one issuer of signatures
         self.takes_unknown_fields = any(each.takes_unknown_fields for each in route.values())
-        self.counts_tokens = all(each.kind in ("vllm", "anthropic") for each in route.values())
+        self.counts_tokens = all(
+            COUNT_TOKENS.name in each.provider.routes for each in route.values()
+        )
 
     def has_open_breaker(self) -> bool:
         """On its first upstream, without which they are not all open."""

@@ -13,6 +13,7 @@ from fairgate.tenancy.authenticator import Caller
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import encode
 from fairgate.wire.prefix import with_stable_prefix
+from fairgate.wire.providers import PROVIDERS
 from fairgate.wire.usage import AUDIO_TOKENS_PER_SECOND, Usage
 
 # A hold takes the prompt as twice its estimate, plus a chat template for each prompt.
@@ -75,11 +76,18 @@ def make_ask(flight: RequestState) -> Ask:
 
 
 def _engines_with_route(flight: RequestState) -> tuple[str, ...]:
-    route, path, stream = flight.model.route, flight.endpoint.path, flight.call.stream
-    kinds = ("vllm",) if stream else flight.endpoint.kinds  # others stream in another form
-    engines = tuple(engine for engine, upstream in route.items() if upstream.kind in kinds)
+    """The model's engines that serve an endpoint which has no translation."""
+    route, endpoint, stream = flight.model.route, flight.endpoint, flight.call.stream
+    engines = tuple(
+        engine
+        for engine, upstream in route.items()
+        if upstream.provider.serves(endpoint.name, stream=stream)
+    )
     if route and not engines:
-        what = f"A stream from {path}" if stream else path
+        kinds = [
+            each.kind for each in PROVIDERS.values() if each.serves(endpoint.name, stream=stream)
+        ]
+        what = f"A stream from {endpoint.path}" if stream else endpoint.path
         message = f"{what} needs an upstream of kind {' or '.join(kinds)}, and this model has none."
         raise ApiError(400, "unsupported_route", message, param="model")
     return engines

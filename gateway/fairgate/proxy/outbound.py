@@ -13,12 +13,10 @@ from fairgate.admission.fairshare.messages import Grant
 from fairgate.admission.scheduler_class import LABEL_HEADER, Label
 from fairgate.infra.transport.connection import Piece
 from fairgate.proxy.request import RequestState
-from fairgate.proxy.upstreams.kinds import version_headers
 from fairgate.proxy.upstreams.upstream import Upstream
 from fairgate.wire import translate
 from fairgate.wire.audio import form_body
 from fairgate.wire.endpoints import RESPONSES
-from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object, encode
 from fairgate.wire.prefix import with_stable_prefix
 from fairgate.wire.translate.events import as_plain
@@ -35,8 +33,8 @@ class Outbound(Struct, gc=False):
 
 def outbound(flight: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
     """Raises `ApiError` for what this upstream cannot be asked."""
-    call, endpoint = flight.call, flight.endpoint
-    priority = grant.priority if endpoint.usage and upstream.is_vllm else None
+    call, endpoint, provider = flight.call, flight.endpoint, upstream.provider
+    priority = grant.priority if endpoint.usage and provider.takes_priority else None
     own, headers = _own_fields(flight, upstream, priority), None
     dropped: list[str] = []
     placing = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
@@ -47,7 +45,7 @@ def outbound(flight: RequestState, upstream: Upstream, grant: Grant) -> Outbound
         )
         if "session_id" in own:  # vLLM would take it for the label
             dropped.append("session_id")
-    if not upstream.is_vllm:
+    if not provider.takes_extras:
         dropped += call.extras
     if flight.model is not flight.asked:
         dropped += [name for name in call.opted_in if name not in flight.model.extra_fields]
@@ -55,18 +53,18 @@ def outbound(flight: RequestState, upstream: Upstream, grant: Grant) -> Outbound
     for name in dropped:
         own.pop(name, None)
     if endpoint.name not in translate.APIS:
-        if upstream.kind not in (endpoint.kinds or ("vllm", "openai")):
-            message = "This model does not serve this route."
-            raise ApiError(404, "route_not_served", message, param="model")
-    elif not upstream.is_vllm or _needs_adjusting(flight, upstream):
+        if endpoint.name not in provider.routes:
+            raise translate.route_not_served()
+    elif not provider.takes_calls_unchanged or _needs_adjusting(flight, upstream):
         fields = decode(call.public)
         if not translate.is_native(endpoint.name, upstream.target, fields):
             return _translated(flight, upstream, fields, own, placing)
         fields = _adjusted(flight, upstream, fields, dropped)
         dropped += [name for name in upstream.target.drop if own.pop(name, None) is not None]
         call = replace(call, public=encode(fields))
-        if upstream.kind == "anthropic":
-            headers = version_headers(upstream.kind) | call.headers
+        headers = provider.version_headers
+        if provider.takes_client_headers:
+            headers = headers | call.headers
     if "think" in own and "think" in call.extras:
         dropped += _switch_thinking(own)
     if call.upload:
@@ -102,7 +100,9 @@ def _own_fields(flight: RequestState, upstream: Upstream, priority: int | None) 
     call = flight.call
     fields = {**call.extras, **call.opted_in, "model": upstream.model or call.model}
     if call.stream and flight.endpoint.usage_on_request:
-        fields["stream_options"] = _RUNNING_USAGE if upstream.is_vllm else _USAGE
+        fields["stream_options"] = (
+            _RUNNING_USAGE if upstream.provider.reports_running_usage else _USAGE
+        )
     if priority is not None:
         # Embeddings read only the body, Messages only the header: both are always sent.
         fields["priority"] = priority
@@ -130,9 +130,9 @@ def _adjusted(
         dropped += unknown
         for name in unknown:
             del fields[name]
-    if call.wide and upstream.kind != "anthropic":
+    if call.wide and not upstream.provider.reads_cache_markers:
         fields = with_stable_prefix(fields)
-    if not upstream.is_vllm:
+    if upstream.provider.has_accounts:
         translate.refuse_stored(fields)
     if translate.has_marks(call.public):
         fields = translate.unmarked(endpoint.name, fields, target.issuer)
@@ -145,7 +145,7 @@ def _translated(
     flight: RequestState, upstream: Upstream, fields: Object, own: Object, placing: str
 ) -> Outbound:
     call, target = flight.call, replace(upstream.target, model=own["model"])
-    if not upstream.is_vllm:
+    if not upstream.provider.takes_extras:
         fields |= as_plain(call.extras)  # some, such as top_k, have a counterpart
     plan = translate.plan(flight.endpoint.name, fields, target)
     own.pop("stream_options", None)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 import httpx
 
 from fairgate.infra.config.schema import Health
-from fairgate.proxy.upstreams.kinds import health_path
 from fairgate.proxy.upstreams.upstream import Upstream
 
 HOSTED_TIMEOUT = 10.0
@@ -28,7 +27,8 @@ async def watch_health(upstreams: Iterable[Upstream], settings: Health, tell: On
 
 
 async def _watch(upstream: Upstream, settings: Health, tell: OnChange) -> None:
-    path, hosted = health_path(upstream.settings, settings.path), upstream.settings.is_hosted
+    hosted = upstream.settings.is_hosted
+    path = upstream.provider.health_check_path(settings.path, hosted=hosted)
     timeout = max(settings.timeout, HOSTED_TIMEOUT) if hosted else settings.timeout
     was_slow = False
     while True:

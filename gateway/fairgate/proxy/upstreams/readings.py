@@ -62,7 +62,7 @@ class EngineReader:
 
     async def read(self, upstream: Upstream) -> Reading:
         """Raises `httpx.HTTPError` if the engine cannot be reached."""
-        if not upstream.is_vllm:
+        if not upstream.provider.reports_load:
             return Reading()
         if monotonic() >= self._ask_again_at:
             report = parse_report(*await upstream.get(REPORT_PATH))

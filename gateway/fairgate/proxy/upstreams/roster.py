@@ -3,7 +3,7 @@
 Each model's upstreams. Which one gets a request is the scheduler's decision.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -14,6 +14,19 @@ from fairgate.proxy.upstreams.listings import DiscoveredUpstream
 from fairgate.proxy.upstreams.upstream import Server, Upstream
 
 Route = dict[str, Upstream]  # by engine
+
+
+def with_discovered(
+    config: schema.Config, found: Mapping[schema.Discover, Sequence[DiscoveredUpstream]]
+) -> schema.Config:
+    """The configuration with each model's discovered upstreams added after its stated ones."""
+    models = (
+        replace(model, upstream=(*model.upstream, *found.get(model.discover, ())))
+        if model.discover
+        else model
+        for model in config.model
+    )
+    return replace(config, model=tuple(models))
 
 
 def build_routes(
@@ -58,14 +71,9 @@ class Roster:
 
     def update(self, config: schema.Config, keys: dict[schema.SecretRef, str]) -> schema.Config:
         """Returns the configuration with an `upstream` block for each discovered one."""
-        models = [
-            replace(model, upstream=(*model.upstream, *self.listed.get(model.discover, ())))
-            if model.discover
-            else model
-            for model in config.model
-        ]
+        config = with_discovered(config, self.listed)
         known = {up.server.engine: up.server for r in self._everyone.values() for up in r.values()}
-        present = build_routes(replace(config, model=tuple(models)), keys, known)
+        present = build_routes(config, keys, known)
         self.drained &= {engine for route in present.values() for engine in route}
         self.routes = {
             model: {engine: up for engine, up in route.items() if engine not in self.drained}
@@ -77,7 +85,7 @@ class Roster:
                 if upstream.server.in_flight:
                     present.setdefault(model, {}).setdefault(engine, upstream)
         self._everyone = present
-        return replace(config, model=tuple(models))
+        return config
 
     def servers(self) -> set[Server]:
         return {upstream.server for route in self._everyone.values() for upstream in route.values()}

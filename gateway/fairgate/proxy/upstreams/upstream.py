@@ -10,9 +10,9 @@ from fairgate.infra.config.schema.models import ANY_MODEL
 from fairgate.infra.transport.adapter import Transport, fetch
 from fairgate.infra.transport.origin import Origin
 from fairgate.infra.transport.proxied import ProxiedOrigin
-from fairgate.proxy.upstreams import kinds
 from fairgate.proxy.upstreams.breaker import Breaker
 from fairgate.proxy.upstreams.listings import DiscoveredUpstream
+from fairgate.wire.providers import PROVIDERS, Provider
 from fairgate.wire.translate import Target
 
 MAX_PROBE_BYTES = 4 * schema.MIB
@@ -53,19 +53,20 @@ class Upstream:
         self.settings = settings
         self.name = settings.name
         self.kind = settings.kind
+        self.provider = provider = PROVIDERS[settings.kind]
         self.server = server
         self.track = server.tracks[model.name]
         # Its own name for the model; empty if that is whatever the client asks for.
         self.model = "" if model.name == ANY_MODEL else model.upstream_model or model.name
         self.is_vllm = settings.kind == "vllm"
-        # A provider knows its own API best. A server on site may have fields that do harm.
-        self.takes_unknown_fields = settings.kind == "anthropic" or (
-            settings.kind == "openai" and settings.is_hosted
+        unknown = provider.takes_unknown_fields
+        self.takes_unknown_fields = unknown == "always" or (
+            unknown == "if_hosted" and settings.is_hosted
         )
         self.target = Target(
             settings.kind,
             self.model,
-            kinds.issuer(settings),
+            _issuer(settings, provider),
             frozenset(model.drop),
             model.max_tokens or 0,
             model.context_window or 0,
@@ -73,7 +74,7 @@ class Upstream:
             model.thinking_budgets,
         )
         self._headers = {"accept-encoding": "identity", "user-agent": "fairgate"}
-        self._headers |= kinds.key_headers(settings.kind, key)
+        self._headers |= provider.key_headers(key)
         self._prefix = urlsplit(server.url).path
         self._fixed = f"host: {server.origin.authority.decode()}\r\n{_lines(self._headers)}"
 
@@ -97,9 +98,22 @@ class Upstream:
         ).encode()
 
     async def get(self, path: str) -> tuple[int, bytes]:
-        headers = self._headers | kinds.version_headers(self.kind)
+        headers = self._headers | self.provider.version_headers
         request = httpx.Request("GET", self.server.url + path, headers=headers)
         return await fetch(Transport(self.server.origin), request, MAX_PROBE_BYTES)
+
+
+def _issuer(settings: schema.Upstream, provider: Provider) -> str:
+    """A name that is equal for upstreams that accept each other's signed reasoning.
+
+    Conversations carry its digest, so it must be the same in every process and release.
+    """
+    if settings.issuer is not None:
+        return f"named {settings.issuer}"
+    if provider.signatures_valid_for == "kind":
+        return settings.kind
+    account = settings.name if provider.signatures_valid_for == "account" else ""
+    return f"{settings.kind} {settings.base_url} {account}"
 
 
 def _lines(headers: dict[str, str]) -> str:

@@ -124,12 +124,18 @@ def _split(written: str, stated: str | None) -> tuple[str, str]:
     if stated:
         provider, target = stated, written.removeprefix(f"{stated}/")
     elif not slash:
-        provider, target = "anthropic" if written.startswith("claude-") else "openai", written
-        if provider == "openai" and not _BARE_OPENAI.match(written):
-            raise ValueError("its model names no provider; write it like openai/NAME")
+        provider, target = _provider_of_bare_name(written), written
     if not is_model_name(target):
         raise ValueError("it names no model")
     return provider, target
+
+
+def _provider_of_bare_name(name: str) -> str:
+    if name.startswith("claude-"):
+        return "anthropic"
+    if _BARE_OPENAI.match(name):
+        return "openai"
+    raise ValueError("its model names no provider; write it like openai/NAME")
 
 
 def _address_variable(provider: str, absent: Setting) -> Setting:

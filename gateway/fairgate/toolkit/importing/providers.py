@@ -7,12 +7,18 @@ from urllib.parse import urlsplit
 from fairgate.infra.config.values import parse_base_url
 from fairgate.toolkit.importing.draft import Block, Draft, plain_name
 from fairgate.toolkit.importing.source import Setting
+from fairgate.wire import providers
+from fairgate.wire.endpoints import CHAT
 
 
 class ImportedProvider(NamedTuple):
     kind: str
     url: str | None = None
     key_variable: str | None = None
+
+    @property
+    def record(self) -> providers.Provider:
+        return providers.PROVIDERS[self.kind]
 
 
 _OPENAI = ImportedProvider("openai", "https://api.openai.com", "OPENAI_API_KEY")
@@ -60,11 +66,12 @@ def base_url(name: str, written: Setting) -> str:
     if (text := written.text()) is None:
         raise ValueError(f"set {written.variable or 'its base URL'} and import again")
     text = _ROUTE.sub("", text).rstrip("/")
-    url = parse_base_url(text.removesuffix("/v1beta") if provider.kind == "gemini" else text)
+    url = parse_base_url(text.removesuffix(provider.record.version_path))
     refuse_key_in(url)
     if re.search(r"/v[0-9]\w*(/openai)?$", url):
         raise ValueError("Fairgate calls routes under /v1, and this URL has another version")
-    if provider.kind in ("openai", "vllm") and urlsplit(url).path and not text.endswith("/v1"):
+    # Clients of OpenAI's chat API take the version as part of the base URL.
+    if CHAT.name in provider.record.routes and urlsplit(url).path and not text.endswith("/v1"):
         written.remark("Fairgate adds /v1 to this URL")
     return url
 
@@ -75,7 +82,7 @@ def add_upstream(
     provider = PROVIDERS[name]
     # A vendor's key goes unasked only to the vendor.
     usual = provider.key_variable if url == provider.url else None
-    if provider.kind == "openai" and url != _OPENAI.url:
+    if provider.record.has_clones and url != provider.record.usual_url:
         # What servers that copy OpenAI's API most often lack.
         dropped = [*model.settings.get("drop", ()), "responses", "max_completion_tokens"]
         model.set(drop=list(dict.fromkeys(dropped)))

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 import msgspec
 
 from fairgate.infra.config.schema.models import ANY_MODEL
-from fairgate.proxy.upstreams import kinds
+from fairgate.proxy.upstreams.served_models import read_listing
 from fairgate.toolkit.probes.engine import (
     Answer,
     Engine,
@@ -23,14 +23,14 @@ _READ_LOG = "Look in the engine's log, and at any proxy in front of it."
 
 async def check_access(engine: Engine, health_path: str | None) -> list[Finding]:
     """Stops at the first check that leaves the later ones nothing to go on."""
-    path = kinds.health_path(engine.target.upstream, health_path)
-    models = kinds.LISTINGS[engine.target.upstream.kind]
+    provider = engine.target.provider
+    path = provider.health_check_path(health_path, hosted=engine.target.upstream.is_hosted)
     try:
         health = await engine.get(path)
         if not (200 <= health.status < 300 or health.refuses_key):
             return [_unhealthy(engine, path, health)]
-        listing = await engine.get(models)
-        without_key = await engine.get(models, with_key=False)
+        listing = await engine.get(provider.listing_path)
+        without_key = await engine.get(provider.listing_path, with_key=False)
     except ProbeError as error:
         return [_unreachable(str(error))]
     if listing.refuses_key:
@@ -39,7 +39,7 @@ async def check_access(engine: Engine, health_path: str | None) -> list[Finding]
         return [_unhealthy(engine, path, health)]
     found = [Finding("health", "ok", f"{path} answered {health.status}")]
     found += [_accepted(engine, listing, without_key), _model(engine, listing)]
-    if engine.target.is_vllm and found[-1].status == "ok":
+    if provider.takes_test_requests and found[-1].status == "ok":
         found.append(await _generation(engine))
     return found
 
@@ -59,7 +59,7 @@ def _unhealthy(engine: Engine, path: str, answer: Answer) -> Finding:
     fix = "Check base_url, or name the right path in the health block."
     if answer.status >= 500:
         fix = _READ_LOG
-    elif engine.target.is_vllm:
+    elif engine.target.provider.health_checks_engine:
         fix += ' A server other than vLLM needs its kind, such as kind = "openai".'
     return Finding("health", "failed", f"{path} {engine.describe(answer)}", fix)
 
@@ -81,34 +81,33 @@ def _accepted(engine: Engine, listing: Answer, without_key: Answer) -> Finding:
         return Finding("key", "unknown", f"its list of models {engine.describe(listing)}")
     if without_key.status != 200:
         return Finding("key", "ok", "it takes the key, and refuses a request without one")
-    if engine.target.key and not engine.target.is_vllm:
+    if engine.target.key and not engine.target.provider.exact_listing:
         detail = "it lists its models to anyone, so the key was not put to the test"
         return Finding("key", "warning", detail, "Make sure that inference there needs the key.")
     detail = "it needs no key, so whoever can reach it can go around the gateway"
-    if engine.target.upstream.kind == "ollama":
+    if engine.target.provider.key == "ignored":
         return Finding("key", "warning", detail, "Let only the gateway reach its port.")
     return Finding("key", "warning", detail, "Start it with --api-key, and set key_file.")
 
 
 def _model(engine: Engine, listing: Answer) -> Finding:
-    if listing.status == 404 and not engine.target.is_vllm:
+    provider = engine.target.provider
+    if listing.status == 404 and not provider.exact_listing:
         return Finding("model", "unknown", "it does not list its models")
     if listing.status != 200:
         return Finding(
             "model", "failed", f"its list of models {engine.describe(listing)}", _READ_LOG
         )
-    if (cards := kinds.read_listing(listing.body)) is None:
+    if (cards := read_listing(listing.body)) is None:
         return Finding("model", "failed", "it did not answer with a list of models", _CHECK_URL)
     if engine.target.model.name == ANY_MODEL:
         if cards:
             _choose(engine, cards[0].id, cards[0].max_model_len)
         return Finding("model", "ok", f"it lists {len(cards)} models, and is asked for any name")
-    wanted = engine.served_name
-    if engine.target.upstream.kind == "gemini":
-        wanted = wanted.removeprefix("models/")
+    wanted = engine.served_name.removeprefix(provider.listing_prefix)
     for card in cards:
         # Ollama takes a name without its tag to mean ":latest".
-        if card.id == wanted or (card.id == f"{wanted}:latest" and not engine.target.is_vllm):
+        if card.id == wanted or (card.id == f"{wanted}:latest" and not provider.exact_listing):
             _choose(engine, card.id, card.max_model_len)
             return Finding("model", "ok", f'it serves "{wanted}"')
     return _not_served(

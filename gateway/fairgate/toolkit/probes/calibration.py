@@ -146,7 +146,7 @@ class Calibration:
     async def measure(self, name: str) -> None:
         """Through the first of the engine's models that generates text."""
         for target in self.engines[name]:
-            if not target.is_vllm:
+            if not target.takes_test_requests:
                 why = target.problem or "it is not a vLLM, so it has no metrics to go by"
                 self._outcomes.setdefault(name, why)
                 continue

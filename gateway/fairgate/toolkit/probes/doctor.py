@@ -41,7 +41,9 @@ class Doctor:
         self._schedulers: dict[str, list[Finding]] = {}
 
     def will_load(self, engine: str) -> bool:
-        return self._may_load and any(each.is_vllm and each.pool for each in self.engines[engine])
+        return self._may_load and any(
+            each.takes_test_requests and each.pool for each in self.engines[engine]
+        )
 
     async def examine(self) -> AsyncIterator[Examination]:
         for target in chain.from_iterable(self.engines.values()):
@@ -85,7 +87,7 @@ def _cut_short(target: Target, found: list[Finding]) -> list[Finding]:
 def _why_no_more(target: Target, last: Finding) -> str:
     if last.status == "skipped":
         return last.detail
-    if last.status == "failed" or target.is_vllm:
+    if last.status == "failed" or target.takes_test_requests:
         return f"the {last.check} check must pass first"
     return f'kind = "{target.upstream.kind}" gets no salt or priority, and no test request'
 

@@ -12,7 +12,6 @@ import msgspec
 from fairgate.infra.config.schema import MIB
 from fairgate.infra.config.secrets import read_secret
 from fairgate.infra.transport.adapter import Transport, fetch
-from fairgate.proxy.upstreams.kinds import key_headers, version_headers
 from fairgate.proxy.upstreams.metrics import EngineMetrics, parse_metrics
 from fairgate.proxy.upstreams.upstream import open_origin
 from fairgate.toolkit.probes.targets import Target
@@ -112,8 +111,8 @@ class Engine:
 
     def _headers(self, *, with_key: bool = True) -> dict[str, str]:
         headers = {"accept-encoding": "identity", "user-agent": "fairgate-probe"}
-        kind = self.target.upstream.kind
-        return headers | version_headers(kind) | key_headers(kind, self._key if with_key else None)
+        provider, key = self.target.provider, self._key if with_key else None
+        return headers | provider.version_headers | provider.key_headers(key)
 
     def _completion(self, fields: dict[str, Any], priority: int) -> httpx.Request:
         headers = self._headers()

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from fairgate.admission.fairshare.fleet import Fleet
 from fairgate.admission.grants import pool_policy
 from fairgate.infra.config import schema
 from fairgate.infra.config.text import reason
 from fairgate.proxy.upstreams.listings import DiscoveredUpstream, look_up
+from fairgate.proxy.upstreams.roster import with_discovered
+from fairgate.wire.providers import PROVIDERS, Provider
 
 _MAX_PROBLEMS = 5
 
@@ -40,8 +40,12 @@ class Target:
         return self.upstream.key_file or self.model.key_file
 
     @property
-    def is_vllm(self) -> bool:
-        return self.upstream.kind == "vllm" and self.problem is None
+    def provider(self) -> Provider:
+        return PROVIDERS[self.upstream.kind]
+
+    @property
+    def takes_test_requests(self) -> bool:
+        return self.provider.takes_test_requests and self.problem is None
 
 
 @dataclass(frozen=True)
@@ -56,15 +60,9 @@ def list_targets(config: schema.Config) -> list[Target]:
     """With the upstreams that a gateway would discover just now."""
     sources = {model.discover for model in config.model if model.discover}
     listings = {source: _look_up(source) for source in sources}
-    models = [
-        replace(model, upstream=(*model.upstream, *listings[model.discover][0]))
-        if model.discover
-        else model
-        for model in config.model
-    ]
-    config = replace(config, model=tuple(models))
+    config = with_discovered(config, {source: found for source, (found, _) in listings.items()})
     targets = []
-    for model in models:
+    for model in config.model:
         pool = next((pool for pool in config.pool if pool.name == model.pool), None)
         policy = pool_policy(config, pool) if pool else None
         fleet = Fleet(policy.engines, policy.capacity) if policy else None

@@ -28,7 +28,7 @@ from fairgate.wire.translate.passthrough import (
     refuse_stored,
     unmarked,
 )
-from fairgate.wire.translate.plans import APIS, Plan, is_native, plan
+from fairgate.wire.translate.plans import APIS, Plan, is_native, plan, route_not_served
 from fairgate.wire.translate.providers.base import Target
 from fairgate.wire.translate.stream import Stream
 
@@ -55,6 +55,7 @@ __all__ = [
     "refuse_stored",
     "replay",
     "reusable",
+    "route_not_served",
     "stream_fault",
     "unmarked",
 ]

@@ -64,8 +64,8 @@ def apply_rules(api: str, fields: Object, target: Target, *, hosted: bool) -> li
         clamp(fields, target.max_tokens)
     if api == "chat" and "max_completion_tokens" in target.drop:
         _rename(fields, "max_completion_tokens", "max_tokens")
-    elif api == "chat" and hosted and target.kind == "openai":
-        _rename(fields, "max_tokens", "max_completion_tokens")  # its reasoning models insist
+    elif api == "chat" and hosted and target.provider.refuses_max_tokens_if_hosted:
+        _rename(fields, "max_tokens", "max_completion_tokens")
     names = target.drop.union(_REASONING) if "reasoning" in target.drop else target.drop
     dropped = [name for name in fields if name in names]
     if "thinking" in names:

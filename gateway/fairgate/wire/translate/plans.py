@@ -1,12 +1,16 @@
 """One request, translated for one upstream, and the way back for its answer."""
 
+import base64
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from importlib import import_module
 
-from fairgate.wire.errors import invalid
+from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import Object
+from fairgate.wire.providers import PROVIDERS
 from fairgate.wire.rewrite import MAX_DROPPED
-from fairgate.wire.translate import failures
+from fairgate.wire.translate import failures, providers
 from fairgate.wire.translate.assembly import FOLDERS
 from fairgate.wire.translate.clients.base import Encoder, Heading
 from fairgate.wire.translate.clients.chat import (
@@ -18,15 +22,10 @@ from fairgate.wire.translate.clients.chat import (
 from fairgate.wire.translate.clients.messages import MessagesEncoder, read_messages
 from fairgate.wire.translate.clients.responses import needs_chat, read_responses
 from fairgate.wire.translate.clients.responses_events import ResponsesEncoder
-from fairgate.wire.translate.embeddings import Embeddings
 from fairgate.wire.translate.events import as_members
 from fairgate.wire.translate.neutral import Prompt
-from fairgate.wire.translate.nodes import Node
-from fairgate.wire.translate.providers import anthropic, gemini, ollama, openai
-from fairgate.wire.translate.providers.anthropic import AnthropicDecoder
-from fairgate.wire.translate.providers.base import Decoder, Request, Target
-from fairgate.wire.translate.providers.gemini import GeminiDecoder
-from fairgate.wire.translate.providers.openai import OpenAIDecoder
+from fairgate.wire.translate.nodes import Node, untranslatable
+from fairgate.wire.translate.providers.base import Codec, Request, Target
 from fairgate.wire.translate.seals import digest
 from fairgate.wire.translate.stream import Relay, Stream
 from fairgate.wire.translate.turns import arranged, split_billing_line
@@ -38,34 +37,36 @@ _CLIENTS: dict[str, tuple[Callable[[Node], Prompt], type[Encoder]]] = {
     "messages": (read_messages, MessagesEncoder),
     "responses": (read_responses, ResponsesEncoder),
 }
-_PROVIDERS: dict[str, tuple[Callable[[Prompt, Target, bool], Request], type[Decoder]]] = {
-    "vllm": (openai.request, OpenAIDecoder),
-    "openai": (openai.request, OpenAIDecoder),
-    "anthropic": (anthropic.request, AnthropicDecoder),
-    "gemini": (gemini.request, GeminiDecoder),
-    "ollama": (ollama.request, ollama.OllamaDecoder),
+_CODECS: dict[str, Codec] = {
+    kind: import_module(f"{providers.__name__}.{provider.codec}").CODEC
+    for kind, provider in PROVIDERS.items()
 }
-_NATIVE = {
-    "openai": ("chat", "completions", "embeddings", "responses"),
-    "anthropic": ("messages", "count_tokens"),
-}
+# The endpoints that any upstream can be asked for: by translation, or else by an estimate.
 APIS = frozenset((*_CLIENTS, "embeddings", "count_tokens"))
 
 
 def is_native(api: str, target: Target, fields: Object) -> bool:
     """Whether the upstream takes the request in the client's own API."""
+    provider = target.provider
     if api == "responses" and api in target.drop:
         return False  # many servers copy only the chat API
-    if target.kind == "vllm":
-        return api != "responses" or not needs_chat(fields)
-    return api in _NATIVE.get(target.kind, ())
+    if api == "responses" and provider.refuses_codex_tools and needs_chat(fields):
+        return False
+    return api in provider.routes
+
+
+def route_not_served() -> ApiError:
+    message = "This model does not serve this route."
+    return ApiError(404, "route_not_served", message, param="model")
 
 
 class Plan(ABC):
-    def __init__(self, api: str, request: Request, dropped: list[str]) -> None:
+    """A translated request, which also translates the provider's answer back."""
+
+    def __init__(self, api: str, target: Target, request: Request, dropped: list[str]) -> None:
         self.api = api
         self.path = request.path
-        self.headers = request.headers
+        self.headers = target.provider.version_headers
         self.body = request.body
         self.dropped = [name[:64] for name in list(dict.fromkeys(dropped))[:MAX_DROPPED]]
 
@@ -93,28 +94,52 @@ def plan(api: str, fields: Object, target: Target) -> Plan:
 
 class _EmbeddingsPlan(Plan):
     def __init__(self, request: Node, target: Target) -> None:
-        self._embeddings = Embeddings(request, target)
-        super().__init__("embeddings", self._embeddings.request, request.unread())
+        if (codec := _CODECS[target.kind].embeddings) is None:
+            raise route_not_served()
+        request.raw("model")
+        request.refuse("messages")
+        inputs = request.raw("input")
+        texts = inputs if isinstance(inputs, list) else [inputs]
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise untranslatable("input", "Input other than text, such as token ids,")
+        self._read, self._count = codec.read, len(texts)
+        self._packed = request.one_of("encoding_format", ("float", "base64")) == "base64"
+        translated = codec.write(texts, request.count("dimensions"), target)
+        super().__init__("embeddings", target, translated, request.unread())
 
     def _answer(self, body: bytes, heading: Heading, estimate: int) -> tuple[Object, Usage]:
-        return self._embeddings.answer(body, heading.model, estimate)
+        vectors, tokens = self._read(body)
+        if len(vectors) != self._count:
+            raise ValueError("not one vector for each input")
+        usage = Usage(estimate, estimated=True) if tokens is None else Usage(tokens)
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            for index, vector in enumerate(vectors)
+        ]
+        counts = {"prompt_tokens": usage.prompt, "total_tokens": usage.prompt}
+        return {"object": "list", "model": heading.model, "data": data, "usage": counts}, usage
+
+    def _encoded(self, vector: list[float]) -> str | list[float]:
+        if not self._packed:
+            return vector
+        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 class _TextPlan(Plan):
     def __init__(self, api: str, request: Node, target: Target) -> None:
         read, self._encoder = _CLIENTS[api]
-        write, self._decoder = _PROVIDERS[target.kind]
+        provider, codec = target.provider, _CODECS[target.kind]
+        self._decoder = codec.decoder
         self._issuer = digest(target.issuer)
         prompt = read(request)
         if prompt.choice == "required" and not prompt.tools:
             raise invalid("tool_choice", "'tool_choice' requires a call, but there are no 'tools'.")
         _apply_rules(prompt, target)
-        split_billing_line(prompt.turns, keep=target.kind == "anthropic")
-        plain_ids = target.kind in ("anthropic", "openai")
-        prompt.turns = arranged(prompt.turns, self._issuer, plain_ids=plain_ids)
-        translated = write(prompt, target, bool(request.get("stream", bool)))
+        split_billing_line(prompt.turns, keep=provider.reads_cache_markers)
+        prompt.turns = arranged(prompt.turns, self._issuer, plain_ids=provider.needs_plain_call_ids)
+        translated = codec.write(prompt, target, bool(request.get("stream", bool)))
         self._tools, self._thinking = prompt.tools, bool(prompt.thinking)
-        super().__init__(api, translated, request.unread() + prompt.dropped)
+        super().__init__(api, target, translated, request.unread() + prompt.dropped)
 
     def stream(
         self, heading: Heading, prompt_estimate: int, max_bytes: int, *, wants_usage: bool

@@ -17,6 +17,7 @@ from fairgate.infra.config.values import (
     is_port,
     split_port,
 )
+from fairgate.wire.providers import PROVIDERS
 
 MAX_FALLBACKS = 4
 _UNPRICED = "this hosted model has no price, so no dollar budget limits it"
@@ -192,12 +193,13 @@ def _price(model: Model, findings: Findings) -> None:
 def _provider(model: Model, upstream: Upstream, findings: Findings) -> None:
     if not (findings.usable(upstream) and findings.sure(model, "key_file")):
         return
-    key = upstream.key_file or model.key_file
-    if key is None and upstream.kind in ("anthropic", "gemini"):
+    provider, key = PROVIDERS[upstream.kind], upstream.key_file or model.key_file
+    if key is None and provider.key == "required":
         message = f"kind = {quote(upstream.kind)} needs the provider's API key in key_file"
         findings.warn(upstream, "kind", message)
-    if upstream.kind == "gemini" and upstream.base_url.endswith(("/v1beta", "/v1beta/openai")):
-        message = "base_url: name the server alone, without /v1beta"
+    version = provider.version_path
+    if version and upstream.base_url.endswith((version, f"{version}/openai")):
+        message = f"base_url: name the server alone, without {version}"
         findings.error(upstream, "base_url", message)
     if upstream.is_hosted and not is_confidential(upstream.base_url):
         message = "base_url: prompts and the key would leave the site unencrypted; use https"

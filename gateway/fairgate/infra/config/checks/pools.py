@@ -3,6 +3,7 @@
 from fairgate.infra.config.diagnostics import quote
 from fairgate.infra.config.findings import Findings
 from fairgate.infra.config.schema import Config, Discover, Model, Pool, Upstream
+from fairgate.wire.providers import PROVIDERS
 
 
 def check_pools(config: Config, findings: Findings) -> None:
@@ -107,7 +108,7 @@ def _fixed_capacities(
 
 
 def _overcommit(pool: Pool, models: list[Model], findings: Findings) -> None:
-    foreign = any(each.kind != "vllm" for model in models for each, _ in _sources(model).values())
-    if foreign and pool.overcommit > 1:
+    kinds = {block.kind for model in models for block, _ in _sources(model).values()}
+    if pool.overcommit > 1 and not all(PROVIDERS[kind].takes_priority for kind in kinds):
         message = "overcommit: a server other than vLLM queues owners behind the extra borrowers"
         findings.warn(pool, "overcommit", message)

@@ -30,6 +30,7 @@ from fairgate.wire.translate.neutral import (
 from fairgate.wire.translate.providers import base
 from fairgate.wire.translate.providers.base import (
     MIN_BUDGET,
+    Codec,
     Decoder,
     Request,
     Target,
@@ -40,10 +41,8 @@ from fairgate.wire.translate.seals import REDACTED, SIGNATURE, Seal, checksum
 from fairgate.wire.translate.turns import no_content, split_system
 from fairgate.wire.usage import MessagesUsage
 
-VERSION = "2023-06-01"
 DEFAULT_MAX_TOKENS = 8192  # the field is required
 THOUGHTS = ("thinking", "redacted_thinking")
-_OPTIONS = {name: name for name in ("temperature", "top_p", "top_k")} | {"stop": "stop_sequences"}
 _JSON_MODE = "Answer with one JSON object and nothing else: no prose and no code fence."
 _EFFORTS = {"none": None, "minimal": "low"}
 
@@ -56,7 +55,7 @@ def request(prompt: Prompt, target: Target, stream: bool) -> Request:
     body: Object = {"model": target.model}
     body |= _tools(prompt) | given(system=[*_blocks(opening)]) | {"messages": _messages(turns)}
     body["max_tokens"] = prompt.max_tokens or target.max_tokens or DEFAULT_MAX_TOKENS
-    body |= base.options(prompt, _OPTIONS)
+    body |= base.options(prompt, target)
     schema = prompt.format.schema if prompt.format else None
     effort = _EFFORTS.get(prompt.effort or "", prompt.effort)
     config = given(
@@ -68,7 +67,7 @@ def request(prompt: Prompt, target: Target, stream: bool) -> Request:
         _think(body, prompt, target)
     if target.cache_markers:
         add_cache_markers(body)
-    return Request("/v1/messages", body, {"anthropic-version": VERSION})
+    return Request("/v1/messages", body)
 
 
 def _tools(prompt: Prompt) -> Object:
@@ -298,3 +297,6 @@ class AnthropicDecoder(Decoder):
             self.usage = replace(total, estimated=not (final and has_output))
         if has_output:
             self.reasoning_tokens = reasoning_tokens(raw) or self.reasoning_tokens
+
+
+CODEC = Codec(request, AnthropicDecoder)

@@ -1,13 +1,14 @@
 """What the provider codecs share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import msgspec
 from msgspec import Raw, Struct
 
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
+from fairgate.wire.providers import PROVIDERS, Provider
 from fairgate.wire.translate.neutral import Media, Piece, Prompt, SignatureDelta, ThoughtDelta
 from fairgate.wire.translate.nodes import untranslatable
 from fairgate.wire.translate.seals import UNSIGNED, Seal
@@ -23,7 +24,7 @@ MIN_BUDGET = BUDGETS["minimal"]  # Anthropic takes no less
 class Target(Struct, frozen=True):
     """An upstream, as far as translation has to know it."""
 
-    kind: str  # vllm, openai, anthropic, gemini or ollama
+    kind: str
     model: str  # the upstream's name for it
     issuer: str  # equal for upstreams that accept each other's signatures, and for no others
     drop: frozenset[str] = frozenset()  # what this model refuses; docs/providers.md lists names
@@ -32,11 +33,14 @@ class Target(Struct, frozen=True):
     cache_markers: bool = False  # add `cache_control` toward Anthropic
     thinking_budgets: bool = False  # the model takes a token budget rather than an effort
 
+    @property
+    def provider(self) -> Provider:
+        return PROVIDERS[self.kind]
+
 
 class Request(Struct):
     path: str  # from the server's root
     body: Object
-    headers: dict[str, str] = {}
 
 
 class Decoder(ABC):
@@ -71,6 +75,19 @@ class Decoder(ABC):
             yield SignatureDelta(seal)
 
 
+class EmbeddingsCodec(Struct, frozen=True):
+    write: Callable[[list[str], int | None, Target], Request]  # takes the texts and dimensions
+    read: Callable[[bytes], tuple[list[list[float]], int | None]]  # gives vectors and tokens
+
+
+class Codec(Struct, frozen=True):
+    """One provider API. Each module of this package has one, named `CODEC`."""
+
+    write: Callable[[Prompt, Target, bool], Request]  # the last argument: whether to stream
+    decoder: type[Decoder]
+    embeddings: EmbeddingsCodec | None = None
+
+
 class _Reasoning(Struct):
     reasoning_tokens: Count | None = None
     thinking_tokens: Count | None = None
@@ -94,8 +111,9 @@ def reasoning_tokens(usage: Raw) -> int:
     return details.reasoning_tokens or details.thinking_tokens or 0
 
 
-def options(prompt: Prompt, names: Mapping[str, str]) -> Object:
-    """Those that the provider has, under its names. The others are dropped."""
+def options(prompt: Prompt, target: Target) -> Object:
+    """The prompt's options on the provider's allow-list, under its names. Drops the others."""
+    names = target.provider.options
     prompt.dropped += [name for name in prompt.options if name not in names]
     return {names[name]: value for name, value in prompt.options.items() if name in names}
 

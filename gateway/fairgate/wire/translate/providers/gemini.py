@@ -26,8 +26,16 @@ from fairgate.wire.translate.neutral import (
     ToolResult,
     Turn,
 )
+from fairgate.wire.translate.nodes import untranslatable
 from fairgate.wire.translate.providers import base
-from fairgate.wire.translate.providers.base import Decoder, Request, Target, given
+from fairgate.wire.translate.providers.base import (
+    Codec,
+    Decoder,
+    EmbeddingsCodec,
+    Request,
+    Target,
+    given,
+)
 from fairgate.wire.translate.seals import ON_CALL, ON_TEXT, Seal
 from fairgate.wire.translate.stream import MINTED
 from fairgate.wire.translate.turns import attachments, split_system
@@ -35,21 +43,13 @@ from fairgate.wire.usage import Count, Usage
 
 # Gemini takes this in place of a signature on a call that it did not make.
 PLACEHOLDER = "skip_thought_signature_validator"
-_OPTIONS = {
-    "temperature": "temperature",
-    "top_p": "topP",
-    "top_k": "topK",
-    "stop": "stopSequences",
-    "seed": "seed",
-    "presence_penalty": "presencePenalty",
-    "frequency_penalty": "frequencyPenalty",
-}
+MAX_EMBEDDINGS = 100  # in one request
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _MAX_BUDGET = 24576  # of the Flash models; Claude Code asks for more
 _LEVELS = {"none": "minimal", "xhigh": "high", "max": "high"}
 
 
-def model_path(target: Target, method: str) -> str:
+def _model_path(target: Target, method: str) -> str:
     # With a wildcard model, the name is a client's text.
     return f"/v1beta/models/{quote(target.model.removeprefix('models/'), safe='')}:{method}"
 
@@ -57,7 +57,7 @@ def model_path(target: Target, method: str) -> str:
 def request(prompt: Prompt, target: Target, stream: bool) -> Request:
     opening, turns = split_system(prompt.turns)
     system = [{"text": part.text} for part in opening if isinstance(part, Text)]
-    config = base.options(prompt, _OPTIONS)
+    config = base.options(prompt, target)
     config |= given(maxOutputTokens=prompt.max_tokens, thinkingConfig=_thinking(prompt, target))
     if prompt.format:
         config |= given(
@@ -66,7 +66,7 @@ def request(prompt: Prompt, target: Target, stream: bool) -> Request:
     body = _tools(prompt) | given(systemInstruction=given(parts=system), generationConfig=config)
     body["contents"] = _contents(turns)
     method = "streamGenerateContent?alt=sse" if stream else "generateContent"
-    return Request(model_path(target, method), body)
+    return Request(_model_path(target, method), body)
 
 
 def _tools(prompt: Prompt) -> Object:
@@ -194,7 +194,7 @@ class _Feedback(Struct, rename="camel"):
     block_reason: str = ""
 
 
-class Counts(Struct, rename="camel"):
+class _Counts(Struct, rename="camel"):
     prompt_token_count: Count | None = None
     tool_use_prompt_token_count: Count = 0
     cached_content_token_count: Count = 0
@@ -205,7 +205,7 @@ class Counts(Struct, rename="camel"):
 class _Chunk(Struct, rename="camel"):
     candidates: list[_Candidate] = []
     prompt_feedback: _Feedback | None = None
-    usage_metadata: Counts | None = None
+    usage_metadata: _Counts | None = None
     error: object = None
 
 
@@ -252,3 +252,30 @@ class GeminiDecoder(Decoder):
         if part.text and not part.thought:
             yield from self._end_thought()
             yield TextDelta(part.text)
+
+
+def _embeddings_request(texts: list[str], dimensions: int | None, target: Target) -> Request:
+    if len(texts) > MAX_EMBEDDINGS:
+        raise untranslatable("input", f"A batch of more than {MAX_EMBEDDINGS} texts")
+    name = f"models/{target.model.removeprefix('models/')}"
+    shared = given(model=name, outputDimensionality=dimensions)
+    requests = [shared | {"content": {"parts": [{"text": text}]}} for text in texts]
+    return Request(_model_path(target, "batchEmbedContents"), {"requests": requests})
+
+
+class _Vector(Struct):
+    values: list[float]
+
+
+class _Embeddings(Struct, rename="camel"):
+    embeddings: list[_Vector]
+    usage_metadata: _Counts | None = None
+
+
+def _read_embeddings(body: bytes) -> tuple[list[list[float]], int | None]:
+    answer = msgspec.json.decode(body, type=_Embeddings)
+    counts = answer.usage_metadata or _Counts()
+    return [vector.values for vector in answer.embeddings], counts.prompt_token_count
+
+
+CODEC = Codec(request, GeminiDecoder, EmbeddingsCodec(_embeddings_request, _read_embeddings))

@@ -21,11 +21,17 @@ from fairgate.wire.translate.neutral import (
     joined,
 )
 from fairgate.wire.translate.providers import base
-from fairgate.wire.translate.providers.base import Decoder, Request, Target, given
+from fairgate.wire.translate.providers.base import (
+    Codec,
+    Decoder,
+    EmbeddingsCodec,
+    Request,
+    Target,
+    given,
+)
 from fairgate.wire.translate.turns import attachments
 from fairgate.wire.usage import Count, Usage
 
-_OPTIONS = "temperature top_p top_k stop seed presence_penalty frequency_penalty"
 _LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
 
 
@@ -36,7 +42,7 @@ def request(prompt: Prompt, target: Target, stream: bool) -> Request:
         prompt.dropped.append("tool_choice")  # a call cannot be enforced
         prompt.tools.keep([prompt.forced] if prompt.forced else prompt.tools.offered)
     base.drop_tool_hints(prompt)
-    options = base.options(prompt, {name: name for name in _OPTIONS.split()})
+    options = base.options(prompt, target)
     options |= given(num_predict=prompt.max_tokens, num_ctx=target.context_window or None)
     if prompt.adaptive:
         # A model that can think does so unasked; one that cannot would refuse the request.
@@ -127,3 +133,22 @@ class OllamaDecoder(Decoder):
         if line.done:
             self.reason, self.done = line.done_reason or "unknown", True
             self.usage = Usage(line.prompt_eval_count, line.eval_count)
+
+
+def _embeddings_request(texts: list[str], dimensions: int | None, target: Target) -> Request:
+    options = given(num_ctx=target.context_window or None)
+    body = given(model=target.model, input=texts, dimensions=dimensions, options=options)
+    return Request("/api/embed", body | {"truncate": False})
+
+
+class _Embeddings(Struct):
+    embeddings: list[list[float]]
+    prompt_eval_count: Count | None = None
+
+
+def _read_embeddings(body: bytes) -> tuple[list[list[float]], int | None]:
+    answer = msgspec.json.decode(body, type=_Embeddings)
+    return answer.embeddings, answer.prompt_eval_count
+
+
+CODEC = Codec(request, OllamaDecoder, EmbeddingsCodec(_embeddings_request, _read_embeddings))

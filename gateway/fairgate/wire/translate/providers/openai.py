@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from fairgate.wire.json import Object, encode
+from fairgate.wire.providers import Provider
 from fairgate.wire.translate import failures
 from fairgate.wire.translate.arguments import as_object, is_next_call
 from fairgate.wire.translate.neutral import (
@@ -29,6 +30,7 @@ from fairgate.wire.translate.neutral import (
 from fairgate.wire.translate.providers import base
 from fairgate.wire.translate.providers.base import (
     PIECE_BYTES,
+    Codec,
     Decoder,
     Request,
     Target,
@@ -39,15 +41,12 @@ from fairgate.wire.translate.seals import UNSIGNED
 from fairgate.wire.translate.turns import attachments
 from fairgate.wire.usage import chat_usage
 
-_SHARED = ("temperature", "top_p", "stop", "seed", "presence_penalty", "frequency_penalty")
-_OPENAI = (*_SHARED, "logit_bias", "user", "safety_identifier", "prompt_cache_key", "verbosity")
-_VLLM = (*_SHARED, "logit_bias", "top_k")
 _REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 
 def request(prompt: Prompt, target: Target, stream: bool) -> Request:
-    vllm = target.kind == "vllm"
-    messages = [message for turn in prompt.turns for message in _messages(turn, vllm)]
+    provider = target.provider
+    messages = [message for turn in prompt.turns for message in _messages(turn, provider)]
     body: Object = {"model": target.model}
     if prompt.tools:
         forced = prompt.forced and {"type": "function", "function": {"name": prompt.forced}}
@@ -57,7 +56,7 @@ def request(prompt: Prompt, target: Target, stream: bool) -> Request:
             parallel_tool_calls=prompt.parallel,
         )
     body["messages"] = messages
-    body |= base.options(prompt, {name: name for name in (_VLLM if vllm else _OPENAI)})
+    body |= base.options(prompt, target)
     limit = "max_tokens" if "max_completion_tokens" in target.drop else "max_completion_tokens"
     effort = base.effort_of(prompt)
     if prompt.thinking is not None and not effort:
@@ -66,7 +65,8 @@ def request(prompt: Prompt, target: Target, stream: bool) -> Request:
         **{limit: prompt.max_tokens}, reasoning_effort=effort, response_format=_format(prompt)
     )
     if stream:
-        usage = given(include_usage=True, continuous_usage_stats=vllm or None)
+        running = provider.reports_running_usage or None
+        usage = given(include_usage=True, continuous_usage_stats=running)
         body |= {"stream": True, "stream_options": usage}
     return Request("/v1/chat/completions", body)
 
@@ -98,22 +98,22 @@ def _is_closed(schema: object) -> bool:
     return all(map(_is_closed, schema.values()))
 
 
-def _messages(turn: Turn, vllm: bool) -> Iterator[Object]:
+def _messages(turn: Turn, provider: Provider) -> Iterator[Object]:
     if turn.role == "assistant":
-        yield _assistant(turn, vllm)
+        yield _assistant(turn, provider)
         return
     for part in turn.parts:
         if isinstance(part, ToolResult):
             yield {"role": "tool", "tool_call_id": part.id, "content": part.report()}
     parts = attachments(turn)
     if any(isinstance(part, Media) for part in parts):
-        yield {"role": turn.role, "content": [_part(part, vllm) for part in parts]}
+        yield {"role": turn.role, "content": [_part(part, provider) for part in parts]}
     elif parts:
         # Not every server that copies this API takes a list.
         yield {"role": turn.role, "content": joined(parts)}
 
 
-def _assistant(turn: Turn, vllm: bool) -> Object:
+def _assistant(turn: Turn, provider: Provider) -> Object:
     calls = [
         {
             "id": part.id,
@@ -128,13 +128,13 @@ def _assistant(turn: Turn, vllm: bool) -> Object:
         if isinstance(part, Thought):
             # OpenAI has no such field, so a server gets back only the one that it used itself.
             name = part.seal.value if part.seal and part.seal.kind == UNSIGNED else None
-            name = "reasoning" if vllm else name
+            name = provider.thought_field or name
             if name in _REASONING_FIELDS:
                 message[name] = (message.get(name) or "") + part.text
     return message | given(tool_calls=calls)
 
 
-def _part(part: Text | Media, vllm: bool) -> Object:
+def _part(part: Text | Media, provider: Provider) -> Object:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     if part.kind == "image":
@@ -142,7 +142,7 @@ def _part(part: Text | Media, vllm: bool) -> Object:
     if part.kind == "audio":
         audio = {"data": part.data, "format": part.mime.removeprefix("audio/")}
         return {"type": "input_audio", "input_audio": audio}
-    if part.url or vllm:
+    if part.url or not provider.takes_documents:
         raise base.refused(part)
     file = {"filename": part.name or "document.pdf", "file_data": part.as_url()}
     return {"type": "file", "file": file}
@@ -284,3 +284,6 @@ class OpenAIDecoder(Decoder):
             yield TextDelta(text)
         self.reason = "content_filter" if self._refused else self.reason
         self.done = True
+
+
+CODEC = Codec(request, OpenAIDecoder)
