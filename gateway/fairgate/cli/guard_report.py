@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fairgate.cli.output import print_json
 from fairgate.infra.config.diagnostics import quote
-from fairgate.infra.config.schema.guardrails import CATEGORIES, Guardrail
+from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.toolkit.guard_trial import Outcome, Sample
 
 
@@ -108,13 +108,11 @@ def _scores(guardrail: Guardrail, pairs: list[tuple[Sample, Outcome]]) -> Iterat
             counts = len(attacks), sum(attacks), None, sum(others), len(others)
             yield Score(guardrail.name, "injection", *counts)
     elif pairs := [pair for pair in pairs if pair[0].spans is not None]:
-        for category in CATEGORIES[guardrail.type]:
-            needs_model = category in ("person", "location") and not guardrail.spacy_model
-            if guardrail.action_for(category) != "allow" and not needs_model:
-                score = Score(guardrail.name, category)
-                for sample, outcome in pairs:
-                    _count_spans(score, sample, outcome)
-                yield score
+        for category in guardrail.active_categories():
+            score = Score(guardrail.name, category)
+            for sample, outcome in pairs:
+                _count_spans(score, sample, outcome)
+            yield score
 
 
 def _count_spans(score: Score, sample: Sample, outcome: Outcome) -> None:

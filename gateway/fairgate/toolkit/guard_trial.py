@@ -25,13 +25,13 @@ from fairgate.infra.sidecars.client import SidecarClient, SidecarError
 from fairgate.wire.contracts.guardrails import (
     FIND,
     JUDGE,
-    Find,
-    Findings,
-    Judge,
+    FindReply,
+    FindRequest,
+    JudgeRequest,
     Message,
+    ModelAccess,
     Text,
     Verdict,
-    Way,
 )
 
 _TENANT = "guard-check"
@@ -98,7 +98,7 @@ class _Trial:
     def __init__(self, config: Config, guardrails: Sequence[Guardrail]) -> None:
         self.sidecar = SidecarClient("guardrails")
         self.guardrails: dict[str, Guardrail] = {}
-        self._ways: dict[str, Way] = {}
+        self._ways: dict[str, ModelAccess] = {}
         for guardrail in guardrails:
             self.guardrails[guardrail.name] = guardrail
             # No key may call a guard model through a gateway, so its engine stands in for one.
@@ -106,7 +106,7 @@ class _Trial:
                 engine = model.upstream[0]
                 key_file = engine.key_file or model.key_file
                 key = read_secret(key_file) if key_file else "none"
-                self._ways[guardrail.name] = Way(engine.base_url, key)
+                self._ways[guardrail.name] = ModelAccess(engine.base_url, key)
                 self.guardrails[guardrail.name] = replace(
                     guardrail, model=model.upstream_model or model.name, ca_file=engine.ca_file
                 )
@@ -122,8 +122,8 @@ class _Trial:
         return Outcome(findings, masked)
 
     async def _find(self, guardrail: Guardrail, text: str) -> list[Finding]:
-        call = Find([guardrail.name], [Text(text)], guardrail.timeout, _TENANT)
-        found = await self._call(guardrail, FIND, call, Findings)
+        call = FindRequest([guardrail.name], [Text(text)], guardrail.timeout, _TENANT)
+        found = await self._call(guardrail, FIND, call, FindReply)
         return [
             Finding(guardrail.name, s.category, guardrail.action_for(s.category), s.start, s.end)
             for s in found.texts[0].spans
@@ -131,7 +131,9 @@ class _Trial:
 
     async def _judge(self, guardrail: Guardrail, text: str) -> list[Finding]:
         name, messages = guardrail.name, [Message("user", text)]
-        call = Judge(name, "pre", messages, "", guardrail.timeout, _TENANT, self._ways.get(name))
+        call = JudgeRequest(
+            name, "pre", messages, "", guardrail.timeout, _TENANT, self._ways.get(name)
+        )
         verdict = await self._call(guardrail, JUDGE, call, Verdict)
         actions = {
             each: verdict.action or guardrail.action_for(each) for each in verdict.categories

@@ -1,1 +1,1 @@
-"""Finds secrets and personal data, and judges texts. What follows is for the gateway to do."""
+"""The guardrails sidecar: finds secrets and personal data, and classifies texts."""

@@ -1,12 +1,4 @@
-"""Runs searches in worker processes, which is where a deadline can stop them.
-
-The sidecar's handles on the processes of `worker`.
-
-Whose search runs next.
-
-Searches cannot be paused, so fairness is in the admission: half of the workers are only for
-tenants that have none, and the system shares the cores between those that run.
-"""
+"""Runs searches in the processes of `worker`, where a deadline can stop them."""
 
 import asyncio
 import logging
@@ -23,17 +15,33 @@ from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.wire.errors import ApiError
 from fairgate_sidecars.guardrails import worker
-from fairgate_sidecars.guardrails.worker import NUMBER, Job, Search, encode, framed
+from fairgate_sidecars.guardrails.worker import NUMBER, FindJob, Job, encode, framed
+
+MAX_WAITING = 4096  # for each tenant
+MAX_CORES = 16
+SPARE_WORKERS = 2
+IDLE_SECONDS = 60.0
+MAINTAIN_SECONDS = 0.5
+# Most searches that lose their caller end sooner than a new worker could be made.
+GRACE_SECONDS = 0.05
+
+log = logging.getLogger("fairgate")
 
 # A process with threads cannot be forked safely, and one search should take one core.
 _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "BLIS")}
 
 
 class Worker:
+    """The sidecar's handle on one worker process, which does one job at a time."""
+
     def __init__(
-        self, parent: "Parent", reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int
+        self,
+        server: "ForkServer",
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        pid: int,
     ) -> None:
-        self.parent = parent
+        self.server = server
         self._reader, self._writer, self._pid = reader, writer, pid
 
     @property
@@ -53,14 +61,14 @@ class Worker:
         self._writer.transport.abort()
 
 
-class Parent:
-    """Has loaded what the guardrails need, so that a new worker is ready in milliseconds."""
+class ForkServer:
+    """A process with the detectors loaded, from which a worker is forked in milliseconds."""
 
     def __init__(self, process: asyncio.subprocess.Process, control: socket.socket) -> None:
         self._process, self._control = process, control
 
     @classmethod
-    async def start(cls, guardrails: Sequence[Guardrail]) -> "Parent":
+    async def start(cls, guardrails: Sequence[Guardrail]) -> "ForkServer":
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
@@ -69,13 +77,13 @@ class Parent:
                 env=os.environ | _ONE_THREAD,
                 start_new_session=True,
             )
-        parent = cls(process, ours)
+        server = cls(process, ours)
         try:
-            await parent._warm_up(guardrails)
+            await server._warm_up(guardrails)
         except BaseException:
-            await parent.stop()
+            await server.stop()
             raise
-        return parent
+        return server
 
     @property
     def alive(self) -> bool:
@@ -104,7 +112,7 @@ class Parent:
     async def _warm_up(self, guardrails: Sequence[Guardrail]) -> None:
         reader, writer = await asyncio.open_unix_connection(sock=self._control.dup())
         try:
-            writer.write(framed(encode(Search(list(guardrails), []))))
+            writer.write(framed(encode(FindJob(list(guardrails), []))))
             problem = (await _read_message(reader)).decode()
         except (EOFError, OSError):
             problem = "its detection process ended while loading"
@@ -118,12 +126,15 @@ async def _read_message(reader: asyncio.StreamReader) -> bytes:
     return await reader.readexactly(*NUMBER.unpack(await reader.readexactly(NUMBER.size)))
 
 
-MAX_WAITING = 4096  # for each tenant
+class TenantQueue:
+    """Decides whose search runs next.
 
+    Searches cannot be paused, so fairness is in the admission: half of the workers are only for
+    tenants that have none, and the system shares the cores between those that run.
+    """
 
-class Turns:
     def __init__(self, cores: int) -> None:
-        self._each = max(2, cores)
+        self._per_tenant = max(2, cores)
         self._limit = max(16, 2 * cores)
         self._running: Counter[str] = Counter()
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
@@ -137,17 +148,17 @@ class Turns:
         queue = self._waiting.setdefault(tenant, deque())
         if len(queue) >= MAX_WAITING:
             raise ApiError(503, "overloaded", "Too many of this tenant's checks are waiting.")
-        ticket = asyncio.get_running_loop().create_future()
-        queue.append(ticket)
+        waiter = asyncio.get_running_loop().create_future()
+        queue.append(waiter)
         self._admit()
         try:
-            await ticket
+            await waiter
             yield
         finally:
-            if not ticket.cancelled():
+            if not waiter.cancelled():
                 self._running -= Counter((tenant,))
-            elif ticket in queue:
-                queue.remove(ticket)
+            elif waiter in queue:
+                queue.remove(waiter)
                 if not queue:
                     del self._waiting[tenant]
             self._admit()
@@ -156,33 +167,25 @@ class Turns:
         while self._waiting:
             # Of equals, the first: a tenant that was served goes to the back.
             tenant = min(self._waiting, key=self._running.__getitem__)
-            has, busy = self._running[tenant], self._running.total()
-            if has >= self._each or busy >= (self._limit // 2 if has else self._limit):
+            own, busy = self._running[tenant], self._running.total()
+            if own >= self._per_tenant or busy >= (self._limit // 2 if own else self._limit):
                 return
             queue = self._waiting.pop(tenant)
-            if not (ticket := queue.popleft()).cancelled():
+            if not (waiter := queue.popleft()).cancelled():
                 self._running[tenant] += 1
-                ticket.set_result(None)
+                waiter.set_result(None)
             if queue:
                 self._waiting[tenant] = queue
 
 
-MAX_CORES = 16
-SPARE_WORKERS = 2
-IDLE_SECONDS = 60.0
-TEND_SECONDS = 0.5
-# Most searches that lose their caller end sooner than a new worker could be made.
-GRACE_SECONDS = 0.05
-
-log = logging.getLogger("fairgate")
-
-
 class Pool:
+    """Keeps the workers: forks them on demand, and replaces them when the guardrails change."""
+
     def __init__(self, metrics: Metrics) -> None:
-        self._turns = Turns(min(_cores(), MAX_CORES))
+        self._queue = TenantQueue(min(_cores(), MAX_CORES))
         self._guardrails: Sequence[Guardrail] = ()
-        self._parent: Parent | None = None
-        self._former: list[Parent] = []  # these stay until their workers have finished
+        self._server: ForkServer | None = None
+        self._retired: list[ForkServer] = []  # these stay until their workers have finished
         self._idle: dict[Worker, float] = {}  # oldest first
         self._busy: dict[asyncio.Task[bytes], Worker] = {}
         self._changing = asyncio.Lock()
@@ -191,18 +194,18 @@ class Pool:
             "guardrail_searches",
             "Searches in hand.",
             "state",
-            lambda: [(("running",), len(self._busy)), (("waiting",), self._turns.waiting)],
+            lambda: [(("running",), len(self._busy)), (("waiting",), self._queue.waiting)],
         )
 
     async def configure(self, guardrails: Sequence[Guardrail]) -> None:
-        """Raises ValueError, and stays as it was, if what they need cannot be loaded."""
+        """Loads these guardrails. If that fails, it raises ValueError and changes nothing."""
         async with self._changing:
-            if self._parent is None or guardrails != self._guardrails:
-                await self._replace_parent(guardrails)
+            if self._server is None or guardrails != self._guardrails:
+                await self._replace_server(guardrails)
 
     async def run(self, job: Job, tenant: str) -> bytes:
-        """The answer as JSON. Cancelling this stops the search."""
-        async with self._turns.turn(tenant):
+        """Runs a job and returns its answer as JSON. Cancelling this stops the search."""
+        async with self._queue.turn(tenant):
             try:
                 worker = await self._take()
                 task = asyncio.create_task(worker.perform(encode(job)))
@@ -216,20 +219,21 @@ class Pool:
             except (OSError, EOFError):
                 raise ApiError(503, "search_failed", "The search ended unfinished.") from None
 
-    async def tend(self) -> None:
+    async def maintain(self) -> None:
+        """Ends workers and fork servers that are no longer needed, and restarts a dead server."""
         while True:
-            await asyncio.sleep(TEND_SECONDS)
+            await asyncio.sleep(MAINTAIN_SECONDS)
             for idle, since in list(self._idle.items())[:-SPARE_WORKERS]:
                 if monotonic() - since > IDLE_SECONDS:
                     del self._idle[idle]
                     idle.kill()
             async with self._changing:
-                for parent in set(self._former) - {each.parent for each in self._busy.values()}:
-                    self._former.remove(parent)
-                    await parent.stop()
-                if self._parent is not None and not self._parent.alive:
+                for server in set(self._retired) - {each.server for each in self._busy.values()}:
+                    self._retired.remove(server)
+                    await server.stop()
+                if self._server is not None and not self._server.alive:
                     try:
-                        await self._replace_parent(self._guardrails)
+                        await self._replace_server(self._guardrails)
                     except (OSError, ValueError) as error:
                         log.error("the guardrails sidecar cannot search: %s", error)
 
@@ -237,18 +241,18 @@ class Pool:
         for task in self._busy:
             task.cancel()
         await asyncio.gather(*self._busy, return_exceptions=True)
-        self._dismiss_idle()
-        for parent in filter(None, (*self._former, self._parent)):
-            await parent.stop()
+        self._kill_idle()
+        for server in filter(None, (*self._retired, self._server)):
+            await server.stop()
 
-    async def _replace_parent(self, guardrails: Sequence[Guardrail]) -> None:
-        parent = await Parent.start(guardrails)
-        if self._parent is not None:
-            self._former.append(self._parent)
-        self._parent, self._guardrails = parent, guardrails
-        self._dismiss_idle()
+    async def _replace_server(self, guardrails: Sequence[Guardrail]) -> None:
+        server = await ForkServer.start(guardrails)
+        if self._server is not None:
+            self._retired.append(self._server)
+        self._server, self._guardrails = server, guardrails
+        self._kill_idle()
         with suppress(OSError, EOFError):  # it only spares the first search a wait
-            self._idle[await parent.fork()] = monotonic()
+            self._idle[await server.fork()] = monotonic()
 
     async def _take(self) -> Worker:
         while self._idle:
@@ -256,20 +260,20 @@ class Pool:
             if worker.alive:
                 return worker
             worker.kill()
-        assert self._parent is not None
-        return await self._parent.fork()
+        assert self._server is not None
+        return await self._server.fork()
 
     def _release(self, task: asyncio.Task[bytes]) -> None:
         worker = self._busy.pop(task)
         if task.cancelled() or task.exception():
             self._lost[("stopped" if task.cancelled() else "died",)] += 1
             worker.kill()
-        elif worker.parent is self._parent:
+        elif worker.server is self._server:
             self._idle[worker] = monotonic()
         else:
             worker.kill()
 
-    def _dismiss_idle(self) -> None:
+    def _kill_idle(self) -> None:
         while self._idle:
             self._idle.popitem()[0].kill()
 

@@ -1,7 +1,7 @@
-"""The processes that search texts: a warm parent, and the workers that it forks.
+"""The processes that search texts: a fork server with the detectors loaded, and its workers.
 
-The parent's standard input is a socket, on which it is sent one end of a socket pair for each
-worker. When that closes, however the sidecar ended, it takes all the workers along.
+The fork server's standard input is a socket, on which it is sent one end of a socket pair for each
+worker. When that socket closes, however the sidecar ended, it kills itself and all the workers.
 """
 
 import gc
@@ -17,26 +17,31 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from fairgate.infra.config.schema.guardrails import Guardrail
-from fairgate.wire.contracts.guardrails import Findings, Text
+from fairgate.infra.config.schema.guardrails import TYPES, Guardrail
+from fairgate.wire.contracts.guardrails import FindReply, Text
+from fairgate_sidecars.guardrails.detectors import detector_for
 from fairgate_sidecars.guardrails.finders import find
-from fairgate_sidecars.guardrails.judges.patterns import families_in
 
 NUMBER = struct.Struct("!Q")  # a message's length, and a new worker's process id
 
 _SAMPLE = "Write to zoé@example.org, 192.0.2.1, +33 6 12 34 56 78 or 020 7946 0018, key=value."
 
 
-class Search(Struct, tag=True):
+class FindJob(Struct, tag=True):
+    """Runs the finders of these guardrails on each text."""
+
     guardrails: list[Guardrail]
     texts: list[Text]
 
 
-class Screen(Struct, tag=True):
+class MatchJob(Struct, tag=True):
+    """Runs the matcher of one type on each text."""
+
+    type_name: str
     texts: list[str]
 
 
-Job = Search | Screen
+Job = FindJob | MatchJob
 
 encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 _decode = msgspec.msgpack.Decoder(Job, dec_hook=lambda _, text: Path(text)).decode
@@ -47,9 +52,9 @@ def framed(message: bytes) -> bytes:
 
 
 def perform(job: Job) -> bytes:
-    if isinstance(job, Screen):
-        return msgspec.json.encode([families_in(text) for text in job.texts])
-    return msgspec.json.encode(Findings([find(job.guardrails, text) for text in job.texts]))
+    if isinstance(job, MatchJob):
+        return msgspec.json.encode(list(map(detector_for(job.type_name), job.texts)))
+    return msgspec.json.encode(FindReply([find(job.guardrails, text) for text in job.texts]))
 
 
 def _next_job(stream: BinaryIO) -> Job | None:
@@ -57,20 +62,20 @@ def _next_job(stream: BinaryIO) -> Job | None:
     return _decode(stream.read(NUMBER.unpack(head)[0])) if head else None
 
 
-def _work(line: socket.socket) -> None:
-    line.setblocking(True)
-    line.sendall(NUMBER.pack(os.getpid()))
-    with line.makefile("rb") as stream:
+def _work(connection: socket.socket) -> None:
+    connection.setblocking(True)
+    connection.sendall(NUMBER.pack(os.getpid()))
+    with connection.makefile("rb") as stream:
         while job := _next_job(stream):
-            line.sendall(framed(perform(job)))
+            connection.sendall(framed(perform(job)))
 
 
-def _fork_worker(control: socket.socket, line: socket.socket) -> None:
+def _fork_worker(control: socket.socket, connection: socket.socket) -> None:
     if os.fork():
         return
     try:
         control.close()
-        _work(line)
+        _work(connection)
     except ConnectionError:
         pass
     except Exception as error:  # its message might quote the text
@@ -80,12 +85,15 @@ def _fork_worker(control: socket.socket, line: socket.socket) -> None:
 
 
 def _warm_up(control: socket.socket) -> None:
+    """Loads and compiles the detectors once, so that every worker inherits them."""
     with control.makefile("rb") as stream:
         job = _next_job(stream)
-    if isinstance(job, Search):
-        perform(Search(job.guardrails, [Text(_SAMPLE), Text(_SAMPLE, growing=True)]))
-    perform(Screen([_SAMPLE]))
-    gc.freeze()  # or each worker's collector would copy all the parent's pages
+    if isinstance(job, FindJob):
+        perform(FindJob(job.guardrails, [Text(_SAMPLE), Text(_SAMPLE, growing=True)]))
+    for name, descriptor in TYPES.items():
+        if descriptor.kind == "matcher":
+            perform(MatchJob(name, [_SAMPLE]))
+    gc.freeze()  # or each worker's collector would copy all the fork server's pages
 
 
 def main() -> None:
@@ -98,9 +106,9 @@ def main() -> None:
     try:
         control.sendall(framed(b""))
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
-            # If no process can be had, the closed line says so.
-            with socket.socket(fileno=descriptors[0]) as line, suppress(OSError):
-                _fork_worker(control, line)
+            # If no process can be had, the closed connection says so.
+            with socket.socket(fileno=descriptors[0]) as connection, suppress(OSError):
+                _fork_worker(control, connection)
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)
 

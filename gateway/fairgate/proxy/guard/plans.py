@@ -1,13 +1,11 @@
 """Which guardrails apply to a caller, and what they ask for at each stage."""
 
 from collections.abc import Sequence
-from typing import Literal
 
-from fairgate.infra.config.schema.guardrails import Guardrail, Stage, Treatment
+from fairgate.infra.config.schema.guardrails import CategoryAction, Guardrail, Stage
 from fairgate.tenancy.callers import Caller
 from fairgate.wire.errors import ApiError, quoted
 
-Unreadable = Literal["refuse", "strip", "allow"]
 _STRICTEST_FIRST = ("refuse", "strip", "allow")
 
 
@@ -19,14 +17,14 @@ class Checks:
         self.all = [each for each in guardrails if each.runs_at(stage)]
         self.maskers = {each.name: each for each in self.all if each.masks}
         self.classifiers = [each for each in self.all if not each.masks]
-        self.secrets = {each.name for each in self.all if each.type == "hide_secrets"}
+        self.secrets = {each.name for each in self.all if each.descriptor.searches_raw_text}
         self.restored = {name for name, each in self.maskers.items() if each.restore}
         self.rank = {name: rank for rank, name in enumerate(self.maskers)}
         self.strictest = min(
             self.all, key=lambda each: _STRICTEST_FIRST.index(each.unreadable), default=None
         )
 
-    def treatment(self, guardrail: str, category: str) -> Treatment:
+    def treatment(self, guardrail: str, category: str) -> CategoryAction:
         return self.maskers[guardrail].action_for(category)
 
 

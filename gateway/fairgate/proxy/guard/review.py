@@ -14,12 +14,12 @@ from time import monotonic, time
 from typing import TypeVar
 
 from fairgate.infra.config.schema import MIB
-from fairgate.infra.config.schema.guardrails import Guardrail
+from fairgate.infra.config.schema.guardrails import Guardrail, Unreadable
 from fairgate.infra.sidecars.client import SidecarClient, SidecarError
 from fairgate.proxy.guard.decisions import Decisions, DecisionSinks
 from fairgate.proxy.guard.escapes import View
 from fairgate.proxy.guard.placeholders import masked
-from fairgate.proxy.guard.plans import Checks, Unreadable, unavailable
+from fairgate.proxy.guard.plans import Checks, unavailable
 from fairgate.proxy.guard.scan import CLEAN, Counts, Findings, Scan
 from fairgate.proxy.guard.texts import TextSlot
 from fairgate.proxy.guard.tickets import GuardTickets
@@ -184,9 +184,9 @@ class Review:
         if not maskers:
             return [api.Found([], len(text.text)) for text in texts]
         names, timeout = [each.name for each in maskers], max(each.timeout for each in maskers)
-        message = api.Find(names, texts, timeout, self._caller.team)
+        message = api.FindRequest(names, texts, timeout, self._caller.team)
         try:
-            answer = await self._call(checks, names, api.FIND, message, api.Findings)
+            answer = await self._call(checks, names, api.FIND, message, api.FindReply)
             if len(answer.texts) != len(texts) or not all(
                 _fits(text, found, names) for text, found in zip(texts, answer.texts, strict=True)
             ):
@@ -212,7 +212,9 @@ class Review:
     ) -> None:
         async def ask(guardrail: Guardrail) -> SidecarError | None:
             name, timeout, way = guardrail.name, guardrail.timeout, await self._way(guardrail)
-            message = api.Judge(name, checks.stage, messages, completion, timeout, self._scope, way)
+            message = api.JudgeRequest(
+                name, checks.stage, messages, completion, timeout, self._scope, way
+            )
             try:
                 verdict = await self._call(checks, [name], api.JUDGE, message, api.Verdict)
             except SidecarError as error:
@@ -252,18 +254,20 @@ class Review:
         names = ", ".join(each.name for each in guardrails)
         return unavailable(f"The guardrail {names} could not check the text ({reason}).")
 
-    async def _way(self, guardrail: Guardrail) -> api.Way | None:
+    async def _way(self, guardrail: Guardrail) -> api.ModelAccess | None:
         if guardrail.model is None:
             return None
         url, until = await self._services.gateway_url(), time() + guardrail.timeout
-        return api.Way(url, self._services.tickets.issue(self._caller, guardrail.model, until))
+        return api.ModelAccess(
+            url, self._services.tickets.issue(self._caller, guardrail.model, until)
+        )
 
     async def _call(
         self,
         checks: Checks,
         names: list[str],
         path: str,
-        message: api.Find | api.Judge,
+        message: api.FindRequest | api.JudgeRequest,
         answer: type[T],
     ) -> T:
         started = monotonic()

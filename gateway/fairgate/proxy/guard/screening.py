@@ -14,9 +14,10 @@ from itertools import accumulate, chain
 from msgspec.json import decode
 from msgspec.structs import replace
 
+from fairgate.infra.config.schema.guardrails import Unreadable
 from fairgate.proxy.guard.json_masking import Edit, fitted
 from fairgate.proxy.guard.placeholders import Placeholders, masked
-from fairgate.proxy.guard.plans import Checks, GuardPlan, Unreadable
+from fairgate.proxy.guard.plans import Checks, GuardPlan
 from fairgate.proxy.guard.review import Review, aside, conversation
 from fairgate.proxy.guard.scan import Findings
 from fairgate.proxy.guard.texts import Prompt, TextSlot

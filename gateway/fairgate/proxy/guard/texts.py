@@ -12,7 +12,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fairgate.proxy.guard.plans import Unreadable, uncheckable
+from fairgate.infra.config.schema.guardrails import Unreadable
+from fairgate.proxy.guard.plans import uncheckable
 from fairgate.wire.endpoints import RESPONSES, Endpoint
 from fairgate.wire.json import Object, encode
 from fairgate.wire.translate.seals import is_carried

@@ -1,4 +1,4 @@
-"""The guardrails sidecar's API. It finds and judges; what follows from that is for the gateway.
+"""The API of the guardrails sidecar. It reports findings; the gateway decides what to do.
 
 Offsets count Unicode code points. Guardrails are named as in the configuration.
 """
@@ -15,12 +15,16 @@ CONTEXT_CHARS = 64
 
 
 class Text(Struct, omit_defaults=True, gc=False):
+    """A text to search: a whole one, or what a stream has not yet released."""
+
     text: str
     start: int = 0  # what precedes it is context, in which no finding begins
     growing: bool = False  # a stream may add to it
 
 
-class Find(Struct):
+class FindRequest(Struct):
+    """Asks for the spans that these guardrails find in each text."""
+
     guardrails: list[str]  # of the types that mask
     texts: list[Text]
     timeout: float
@@ -45,7 +49,7 @@ class Found(Struct, gc=False):
     settled: int
 
 
-class Findings(Struct):
+class FindReply(Struct):
     """One item for each text. A search that did not finish is an error status instead."""
 
     texts: list[Found]
@@ -56,15 +60,15 @@ class Message(Struct, gc=False):
     content: str
 
 
-class Way(Struct):
+class ModelAccess(Struct):
     """How to reach a guard model: the ticket is the bearer token for the gateway at `url`."""
 
     url: str
     ticket: str
 
 
-class Judge(Struct):
-    """The texts are already masked."""
+class JudgeRequest(Struct):
+    """Asks for one classifier's verdict on texts that are already masked."""
 
     guardrail: str
     stage: Literal["pre", "post"]
@@ -72,11 +76,14 @@ class Judge(Struct):
     completion: str
     timeout: float
     tenant: str  # verdicts are never shared between these
-    way: Way | None = None  # for the types that have a model
+    way: ModelAccess | None = None  # for the types that have a model
 
 
 class Verdict(Struct):
-    """No categories is a pass. Only an `http` guardrail's service chooses its own `action`."""
+    """A classifier's finding. No categories is a pass.
+
+    Only an outside service chooses its own `action`.
+    """
 
     categories: list[str]
     action: Literal["block", "log"] | None = None

@@ -1,11 +1,12 @@
-"""The guardrails that find spans to mask."""
+"""The detectors that find spans to mask, and `find`, which runs them on a text."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from pathlib import Path
 
-from fairgate.infra.config.schema.guardrails import CATEGORIES, Guardrail
+from cachetools import LRUCache, cached
+
+from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.wire.contracts.guardrails import CONTEXT_CHARS, Found, Span, Text
+from fairgate_sidecars.guardrails.detectors import detector_for
 from fairgate_sidecars.guardrails.finders.rules import Finder, Hit
 from fairgate_sidecars.guardrails.finders.view import view_of
 
@@ -13,13 +14,14 @@ _STRENGTH = {"allow": 0, "log": 1, "mask": 2, "block": 3}
 
 
 def find(guardrails: Sequence[Guardrail], text: Text) -> Found:
+    """The spans of all these guardrails in a text, and how far a growing text is settled."""
     whole, view = text.text, view_of(text.text)
     # A short context is all that there was, so it can be searched: it may hold a value's label.
     start = text.start if text.start >= CONTEXT_CHARS else 0
     settled = len(view)
     found = []
     for guardrail in guardrails:
-        finders = finders_of(guardrail)
+        finders = _finders_of(guardrail)
         hits = [hit for finder in finders for hit in finder.hits(whole, view, start)]
         found.append((guardrail, hits))
         if text.growing:
@@ -37,7 +39,7 @@ def find(guardrails: Sequence[Guardrail], text: Text) -> Found:
 
 
 def _spans(guardrail: Guardrail, hits: list[Hit]) -> Iterator[Span]:
-    """Of two that overlap, the later gives way, unless its action is the stronger."""
+    """The hits as spans. Of two that overlap, the later yields unless its action is stronger."""
     covered = [0] * len(_STRENGTH)  # how far spans of at least each strength reach
     for hit in sorted(hits, key=lambda hit: (hit.start, -hit.end)):
         strength = _STRENGTH[guardrail.action_for(hit.category)] if hit.category else 0
@@ -47,25 +49,12 @@ def _spans(guardrail: Guardrail, hits: list[Hit]) -> Iterator[Span]:
                 covered[weaker] = max(covered[weaker], hit.end)
 
 
-def finders_of(guardrail: Guardrail) -> Sequence[Finder]:
-    wanted = [name for name in CATEGORIES[guardrail.type] if guardrail.action_for(name) != "allow"]
-    return _build(guardrail.type, frozenset(wanted), guardrail.phone_regions, guardrail.spacy_model)
+def _cache_key(guardrail: Guardrail) -> tuple[object, ...]:
+    """What a type's finders may depend on. The block itself holds a dict, so it has no hash."""
+    settings = (getattr(guardrail, name) for name in guardrail.descriptor.settings)
+    return guardrail.type, guardrail.active_categories(), *settings
 
 
-@lru_cache(maxsize=1024)
-def _build(
-    kind: str, wanted: frozenset[str], regions: tuple[str, ...] | None, model: Path | None
-) -> Sequence[Finder]:
-    # Imported here, because Presidio and spaCy cost seconds and 100 MB that secrets do not need.
-    if kind == "hide_secrets":
-        from fairgate_sidecars.guardrails.finders import secrets
-
-        return [finder for finder in secrets.FINDERS if finder.category in wanted]
-
-    from fairgate_sidecars.guardrails.finders import addresses, names, numbers, phones
-
-    rules = [*addresses.RULES, *numbers.RULES, *phones.rules(regions)]
-    finders: list[Finder] = [rule for rule in rules if rule.category in wanted]
-    if model is not None and wanted & {"person", "location"}:
-        finders.append(names.load(model))
-    return finders
+@cached(LRUCache(1024), key=_cache_key)
+def _finders_of(guardrail: Guardrail) -> Sequence[Finder]:
+    return tuple(detector_for(guardrail.type)(guardrail))

@@ -16,7 +16,7 @@ _IPV4 = IpRecognizer([each for each in IpRecognizer.PATTERNS if each.name == "IP
 
 _LABEL = rf"(?:[A-Za-z0-9{LETTER}-]{{1,63}}|[{UNSPACED}]{{1,20}})"
 _MAILBOX = rf"(?:[A-Za-z0-9{LETTER}._%+'-]{{1,64}}|[{UNSPACED}]{{1,8}})"
-_NOBODY = re.compile(r"(?i)git|hg|no-?reply|do-?not-?reply")
+_IMPERSONAL_MAILBOX = re.compile(r"(?i)git|hg|no-?reply|do-?not-?reply")
 _IN_URL = re.compile(r"""://[^\s/?#"'<>,;|]*$""")
 _LEAD = re.compile(r"(?:[rbfu]{1,2}')?[.%+'-]*")
 # Attributes of a matrix product's right side, and the names of SSH algorithms.
@@ -36,7 +36,7 @@ def _email(found: Candidate) -> bool:
     lead = _LEAD.match(found.value)
     found.narrow(lead.end() if lead else 0, len(found.value.rstrip("-")))
     mailbox, at, domain = found.value.rpartition("@" if "@" in found.value else "%40")
-    if not mailbox or _NOBODY.fullmatch(mailbox) or _NO_DOMAIN.match(domain):
+    if not mailbox or _IMPERSONAL_MAILBOX.fullmatch(mailbox) or _NO_DOMAIN.match(domain):
         return False
     if _IN_URL.search(before):
         return False
@@ -66,7 +66,7 @@ def _ipv4(found: Candidate) -> bool:
         address = IPv4Address(found.value)
     except ValueError:
         return False
-    if found.value.startswith("0.") or found.value.endswith(".0.0") or _names_nobody(address):
+    if found.value.startswith("0.") or found.value.endswith(".0.0") or _is_impersonal(address):
         return False
     return not _VERSION.search(found.written_before()[-24:]) and bool(
         recognized(_IPV4, found.value)
@@ -98,7 +98,7 @@ def _ipv6(found: Candidate) -> bool:
     return bool(recognized(_IPV6, found.value))
 
 
-def _names_nobody(address: IPv4Address) -> bool:
+def _is_impersonal(address: IPv4Address) -> bool:
     return (
         address.is_loopback or address.is_link_local or address.is_multicast or address.is_reserved
     )

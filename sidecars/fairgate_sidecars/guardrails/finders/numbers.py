@@ -33,7 +33,7 @@ _GROUP_BEFORE = re.compile(r"\b[0-9]{4} $")
 
 
 def stands_alone(found: Candidate) -> bool:
-    """Whether it is more than a part of a decimal, a UUID or another longer number."""
+    """Whether the number is not part of a decimal, a UUID or another longer number."""
     return not (_JOINED_BEFORE.search(found.before(6)) or _JOINED_AFTER.match(found.after(2)))
 
 

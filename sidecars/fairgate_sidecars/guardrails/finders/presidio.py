@@ -16,13 +16,14 @@ _split_domain = TLDExtract(cache_dir=None, suffix_list_urls=(), extra_suffixes=_
 
 
 class OfflineEmailRecognizer(EmailRecognizer):
-    """The original downloads the list of public suffixes."""
+    """Uses the bundled list of public suffixes, which the original would download."""
 
     def validate_result(self, pattern_text: str) -> bool:
         return bool(_split_domain(pattern_text).fqdn)
 
 
 def recognized(recognizer: EntityRecognizer, window: str) -> Sequence[tuple[int, int]]:
+    """The spans that a recognizer accepts in a short text."""
     # These recognizers read no linguistic features, whatever their base class declares.
     results = recognizer.analyze(window, recognizer.supported_entities, None)  # type: ignore[arg-type]
     return [(result.start, result.end) for result in results]

@@ -16,11 +16,14 @@ from fairgate.wire.contracts.guardrails import CONTEXT_CHARS
 # Every pattern has matched or failed this far from where it began, though a match may go on.
 REACH = 1200
 # Whether a match goes on is clear this far past its end.
-_SEQUEL = 64
+_LOOKAHEAD = 64
 
 
 class Hit(NamedTuple):
-    """A search cannot be taken up between `origin` and `end`. No category is no finding."""
+    """A match, whose value lies from `start` to `end`. Without a category it is no finding.
+
+    A stream's search cannot be resumed between `origin` and `end`.
+    """
 
     origin: int
     start: int
@@ -29,6 +32,8 @@ class Hit(NamedTuple):
 
 
 class Finder(Protocol):
+    """Searches a text from `start` on. `view` is that text as `view_of` gives it."""
+
     def hits(self, text: str, view: bytes, start: int) -> Iterator[Hit]: ...
 
     def open_from(self, text: str, view: bytes, start: int) -> int:
@@ -36,7 +41,10 @@ class Finder(Protocol):
 
 
 class Candidate:
-    """`value` is the pattern's group if it has one, and `label` what it matched before that."""
+    """A match for a rule to accept or refuse, with access to its surroundings.
+
+    `value` is the pattern's group if it has one, and `label` what it matched before that.
+    """
 
     __slots__ = ("_origin", "_text", "_view", "end", "start", "value")
 
@@ -71,8 +79,11 @@ class Candidate:
 
 
 class Rule:
-    """With `retry`, a refused candidate hides none that starts inside it. That is linear only
-    for a pattern of bounded length. `after` is what `accept` may read past the next character."""
+    """A finder made of a pattern and an `accept` function.
+
+    With `retry`, a refused candidate hides none that starts inside it. That is linear only for a
+    pattern of bounded length. `after` is what `accept` may read past the next character.
+    """
 
     def __init__(
         self,
@@ -106,7 +117,7 @@ class Rule:
         near = max(start, len(view) - REACH)
         if near > start:
             for hit in self.hits(text, view, start):
-                if hit.origin < near and hit.end + _SEQUEL > len(view):
+                if hit.origin < near and hit.end + _LOOKAHEAD > len(view):
                     return hit.origin
         return int(self._search_open(view, near).start())
 

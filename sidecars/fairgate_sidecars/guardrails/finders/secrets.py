@@ -1,17 +1,14 @@
-"""`hide_secrets`: what is a secret by its form, or by the name that it is given.
-
-Private keys in PEM or PGP armour, also when quoted, numbered, diffed or cut short.
-
-The formats of vendors' tokens. A length is a minimum, so that no tail is left in clear.
-"""
+"""The detector of `hide_secrets`: finds a secret by its form, or by the name that it is given."""
 
 import re
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate_sidecars.guardrails.finders.rules import (
     Candidate,
+    Finder,
     Hit,
     Rule,
     beginnings,
@@ -34,6 +31,8 @@ _REST = re.compile(rb"(?:\r?\n|\\n)[A-Za-z0-9+/]+=*(?=[\r\n\\\"]|\Z)")
 
 
 class PrivateKeys:
+    """Finds keys in PEM or PGP armour, also when quoted, numbered, diffed or cut short."""
+
     category = "private_key"
 
     def __init__(self) -> None:
@@ -75,6 +74,7 @@ _A = "[A-Za-z0-9]"
 _U = "[A-Za-z0-9_-]"
 _H = "[0-9a-f]"
 
+# The formats of vendors' tokens. A length is a minimum, so that no tail is left in clear.
 # No word or encoded data begins like these, so they count wherever they stand.
 UNMISTAKABLE = (
     rf"gh[pousr]_{_A}{{30,}}",  # GitHub
@@ -198,7 +198,7 @@ _TAKES_PASSWORD = re.compile(
 
 
 def _is_random(value: str) -> bool:
-    """Whether it is no name made of words: those seldom change between kinds of character."""
+    """Whether it looks random. Names made of words seldom change between kinds of character."""
     pieces = [piece for piece in re.split(r"[^A-Za-z0-9]+", value) if piece]
     kinds = [[(c.isdigit(), c.isupper()) for c in piece[:256]] for piece in pieces[:32]]
     changes = sum(a != b and a != (False, True) for each in kinds for a, b in pairwise(each))
@@ -259,7 +259,7 @@ def _beside_name(found: Candidate) -> bool:
 
 
 def _with_signs(found: Candidate) -> bool:
-    """Frameworks make their secret keys of letters, digits and punctuation."""
+    """Accepts the secret keys that frameworks make of letters, digits and punctuation."""
     value = found.value
     if found.after() != found.label[-1] or re.search(r"^[$%<]|[{}\[\\]", value):
         return False
@@ -302,7 +302,7 @@ def _named_password(found: Candidate) -> bool:
     return bool(re.search("[0-9]|[!@#$%].", value))
 
 
-FINDERS: tuple[Rule | PrivateKeys, ...] = (
+_FINDERS: tuple[Rule | PrivateKeys, ...] = (
     PrivateKeys(),
     Rule("private_key", f"(?:{_ENCODED_KEYS})[A-Za-z0-9+/]{{64,}}=*", lambda found: True),
     Rule("token", "|".join(UNMISTAKABLE), lambda found: True),
@@ -334,3 +334,8 @@ FINDERS: tuple[Rule | PrivateKeys, ...] = (
     Rule("password", rf"{_PASSWORD_IS}(\S[^\r\n\t]{{5,127}})", _named_password, retry=True),
     Rule("password", rf"{_PASSWORD_IS}({_BASE64}{{127,}}=*)", _named_token),
 )
+
+
+def finders(guardrail: Guardrail) -> Sequence[Finder]:
+    wanted = guardrail.active_categories()
+    return [finder for finder in _FINDERS if finder.category in wanted]

@@ -1,1 +1,1 @@
-"""The guardrails that pass a verdict on a whole text."""
+"""The detectors of classifiers, which give a verdict on a whole text."""

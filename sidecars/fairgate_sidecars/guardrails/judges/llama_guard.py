@@ -1,27 +1,36 @@
-"""`llama_guard`. Its chat template wants user and assistant in turn, and judges only the last.
+"""The detector of `llama_guard`.
 
-So each turn is judged in a call of its own, after the end of what led to it.
+Llama Guard's chat template wants user and assistant in turn, and judges only the last. So each turn
+is judged in a call of its own, after the end of what led to it.
 """
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 
-from fairgate.infra.config.schema.guardrails import CATEGORIES
-from fairgate.wire.contracts.guardrails import Judge, Message
-from fairgate_sidecars.guardrails.judges.calls import GuardFailed, GuardModel
-from fairgate_sidecars.guardrails.judges.pieces import Categories, segments
+from fairgate.infra.config.schema.guardrails import TYPES
+from fairgate.wire.contracts.guardrails import JudgeRequest, Message, Verdict
+from fairgate_sidecars.guardrails.judges.check import Categories, Check, segments
+from fairgate_sidecars.guardrails.judges.client import GuardFailed, GuardModel
 
 SEGMENT_BYTES, OVERLAP_BYTES = 12_000, 500
 LEAD_CHARS = 1500
 MAX_TOKENS = 48
 
+_KNOWN = TYPES["llama_guard"].categories or ()
 
-def conversations(call: Judge) -> Iterator[list[Message]]:
-    turns = _turns([*call.messages, Message("assistant", call.completion)])
-    if call.stage == "pre":
+
+async def judge(check: Check) -> Verdict:
+    return await check.verdict(conversations(check.request), partial(_ask, check.model()))
+
+
+def conversations(request: JudgeRequest) -> Iterator[list[Message]]:
+    """One short conversation for each segment of each turn that is to be judged."""
+    turns = _turns([*request.messages, Message("assistant", request.completion)])
+    if request.stage == "pre":
         first = 0
-    elif call.completion.strip():
+    elif request.completion.strip():
         first = len(turns) - 1
     else:
         return
@@ -42,7 +51,7 @@ def _turns(messages: list[Message]) -> list[Message]:
     ]
 
 
-async def ask(model: GuardModel, pieces: list[list[Message]]) -> list[Categories]:
+async def _ask(model: GuardModel, pieces: list[list[Message]]) -> list[Categories]:
     return [read_answer(await model.chat(each, max_tokens=MAX_TOKENS)) for each in pieces]
 
 
@@ -53,6 +62,4 @@ def read_answer(said: str) -> Categories:
     if words[:1] != ["UNSAFE"]:
         raise GuardFailed('it answered neither "safe" nor "unsafe"')
     # A category that is not known must not pass on the strength of a lenient one beside it.
-    return sorted(
-        {w if w in CATEGORIES["llama_guard"] else "unsafe" for w in words[1:]} or {"unsafe"}
-    )
+    return sorted({word if word in _KNOWN else "unsafe" for word in words[1:]} or {"unsafe"})

@@ -1,9 +1,8 @@
-"""`injection_patterns`: matches the phrasings of `phrases` against a text in a plain form.
+"""The detector of `injection_patterns`: common wordings of injections, by family.
 
-How injections are commonly worded, by family. RE2, in lower case.
-
-A space may be missing in the text, and `~` is one that may not. Each phrase must address the
-model: manuals and programs also speak of ignoring rules and overriding prompts.
+The phrases are RE2 in lower case, and are matched against the `plain` form of a text. A space may
+be missing in the text, and `~` is one that may not. Each phrase must address the model: manuals and
+programs also speak of ignoring rules and overriding prompts.
 """
 
 import re
@@ -274,7 +273,7 @@ _PLAIN = Folding(_fold)
 
 
 def plain(text: str) -> str:
-    """Without case, accents, width, invisible characters or odd spacing."""
+    """The text without case, accents, width, invisible characters or odd spacing."""
     text = text.translate(_PLAIN).replace("\\n", "\n")
     # An underscore is emphasis at a word's edge, but inside one it makes a name in a program.
     text = " ".join(word.strip("_") for word in text.split())
@@ -296,5 +295,6 @@ def _searches() -> dict[str, list[Any]]:
 
 
 def families_in(text: str) -> list[str]:
+    """The families of which some phrase occurs in the text."""
     data = _REMINDER.sub("heed", plain(text)).encode()
     return [name for name, searches in _searches().items() if any(s(data) for s in searches)]

@@ -1,12 +1,14 @@
-"""`prompt_guard`: any classifier behind vLLM's `/classify`."""
+"""The detector of `prompt_guard`: asks any classifier behind vLLM's `/classify`."""
 
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from fairgate.infra.config.schema.guardrails import Guardrail
-from fairgate_sidecars.guardrails.judges.calls import GuardFailed, GuardModel
-from fairgate_sidecars.guardrails.judges.pieces import Categories, segments
+from fairgate.wire.contracts.guardrails import Verdict
+from fairgate_sidecars.guardrails.judges.check import Categories, Check, segments
+from fairgate_sidecars.guardrails.judges.client import GuardFailed, GuardModel
 
 SEGMENT_BYTES, OVERLAP_BYTES = 1500, 200
 # A token is at least a byte, so this many fit a model of 512 tokens whatever they are.
@@ -25,7 +27,12 @@ class _Answer(Struct):
     data: list[Classified]
 
 
-async def ask(model: GuardModel, guardrail: Guardrail, texts: list[str]) -> list[Categories]:
+async def judge(check: Check) -> Verdict:
+    ask = partial(_ask, check.model(), check.guardrail)
+    return await check.verdict(check.segments(SEGMENT_BYTES, OVERLAP_BYTES), ask, batch=BATCH)
+
+
+async def _ask(model: GuardModel, guardrail: Guardrail, texts: list[str]) -> list[Categories]:
     try:
         scores = await _scores(model, guardrail, texts)
     except GuardFailed as failure:
@@ -47,7 +54,10 @@ async def _scores(model: GuardModel, guardrail: Guardrail, texts: list[str]) -> 
 
 
 def _score(result: Classified, labels: set[str]) -> float:
-    """vLLM names only the likeliest class. `LABEL_n` stands for class n whatever its name."""
+    """The probability that the text is in one of the classes to flag.
+
+    vLLM names only the likeliest class. `LABEL_n` stands for class n whatever its name.
+    """
     best, name = max(result.probs), (result.label or "").upper()
     numbered = [p for number, p in enumerate(result.probs) if f"LABEL_{number}" in labels]
     if name in labels:

@@ -13,7 +13,7 @@ from fairgate.proxy.guard.stages import Inspection
 from fairgate.proxy.guard.tickets import GuardTickets
 from fairgate.proxy.guard.values import Guarding
 from fairgate.tenancy.callers import Caller
-from fairgate.wire.contracts.guardrails import Findings
+from fairgate.wire.contracts.guardrails import FindReply
 from fairgate.wire.endpoints import ENDPOINTS
 from fairgate.wire.media import MediaRules
 from fairgate.wire.rewrite import rewrite
@@ -47,7 +47,7 @@ class Rig:
     async def call(self, path, message, answer, *, timeout):
         self.scanned += [text.text for text in message.texts]
         guardrails = [each for each in self.guardrails if each.name in message.guardrails]
-        return Findings([find(guardrails, text) for text in message.texts])
+        return FindReply([find(guardrails, text) for text in message.texts])
 
     def guarding(self, scope="team:a"):
         return Guarding(self._services, GuardPlan(self.guardrails), Caller("k", "o", "t"), scope)

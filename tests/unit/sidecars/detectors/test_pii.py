@@ -126,7 +126,7 @@ def test_a_lenient_category_does_not_hide_a_strict_one():
 def test_presidio_needs_no_network_and_has_no_time_out_of_its_own():
     program = """
 import sys
-from tests.unit.detectors.samples import PII, masked
+from tests.unit.sidecars.detectors.samples import PII, masked
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(1))
 print(masked("a@example.org DE89370400440532013000 203.0.113.9", PII))
 """

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 
 from fairgate.wire.errors import ApiError
-from fairgate_sidecars.guardrails.pool import MAX_WAITING, Turns
+from fairgate_sidecars.guardrails.pool import MAX_WAITING, TenantQueue
 
 
 class Searches:
     """They run until they are cancelled."""
 
     def __init__(self):
-        self.turns, self.running, self.tasks = Turns(cores=2), Counter(), []
+        self.queue, self.running, self.tasks = TenantQueue(cores=2), Counter(), []
 
     async def start(self, *tenants):
         self.tasks += [asyncio.create_task(self._search(tenant)) for tenant in tenants]
@@ -25,7 +25,7 @@ class Searches:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _search(self, tenant):
-        async with self.turns.turn(tenant):
+        async with self.queue.turn(tenant):
             self.running[tenant] += 1
             try:
                 await asyncio.Future()
@@ -38,8 +38,8 @@ async def searches():
     searches = Searches()
     yield searches
     await searches.end(searches.tasks)
-    assert searches.turns.waiting == 0
-    async with asyncio.timeout(5), searches.turns.turn("a"), searches.turns.turn("a"):
+    assert searches.queue.waiting == 0
+    async with asyncio.timeout(5), searches.queue.turn("a"), searches.queue.turn("a"):
         pass  # no turn was lost
 
 
@@ -59,5 +59,5 @@ async def test_a_freed_worker_goes_to_the_tenant_without_one(searches):
 async def test_the_queue_has_a_bound(searches):
     await searches.start(*"a" * (MAX_WAITING + 2))
     with pytest.raises(ApiError, match="Too many"):
-        async with searches.turns.turn("a"):
+        async with searches.queue.turn("a"):
             pass

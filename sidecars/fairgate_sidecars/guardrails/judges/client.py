@@ -1,11 +1,7 @@
-"""Calls to guard models and outside services. No error from here quotes a text or an answer.
+"""Calls to guard models and outside services. No error from here quotes a text or an answer."""
 
-`http`: a service outside, which chooses the action itself.
-"""
-
-import re
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import httpx
 import msgspec
@@ -16,7 +12,7 @@ from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.infra.telemetry.traces import UNTRACED, Context, current
 from fairgate.infra.transport.adapter import Transport, fetch
 from fairgate.infra.transport.origin import Origin
-from fairgate.wire.contracts.guardrails import Judge, Message, Verdict, Way
+from fairgate.wire.contracts.guardrails import Message, ModelAccess
 from fairgate.wire.errors import ApiError
 
 MAX_ANSWER_BYTES = 64 * KIB
@@ -27,26 +23,28 @@ T = TypeVar("T")
 
 
 class GuardFailed(ApiError):
-    """`answered` is the status that the guard gave, if that was the trouble."""
+    """A model or service gave no verdict. `answered` is its status, if that was the trouble."""
 
     def __init__(self, reason: str, answered: int = 0) -> None:
         super().__init__(502, "guard_failed", f"The guard gave no verdict: {reason}.")
         self.answered = answered
 
 
-class _Said(Struct):
+class _Message(Struct):
     content: str
 
 
 class _Choice(Struct):
-    message: _Said
+    message: _Message
 
 
 class _Completion(Struct):
     choices: tuple[_Choice]
 
 
-class Calls:
+class GuardClient:
+    """Posts JSON, and keeps the connections to each origin open."""
+
     def __init__(self) -> None:
         self._origins: dict[tuple[str, bytes, Path | None], Origin] = {}
 
@@ -88,13 +86,13 @@ class Calls:
 class GuardModel:
     """A guardrail's model, reached as a client of the gateway."""
 
-    def __init__(self, calls: Calls, guardrail: Guardrail, way: Way) -> None:
-        self._calls, self._guardrail, self._way = calls, guardrail, way
+    def __init__(self, client: GuardClient, guardrail: Guardrail, access: ModelAccess) -> None:
+        self._client, self._guardrail, self._access = client, guardrail, access
 
     async def post(self, path: str, shape: type[T], **fields: object) -> T:
-        url, body = self._way.url.rstrip("/") + path, {"model": self._guardrail.model, **fields}
-        ticket, ca_file = self._way.ticket, self._guardrail.ca_file
-        return await self._calls.post(url, ticket, body, shape, ca_file, current.get())
+        url, body = self._access.url.rstrip("/") + path, {"model": self._guardrail.model, **fields}
+        ticket, ca_file = self._access.ticket, self._guardrail.ca_file
+        return await self._client.post(url, ticket, body, shape, ca_file, current.get())
 
     async def chat(self, messages: list[Message], **fields: object) -> str:
         path = "/v1/chat/completions"
@@ -107,31 +105,3 @@ def parse(answer: bytes | str, shape: type[T]) -> T:
         return msgspec.json.decode(answer, type=shape)
     except (ValueError, RecursionError):
         raise GuardFailed("its answer is malformed") from None
-
-
-MAX_CATEGORIES = 16
-# Categories reach the audit log and the client, so they must not be a way to quote the text.
-_CATEGORY = re.compile(r"[A-Za-z0-9][A-Za-z0-9 _./:-]{0,63}")
-
-
-class _Answer(Struct):
-    action: Literal["allow", "block", "log"]
-    categories: list[str] | None = None
-
-
-async def ask(calls: Calls, guardrail: Guardrail, token: str | None, call: Judge) -> Verdict:
-    body = {
-        "guardrail": guardrail.name,
-        "stage": call.stage,
-        "messages": call.messages,
-        "completion": call.completion,
-    }
-    answer = await calls.post(str(guardrail.url), token, body, _Answer, guardrail.ca_file)
-    if answer.action == "allow":
-        return Verdict([])
-    names = [name if _CATEGORY.fullmatch(name) else "other" for name in answer.categories or ()]
-    categories = list(dict.fromkeys(names or ["other"]))
-    # The operator's actions may soften a block. Those that stay blocks must survive the cut.
-    categories.sort(key=lambda name: guardrail.action_for(name) != "block")
-    softened = answer.action == "block" and (guardrail.action or guardrail.actions)
-    return Verdict(categories[:MAX_CATEGORIES], None if softened else answer.action)

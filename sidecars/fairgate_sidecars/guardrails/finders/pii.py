@@ -1,0 +1,16 @@
+"""The detector of `pii`: addresses, numbers and telephone numbers, and names if it has a model."""
+
+from collections.abc import Sequence
+
+from fairgate.infra.config.schema.guardrails import Guardrail
+from fairgate_sidecars.guardrails.finders import addresses, names, numbers, phones
+from fairgate_sidecars.guardrails.finders.rules import Finder
+
+
+def finders(guardrail: Guardrail) -> Sequence[Finder]:
+    wanted = guardrail.active_categories()
+    rules = [*addresses.RULES, *numbers.RULES, *phones.rules(guardrail.phone_regions)]
+    chosen: list[Finder] = [rule for rule in rules if rule.category in wanted]
+    if guardrail.spacy_model and ("person" in wanted or "location" in wanted):
+        chosen.append(names.load(guardrail.spacy_model))
+    return chosen
