@@ -16,47 +16,50 @@ from fairgate.infra.config.transfer import config_from_json
 from fairgate.infra.objects import BucketError
 from fairgate.infra.sidecars.child import STOP_SECONDS
 from fairgate.infra.web.process import run_until_signalled
-from fairgate.wire.contracts.supervision import Orders, Report
+from fairgate.wire.contracts.supervision import ChildConfig, ChildReply
 from fairgate_sidecars.host import Host, alongside
 
-MAX_ORDERS_BYTES = 64 * MIB
+MAX_LINE_BYTES = 64 * MIB
 
 log = logging.getLogger("fairgate")
 
 
 class _Parent:
+    """The pipes to the gateway: standard input and output."""
+
     def __init__(self) -> None:
-        # Whatever a library prints goes to the log, and not into the conversation.
-        self._reports = os.fdopen(os.dup(1), "wb", buffering=0)
+        # Whatever a library prints goes to the log, and not into the pipe to the gateway.
+        self._output = os.fdopen(os.dup(1), "wb", buffering=0)
         os.dup2(2, 1)
-        self._orders = asyncio.StreamReader(MAX_ORDERS_BYTES)
+        self._input = asyncio.StreamReader(MAX_LINE_BYTES)
 
     async def listen(self) -> None:
-        protocol = asyncio.StreamReaderProtocol(self._orders)
+        protocol = asyncio.StreamReaderProtocol(self._input)
         await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
 
-    async def orders(self) -> Orders | None:
-        line = await self._orders.readline()
-        return msgspec.json.decode(line, type=Orders) if line.endswith(b"\n") else None
+    async def receive(self) -> ChildConfig | None:
+        """Returns the next configuration, or None once the gateway has gone."""
+        line = await self._input.readline()
+        return msgspec.json.decode(line, type=ChildConfig) if line.endswith(b"\n") else None
 
-    def report(self, report: Report) -> None:
-        self._reports.write(msgspec.json.encode(report) + b"\n")
+    def reply(self, reply: ChildReply) -> None:
+        self._output.write(msgspec.json.encode(reply) + b"\n")
 
-    def report_failure(self, error: Exception) -> None:
+    def reply_failure(self, error: Exception) -> None:
         if not isinstance(error, BucketError | SecretError | OSError | ValueError):
             log.error("unexpected failure", exc_info=error)
-        self.report(Report(error=str(error)[:2000] or type(error).__name__))
+        self.reply(ChildReply(error=str(error)[:2000] or type(error).__name__))
 
 
-async def _follow(parent: _Parent, host: Host, url: str, stop: asyncio.Event) -> None:
+async def _follow_reloads(parent: _Parent, host: Host, url: str, stop: asyncio.Event) -> None:
     try:
-        while orders := await parent.orders():
+        while message := await parent.receive():
             try:
-                await host.reload(config_from_json(bytes(orders.config)))
+                await host.reload(config_from_json(bytes(message.config)))
             except Exception as error:  # the gateway decides what a failed reload means
-                parent.report_failure(error)
+                parent.reply_failure(error)
             else:
-                parent.report(Report(url))
+                parent.reply(ChildReply(url))
     finally:
         stop.set()
 
@@ -64,23 +67,23 @@ async def _follow(parent: _Parent, host: Host, url: str, stop: asyncio.Event) ->
 async def _main(stop: asyncio.Event) -> None:
     parent = _Parent()
     await parent.listen()
-    if (orders := await parent.orders()) is None:
+    if (message := await parent.receive()) is None:
         return
-    config = config_from_json(bytes(orders.config))
-    host, url = Host(sys.argv[1], config, orders.token, orders.instance), None
+    config = config_from_json(bytes(message.config))
+    host, url = Host(sys.argv[1], config, message.token, message.instance), None
     try:
         async with host.serving(Address("127.0.0.1", 0), None) as url:
-            parent.report(Report(url))
-            async with alongside(_follow(parent, host, url, stop)):
+            parent.reply(ChildReply(url))
+            async with alongside(_follow_reloads(parent, host, url, stop)):
                 await stop.wait()
     except Exception as error:
         if url is not None:
             raise
-        parent.report_failure(error)
+        parent.reply_failure(error)
 
 
-def _outlive_briefly(parent: int) -> None:
-    """For a child that is stuck, and so does not act on the end of its input."""
+def _exit_when_orphaned(parent: int) -> None:
+    """Ends the process soon after the gateway, even if it is too stuck to see its input end."""
     while os.getppid() == parent:
         time.sleep(1)
     signal.alarm(int(STOP_SECONDS))  # unhandled, it ends the process
@@ -88,5 +91,5 @@ def _outlive_briefly(parent: int) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # reloads come from the gateway
-    threading.Thread(target=_outlive_briefly, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
     run_until_signalled(_main)

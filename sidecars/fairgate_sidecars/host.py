@@ -31,7 +31,10 @@ Handler = Callable[[M, Request], Awaitable[object]]
 
 
 class Host:
-    """`instance` tells processes of one sidecar apart, and is the same after a restart."""
+    """The server of one sidecar process, to which its service adds routes.
+
+    `instance` tells processes of one sidecar apart, and is the same after a restart.
+    """
 
     def __init__(self, name: str, config: Config, token: str, instance: int) -> None:
         configure_logging(config.log, name)
@@ -49,8 +52,11 @@ class Host:
         self.app.add_route(self._scrape, "/metrics", name="metrics")
 
     def post(self, path: str, shape: type[M], handler: Handler[M]) -> None:
-        """The handler returns its answer, or None if it has written one. It is cancelled when
-        the gateway hangs up, and refuses by raising `ApiError`."""
+        """Adds a route whose JSON body is decoded as `shape`.
+
+        The handler returns its answer, or None if it has written one. It is cancelled when the
+        gateway hangs up, and refuses by raising `ApiError`.
+        """
         decode = msgspec.json.Decoder(shape).decode
 
         async def serve(request: Request) -> HTTPResponse | None:
@@ -77,13 +83,14 @@ class Host:
         for take in self.on_reload:
             await take(config)
         configure_logging(config.log, self.name)
-        self._trace(config)
+        self._configure_tracing(config)
         self.config = config
 
     @asynccontextmanager
     async def serving(self, address: Address, tls: Tls | None) -> AsyncIterator[str]:
+        """Starts the service and listens until the block ends. Yields the URL."""
         async with AsyncExitStack() as stack:
-            self._trace(self.config)
+            self._configure_tracing(self.config)
             stack.push_async_callback(self._tracer.close)
             listener = self.listener = Listener(address, tls)
             stack.push_async_callback(listener.close)  # for a service that fails to start
@@ -94,7 +101,7 @@ class Host:
             stack.push_async_callback(listener.drain, DRAIN_SECONDS)
             yield listener.url
 
-    def _trace(self, config: Config) -> None:
+    def _configure_tracing(self, config: Config) -> None:
         if self.name != "exporter":  # no request ever calls it
             self._tracer.configure(config.tracing)
 

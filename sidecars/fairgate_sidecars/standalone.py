@@ -20,6 +20,8 @@ def run(
     tls: Tls | None,
     instance: int,
 ) -> None:
+    """Serves until a signal stops it. SIGHUP reloads the configuration, token and certificate."""
+
     async def reload(host: Host, asked: asyncio.Event) -> None:
         while await asked.wait():
             asked.clear()

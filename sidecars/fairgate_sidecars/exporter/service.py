@@ -1,7 +1,4 @@
-"""The exporter's routes and metrics.
-
-The exports of the configuration in force, each with its spool and its open bucket.
-"""
+"""The exporter sidecar: a delivery for each configured export, and the routes that use them."""
 
 import asyncio
 import logging
@@ -20,12 +17,15 @@ from fairgate.infra.objects import BucketError, open_bucket, read_keys
 from fairgate.infra.telemetry.export_metrics import sample_exports
 from fairgate.wire.contracts import exporter as api
 from fairgate.wire.errors import ApiError
-from fairgate_sidecars.exporter.outlet import Destination, Outlet
-from fairgate_sidecars.exporter.spool import Spool, SpoolFull, own_slot
+from fairgate_sidecars.exporter.delivery import Delivery, Destination
+from fairgate_sidecars.exporter.spool import Spool, SpoolFull, claim_slot
 from fairgate_sidecars.host import Host, alongside
 
 # For the last deliveries of an export that is removed, or at shutdown.
 CLOSE_SECONDS = 5.0
+KEY_SECONDS = 30.0
+
+log = logging.getLogger("fairgate")
 
 
 class _Opened(NamedTuple):
@@ -34,26 +34,29 @@ class _Opened(NamedTuple):
     stack: AsyncExitStack
 
 
-class Outlets:
+class Deliveries:
+    """The exports in force, each with its spool and its open bucket."""
+
     def __init__(self, slot: Path) -> None:
-        self.by_name: dict[str, Outlet] = {}
+        self.by_name: dict[str, Delivery] = {}
         self._slot = slot
         self._exports: tuple[Export, ...] = ()
         self._opened: dict[str, _Opened] = {}
         self._spools: dict[str, Spool] = {}  # kept, so that counts go on if an export returns
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def configure(self, config: Config) -> None:
-        """All or nothing."""
-        async with self._turn:
+        """Applies the new exports, or none of them if a bucket cannot be opened."""
+        async with self._lock:
             await self._apply(config.export)
 
     async def refresh_keys(self) -> None:
-        async with self._turn:
+        """Reads the secrets again, and reopens the buckets whose keys have changed."""
+        async with self._lock:
             await self._apply(self._exports)
 
     async def close(self) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._apply(())
 
     async def _apply(self, exports: tuple[Export, ...]) -> None:
@@ -65,9 +68,9 @@ class Outlets:
             if name in self.by_name:
                 self.by_name[name].destination = each.destination
             else:
-                self.by_name[name] = Outlet(self._spools[name], each.destination)
+                self.by_name[name] = Delivery(self._spools[name], each.destination)
         gone = [self.by_name.pop(name) for name in old.keys() - opened.keys()]
-        await asyncio.gather(*(outlet.close(CLOSE_SECONDS) for outlet in gone))
+        await asyncio.gather(*(delivery.close(CLOSE_SECONDS) for delivery in gone))
         for name, each in old.items():
             if each is not opened.get(name):
                 await each.stack.aclose()
@@ -83,49 +86,26 @@ class Outlets:
         return _Opened(Destination(export, bucket), keys, stack)
 
 
-KEY_SECONDS = 30.0
-
-log = logging.getLogger("fairgate")
-
-
-@asynccontextmanager
-async def serve(host: Host) -> AsyncIterator[None]:
-    async with AsyncExitStack() as stack:
-        slot = stack.enter_context(own_slot(host.config.state_dir / "spool", host.instance))
-        outlets = Outlets(slot)
-        stack.push_async_callback(outlets.close)
-        await outlets.configure(host.config)
-        host.on_reload.append(outlets.configure)
-        routes = _Routes(outlets)
-        host.post(api.PUT, api.Put, routes.put)
-        host.post(api.NEWEST, api.Newest, routes.newest)
-        host.post(api.READ, api.Read, routes.read)
-        host.post(api.STATUS, api.AskStatus, routes.status)
-        sample_exports(host.metrics, routes.statuses)
-        async with alongside(_follow_keys(outlets)):
-            yield
-
-
-async def _follow_keys(outlets: Outlets) -> None:
+async def _refresh_keys(deliveries: Deliveries) -> None:
     while True:
         await asyncio.sleep(KEY_SECONDS)
         try:
-            await outlets.refresh_keys()
+            await deliveries.refresh_keys()
         except BucketError as error:
             log.warning("%s; the keys in use stay", error)
 
 
 class _Routes:
-    def __init__(self, outlets: Outlets) -> None:
-        self._outlets = outlets.by_name
+    def __init__(self, deliveries: Deliveries) -> None:
+        self._deliveries = deliveries.by_name
         self._run = token_hex(8)
 
     async def put(self, put: api.Put, _: Request) -> api.Spooled:
-        outlet = self._outlet(put.export, put.key)
+        delivery = self._delivery(put.export, put.key)
         if len(put.body) > api.MAX_OBJECT_BYTES:
             raise ApiError(413, "too_large", f"An object has {api.MAX_OBJECT_BYTES} bytes at most.")
         try:
-            return api.Spooled(await outlet.put(put))
+            return api.Spooled(await delivery.put(put))
         except SpoolFull:
             raise ApiError(507, "spool_full", f"The spool of {put.export} is full.") from None
         except OSError as error:
@@ -133,26 +113,26 @@ class _Routes:
             raise ApiError(507, "spool_failed", message) from None
 
     async def newest(self, ask: api.Newest, _: Request) -> api.Found:
-        outlet = self._outlet(ask.export, ask.prefix + "x")  # a prefix is the start of a key
-        return await _found(outlet.destination.newest(ask.prefix))
+        delivery = self._delivery(ask.export, ask.prefix + "x")  # a prefix is the start of a key
+        return await _found(delivery.destination.newest(ask.prefix))
 
     async def read(self, ask: api.Read, _: Request) -> api.Found:
-        return await _found(self._outlet(ask.export, ask.key).destination.read(ask.key))
+        return await _found(self._delivery(ask.export, ask.key).destination.read(ask.key))
 
     async def status(self, ask: api.AskStatus, _: Request) -> api.Status:
         return api.Status(self._run, self.statuses())
 
     def statuses(self) -> dict[str, api.ExportStatus]:
-        return {name: outlet.status() for name, outlet in self._outlets.items()}
+        return {name: delivery.status() for name, delivery in self._deliveries.items()}
 
-    def _outlet(self, export: str, key: str) -> Outlet:
-        if export not in self._outlets:
+    def _delivery(self, export: str, key: str) -> Delivery:
+        if export not in self._deliveries:
             message = f"The exporter's configuration has no export {export[:128]!r}."
             raise ApiError(404, "unknown_export", message)
         if not api.is_key(key):
             message = f"A key has at most {api.MAX_KEY_CHARS} characters: {api.KEY_RULE}."
             raise ApiError(400, "invalid_key", message)
-        return self._outlets[export]
+        return self._deliveries[export]
 
 
 async def _found(search: Awaitable[api.Stored | None]) -> api.Found:
@@ -160,3 +140,21 @@ async def _found(search: Awaitable[api.Stored | None]) -> api.Found:
         return api.Found(await search)
     except BucketError as error:
         raise ApiError(502, "destination_failed", str(error)) from None
+
+
+@asynccontextmanager
+async def serve(host: Host) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        slot = stack.enter_context(claim_slot(host.config.state_dir / "spool", host.instance))
+        deliveries = Deliveries(slot)
+        stack.push_async_callback(deliveries.close)
+        await deliveries.configure(host.config)
+        host.on_reload.append(deliveries.configure)
+        routes = _Routes(deliveries)
+        host.post(api.PUT, api.Put, routes.put)
+        host.post(api.NEWEST, api.Newest, routes.newest)
+        host.post(api.READ, api.Read, routes.read)
+        host.post(api.STATUS, api.AskStatus, routes.status)
+        sample_exports(host.metrics, routes.statuses)
+        async with alongside(_refresh_keys(deliveries)):
+            yield

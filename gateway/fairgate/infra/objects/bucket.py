@@ -1,4 +1,4 @@
-"""What S3 and a folder have in common. Keys are relative to the prefix that was opened."""
+"""The interface that S3 and a folder share. Keys are relative to the prefix that was opened."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 
 class BucketError(Exception):
-    """`lasting` says that it was refused, so that trying again will hardly help."""
+    """An operation failed. `lasting` means that it was refused, so a retry will hardly help."""
 
     def __init__(self, message: str, *, lasting: bool = False) -> None:
         super().__init__(message)
@@ -28,15 +28,17 @@ class Version(NamedTuple):
 
 
 class Lock(NamedTuple):
+    """The terms of an S3 Object Lock."""
+
     mode: str
     until: datetime
 
 
 class Bucket(Protocol):
-    """Every failure is a `BucketError`."""
+    """A store of versioned objects. Every failure is a `BucketError`."""
 
     def versions(self, prefix: str, *, after: str = "") -> AsyncGenerator[Version, None]:
-        """In key order, and the versions of one key newest first. Only keys past `after`."""
+        """Yields the versions of the keys past `after`: in key order, then newest first."""
 
     async def read(self, version: Version, max_bytes: int) -> bytes: ...
 
@@ -46,13 +48,13 @@ class Bucket(Protocol):
     async def can_lock(self) -> bool: ...
 
     async def create(self, key: str, body: bytes, lock: Lock | None = None) -> bool:
-        """All or nothing, and durable. False if the key shows an object, which then stays."""
+        """Writes a new object, whole and durably. Returns False if the key already has one."""
 
     async def retain(self, version: Version, lock: Lock) -> None: ...
 
 
 async def first_version(bucket: Bucket, key: str) -> Version | None:
-    """What was first written under the key. Even a locked object can be overwritten or hidden."""
+    """Returns the key's oldest version, since even a locked object can be overwritten or hidden."""
     first = None
     async with aclosing(bucket.versions(key)) as versions:
         async for version in versions:

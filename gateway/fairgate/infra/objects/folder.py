@@ -1,6 +1,6 @@
-"""A folder as a bucket. It has no versions and no lock: its owner can change anything.
+"""Objects as files, which appear whole or not at all and outlast a power cut.
 
-Files that appear whole or not at all, and outlast a power cut. All of this blocks.
+The functions block. `Folder` runs them in threads.
 """
 
 import asyncio
@@ -17,48 +17,14 @@ from fairgate.infra.config.text import reason
 from fairgate.infra.objects.bucket import BucketError, Lock, TooLarge, Version
 
 DRAFT_PREFIX = ".draft-"
-
-
-def publish(path: Path, *pieces: bytes, mode: int) -> bool:
-    """False if the file exists, which then stays as it is."""
-    make_folder(path.parent)
-    draft = path.with_name(DRAFT_PREFIX + token_hex(8))
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            os.link(draft, path)  # unlike a rename, it fails if another writer won
-        except FileExistsError:
-            return False
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
-    return True
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(mode=0o750, exist_ok=True)
-        sync_folder(folder.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 PAGE = 1000
 
 T = TypeVar("T")
 
 
 class Folder:
+    """A folder as a bucket. It has no versions and no lock: its owner can change anything."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -96,7 +62,7 @@ class Folder:
         return BucketError(f"{self._root} is a folder, and has no Object Lock", lasting=True)
 
     def _walk(self, under: str, prefix: str, after: str) -> Iterator[Version]:
-        """Holds the names of one folder at a time. Links are not followed."""
+        """Yields files in key order, holding one folder's names at a time. Follows no link."""
         folder = self._path(under[:-1]) if under else self._root
         try:
             with os.scandir(folder) as entries:
@@ -132,3 +98,38 @@ class Folder:
         except OSError as error:
             place = error.filename2 or error.filename or self._root
             raise BucketError(f"{place}: {reason(error)}", lasting=True) from None
+
+
+def publish(path: Path, *pieces: bytes, mode: int) -> bool:
+    """Writes a new file, whole and durably. Returns False, and leaves it alone, if it exists."""
+    make_folder(path.parent)
+    draft = path.with_name(DRAFT_PREFIX + token_hex(8))
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            os.link(draft, path)  # unlike a rename, it fails if another writer won
+        except FileExistsError:
+            return False
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+    return True
+
+
+def make_folder(folder: Path) -> None:
+    """Creates the folder and its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(mode=0o750, exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""From an `export` block, or from what a person typed, to an open bucket."""
+"""Opens the bucket of an `export` block, or one that is named on the command line."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ READER_ATTEMPTS = 3
 
 
 async def read_keys(export: Export) -> tuple[str, str] | None:
+    """Returns the export's access key and secret key, or None if it has none."""
     keys = []
     for name in ("access_key_file", "secret_key_file"):
         if (ref := getattr(export, name)) is None:
@@ -30,14 +31,14 @@ async def read_keys(export: Export) -> tuple[str, str] | None:
 
 
 def _check_key(what: str, key: str | None) -> None:
-    """Otherwise the HTTP client refuses the header, with an error that may quote it."""
+    """Refuses a key that cannot be a header, since the HTTP client's error may quote it."""
     if key and not (key.isascii() and key.isprintable()):
         raise BucketError(f"{what} must be one line of printable ASCII", lasting=True)
 
 
 @asynccontextmanager
 async def open_bucket(export: Export, *, attempts: int = READER_ATTEMPTS) -> AsyncIterator[Bucket]:
-    """Reads the block's secrets, but does not need the bucket to be up."""
+    """Opens an export's bucket. This reads its secrets, but does not need the bucket to be up."""
     if export.path is not None:
         yield Folder(export.path / export.prefix)
         return
@@ -65,7 +66,7 @@ async def open_location(
     session_token: str | None = None,
     ca_file: Path | None = None,
 ) -> AsyncIterator[Bucket]:
-    """`s3://bucket/prefix`, or a folder that exists. Temporary keys need their `session_token`."""
+    """Opens `s3://bucket/prefix` or an existing folder. Temporary keys need `session_token`."""
     scheme, is_url, rest = text.partition("://")
     if not is_url:
         if not await asyncio.to_thread(os.path.isdir, text):

@@ -42,7 +42,7 @@ async def open_s3(
     attempts: int,
     session_token: str | None = None,
 ) -> AsyncIterator["S3"]:
-    """Makes no request. Without keys, requests are anonymous."""
+    """Opens a client without making a request. With no keys, its requests are anonymous."""
     config = AioConfig(
         signature_version="s3v4" if keys else UNSIGNED,
         s3={"addressing_style": "path" if path_style else "virtual"},
@@ -63,8 +63,8 @@ async def open_s3(
             raise BucketError(message, lasting=True) from None
     access, secret = keys or (None, None)
     async with AsyncExitStack() as stack:
-        with _explained(f"s3://{name}"):
-            opening = _sealed_session().create_client(
+        with _as_bucket_errors(f"s3://{name}"):
+            opening = _isolated_session().create_client(
                 "s3",
                 region_name=region,
                 endpoint_url=endpoint,
@@ -78,8 +78,8 @@ async def open_s3(
         yield S3(client, name, prefix)
 
 
-def _sealed_session() -> Any:
-    """Each setting keeps its default, so that none can ask for a metadata look-up."""
+def _isolated_session() -> Any:
+    """Returns a session that ignores the environment, so nothing can start a metadata look-up."""
     settings = {
         name: (None, None, default, convert)
         for name, (_, _, default, convert) in BOTOCORE_DEFAUT_SESSION_VARIABLES.items()
@@ -89,6 +89,8 @@ def _sealed_session() -> Any:
 
 
 class S3:
+    """The `Bucket` for the keys under one prefix of an S3 bucket."""
+
     def __init__(self, client: Any, name: str, prefix: str) -> None:
         self._client = client
         self._name = name
@@ -100,7 +102,7 @@ class S3:
             page = await self._call(
                 "list_object_versions", Prefix=self._prefix + prefix, MaxKeys=PAGE, **marks
             )
-            with _explained(f"s3://{self._name}"):
+            with _as_bucket_errors(f"s3://{self._name}"):
                 kept = [self._version(each, False) for each in page.get("Versions", ())]
                 markers = [self._version(each, True) for each in page.get("DeleteMarkers", ())]
             for version in heapq.merge(
@@ -118,7 +120,7 @@ class S3:
     async def read(self, version: Version, max_bytes: int) -> bytes:
         answer = await self._call("get_object", **self._address(version))
         body = bytearray()
-        with _explained(f"s3://{self._name}"):
+        with _as_bucket_errors(f"s3://{self._name}"):
             async with asyncio.timeout(CALL_SECONDS), answer["Body"]:
                 while chunk := await answer["Body"].read(1 << 20):
                     body += chunk
@@ -163,8 +165,8 @@ class S3:
         return {"Key": self._prefix + version.key, "VersionId": version.version_id}
 
     async def _call(self, operation: str, expected: tuple[str, ...] = (), /, **fields: Any) -> Any:
-        """An error with an expected code gives an empty answer."""
-        with _explained(f"s3://{self._name}"):
+        """Calls an S3 operation. An error with an `expected` code gives an empty answer."""
+        with _as_bucket_errors(f"s3://{self._name}"):
             try:
                 async with asyncio.timeout(CALL_SECONDS):
                     return await getattr(self._client, operation)(Bucket=self._name, **fields)
@@ -175,7 +177,7 @@ class S3:
 
 
 @contextmanager
-def _explained(place: str) -> Iterator[None]:
+def _as_bucket_errors(place: str) -> Iterator[None]:
     try:
         yield
     except BucketError:

@@ -13,7 +13,7 @@ from fairgate.infra.config.schema import Config
 from fairgate.infra.config.secrets import random_secret
 from fairgate.infra.config.transfer import config_to_json
 from fairgate.infra.sidecars.client import Instance, SidecarClient, SidecarError
-from fairgate.wire.contracts.supervision import Orders, Report
+from fairgate.wire.contracts.supervision import ChildConfig, ChildReply
 
 ANSWER_SECONDS = 90.0
 STOP_SECONDS = 15.0
@@ -23,6 +23,8 @@ log = logging.getLogger("fairgate")
 
 
 class Child:
+    """One child process. While it runs, it is among its client's instances."""
+
     def __init__(self, client: SidecarClient, number: int) -> None:
         self.instance: Instance | None = None
         self.restarts = 0
@@ -30,17 +32,17 @@ class Child:
         self._number = number
         self._token = random_secret()
         self._process: Process | None = None
-        self._keeper: asyncio.Task[None] | None = None
-        self._talking = asyncio.Lock()
+        self._supervisor: asyncio.Task[None] | None = None
+        self._pipe_lock = asyncio.Lock()
 
     async def configure(self, config: Config) -> None:
-        """Starts it, or has it reload. After a `SidecarError` it is as it was."""
-        async with self._talking:
-            if self._keeper is None:
+        """Starts the process, or has it reload. After a `SidecarError` nothing has changed."""
+        async with self._pipe_lock:
+            if self._supervisor is None:
                 await self._spawn(config)
-                self._keeper = asyncio.create_task(self._keep())
+                self._supervisor = asyncio.create_task(self._restart_on_exit())
             elif self.instance is not None:
-                await self._tell(config)
+                await self._send_config(config)
             self._config = config
 
     def kill(self) -> None:
@@ -49,10 +51,11 @@ class Child:
                 self._process.kill()
 
     async def stop(self) -> None:
-        if self._keeper is not None:
-            self._keeper.cancel()
-            await asyncio.gather(self._keeper, return_exceptions=True)
-        self._withdraw()
+        """Closes the process's input, which ends it, and kills it after `STOP_SECONDS`."""
+        if self._supervisor is not None:
+            self._supervisor.cancel()
+            await asyncio.gather(self._supervisor, return_exceptions=True)
+        self._remove_instance()
         if (process := self._process) and process.stdin:
             process.stdin.close()
             try:
@@ -73,7 +76,7 @@ class Child:
         except OSError as error:
             raise self._failure(str(error)) from None
         try:
-            url = await self._tell(config)
+            url = await self._send_config(config)
         except BaseException:
             self.kill()
             raise
@@ -81,29 +84,30 @@ class Child:
         self._client.instances.append(self.instance)
         log.info("the %s sidecar runs as process %d", self._client.name, self._process.pid)
 
-    async def _tell(self, config: Config) -> str:
+    async def _send_config(self, config: Config) -> str:
+        """Sends the configuration, and returns the URL at which the process listens."""
         assert self._process is not None
         stdin, stdout = self._process.stdin, self._process.stdout
         assert stdin is not None
         assert stdout is not None
-        orders = Orders(msgspec.Raw(config_to_json(config)), self._token, self._number)
+        message = ChildConfig(msgspec.Raw(config_to_json(config)), self._token, self._number)
         try:
-            stdin.write(msgspec.json.encode(orders) + b"\n")
+            stdin.write(msgspec.json.encode(message) + b"\n")
             line = await asyncio.wait_for(stdout.readline(), ANSWER_SECONDS)
-            report = msgspec.json.decode(line, type=Report)
+            reply = msgspec.json.decode(line, type=ChildReply)
         except (OSError, RuntimeError, ValueError):
-            self.kill()  # a late answer would be taken for that to the next orders
+            self.kill()  # a late answer would be mistaken for the answer to the next message
             raise self._failure("it ended, or gave no answer in time") from None
-        if report.error:
-            raise self._failure(report.error)
-        return report.url
+        if reply.error:
+            raise self._failure(reply.error)
+        return reply.url
 
-    async def _keep(self) -> None:
+    async def _restart_on_exit(self) -> None:
         pause = FIRST_PAUSE
         while self._process is not None:
             started = monotonic()
             status = await self._process.wait()
-            self._withdraw()
+            self._remove_instance()
             if monotonic() - started > LONGEST_PAUSE:
                 pause = FIRST_PAUSE
             name = self._client.name
@@ -112,12 +116,12 @@ class Child:
             pause = min(2 * pause, LONGEST_PAUSE)
             self.restarts += 1
             try:
-                async with self._talking:
+                async with self._pipe_lock:
                     await self._spawn(self._config)
             except SidecarError as error:
                 log.error("%s", error)
 
-    def _withdraw(self) -> None:
+    def _remove_instance(self) -> None:
         if self.instance is not None:
             self._client.instances.remove(self.instance)
             self.instance.close()

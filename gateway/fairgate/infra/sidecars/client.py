@@ -1,7 +1,4 @@
-"""Calling a sidecar: on the least busy of its healthy instances, and on another if that fails.
-
-One running sidecar process, as its clients see it.
-"""
+"""Calls a sidecar: on the least busy of its healthy instances, and on another if that fails."""
 
 import asyncio
 import logging
@@ -16,15 +13,19 @@ from fairgate.infra.telemetry.traces import current
 from fairgate.infra.transport.connection import TransportError
 from fairgate.infra.transport.origin import Origin
 from fairgate.wire.errors import serving_id
+from fairgate.wire.json import encode
 
 CONNECT_SECONDS = 2.0
+MAX_ANSWER_BYTES = 256 * MIB
 MAX_ERROR_BYTES = 64 * 1024
+
+T = TypeVar("T")
 
 log = logging.getLogger("fairgate")
 
 
 class SidecarError(Exception):
-    """`sent` is false only if the sidecar has certainly not acted on the call.
+    """A call failed. `sent` is false only if the sidecar has certainly not acted on it.
 
     `status` and `code` are those of its refusal; without an answer they are 0 and "unavailable".
     """
@@ -39,6 +40,8 @@ class SidecarError(Exception):
 
 
 class Instance:
+    """One running sidecar process: its connections, health and load."""
+
     def __init__(self, url: str, token: str, ca_file: Path | None = None) -> None:
         self.url = url
         self.token = token
@@ -57,7 +60,10 @@ class Instance:
         *,
         resend: bool = True,
     ) -> None:
-        """Returns when a 200 has been passed on whole. Cancelling closes the connection."""
+        """Makes one request, a GET if it has no body, and passes a 200's body to `on_data`.
+
+        Cancelling it closes the connection.
+        """
         method = b"GET" if body is None else b"POST"
         head = (
             b"%b %b%b HTTP/1.1\r\nhost: %b\r\nauthorization: Bearer %b\r\n%b"
@@ -72,7 +78,7 @@ class Instance:
         try:
             await answer.done
         except TransportError as error:
-            self.set_trouble(str(error))
+            self.record_health(str(error))
             raise SidecarError(str(error), sent=exchange.sent) from None
         except SidecarError as error:
             if error.status == 401:
@@ -85,15 +91,86 @@ class Instance:
             self.in_flight -= 1
             exchange.abort()
 
-    def set_trouble(self, trouble: str | None) -> None:
-        if trouble is not None and self.healthy:
-            log.warning("the sidecar at %s is down: %s", self.url, trouble)
-        elif trouble is None and not self.healthy:
+    def record_health(self, failure: str | None) -> None:
+        """Marks the instance as down, or as healthy if there is no failure, and logs a change."""
+        if failure is not None and self.healthy:
+            log.warning("the sidecar at %s is down: %s", self.url, failure)
+        elif failure is None and not self.healthy:
             log.info("the sidecar at %s answers again", self.url)
-        self.healthy = trouble is None
+        self.healthy = failure is None
 
     def close(self) -> None:
         self._origin.close()
+
+
+class SidecarClient:
+    """Calls one kind of sidecar, and raises only `SidecarError`.
+
+    It lasts across reloads, while its instances change.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.instances: list[Instance] = []
+        self._turn = 0
+
+    async def call(
+        self,
+        path: str,
+        message: object,
+        answer: type[T],
+        *,
+        timeout: float,
+        on: Instance | None = None,
+    ) -> T:
+        """Makes a call that is safe to repeat, and decodes its answer. `on` fixes the instance."""
+        chunks: list[bytes] = []
+        await self._send(path, message, chunks.append, chunks.clear, timeout, on)
+        try:
+            return msgspec.json.decode(b"".join(chunks), type=answer)
+        except (ValueError, RecursionError):
+            raise SidecarError("its answer is malformed", status=502, code="bad_answer") from None
+
+    async def call_once(
+        self, path: str, message: object, on_data: Callable[[bytes], None], *, timeout: float
+    ) -> None:
+        """Sends a call at most once, and passes its answer on as it comes."""
+        await self._send(path, message, on_data, None, timeout, None)
+
+    async def _send(
+        self,
+        path: str,
+        message: object,
+        on_data: Callable[[bytes], None],
+        start_over: Callable[[], None] | None,
+        timeout: float,
+        only: Instance | None,
+    ) -> None:
+        body = encode(message)
+        failure = SidecarError(f"the {self.name} sidecar is not running", sent=False)
+        try:
+            async with asyncio.timeout(timeout):
+                for instance in [only] if only else self.in_order():
+                    try:
+                        return await instance.request(
+                            path, body, on_data, MAX_ANSWER_BYTES, resend=start_over is not None
+                        )
+                    except SidecarError as error:
+                        if error.sent and (error.status or start_over is None):
+                            raise
+                        failure = error
+                        if start_over is not None:
+                            start_over()
+        except TimeoutError:
+            raise SidecarError(f"no answer within {timeout:g} s", code="timeout") from None
+        raise failure
+
+    def in_order(self) -> list[Instance]:
+        """Returns the instances in the order to try them: healthy and least busy first."""
+        # The unhealthy come last rather than never: a health check can be out of date.
+        self._turn = (self._turn + 1) % (len(self.instances) or 1)
+        rotated = self.instances[self._turn :] + self.instances[: self._turn]
+        return sorted(rotated, key=lambda each: (not each.healthy, each.in_flight))
 
 
 class _Detail(msgspec.Struct):
@@ -106,21 +183,23 @@ class _Refusal(msgspec.Struct):
 
 
 class _Answer:
+    """Receives one answer, within its limit, and turns a refusal into a `SidecarError`."""
+
     def __init__(self, on_data: Callable[[bytes], None], max_bytes: int) -> None:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._pass_on = on_data
-        self._room = max_bytes
+        self._bytes_left = max_bytes
         self._status = 0
         self._refusal = bytearray()
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self._status = status
         if status != 200:
-            self._pass_on, self._room = self._refusal.extend, MAX_ERROR_BYTES
+            self._pass_on, self._bytes_left = self._refusal.extend, MAX_ERROR_BYTES
 
     def on_data(self, data: bytes) -> None:
-        self._room -= len(data)
-        if self._room < 0:
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
             self.on_error(SidecarError("its answer is too large", status=502, code="too_large"))
         elif not self.done.done():
             try:
@@ -141,75 +220,3 @@ class _Answer:
     def on_error(self, error: Exception) -> None:
         if not self.done.done():
             self.done.set_exception(error)
-
-
-MAX_ANSWER_BYTES = 256 * MIB
-
-T = TypeVar("T")
-_encode = msgspec.json.Encoder().encode
-
-
-class SidecarClient:
-    """Every failure is a `SidecarError`. It lasts across reloads, while its instances change."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.instances: list[Instance] = []
-        self._turn = 0
-
-    async def call(
-        self,
-        path: str,
-        message: object,
-        answer: type[T],
-        *,
-        timeout: float,
-        on: Instance | None = None,
-    ) -> T:
-        """For a call that does no harm if it is made twice."""
-        chunks: list[bytes] = []
-        await self._send(path, message, chunks.append, chunks.clear, timeout, on)
-        try:
-            return msgspec.json.decode(b"".join(chunks), type=answer)
-        except (ValueError, RecursionError):
-            raise SidecarError("its answer is malformed", status=502, code="bad_answer") from None
-
-    async def call_once(
-        self, path: str, message: object, on_data: Callable[[bytes], None], *, timeout: float
-    ) -> None:
-        """Sends it at most once, and passes the answer on as it comes."""
-        await self._send(path, message, on_data, None, timeout, None)
-
-    async def _send(
-        self,
-        path: str,
-        message: object,
-        on_data: Callable[[bytes], None],
-        start_over: Callable[[], None] | None,
-        timeout: float,
-        only: Instance | None,
-    ) -> None:
-        body = _encode(message)
-        failure = SidecarError(f"the {self.name} sidecar is not running", sent=False)
-        try:
-            async with asyncio.timeout(timeout):
-                for instance in [only] if only else self.in_order():
-                    try:
-                        return await instance.request(
-                            path, body, on_data, MAX_ANSWER_BYTES, resend=start_over is not None
-                        )
-                    except SidecarError as error:
-                        if error.sent and (error.status or start_over is None):
-                            raise
-                        failure = error
-                        if start_over is not None:
-                            start_over()
-        except TimeoutError:
-            raise SidecarError(f"no answer within {timeout:g} s", code="timeout") from None
-        raise failure
-
-    def in_order(self) -> list[Instance]:
-        # The unhealthy come last rather than never: a health check can be out of date.
-        self._turn = (self._turn + 1) % (len(self.instances) or 1)
-        rotated = self.instances[self._turn :] + self.instances[: self._turn]
-        return sorted(rotated, key=lambda each: (not each.healthy, each.in_flight))

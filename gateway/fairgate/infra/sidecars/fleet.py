@@ -19,6 +19,8 @@ log = logging.getLogger("fairgate")
 
 
 class Sidecars:
+    """All sidecars of a gateway. Indexing by a sidecar's name gives its client."""
+
     def __init__(self, metrics: Metrics) -> None:
         self._clients = {name: SidecarClient(name) for name in MODULES}
         self._children: dict[tuple[str, int], Child] = {}
@@ -46,15 +48,16 @@ class Sidecars:
 
     async def configure(self, config: Config, tokens: Mapping[SecretRef, str]) -> None:
         """Returns once the children run on `config`. If one cannot, all stay on the old one."""
-        if failures := await self._order(config):
+        if failures := await self._configure_children(config):
             if self._config is not None:
-                await self._order(self._config)
+                await self._configure_children(self._config)
             await self.retire()
             raise failures[0]
         self._config = config
         self.connect(tokens)
 
     def connect(self, tokens: Mapping[SecretRef, str]) -> None:
+        """Adds and removes the instances that run elsewhere, and gives them their tokens."""
         blocks = self._config.sidecars_needed().values() if self._config else ()
         wanted = {
             (block.name, url, block.ca_file): tokens[block.token_file]
@@ -77,6 +80,7 @@ class Sidecars:
         await asyncio.gather(*(self._children.pop(key).stop() for key in spare))
 
     async def watch(self) -> None:
+        """Checks every instance's health for ever, and kills a child that has hung."""
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             instances = [each for client in self._clients.values() for each in client.instances]
@@ -93,12 +97,13 @@ class Sidecars:
         self.connect({})
         await self.retire()
 
-    async def _order(self, config: Config) -> list[BaseException]:
+    async def _configure_children(self, config: Config) -> list[BaseException]:
+        """Starts or reloads the children that `config` needs, and returns their failures."""
         keys = _children_of(config)
         for name, number in keys - self._children.keys():
             self._children[name, number] = Child(self[name], number)
-        orders = (self._children[key].configure(config) for key in sorted(keys))
-        return [each for each in await asyncio.gather(*orders, return_exceptions=True) if each]
+        attempts = (self._children[key].configure(config) for key in sorted(keys))
+        return [each for each in await asyncio.gather(*attempts, return_exceptions=True) if each]
 
 
 def _children_of(config: Config | None) -> set[tuple[str, int]]:
@@ -111,6 +116,6 @@ async def _check(instance: Instance) -> None:
         async with asyncio.timeout(CHECK_SECONDS):
             await instance.request("/healthz", None, lambda _: None, MAX_ERROR_BYTES)
     except (SidecarError, TimeoutError) as error:
-        instance.set_trouble(str(error) or f"no answer within {CHECK_SECONDS:g} s")
+        instance.record_health(str(error) or f"no answer within {CHECK_SECONDS:g} s")
     else:
-        instance.set_trouble(None)
+        instance.record_health(None)

@@ -14,30 +14,35 @@ MAX_PATTERNS = 1024
 CACHE_SECONDS = 5.0
 
 
-class Allowed:
+class Allowlist:
+    """One team's patterns."""
+
     def __init__(self, patterns: Iterable[str]) -> None:
         self._patterns = frozenset(patterns)
         self._servers = {pattern.partition(".")[0] for pattern in self._patterns}
 
-    def some_of(self, server: str) -> bool:
+    def includes_server(self, server: str) -> bool:
+        """Whether any pattern could match a tool of this server."""
         return "*" in self._servers or server in self._servers
 
-    def tool(self, server: str, tool: str) -> bool:
+    def includes_tool(self, server: str, tool: str) -> bool:
         return not self._patterns.isdisjoint(("*", f"{server}.*", f"{server}.{tool}"))
 
 
 class ToolAllowlists:
+    """Reads and replaces the teams' allow-lists in the store, with a short cache."""
+
     def __init__(self, db: Database, announce: Callable[[], None]) -> None:
         """`announce` tells the other replicas of a change."""
         self._db = db
         self._announce = announce
-        self._cache: dict[str, tuple[float, Allowed]] = {}
+        self._cache: dict[str, tuple[float, Allowlist]] = {}
 
-    async def of(self, team: str) -> Allowed:
+    async def of(self, team: str) -> Allowlist:
         # A change replaces the cache, so a read that began before it lands in the old one.
         cache, now = self._cache, monotonic()
         if team not in cache or cache[team][0] <= now:
-            cache[team] = now + CACHE_SECONDS, Allowed(await patterns_of(self._db, team))
+            cache[team] = now + CACHE_SECONDS, Allowlist(await patterns_of(self._db, team))
         return cache[team][1]
 
     async def replace(self, actor: str, team: str, patterns: Iterable[str]) -> tuple[str, ...]:
@@ -67,6 +72,7 @@ async def patterns_of(source: Source, team: str) -> tuple[str, ...]:
 
 
 def check_pattern(pattern: str, servers: Collection[str]) -> None:
+    """Raises a 400 unless the pattern is well formed and names a configured server."""
     server, _, tool = pattern.partition(".")
     if pattern == "*":
         return

@@ -24,12 +24,15 @@ class ToolMetrics:
 
 
 class CallAudit:
-    """`server` is a configured name or empty, so it can be a metric's label."""
+    """Writes the audit entries of one tool call, and counts it.
+
+    `server` is a configured name or empty, so it can be a metric's label.
+    """
 
     def __init__(
         self,
         audit: AuditLog,
-        instruments: ToolMetrics,
+        metrics: ToolMetrics,
         caller: Caller,
         request_id: str,
         address: str,
@@ -39,15 +42,15 @@ class CallAudit:
         self.address = address
         self.server, self.tool = "", WITHHELD
         self._audit = audit
-        self._instruments = instruments
+        self._metrics = metrics
         self._began = 0.0
 
     async def denied(self, reason: str) -> None:
-        self._instruments.calls[self.caller.team, self.server, "denied"] += 1
-        await self._keep(self._event("tool.denied", {"reason": reason}))
+        self._metrics.calls[self.caller.team, self.server, "denied"] += 1
+        await self._append_or_queue(self._event("tool.denied", {"reason": reason}))
 
     async def calling(self, call: Call) -> None:
-        """Raises `StoreError`, and then the call must not be made."""
+        """Records that the call is about to be made. After a `StoreError` it must not be."""
         arguments = canonical(call.arguments)
         detail: Object = {
             "arguments_sha256": sha256(arguments).hexdigest(),
@@ -60,27 +63,28 @@ class CallAudit:
             await self._audit.append(self._event("tool.call", detail))
         except StoreError:
             # The entry may have been written after all, and this says what became of it.
-            self._instruments.calls[self.caller.team, self.server, "denied"] += 1
+            self._metrics.calls[self.caller.team, self.server, "denied"] += 1
             self._audit.note(self._event("tool.denied", {"reason": "audit_unavailable"}))
             raise
         self._began = monotonic()
 
     async def ended(self, outcome: str) -> None:
-        await self._keep(self._result(outcome))
+        await self._append_or_queue(self._count_result(outcome))
 
     def abandoned(self) -> None:
-        self._audit.note(self._result("cancelled"))
+        """Queues the result of a cancelled call, whose task cannot wait for the store."""
+        self._audit.note(self._count_result("cancelled"))
 
-    def _result(self, outcome: str) -> Event:
+    def _count_result(self, outcome: str) -> Event:
         seconds = monotonic() - self._began
-        self._instruments.calls[self.caller.team, self.server, outcome] += 1
-        self._instruments.seconds.observe((self.server,), seconds)
+        self._metrics.calls[self.caller.team, self.server, outcome] += 1
+        self._metrics.seconds.observe((self.server,), seconds)
         return self._event(
             "tool.result", {"outcome": outcome, "duration_ms": round(seconds * 1000)}
         )
 
-    async def _keep(self, event: Event) -> None:
-        """What has happened cannot be refused any more, so its entry waits for the store."""
+    async def _append_or_queue(self, event: Event) -> None:
+        """Writes the entry, or queues it while the store is down: it is too late to refuse."""
         try:
             await self._audit.append(event)
         except StoreError:

@@ -1,7 +1,4 @@
-"""The life of a tool call: allow-list, guardrails, audit, the call itself, and audit again.
-
-A call on its way through the sidecar.
-"""
+"""The life of a tool call: allow-list, guardrails, audit, the call itself, and audit again."""
 
 import asyncio
 from collections import deque
@@ -16,65 +13,24 @@ from fairgate.proxy.mcp.allowlists import ToolAllowlists
 from fairgate.proxy.mcp.auditing import CallAudit
 from fairgate.proxy.mcp.catalog import GRACE_SECONDS, ToolCatalog
 from fairgate.proxy.mcp.reply import INTERNAL_ERROR, INVALID_PARAMS, REFUSED, RpcReply
-from fairgate.proxy.mcp.screening import Screen, ToolGuarding
+from fairgate.proxy.mcp.screening import CallScreen, ToolGuarding
 from fairgate.tenancy.callers import Caller
 from fairgate.wire.contracts import mcp as api
 from fairgate.wire.contracts.mcp import CALL, Call, Outcome, Progress
 from fairgate.wire.errors import ApiError
 from fairgate.wire.sse import EventSplitter
 
+READ_SECONDS = 30.0
+MAX_NAME_CHARS = 200
 # Progress that guardrails have yet to read. Past this, the oldest is dropped.
 MAX_BACKLOG = 1024
 
 _decode = msgspec.json.Decoder(Progress | Outcome).decode
 
 
-async def relay(
-    sidecar: SidecarClient,
-    call: Call,
-    timeout: float,
-    on_progress: Callable[[list[Progress]], Awaitable[None]],
-) -> Outcome:
-    """Raises `SidecarError`. Cancelling it closes the connection, which cancels the call."""
-    splitter, news = EventSplitter(MAX_ANSWER_BYTES), asyncio.Event()
-    backlog: deque[Progress] = deque(maxlen=MAX_BACKLOG)
-    outcomes: list[Outcome] = []
-
-    def on_data(data: bytes) -> None:
-        try:
-            for event in (_decode(event) for _, event in splitter.feed(data)):
-                if isinstance(event, Outcome):
-                    outcomes.append(event)
-                elif call.progress:
-                    backlog.append(event)
-                    news.set()
-        except (ValueError, RecursionError):
-            raise SidecarError("its answer is malformed", status=502, code="bad_answer") from None
-
-    sending = asyncio.create_task(sidecar.call_once(CALL, call, on_data, timeout=timeout))
-    sending.add_done_callback(lambda _: news.set())
-    try:
-        while backlog or not sending.done():
-            if backlog:
-                batch = list(backlog)
-                backlog.clear()
-                await on_progress(batch)
-            else:
-                await news.wait()
-                news.clear()
-    finally:
-        sending.cancel()
-        failure = sending.exception() if sending.done() and not sending.cancelled() else None
-    if outcomes:
-        return outcomes[0]
-    raise failure or SidecarError("its answer has no outcome", status=502, code="bad_answer")
-
-
-READ_SECONDS = 30.0
-MAX_NAME_CHARS = 200
-
-
 class _Denied(Exception):
+    """The call is refused before it is made. `reason` goes into its audit entry."""
+
     def __init__(self, reason: str, fault: api.Fault, status: int = 200) -> None:
         self.reason = reason
         self.fault = fault
@@ -82,6 +38,8 @@ class _Denied(Exception):
 
 
 class ToolCalls:
+    """Makes tool calls through the MCP sidecar."""
+
     def __init__(
         self,
         sidecar: SidecarClient,
@@ -95,13 +53,14 @@ class ToolCalls:
         self._guarding_of = guarding_of
 
     async def make(
-        self, asked: api.CallTool, headers: api.Headers, trail: CallAudit, reply: RpcReply
+        self, asked: api.CallTool, headers: api.Headers, audit: CallAudit, reply: RpcReply
     ) -> None:
+        """Checks, audits and makes one call, and sends its progress and answer to `reply`."""
         try:
-            call, timeout = await self._authorise(asked, headers, trail, reply)
-            screen = await self._guard(call, trail)
+            call, timeout = await self._authorise(asked, headers, audit, reply)
+            screen = await self._guard(call, audit)
         except _Denied as denied:
-            await trail.denied(denied.reason)
+            await audit.denied(denied.reason)
             return reply.send(denied.status, error=denied.fault)
 
         async def pass_on(batch: list[api.Progress]) -> None:
@@ -112,46 +71,50 @@ class ToolCalls:
                 reply.progress({"progressToken": asked.progress_token, **given})
 
         try:
-            await trail.calling(call)
-            with within(reply.span.child(f"execute_tool {trail.tool}", "client")) as span:
-                span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": trail.tool})
-                outcome = await relay(self._sidecar, call, timeout, pass_on)
+            await audit.calling(call)
+            with within(reply.span.child(f"execute_tool {audit.tool}", "client")) as span:
+                span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": audit.tool})
+                outcome = await _relay(self._sidecar, call, timeout, pass_on)
                 span.set({"fairgate.tool.outcome": outcome.outcome})
                 if outcome.outcome not in ("ok", "input_required"):
                     span.fail(outcome.outcome)
             if screen:
                 await screen.outcome(outcome)
         except asyncio.CancelledError:
-            trail.abandoned()
+            audit.abandoned()
             raise
         except SidecarError as error:
-            await trail.ended("unavailable")
-            raise _lost() if error.sent and not 400 <= error.status < 500 else error from None
+            await audit.ended("unavailable")
+            raise _call_lost() if error.sent and not 400 <= error.status < 500 else error from None
         except ApiError as error:
-            await trail.ended("withheld")
+            await audit.ended("withheld")
             # Not an HTTP error, which would invite the client to make the call again.
-            return reply.send(200, error=_verdict("The tool's result is withheld", error))
-        await trail.ended(outcome.outcome)
+            return reply.send(200, error=_guardrail_fault("The tool's result is withheld", error))
+        await audit.ended(outcome.outcome)
         reply.send(outcome.status, outcome.result, outcome.error)
 
     async def _authorise(
-        self, asked: api.CallTool, headers: api.Headers, trail: CallAudit, reply: RpcReply
+        self, asked: api.CallTool, headers: api.Headers, audit: CallAudit, reply: RpcReply
     ) -> tuple[api.Call, float]:
-        """The call as it is to be made, and how long it may take."""
-        allowed = await self._allowlists.of(trail.caller.team)
+        """Returns the call for the sidecar and its time limit, or raises `_Denied`."""
+        allowed = await self._allowlists.of(audit.caller.team)
         try:
             found = await self._catalog.find(asked.name, allowed)
         except SidecarError as error:
             fault = api.Fault(INTERNAL_ERROR, f"The tool server failed: {error}.")
             raise _Denied("unavailable", fault) from None
         finally:
-            self._name(asked.name, trail)
+            self._set_target(asked.name, audit)
         if found is None:
-            reason = "unknown" if allowed.tool(*self._catalog.spell(asked.name)) else "not_allowed"
+            reason = (
+                "unknown"
+                if allowed.includes_tool(*self._catalog.split_name(asked.name))
+                else "not_allowed"
+            )
             message = f"Unknown tool: {asked.name[:MAX_NAME_CHARS]}"
             raise _Denied(reason, api.Fault(INVALID_PARAMS, message))
         server, tool = found
-        trail.server, trail.tool = server.name, f"{server.name}.{tool.name}"
+        audit.server, audit.tool = server.name, f"{server.name}.{tool.name}"
         schema = tool.definition["inputSchema"] if tool.mirrors else None
         if schema and asked.modern:
             binding = api.Bind(schema, asked.arguments, headers)
@@ -161,7 +124,7 @@ class ToolCalls:
         call = api.Call(
             server=server.name,
             tool=tool.name,
-            team=trail.caller.team,
+            team=audit.caller.team,
             version=asked.version,
             arguments=asked.arguments,
             schema=schema,
@@ -172,30 +135,77 @@ class ToolCalls:
         )
         return call, server.timeout + GRACE_SECONDS
 
-    async def _guard(self, call: api.Call, trail: CallAudit) -> Screen | None:
+    async def _guard(self, call: api.Call, audit: CallAudit) -> CallScreen | None:
+        """Checks and masks the arguments. Returns None if the caller has no guardrails."""
         try:
-            if (guarding := self._guarding_of(trail.caller)) is None:
+            if (guarding := self._guarding_of(audit.caller)) is None:
                 return None
-            screen = Screen(guarding, trail.request_id)
+            screen = CallScreen(guarding, audit.request_id)
             await screen.call(call)
         except ApiError as error:
             status = 503 if error.status >= 500 else 200
-            raise _Denied("guardrail", _verdict("The tool was not called", error), status) from None
+            raise _Denied(
+                "guardrail", _guardrail_fault("The tool was not called", error), status
+            ) from None
         return screen
 
-    def _name(self, spelt: str, trail: CallAudit) -> None:
-        """A client's text reaches the log only if it could be a tool's name."""
-        server, tool = self._catalog.spell(spelt)
+    def _set_target(self, name: str, audit: CallAudit) -> None:
+        """Names the tool in the audit entries, but only if the client's text is a valid name."""
+        server, tool = self._catalog.split_name(name)
         if api.SERVER_NAME.fullmatch(server) and api.TOOL_NAME.fullmatch(tool):
-            trail.tool = f"{server}.{tool}"
-        trail.server = server if server in self._catalog.shelves else ""
+            audit.tool = f"{server}.{tool}"
+        audit.server = server if server in self._catalog.shelves else ""
 
 
-def _verdict(consequence: str, error: ApiError) -> api.Fault:
+async def _relay(
+    sidecar: SidecarClient,
+    call: Call,
+    timeout: float,
+    on_progress: Callable[[list[Progress]], Awaitable[None]],
+) -> Outcome:
+    """Sends the call to the sidecar, passes its progress on in batches, and returns its outcome.
+
+    Raises `SidecarError`. Cancelling it closes the connection, which cancels the call.
+    """
+    splitter, changed = EventSplitter(MAX_ANSWER_BYTES), asyncio.Event()
+    backlog: deque[Progress] = deque(maxlen=MAX_BACKLOG)
+    outcomes: list[Outcome] = []
+
+    def on_data(data: bytes) -> None:
+        try:
+            for event in (_decode(event) for _, event in splitter.feed(data)):
+                if isinstance(event, Outcome):
+                    outcomes.append(event)
+                elif call.progress:
+                    backlog.append(event)
+                    changed.set()
+        except (ValueError, RecursionError):
+            raise SidecarError("its answer is malformed", status=502, code="bad_answer") from None
+
+    sending = asyncio.create_task(sidecar.call_once(CALL, call, on_data, timeout=timeout))
+    sending.add_done_callback(lambda _: changed.set())
+    try:
+        while backlog or not sending.done():
+            if backlog:
+                batch = list(backlog)
+                backlog.clear()
+                await on_progress(batch)
+            else:
+                await changed.wait()
+                changed.clear()
+    finally:
+        sending.cancel()
+        failure = sending.exception() if sending.done() and not sending.cancelled() else None
+    if outcomes:
+        return outcomes[0]
+    raise failure or SidecarError("its answer has no outcome", status=502, code="bad_answer")
+
+
+def _guardrail_fault(consequence: str, error: ApiError) -> api.Fault:
     code = INTERNAL_ERROR if error.status >= 500 else REFUSED
     return api.Fault(code, f"{consequence}. {error.message}", {"code": error.code})
 
 
-def _lost() -> ApiError:
+def _call_lost() -> ApiError:
     message = "The MCP sidecar failed during the call, which may or may not have been made."
     return ApiError(502, "call_lost", message)

@@ -1,5 +1,7 @@
-"""Audits what changes in a server's tools. A description is read by the model as an instruction,
-so a server could turn on its users by rewording one."""
+"""Audits changes to a server's tools.
+
+A model reads a description as an instruction, so a server could attack its users by rewording one.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -14,7 +16,7 @@ from fairgate.tenancy.rows import find_row
 from fairgate.wire.contracts.mcp import Tool
 from fairgate.wire.json import encode
 
-# Of each member of each tool's definition.
+# By tool, the SHA-256 of each member of its definition.
 Digests = dict[str, dict[str, str]]
 
 canonical = msgspec.json.Encoder(order="sorted").encode
@@ -25,13 +27,18 @@ def digest(value: object) -> str:
 
 
 class ChangeWatch:
+    """Compares each server's tool list with the last one, whose digests are in the store."""
+
     def __init__(self, db: Database, audit: AuditLog) -> None:
         self._db = db
         self._audit = audit
         self._known: dict[str, Digests] = {}
 
     async def record(self, server: str, tools: Iterable[Tool]) -> None:
-        """A server's first list is the baseline. Raises `StoreError`, and may then be repeated."""
+        """Audits how the list differs from the last. A server's first list is the baseline.
+
+        Raises `StoreError`, and may then be repeated.
+        """
         new = {t.name: {name: digest(part) for name, part in t.definition.items()} for t in tools}
         if new == self._known.get(server):
             return

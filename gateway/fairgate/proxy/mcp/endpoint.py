@@ -1,7 +1,4 @@
-"""`/mcp`: who is asking, within which limits, and for what.
-
-The running calls that a client of the handshake revisions may cancel by notification.
-"""
+"""The route `/mcp`: authenticates, has the sidecar parse the message, and acts on it."""
 
 import asyncio
 import logging
@@ -36,9 +33,14 @@ from fairgate.wire.errors import ApiError
 
 _TOPIC = "cancel"
 
+log = logging.getLogger("fairgate")
+
 
 class Cancellable:
-    """A call goes by its key, the session that tells that key's clients apart, and its id."""
+    """The running calls that a client of a handshake revision may cancel by notification.
+
+    A call is identified by its key, its session and its request id.
+    """
 
     def __init__(self, peers: Peers) -> None:
         self._running: dict[str, list[asyncio.Timeout]] = {}
@@ -47,35 +49,35 @@ class Cancellable:
 
     @asynccontextmanager
     async def running(self, key: str, session: str, request: Id) -> AsyncIterator[None]:
-        """The block ends with `TimeoutError` if it is cancelled."""
+        """Registers a call for the block, which raises `TimeoutError` if it is cancelled."""
         name = digest([key, session, request])
-        async with asyncio.timeout(None) as switch:
-            self._running.setdefault(name, []).append(switch)
+        async with asyncio.timeout(None) as timeout:
+            self._running.setdefault(name, []).append(timeout)
             try:
                 yield
             finally:
-                self._running[name].remove(switch)
+                self._running[name].remove(timeout)
                 if not self._running[name]:
                     del self._running[name]
 
     def cancel(self, key: str, session: str, request: Id) -> None:
+        """Cancels the call here, or else asks the other replicas to."""
         if (name := digest([key, session, request])) in self._running:
             self._cancel_here(name)
         elif session:  # without one, each replica could be running another client's call
             self._peers.tell(_TOPIC, name)
 
     def _cancel_here(self, name: str) -> None:
-        """Of two calls that go by one name, neither is known to be meant."""
+        """Cancels nothing if two running calls share the name."""
         calls = self._running.get(name, [])
         if len(calls) == 1 and not calls[0].expired():
             calls[0].reschedule(0)
 
 
-log = logging.getLogger("fairgate")
-
-
 @dataclass
 class McpEndpoint:
+    """Serves `/mcp`. Every failure is answered as a JSON-RPC error."""
+
     config: Callable[[], Config]
     max_body_bytes: Callable[[Caller], int]
     authenticator: Authenticator
@@ -91,7 +93,7 @@ class McpEndpoint:
     async def serve(self, request: Request) -> None:
         reply = RpcReply(request)
         try:
-            self._check_door(request)
+            self._check_route(request)
             with within(reply.span.child("auth")):
                 caller = await self._authenticate(request)
             record_caller(reply.span, caller.org, caller.team, caller.key_id)
@@ -104,7 +106,7 @@ class McpEndpoint:
         finally:
             reply.close()
 
-    def _check_door(self, request: Request) -> None:
+    def _check_route(self, request: Request) -> None:
         if not self.catalog.shelves:
             raise ApiError(404, "no_route", "This gateway has no MCP servers.")
         if "origin" in request.headers:
@@ -114,7 +116,7 @@ class McpEndpoint:
             raise ApiError(405, "no_route", message, headers={"allow": "POST"})
 
     async def _authenticate(self, request: Request) -> Caller:
-        """Every 401 of this route comes from here."""
+        """Returns the caller. With a `jwt` block, a 401 points to the OAuth metadata."""
         secret, address = credential(request), client_address(request)
         try:
             return await self.authenticator.authenticate(secret, address)
@@ -136,37 +138,38 @@ class McpEndpoint:
         reply.id = message.id
         if isinstance(message, api.Answer):
             if message.handshake:
-                # It holds no state. Clients of one key number their requests alike, and this
-                # tells whose a cancellation is.
+                # The session holds no state. Clients that share a key use the same request ids,
+                # and the session's id tells which of them a cancellation comes from.
                 reply.headers["mcp-session-id"] = token_hex(16)
             return reply.send(message.status, message.result, message.error)
         if isinstance(message, api.ListTools):
             reply.span.set({"mcp.method.name": "tools/list"})
             allowed = await self.allowlists.of(caller.team)
-            tools = await self.catalog.listing(allowed, modern=message.modern)
+            tools = await self.catalog.list_tools(allowed, modern=message.modern)
             return reply.send(200, message.result | {"tools": tools})
         reply.span.set({"mcp.method.name": "tools/call"})
-        trail = CallAudit(
+        audit = CallAudit(
             self.audit, self.instruments, caller, reply.request_id, client_address(request)
         )
         if message.modern:
-            return await self._call(message, headers, trail, reply)
+            return await self._call(message, headers, audit, reply)
         try:
             async with self.cancellable.running(caller.key_id, session, message.id):
-                await self._call(message, headers, trail, reply)
+                await self._call(message, headers, audit, reply)
         except TimeoutError:
             reply.send(200, error=api.Fault(REFUSED, "Cancelled.", {"code": "cancelled"}))
 
     async def _call(
-        self, asked: api.CallTool, headers: api.Headers, trail: CallAudit, reply: RpcReply
+        self, asked: api.CallTool, headers: api.Headers, audit: CallAudit, reply: RpcReply
     ) -> None:
-        caller, config = trail.caller, self.config()
+        """Makes the call within its key's limits on requests. It uses no tokens."""
+        caller, config = audit.caller, self.config()
         claim = Claim(caller.key_id, rates_of(caller, config), 0, (), "", "", 0, 0)
         permit = await self.admission.enter(claim)
         try:
             reply.headers.update(permit.headers)
             reply.keep_alive(config.limits.stream_keep_alive)
-            await self.calls.make(asked, headers, trail, reply)
+            await self.calls.make(asked, headers, audit, reply)
         finally:
             permit.settle(0, 0)
 

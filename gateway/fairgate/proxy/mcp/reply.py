@@ -1,4 +1,4 @@
-"""The client's side of one JSON-RPC request.
+"""Writes the answer to one JSON-RPC request.
 
 The answer is a JSON object. It becomes a stream of events only for progress, or to keep a slow
 call's connection alive.
@@ -24,14 +24,9 @@ INTERNAL_ERROR = -32603
 REFUSED = -32010
 
 
-def _fault_of(error: ApiError) -> Fault:
-    code = REFUSED if error.status in (401, 403, 429) else INVALID_REQUEST
-    return Fault(
-        INTERNAL_ERROR if error.status >= 500 else code, error.message, {"code": error.code}
-    )
-
-
 class RpcReply:
+    """One request's answer, with its headers and the status on its span."""
+
     def __init__(self, request: Request) -> None:
         self.span = current.get()
         record_status(self.span, 499)  # unless the client stays for an answer
@@ -63,6 +58,8 @@ class RpcReply:
         self._write(frame(b"message", encode(notice)))
 
     def keep_alive(self, interval: float) -> None:
+        """Sends a comment every `interval` seconds, if the client accepts a stream."""
+
         def beat() -> None:
             self._write(b": keep-alive\n\n")
             self.keep_alive(interval)
@@ -75,8 +72,15 @@ class RpcReply:
             self._timer.cancel()
 
     def _write(self, data: bytes) -> None:
-        """What a client is too slow for is dropped: only the answer itself matters."""
+        """Writes to the stream, or drops the data if the client is too slow for it."""
         if not self._downstream.started:
             self._downstream.start_events(self.headers, data)
         elif not self._downstream.congested:
             self._downstream.write(data)
+
+
+def _fault_of(error: ApiError) -> Fault:
+    code = REFUSED if error.status in (401, 403, 429) else INVALID_REQUEST
+    return Fault(
+        INTERNAL_ERROR if error.status >= 500 else code, error.message, {"code": error.code}
+    )

@@ -1,4 +1,4 @@
-"""Where the texts of a tool call are, for guardrails.
+"""Runs guardrails over the texts of a tool call.
 
 A model wrote the arguments, so they pass the stage "post". What comes back goes toward a model,
 so it passes "pre", where the checks for injection are.
@@ -28,8 +28,8 @@ class ToolGuarding(Protocol):
 _Place = tuple[Object, str]
 
 
-class Screen:
-    """Each method masks in place."""
+class CallScreen:
+    """Checks one call's arguments, progress and outcome, and masks them in place."""
 
     def __init__(self, guarding: ToolGuarding, request_id: str) -> None:
         self._guarding = guarding
@@ -41,13 +41,13 @@ class Screen:
             call.arguments, call.input_responses = both
 
     async def progress(self, batch: list[Progress]) -> None:
-        """A message that is refused is left out, and the call goes on."""
-        if worded := [progress for progress in batch if progress.message]:
+        """Checks progress messages. If they are refused they are dropped, and the call goes on."""
+        if with_text := [progress for progress in batch if progress.message]:
             try:
-                messages = await self._check("pre", [progress.message for progress in worded])
+                messages = await self._check("pre", [progress.message for progress in with_text])
             except ApiError:
-                messages = [None] * len(worded)
-            for progress, message in zip(worded, messages, strict=True):
+                messages = [None] * len(with_text)
+            for progress, message in zip(with_text, messages, strict=True):
                 progress.message = message
 
     async def outcome(self, outcome: Outcome) -> None:
@@ -59,6 +59,7 @@ class Screen:
                 holder[name] = value
 
     def _places(self, result: Object) -> list[_Place]:
+        """Returns where the result's texts are, and removes binary content that may not pass."""
         # The state must come back to the server as it is, and no model reads it.
         places = _members(result, "content", "requestState", "resultType", "isError")
         blocks = result.get("content", [])

@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-PUT = "/v1/put"
-NEWEST = "/v1/newest"
-READ = "/v1/read"
-STATUS = "/v1/status"
+PUT = "/v1/put"  # Put -> Spooled
+NEWEST = "/v1/newest"  # Newest -> Found
+READ = "/v1/read"  # Read -> Found
+STATUS = "/v1/status"  # AskStatus -> Status
 
 MAX_OBJECT_BYTES = 64 * 1024 * 1024
 MAX_KEY_CHARS = 500
@@ -18,7 +18,7 @@ _NAME = re.compile(r"[A-Za-z0-9_@+=-][A-Za-z0-9._@+=-]{0,199}")
 
 
 def is_key(text: str) -> bool:
-    """Such a key means the same to every bucket and file system."""
+    """Whether the text is a valid key: one that means the same to every bucket and file system."""
     return len(text) <= MAX_KEY_CHARS and all(map(_NAME.fullmatch, text.split("/")))
 
 
@@ -44,7 +44,7 @@ class Read(Struct):
 
 
 class Stored(Struct):
-    """As it was first written, whatever has overwritten or hidden it since."""
+    """An object as it was first written, whatever has overwritten or hidden it since."""
 
     key: str
     body: bytes
@@ -59,7 +59,7 @@ class AskStatus(Struct):
 
 
 class Problem(Struct):
-    """`unavailable` may pass by itself. The others need an operator."""
+    """Why deliveries are held up. `unavailable` may pass; the others need an operator."""
 
     kind: Literal["unavailable", "refused", "no_lock"]
     message: str

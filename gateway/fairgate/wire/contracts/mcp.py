@@ -1,4 +1,4 @@
-"""The MCP sidecar's API. It speaks the protocol; what may be called is for the gateway to say.
+"""The MCP sidecar's API. The sidecar speaks the protocol, and the gateway decides what is called.
 
 A client's bytes are parsed once, by `READ`. The gateway authorises, guards and audits what that
 returns, and `CALL` builds a new request from those values alone. No call relies on an earlier one
@@ -37,7 +37,7 @@ class Read(Struct):
 
 
 class Answer(Struct, tag="answer"):
-    """The message needs no tool server. Without a result or an error, the answer has no body."""
+    """The reply to a message that needs no tool server. With no result or error, it has no body."""
 
     status: int
     id: Id | None = None
@@ -88,7 +88,7 @@ class ServerTools(Struct):
 
 
 class Bind(Struct):
-    """Whether a client's `Mcp-Param-*` headers agree with its arguments."""
+    """Asks whether a client's `Mcp-Param-*` headers agree with its arguments."""
 
     schema: Object
     arguments: Object
@@ -100,7 +100,7 @@ class Bound(Struct):
 
 
 class Call(Struct):
-    """It is sent once. A refusal with a status below 500 says that no server has seen it."""
+    """A tool call, sent once. A refusal with a status below 500 means that no server saw it."""
 
     server: str
     tool: str
@@ -121,7 +121,7 @@ class Progress(Struct, tag="progress"):
 
 
 class Outcome(Struct, tag="outcome"):
-    """It has either a result or an error."""
+    """How a call ended, with either a result or an error."""
 
     outcome: Literal[
         "ok", "tool_error", "input_required", "server_error", "unavailable", "malformed"

@@ -8,12 +8,16 @@ end of its input tells it that the gateway has gone.
 from msgspec import Raw, Struct
 
 
-class Orders(Struct):
+class ChildConfig(Struct):
+    """A line from the gateway: the configuration to run on."""
+
     config: Raw  # with references to secrets, never their values
     token: str
     instance: int
 
 
-class Report(Struct):
+class ChildReply(Struct):
+    """A line from the child: where it listens, or why it cannot run on the configuration."""
+
     url: str = ""
     error: str = ""

@@ -1,9 +1,7 @@
-"""Takes one export's objects from its spool to its destination, in order.
+"""Delivers one export's objects from its spool to its bucket, in order.
 
 Nothing is given up because the destination fails: an operator can mend that. Only an object that
 can never be written is, so that it does not hold up the rest.
-
-An export's bucket, where a key means what was first written under it.
 """
 
 import asyncio
@@ -19,25 +17,30 @@ from fairgate.infra.objects import Bucket, BucketError, Lock, first_version
 from fairgate.wire.contracts.exporter import MAX_OBJECT_BYTES, ExportStatus, Problem, Put, Stored
 from fairgate_sidecars.exporter.spool import DAMAGED, Item, Spool
 
-MAX_MARKS = 64
+FIRST_PAUSE, LONGEST_PAUSE = 0.2, 10.0
+# How soon an orphaned spool is noticed, and a lock that a bucket has been given.
+POLL_SECONDS = 2.0
+MAX_REMEMBERED_PREFIXES = 64
 
 log = logging.getLogger("fairgate")
 
 
 class Destination:
+    """An export's bucket, in which a key means what was first written under it."""
+
     def __init__(self, export: Export, bucket: Bucket) -> None:
         self.export = export
         self._bucket = bucket
         self._warned = False
         # For each prefix, the last key seen. Years of objects are listed once, not at each call.
-        self._marks: dict[str, str] = {}
+        self._last_keys: dict[str, str] = {}
 
     async def lacks_lock(self) -> bool:
         """Whether the export names a lock that the bucket cannot give."""
         return self.export.lock_mode is not None and not await self._bucket.can_lock()
 
     async def write(self, key: str, body: bytes, lock: bool) -> bool:
-        """Makes no second version. False if the key has other bytes."""
+        """Writes the object unless it is there. Returns False if the key has other bytes."""
         # A conditional write alone would not do: it succeeds over a delete marker.
         first = await first_version(self._bucket, key)
         if first is None:
@@ -56,12 +59,13 @@ class Destination:
         return first and Stored(key, await self._bucket.read(first, MAX_OBJECT_BYTES))
 
     async def newest(self, prefix: str) -> Stored | None:
-        if len(self._marks) > MAX_MARKS:
-            self._marks.clear()
-        mark = self._marks.get(prefix, "")
-        found = await self._last_after(mark, prefix)
-        if found is None and mark:  # it has gone
-            self._marks.pop(prefix, None)
+        """Returns the object with the greatest key under the prefix."""
+        if len(self._last_keys) > MAX_REMEMBERED_PREFIXES:
+            self._last_keys.clear()
+        last = self._last_keys.get(prefix, "")
+        found = await self._last_after(last, prefix)
+        if found is None and last:  # it has gone
+            self._last_keys.pop(prefix, None)
             found = await self._last_after("", prefix)
         return found
 
@@ -69,7 +73,7 @@ class Destination:
         async with aclosing(self._bucket.versions(prefix, after=last)) as versions:
             async for version in versions:
                 if not version.deleted:
-                    last = self._marks[prefix] = version.key
+                    last = self._last_keys[prefix] = version.key
         return await self.read(last) if last else None
 
     def _lock(self) -> Lock | None:
@@ -83,25 +87,23 @@ class Destination:
         return Lock(mode, datetime.now(UTC) + timedelta(seconds=retention + 1))
 
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.2, 10.0
-# How soon an orphaned spool is noticed, and a lock that a bucket has been given.
-LOOK_SECONDS = 2.0
+class Delivery:
+    """The background task that empties one spool, retrying with back-off."""
 
-
-class Outlet:
     def __init__(self, spool: Spool, destination: Destination) -> None:
         self.destination = destination
         self._spool = spool
         self._checked: Destination | None = None  # known to have the lock that it claims
         self._problem: Problem | None = None
         self._delivered = self._retries = 0
-        self._news = asyncio.Event()
+        self._wake = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     async def put(self, put: Put) -> int:
+        """Spools the object durably, and returns how many are waiting."""
         export = self.destination.export
         await asyncio.to_thread(self._spool.add, put, export.queue_size, export.queue_bytes)
-        self._news.set()
+        self._wake.set()
         return len(self._spool)
 
     def status(self) -> ExportStatus:
@@ -111,7 +113,7 @@ class Outlet:
         return ExportStatus(len(spool), spool.size, lag, *counts, self._problem, spool.last_failure)
 
     async def close(self, seconds: float) -> None:
-        """Goes on for that long at most, and only while deliveries succeed."""
+        """Stops, after delivering for at most `seconds` and only while deliveries succeed."""
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
@@ -130,7 +132,7 @@ class Outlet:
     async def _run(self) -> None:
         pause = FIRST_PAUSE
         while True:
-            self._news.clear()
+            self._wake.clear()
             try:
                 await self._deliver_all(self.destination)
             except Exception as error:  # whatever it is, the objects are still there
@@ -142,8 +144,8 @@ class Outlet:
             else:
                 pause = FIRST_PAUSE
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(LOOK_SECONDS):
-                        await self._news.wait()
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await self._wake.wait()
 
     async def _deliver_all(self, destination: Destination) -> None:
         await asyncio.to_thread(self._spool.adopt)
@@ -156,7 +158,7 @@ class Outlet:
             self._checked = destination
         while item := await asyncio.to_thread(self._spool.first, unlocked_only=bool(problem)):
             if destination is not self.destination:
-                return self._news.set()
+                return self._wake.set()
             await self._deliver(item, destination)
             self._report(problem)
         self._report(problem)
@@ -173,7 +175,7 @@ class Outlet:
             await asyncio.to_thread(spool.give_up, item, "the key already holds other bytes")
 
     def _report(self, problem: Problem | None) -> None:
-        """Logs a change, not each attempt."""
+        """Sets the current problem, and logs it if its kind has changed."""
         before, self._problem = self._problem, problem
         if problem and (before is None or before.kind != problem.kind):
             log.error('export "%s" is held up: %s', self._name, problem.message)

@@ -4,7 +4,7 @@ import pytest
 
 from fairgate.wire.contracts.exporter import Put
 from fairgate_sidecars.exporter import spool as spool_module
-from fairgate_sidecars.exporter.spool import KEPT_FAILURES, Spool, own_slot
+from fairgate_sidecars.exporter.spool import KEPT_FAILURES, Spool, claim_slot
 
 
 def add(spool, *keys):
@@ -23,20 +23,20 @@ def empty_out(spool):
 
 
 def test_the_order_outlasts_a_restart_and_a_clock_set_back(tmp_path, monkeypatch):
-    with own_slot(tmp_path, 0) as slot:
+    with claim_slot(tmp_path, 0) as slot:
         add(Spool(slot, "e"), "c", "b")
         (slot / "e" / ".draft-1").write_bytes(b"cut short")
     monkeypatch.setattr(spool_module, "time_ns", lambda: 5)
-    with own_slot(tmp_path, 0) as slot:
+    with claim_slot(tmp_path, 0) as slot:
         add(Spool(slot, "e"), "a")
         assert empty_out(Spool(slot, "e")) == ["c", "b", "a"]
         assert [path.name for path in (slot / "e").iterdir()] == ["failed"]
 
 
 def test_a_spool_is_taken_over_only_once_its_process_has_gone(tmp_path):
-    with own_slot(tmp_path, 0) as slot:
+    with claim_slot(tmp_path, 0) as slot:
         survivor = Spool(slot, "e")
-        with own_slot(tmp_path, 0) as second:
+        with claim_slot(tmp_path, 0) as second:
             assert second != slot
             add(Spool(second, "e"), "1", "2", "3")
             add(survivor, "2", "4")
@@ -48,7 +48,7 @@ def test_a_spool_is_taken_over_only_once_its_process_has_gone(tmp_path):
 
 
 def test_damage_is_noticed_and_only_so_much_is_kept_aside(tmp_path):
-    with own_slot(tmp_path, 0) as slot:
+    with claim_slot(tmp_path, 0) as slot:
         spool = Spool(slot, "e")
         add(spool, "a")
         item = spool.first(unlocked_only=False)
@@ -67,7 +67,7 @@ def test_damage_is_noticed_and_only_so_much_is_kept_aside(tmp_path):
 
 @pytest.mark.parametrize(("old", "new"), [(b'"a"', b'"c"'), (b"false", b"true")])
 def test_a_damaged_label_sends_nothing_to_another_key_or_under_another_lock(tmp_path, old, new):
-    with own_slot(tmp_path, 0) as slot:
+    with claim_slot(tmp_path, 0) as slot:
         add(Spool(slot, "e"), "a", "b")
         path = min(slot.glob("e/*.object"))
         path.write_bytes(path.read_bytes().replace(old, new))
