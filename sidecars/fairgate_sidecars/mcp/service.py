@@ -1,4 +1,4 @@
-"""The sidecar's routes, and its links to the configured servers."""
+"""The MCP sidecar's routes, and the tool servers of the configuration in force."""
 
 import asyncio
 import logging
@@ -17,56 +17,60 @@ from fairgate.wire.errors import ApiError
 from fairgate.wire.json import encode
 from fairgate.wire.sse import frame
 from fairgate_sidecars.host import Host, alongside
-from fairgate_sidecars.mcp import reading
-from fairgate_sidecars.mcp.channel import Refused
-from fairgate_sidecars.mcp.endpoint import Malformed, Unavailable
-from fairgate_sidecars.mcp.link import Link
+from fairgate_sidecars.mcp import requests
+from fairgate_sidecars.mcp.client import Refused
+from fairgate_sidecars.mcp.servers import ToolServer
+from fairgate_sidecars.mcp.transport import Malformed, Unavailable
 
 TOKEN_SECONDS = 30.0
-FAREWELL_SECONDS = 1.0
+CLOSE_SECONDS = 1.0
 
 log = logging.getLogger("fairgate")
 
 
-class Links:
+class ToolServers:
+    """The configured servers by name, and the routes that reach them."""
+
     def __init__(self) -> None:
-        self.named: dict[str, Link] = {}
-        self._retiring: dict[Link, asyncio.TimerHandle] = {}
-        self._asides: set[asyncio.Task[None]] = set()
+        self.by_name: dict[str, ToolServer] = {}
+        self._retiring: dict[ToolServer, asyncio.TimerHandle] = {}
+        self._background: set[asyncio.Task[None]] = set()
 
     async def configure(self, config: Config) -> None:
-        """A server whose block is unchanged keeps its sessions."""
+        """Takes the new servers. One whose block is unchanged keeps its sessions."""
         tokens = await asyncio.to_thread(lambda: list(map(_token_of, config.mcp_server)))
-        kept = {link.settings: link for link in self.named.values()}
+        kept = {server.settings: server for server in self.by_name.values()}
         connect_timeout = config.limits.connect_timeout
-        links = [
-            kept.pop(server) if server in kept else Link(server, connect_timeout, self._spawn)
-            for server in config.mcp_server
+        servers = [
+            kept.pop(block) if block in kept else ToolServer(block, connect_timeout, self._spawn)
+            for block in config.mcp_server
         ]
-        for link, token in zip(links, tokens, strict=True):
-            link.endpoint.token = token
-        self.named = {link.settings.name: link for link in links}
+        for server, token in zip(servers, tokens, strict=True):
+            server.transport.token = token
+        self.by_name = {server.settings.name: server for server in servers}
         later = asyncio.get_running_loop().call_later
-        for link in kept.values():  # calls that are under way get their time
-            self._retiring[link] = later(link.settings.timeout, self._retire, link)
+        for server in kept.values():  # calls that are under way get their time
+            self._retiring[server] = later(server.settings.timeout, self._retire, server)
 
-    async def follow_tokens(self) -> None:
+    async def refresh_tokens(self) -> None:
+        """Reads the servers' tokens again every `TOKEN_SECONDS`, for ever."""
         while True:
             await asyncio.sleep(TOKEN_SECONDS)
-            for link in list(self.named.values()):
+            for server in list(self.by_name.values()):
                 try:
-                    link.endpoint.token = await asyncio.to_thread(_token_of, link.settings)
+                    server.transport.token = await asyncio.to_thread(_token_of, server.settings)
                 except SecretError as error:
-                    log.warning("mcp_server %s keeps its token: %s", link.settings.name, error)
+                    log.warning("mcp_server %s keeps its token: %s", server.settings.name, error)
 
     async def close(self) -> None:
-        for link in (*self.named.values(), *self._retiring):
-            self._retire(link)
-        if self._asides:
-            await asyncio.wait(self._asides, timeout=FAREWELL_SECONDS)
-        for task in self._asides:
+        """Ends all sessions, and waits briefly for the servers to be told."""
+        for server in (*self.by_name.values(), *self._retiring):
+            self._retire(server)
+        if self._background:
+            await asyncio.wait(self._background, timeout=CLOSE_SECONDS)
+        for task in self._background:
             task.cancel()
-        await asyncio.gather(*self._asides, return_exceptions=True)
+        await asyncio.gather(*self._background, return_exceptions=True)
 
     async def list_tools(self, asked: api.ListServer, request: Request) -> api.ServerTools:
         try:
@@ -75,30 +79,30 @@ class Links:
             raise ApiError(502, "server_failed", str(error)) from None
 
     async def call(self, call: api.Call, request: Request) -> None:
-        link, gateway = self._find(call.server), Downstream(request)
+        server, gateway = self._find(call.server), Downstream(request)
         gateway.start_events({}, b"")
 
         def pass_on(progress: api.Progress) -> None:
             if not gateway.congested:
                 gateway.write(frame(b"", encode(progress)))
 
-        gateway.end(frame(b"", encode(await link.call(call, pass_on))))
+        gateway.end(frame(b"", encode(await server.call(call, pass_on))))
 
-    def _find(self, name: str) -> Link:
-        if name not in self.named:
+    def _find(self, name: str) -> ToolServer:
+        if name not in self.by_name:
             raise ApiError(404, "unknown_server", "the sidecar's configuration lacks this server")
-        return self.named[name]
+        return self.by_name[name]
 
-    def _retire(self, link: Link) -> None:
-        if timer := self._retiring.pop(link, None):
+    def _retire(self, server: ToolServer) -> None:
+        if timer := self._retiring.pop(server, None):
             timer.cancel()
-        link.sessions.end()
-        link.endpoint.close()
+        server.sessions.end()
+        server.transport.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
-        self._asides.add(task)
-        task.add_done_callback(self._asides.discard)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
 
 def _token_of(server: McpServer) -> str | None:
@@ -109,30 +113,30 @@ def _token_of(server: McpServer) -> str | None:
 
 
 async def _read(posted: api.Read, request: Request) -> api.Reading:
-    return api.Reading(reading.read(posted))
+    return api.Reading(requests.read(posted))
 
 
 async def _bind(call: api.Bind, request: Request) -> api.Bound:
-    return reading.bind(call)
+    return requests.bind(call)
 
 
 @asynccontextmanager
 async def serve(host: Host) -> AsyncIterator[None]:
-    links = Links()
-    await links.configure(host.config)
-    host.on_reload.append(links.configure)
+    servers = ToolServers()
+    await servers.configure(host.config)
+    host.on_reload.append(servers.configure)
     host.post(api.READ, api.Read, _read)
     host.post(api.BIND, api.Bind, _bind)
-    host.post(api.LIST, api.ListServer, links.list_tools)
-    host.post(api.CALL, api.Call, links.call)
+    host.post(api.LIST, api.ListServer, servers.list_tools)
+    host.post(api.CALL, api.Call, servers.call)
     host.metrics.sampled(
         "tool_sessions",
         "Sessions with servers of the handshake revisions.",
         "server",
-        lambda: [((name,), len(link.sessions)) for name, link in links.named.items()],
+        lambda: [((name,), len(server.sessions)) for name, server in servers.by_name.items()],
     )
     try:
-        async with alongside(links.follow_tokens()):
+        async with alongside(servers.refresh_tokens()):
             yield
     finally:
-        await links.close()
+        await servers.close()

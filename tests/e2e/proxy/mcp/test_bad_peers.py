@@ -78,7 +78,7 @@ def code_of(response):
     return response.status_code, response.json()["error"]["code"]
 
 
-def test_the_door(gateway, agent, new):
+def test_a_bad_key_origin_method_or_size_is_refused(gateway, agent, new):
     for key in ({}, bearer("fg-wrong")):
         response = gateway.http.post("/mcp", json={}, headers=key)
         assert (*code_of(response), response.headers["www-authenticate"]) == (401, -32010, "Bearer")
@@ -115,7 +115,7 @@ CALL = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"new.t"%
         (CALL.replace(b"tools/call", b"prompts/get") % b"", (200, -32601)),
     ],
 )
-def test_broken_messages(gateway, new, body, expected):
+def test_a_broken_message_is_refused_and_reaches_no_server(gateway, new, body, expected):
     assert (
         code_of(gateway.http.post("/mcp", content=body, headers=bearer(gateway.key()))) == expected
     )
@@ -161,7 +161,7 @@ def test_lists_are_closed_and_a_forbidden_tool_looks_unknown(gateway, agent, new
     assert new.requests("tools/call") == []
 
 
-def test_the_admin_route(gateway):
+def test_setting_an_allow_list_checks_its_patterns_and_is_audited(gateway):
     path = "/admin/teams/a2/tools"
     for pattern in ("", "new", "new.", "new.t*", "*.t", "typo.*", "new__t", "new.a b"):
         assert gateway.admin.put(path, json={"tools": ["*", pattern]}).status_code == 400
@@ -262,7 +262,7 @@ def test_a_servers_error_passes_bounded_and_without_its_token(gateway, agent, ne
     assert story(gateway, response) == ["tool.call", "server_error"]
 
 
-def test_odd_but_lawful_answers(gateway, agent, old):
+def test_a_batch_a_ping_and_half_an_emoji_in_one_stream_are_understood(gateway, agent, old):
     def stream(request, connection):
         result = {"content": [{"type": "text", "text": "é你 cut \ud83d"}]}
         ping = {"jsonrpc": "2.0", "id": "p", "method": "ping"}
@@ -279,7 +279,7 @@ def test_odd_but_lawful_answers(gateway, agent, old):
     assert {"jsonrpc": "2.0", "id": "p", "result": {}} in [seen.json() for seen in old.seen]
 
 
-def test_what_only_the_new_revision_can_say(gateway, agent, new):
+def test_structured_content_that_is_no_object_is_text_for_a_handshake_client(gateway, agent, new):
     new.tools = [listed("t", outputSchema={"type": "array"})]
     new.on["tools/call"] = lambda request, _: answer(request, {"structuredContent": [1]})
     legacy = Agent(gateway.url, gateway.key(), LEGACY)
@@ -300,6 +300,27 @@ def test_a_slow_call_is_ended_and_cancelled_and_a_dead_server_says_so(gateway, o
     response = agent.call("dead.t")
     assert (code_of(response), story(gateway, response)) == ((200, -32603), ["unavailable"])
     assert gateway.metric("tool_server_up", server="dead") == 0
+
+
+def test_a_cancellation_that_the_server_is_slow_to_accept_holds_up_no_call(gateway, old):
+    allow(gateway, "a2", "hasty.*")
+    agent = Agent(gateway.url, gateway.key("a2"))
+    until(lambda: list(agent.tools()) == ["hasty__t"])
+    old.on["tools/call"] = old.on["notifications/cancelled"] = lambda _, socket: hang(socket)
+    assert code_of(agent.call("hasty.t")) == (200, -32603)
+    until(lambda: old.requests("notifications/cancelled"))
+    del old.on["tools/call"]
+    assert agent.result("hasty.t")["content"] == []
+
+
+def test_streamed_answers_leave_their_connection_open_for_the_next_call(agent, old):
+    old.on["tools/call"] = lambda request, _: (
+        SSE_HEAD + event({"id": request["id"], "result": {"content": []}}) + LAST_CHUNK
+    )
+    for _ in range(50):
+        agent.result("old.t")
+    # Lists are read meanwhile, and take turns with the calls on a few connections.
+    assert len({seen.connection for seen in old.requests("tools/call")}) < 10
 
 
 @pytest.mark.parametrize("status", [404, 400])
@@ -348,7 +369,7 @@ def test_a_list_is_complete_valid_and_callable_by_both_names(gateway, agent, new
     assert "left out the tool 'a b'" in gateway.output()
 
 
-def test_a_keys_limits_hold(gateway, agent, new):
+def test_a_keys_limits_on_requests_hold_for_tool_calls(gateway, agent, new):
     limited = Agent(gateway.url, gateway.new_key(rpm=2)["key"])
     statuses = [limited.call(name).status_code for name in ("new.t", "new.absent", "new.t")]
     assert (statuses, len(new.requests("tools/call"))) == ([200, 200, 429], 1)

@@ -181,7 +181,7 @@ def test_a_stream_that_the_server_closes_is_resumed(agent):
     assert agent.result("old.hang_up")["content"][0]["text"] == "resumed"
 
 
-def test_the_entries_of_a_call(gateway):
+def test_a_calls_audit_entries_name_the_caller_and_hold_no_arguments(gateway):
     gateway.admin.post("/admin/teams/a1/projects", json={"name": "p"})
     key = gateway.new_key(project="p")
     before = gateway.metric("tool_calls_total", team="a1", server="june", status="ok")

@@ -15,7 +15,7 @@ def load(folder, settings):
     return load_config(write_config(folder, settings), check_secrets=False).config
 
 
-def test_the_manuals_example(tmp_path):
+def test_the_manuals_example_loads(tmp_path):
     page = (Path(__file__).parents[4] / "docs" / "mcp.md").read_text(encoding="utf-8")
     config = load(tmp_path, re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1])
     assert (config.mcp.separator, list(config.sidecars_needed())) == ("__", ["mcp"])
@@ -42,6 +42,6 @@ def test_a_url_is_kept_as_written(tmp_path):
         ('mcp { separator = "-" }', "separator"),
     ],
 )
-def test_mistakes(tmp_path, settings, complaint):
+def test_a_mistake_in_an_mcp_block_is_reported_with_its_line(tmp_path, settings, complaint):
     with pytest.raises(ConfigError, match=rf":\d+: .*{complaint}"):
         load(tmp_path, settings)

@@ -2,39 +2,39 @@ import asyncio
 
 import pytest
 
-from fairgate_sidecars.mcp.endpoint import Unavailable
-from fairgate_sidecars.mcp.link import MAX_SESSIONS, Sessions
+from fairgate_sidecars.mcp.servers import MAX_SESSIONS, SessionPool
+from fairgate_sidecars.mcp.transport import Unavailable
 
 
-class Channel:
+class RpcClient:
     ended = False
 
-    async def shake_hands(self):
+    async def initialize(self):
         await asyncio.sleep(0)
 
     def end(self):
         self.ended = True
 
 
-async def itself(channel):
-    return channel
+async def itself(client):
+    return client
 
 
 async def test_the_longest_idle_session_makes_room():
-    sessions = Sessions(Channel)
+    sessions = SessionPool(RpcClient)
     first = [await sessions.run(str(team), itself) for team in range(MAX_SESSIONS)]
     assert await sessions.run("0", itself) is first[0]
     await sessions.run("new", itself)
-    assert [channel for channel in first if channel.ended] == [first[1]]
+    assert [client for client in first if client.ended] == [first[1]]
     assert len(sessions) == MAX_SESSIONS
 
 
 async def test_a_busy_session_is_never_ended():
-    async def wait(channel):
+    async def wait(client):
         await go.wait()
-        return channel.ended
+        return client.ended
 
-    sessions, go = Sessions(Channel), asyncio.Event()
+    sessions, go = SessionPool(RpcClient), asyncio.Event()
     busy = asyncio.gather(*(sessions.run(str(team), wait) for team in range(MAX_SESSIONS)))
     await asyncio.sleep(0)
     with pytest.raises(Unavailable):

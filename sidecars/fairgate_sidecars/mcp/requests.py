@@ -1,4 +1,4 @@
-"""A client's message, checked against its revision and turned into what it asks for. No I/O."""
+"""Parses a client's message and checks it against its revision. No I/O."""
 
 import msgspec
 from mcp.shared import inbound
@@ -29,7 +29,7 @@ from fairgate.wire.contracts.mcp import (
 )
 from fairgate.wire.errors import ApiError, quoted
 from fairgate.wire.json import decode_request
-from fairgate_sidecars.mcp.revisions import HANDSHAKE, IDENTITY, MODERN, SUPPORTED
+from fairgate_sidecars.mcp import HANDSHAKE, IDENTITY, MODERN, SUPPORTED
 
 MAX_ID_CHARS = 1024
 
@@ -54,6 +54,7 @@ class _Rejected(Exception):
 
 
 def read(posted: Read) -> Meaning:
+    """Returns what the message asks for, or the answer itself if it needs no tool server."""
     request_id = None
     try:
         message = _decode(posted.body)
@@ -70,6 +71,7 @@ def read(posted: Read) -> Meaning:
 
 
 def bind(call: Bind) -> Bound:
+    """Checks that a call's `Mcp-Param-*` headers agree with its arguments."""
     headers: dict[str, str] = {}
     for name, value in call.headers:
         # The SDK finds a repeated header by names that differ only in case.
@@ -114,7 +116,7 @@ def _require_supported(version: str) -> None:
 
 
 def _check_optional_headers(message: Object, headers: dict[str, str]) -> None:
-    """Where they are not required, a proxy in front may still have believed them."""
+    """Checks `Mcp-Method` and `Mcp-Name` if present: a proxy in front may have believed them."""
     method = headers.get(inbound.MCP_METHOD_HEADER, message["method"])
     name = headers.get(inbound.MCP_NAME_HEADER) if method == "tools/call" else None
     if method != message["method"] or (

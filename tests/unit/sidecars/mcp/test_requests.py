@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairgate.wire.contracts.mcp import Answer, Read, Reading
-from fairgate_sidecars.mcp.reading import read
+from fairgate_sidecars.mcp.requests import read
 
 META = "io.modelcontextprotocol/"
 VERSIONS = st.sampled_from(["2026-07-28", "2025-11-25", "1"])

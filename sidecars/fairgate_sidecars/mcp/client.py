@@ -1,4 +1,19 @@
-"""JSON-RPC requests to a tool server in one revision, and in one session if it has those."""
+"""The MCP client: JSON-RPC requests to a tool server, in one revision and at most one session.
+
+The SDK's client (mcp 2.4.1) is not used. It can be set to follow no redirect, bound bodies and
+send a call once, but these faults lie inside its transport and session:
+
+- It closes a streamed answer at the result, so 50 calls open 50 connections where ours opens one.
+- It sends a session's notifications in line with its requests. While a server is slow to accept
+  one cancellation, every other call of that team waits, and may time out.
+- It loses the result of a call that was made if a string ends in half an emoji, or if the answer
+  is a batch or has a byte order mark. A JSON answer with the wrong id waits out the time limit.
+- It reports an HTTP error or bad JSON as if the server had sent a JSON-RPC error, and the audit
+  log must tell those apart.
+- One invalid tool fails a server's whole list.
+
+tests/e2e/proxy/mcp/test_bad_peers.py has each case.
+"""
 
 import asyncio
 import itertools
@@ -20,11 +35,11 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from fairgate.infra.config.schema import KIB
 from fairgate.wire.contracts.mcp import Fault, Object, Progress
-from fairgate_sidecars.mcp.endpoint import Allowance, Endpoint, Malformed, Response, Unavailable
-from fairgate_sidecars.mcp.revisions import IDENTITY, MODERN
+from fairgate_sidecars.mcp import IDENTITY, MODERN
+from fairgate_sidecars.mcp.transport import ByteBudget, Malformed, Response, Transport, Unavailable
 
-SMALL_BYTES = 1024 * KIB  # for the answers that are neither a result nor a list
-ASIDE_SECONDS = 5.0
+DEFAULT_BUDGET_BYTES = 1024 * KIB  # for the answers that are neither a result nor a list
+ONE_WAY_SECONDS = 5.0
 MIN_RESUME_SECONDS = 0.1
 
 _SESSION_ID = re.compile(rb"[!-~]{1,4096}")
@@ -44,22 +59,26 @@ class Refused(Exception):
         self.fault = fault
 
 
-class Channel:
-    def __init__(self, endpoint: Endpoint, version: str, spawn: Spawn) -> None:
+class RpcClient:
+    """Makes requests in one revision. For a handshake revision, `initialize` comes first."""
+
+    def __init__(self, transport: Transport, version: str, spawn: Spawn) -> None:
         self.version = version
         self.session_id: str | None = None
-        self._endpoint = endpoint
+        self._transport = transport
         self._spawn = spawn
 
-    async def shake_hands(self) -> None:
+    async def initialize(self) -> None:
+        """Does the handshake, which agrees on the revision and may open a session."""
         offer = {"protocolVersion": self.version, "capabilities": {}, "clientInfo": IDENTITY}
         agreed = (await self.request("initialize", offer)).get("protocolVersion")
         if agreed not in HANDSHAKE_PROTOCOL_VERSIONS:
             raise Malformed("it speaks no supported revision")
         self.version = agreed
-        await self._tell("POST", {"jsonrpc": "2.0", "method": "notifications/initialized"})
+        await self._send_one_way("POST", {"jsonrpc": "2.0", "method": "notifications/initialized"})
 
     async def has_expired(self) -> bool:
+        """Asks by a ping whether the server has forgotten the session."""
         try:
             await self.request("ping", {})
         except Refused as refused:
@@ -67,20 +86,25 @@ class Channel:
         return False
 
     def end(self) -> None:
+        """Ends the session, if there is one, in the background."""
         if self.session_id is not None:
-            self._spawn(self._tell("DELETE", None))
+            self._spawn(self._send_one_way("DELETE", None))
 
     async def request(
         self,
         method: str,
         params: Object,
-        allowance: Allowance | None = None,
+        budget: ByteBudget | None = None,
         *,
         capabilities: Object | None = None,
         mirrored: Mapping[str, str] | None = None,
         on_progress: OnProgress | None = None,
     ) -> Object:
-        """Posts it exactly once, and returns its result."""
+        """Posts a request exactly once, and returns its result.
+
+        `mirrored` holds the headers that repeat its parameters in the modern revision. Raises
+        `Refused`, `Unavailable` or `Malformed`.
+        """
         request_id, headers = next(_ids), self._headers()
         meta: Object = {"progressToken": request_id} if on_progress else {}
         if self.version == MODERN:
@@ -93,45 +117,49 @@ class Channel:
         params = params | {"_meta": meta} if meta else params
         message = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
         try:
-            return await self._follow(
-                message, headers, allowance or Allowance(SMALL_BYTES), on_progress
+            return await self._exchange(
+                message, headers, budget or ByteBudget(DEFAULT_BUDGET_BYTES), on_progress
             )
         except (asyncio.CancelledError, Malformed):
             # A closed connection cancels nothing in the handshake revisions.
             if self.version != MODERN and method == "tools/call":
                 notice = {"method": "notifications/cancelled", "params": {"requestId": request_id}}
-                self._spawn(self._tell("POST", {"jsonrpc": "2.0", **notice}))
+                self._spawn(self._send_one_way("POST", {"jsonrpc": "2.0", **notice}))
             raise
 
-    async def _follow(
+    async def _exchange(
         self,
         message: Object,
         headers: dict[str, str],
-        allowance: Allowance,
+        budget: ByteBudget,
         on_progress: OnProgress | None,
     ) -> Object:
-        """A stream that ends early is taken up by GET, which asks for no new work."""
-        exchange = self._endpoint.send("POST", headers, message, allowance)
-        place = None
+        """Posts the message and returns its result.
+
+        A stream that ends early is resumed by GET, which asks for no new work.
+        """
+        exchange = self._transport.send("POST", headers, message, budget)
+        resume_at = None
         while True:
             with exchange as response:
                 answer = await self._await_answer(response, message["id"], on_progress)
-            if message["method"] == "initialize" and place is None:
+            if message["method"] == "initialize" and resume_at is None:
                 self._take_session(response)
-            if place is not None and response.status != 200:
+            if resume_at is not None and response.status != 200:
                 raise Unavailable("its stream broke off and could not be resumed")
             if answer is not None:
                 return _result(answer, response.status)
-            place = None if self.version == MODERN else response.resumption() or place
-            if place is None or response.status != 200:
+            resume_at = None if self.version == MODERN else response.resumption() or resume_at
+            if resume_at is None or response.status != 200:
                 raise _no_answer(response)
-            await asyncio.sleep(max(place[1], MIN_RESUME_SECONDS))
-            headers = self._headers() | {"last-event-id": place[0]}
-            exchange = self._endpoint.send("GET", headers, None, allowance)
+            await asyncio.sleep(max(resume_at[1], MIN_RESUME_SECONDS))
+            headers = self._headers() | {"last-event-id": resume_at[0]}
+            exchange = self._transport.send("GET", headers, None, budget)
 
     async def _await_answer(
         self, response: Response, request_id: int, on_progress: OnProgress | None
     ) -> Object | None:
+        """Reads up to the request's answer, handling progress and requests on the way."""
         while message := await response.next():
             if "method" not in message:
                 # An error from before the request was read cannot name it.
@@ -139,21 +167,22 @@ class Channel:
                 if anonymous or message.get("id") == request_id:
                     return message
             elif "id" in message and self.version != MODERN:
-                await self._decline(message)
+                await self._answer_server(message)
             elif on_progress and (progress := _progress(message, request_id)):
                 on_progress(progress)
         return None
 
-    async def _decline(self, request: Object) -> None:
-        """No capability was declared, so a ping is all that a server may ask."""
+    async def _answer_server(self, request: Object) -> None:
+        """Answers a ping, and refuses any other request, since no capability was declared."""
         unknown = {"error": Fault(METHOD_NOT_FOUND, "Method not found")}
         answer: Mapping[str, object] = {"result": {}} if request["method"] == "ping" else unknown
-        await self._tell("POST", {"jsonrpc": "2.0", "id": request["id"], **answer})
+        await self._send_one_way("POST", {"jsonrpc": "2.0", "id": request["id"], **answer})
 
-    async def _tell(self, method: str, message: Object | None) -> None:
+    async def _send_one_way(self, method: str, message: Object | None) -> None:
+        """Sends a notification, a response or a DELETE, and ignores what becomes of it."""
         with suppress(TimeoutError, Malformed):
-            async with asyncio.timeout(ASIDE_SECONDS):
-                sending = self._endpoint.send(method, self._headers(), message, Allowance(KIB))
+            async with asyncio.timeout(ONE_WAY_SECONDS):
+                sending = self._transport.send(method, self._headers(), message, ByteBudget(KIB))
                 with sending as response:
                     await response.next()
 

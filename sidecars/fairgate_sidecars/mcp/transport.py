@@ -1,12 +1,8 @@
-"""One HTTP exchange with a tool server, as a series of JSON-RPC messages.
-
-The SDK's own client is not used here. It follows redirects, reads a JSON answer of any size, and
-may send a call again by itself.
-"""
+"""Streamable HTTP toward a tool server: sends a request, and reads its answer as messages."""
 
 import asyncio
-import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -19,9 +15,12 @@ from fairgate.wire.errors import ApiError
 from fairgate.wire.json import decode_request, encode
 from fairgate.wire.sse import EventSplitter
 
-_BOM = b"\xef\xbb\xbf"
 _EVENT_ID = re.compile(rb"^id: ?([ -~]{1,1024})$", re.MULTILINE)
 _RETRY = re.compile(rb"^retry: ?([0-9]{1,9})$", re.MULTILINE)
+# An escaped backslash and a whole surrogate pair are matched only to be skipped.
+_HALF_PAIR = re.compile(
+    rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
+)
 
 
 class Unavailable(Exception):
@@ -29,10 +28,10 @@ class Unavailable(Exception):
 
 
 class Malformed(Exception):
-    """Its answer breaks the protocol or a limit."""
+    """The server's answer breaks the protocol or a limit."""
 
 
-class Allowance:
+class ByteBudget:
     """The bytes that are left for an answer, over all its pages and resumed streams."""
 
     def __init__(self, limit: int) -> None:
@@ -40,20 +39,23 @@ class Allowance:
 
 
 class Response:
-    """It is read as fast as it comes: the allowance bounds what can pile up."""
+    """Receives one answer, JSON or a stream of events, and hands out its JSON-RPC messages.
 
-    def __init__(self, allowance: Allowance) -> None:
+    It is read as fast as it comes: the budget bounds what can pile up.
+    """
+
+    def __init__(self, budget: ByteBudget) -> None:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         self.broken: TransportError | None = None
-        self._allowance = allowance
+        self._budget = budget
         self._body = bytearray()
         self._splitter: EventSplitter | None = None
         self._arrived: asyncio.Queue[bytes | Malformed | None] = asyncio.Queue()
         self._batch: list[Object] = []
 
     async def next(self) -> Object | None:
-        """None at the end, which may have been a break."""
+        """Returns the next message, or None at the end. `broken` is set if that was a failure."""
         while not self._batch:
             data = await self._arrived.get()
             if isinstance(data, Malformed):
@@ -68,7 +70,7 @@ class Response:
         return self._batch.pop()
 
     def resumption(self) -> tuple[str, float] | None:
-        """The last whole event's id, and how many seconds the server wants us to wait."""
+        """Returns the last whole event's id, and the seconds to wait before resuming there."""
         if self._splitter is None:
             return None
         text = bytes(self._body).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -78,22 +80,26 @@ class Response:
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.status, self.headers = status, headers
         if headers.get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-            self._splitter = EventSplitter(self._allowance.limit)
+            self._splitter = EventSplitter(self._budget.limit)
 
     def on_data(self, data: bytes) -> None:
-        self._allowance.left -= len(data)
-        if self._allowance.left < 0:
-            too_large = Malformed(f"its answer exceeds {self._allowance.limit} bytes")
+        self._budget.left -= len(data)
+        if self._budget.left < 0:
+            too_large = Malformed(f"its answer exceeds {self._budget.limit} bytes")
             return self._arrived.put_nowait(too_large)
-        data = data if self._body else data.removeprefix(_BOM)
+        start = len(self._body)
         self._body += data
-        for name, event in self._splitter.feed(data) if self._splitter else ():
+        if self._splitter is None:
+            return
+        if BOM_UTF8.startswith(self._body[: len(BOM_UTF8)]):  # it may arrive in pieces
+            start = max(start, len(BOM_UTF8))
+        for name, event in self._splitter.feed(bytes(self._body[start:])):
             if name in (b"", b"message"):
                 self._arrived.put_nowait(event)
 
     def on_end(self) -> None:
         if self._splitter is None and self._body:
-            self._arrived.put_nowait(bytes(self._body))
+            self._arrived.put_nowait(bytes(self._body).removeprefix(BOM_UTF8))
         self._arrived.put_nowait(None)
 
     def on_error(self, error: TransportError) -> None:
@@ -101,8 +107,8 @@ class Response:
         self._arrived.put_nowait(None)
 
 
-class Endpoint:
-    """Reaches the configured URL and nothing else: no redirect, proxy or cookie."""
+class Transport:
+    """Sends requests to the configured URL and nowhere else: no redirect, proxy or cookie."""
 
     def __init__(self, settings: McpServer, connect_timeout: float) -> None:
         self.token: str | None = None
@@ -113,9 +119,12 @@ class Endpoint:
 
     @contextmanager
     def send(
-        self, method: str, headers: Mapping[str, str], message: Object | None, allowance: Allowance
+        self, method: str, headers: Mapping[str, str], message: Object | None, budget: ByteBudget
     ) -> Iterator[Response]:
-        """Leaving by an exception closes the connection. Header values must be printable ASCII."""
+        """Sends one request, never twice. Header values must be printable ASCII.
+
+        Leaving the block by an exception closes the connection.
+        """
         body = b"" if message is None else encode(message)
         lines = {
             "host": self._origin.authority.decode(),
@@ -127,7 +136,7 @@ class Endpoint:
             **headers,
         }
         head = "".join(f"{name}: {value}\r\n" for name, value in lines.items())
-        response = Response(allowance)
+        response = Response(budget)
         pieces = [f"{method} {self._path} HTTP/1.1\r\n{head}\r\n".encode(), body]
         # A server that dies of a call looks just like a kept connection that had gone stale.
         exchange = self._origin.send(pieces, response, resend=False)
@@ -143,20 +152,21 @@ class Endpoint:
 
 
 def _messages(data: bytes) -> list[Object]:
-    """2025-03-26 lets a server answer in batches."""
-    wrapped = b'{"":%b}' % data
+    """Decodes one JSON-RPC message, or a batch of them as 2025-03-26 allows."""
+    wrapped = b'{"":%b}' % data  # the decoder that bounds depth and size takes only an object
     try:
         try:
             value = decode_request(wrapped)[""]
         except ApiError:
-            if rb"\ud" not in data.lower():
-                raise
-            # JavaScript servers cut strings in the middle of an emoji.
-            mended = json.dumps(json.loads(wrapped), ensure_ascii=False).encode(errors="replace")
-            value = decode_request(mended)[""]
-    except (ApiError, ValueError, RecursionError):
+            value = decode_request(_without_half_pairs(wrapped))[""]
+    except ApiError:
         raise Malformed("its answer is not acceptable JSON") from None
     messages = value if isinstance(value, list) else [value]
     if not all(isinstance(each, dict) and each.get("jsonrpc") == "2.0" for each in messages):
         raise Malformed("its answer is not JSON-RPC")
     return messages
+
+
+def _without_half_pairs(data: bytes) -> bytes:
+    """Replaces each lone surrogate by "?". JavaScript servers leave one where they cut an emoji."""
+    return _HALF_PAIR.sub(lambda match: b"?" if match[1] else match[0], data)

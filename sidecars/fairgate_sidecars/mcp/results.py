@@ -1,4 +1,4 @@
-"""A server's tools, results and errors, checked and put as a client's revision has them."""
+"""Checks a server's tools, results and errors, and rewrites them for a client's revision."""
 
 from typing import Literal
 
@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from fairgate.wire.contracts.mcp import TOOL_NAME, Fault, Object, Outcome, Tool
 from fairgate.wire.json import encode
-from fairgate_sidecars.mcp.channel import Refused
-from fairgate_sidecars.mcp.endpoint import Malformed
-from fairgate_sidecars.mcp.revisions import HANDSHAKE, IDENTITY, MODERN
+from fairgate_sidecars.mcp import HANDSHAKE, IDENTITY, MODERN
+from fairgate_sidecars.mcp.client import Refused
+from fairgate_sidecars.mcp.transport import Malformed
 
 MAX_ERROR_BYTES = 4096
 
@@ -30,7 +30,7 @@ _OUR_FAULTS = (
 
 
 def tool_of(listed: object) -> Tool:
-    """Raises `Malformed` for one that must be left out."""
+    """Returns a listed tool, or raises `Malformed` if it must be left out."""
     name = listed.get("name") if isinstance(listed, dict) else None
     if not (isinstance(listed, dict) and isinstance(name, str) and TOOL_NAME.fullmatch(name)):
         raise Malformed("a name is 1 to 128 ASCII letters, digits or . _ -")
@@ -46,6 +46,7 @@ def tool_of(listed: object) -> Tool:
 
 
 def outcome_of(answer: Object, version: str) -> Outcome:
+    """Turns a call's result into its outcome for a client of `version`, or raises `Malformed`."""
     kind = answer.get("resultType") or "complete"
     if kind == "input_required":
         return _interim(_only(answer, _INTERIM), version)
@@ -58,13 +59,15 @@ def outcome_of(answer: Object, version: str) -> Outcome:
         raise Malformed("its result breaks the protocol's schema")
     if not isinstance(result.get("isError", False), bool):
         raise Malformed("its isError is not a boolean")
-    result = (
-        _signed(result | {"resultType": kind}) if version == MODERN else _older(result, version)
-    )
+    if version == MODERN:
+        result = _with_identity(result | {"resultType": kind})
+    else:
+        result = _for_handshake_client(result, version)
     return Outcome("tool_error" if result.get("isError") else "ok", result)
 
 
 def outcome_of_refusal(refused: Refused, version: str, token: str | None) -> Outcome:
+    """Turns a server's error into an outcome, cut to size and without the server's token."""
     fault = refused.fault
     if fault is None or refused.status in (401, 403):
         return failure("unavailable", f"it answered {refused.status}")
@@ -88,17 +91,17 @@ def _interim(result: Object, version: str) -> Outcome:
     if not (asks and _valid("tools/call", MODERN, result)):
         raise Malformed("its request for input breaks the protocol's schema")
     if version == MODERN:
-        return Outcome("input_required", _signed(result))
+        return Outcome("input_required", _with_identity(result))
     message = f"This tool asks for more input, which needs a client of revision {MODERN}."
     return Outcome("input_required", error=Fault(types.INTERNAL_ERROR, message))
 
 
-def _signed(result: Object) -> Object:
+def _with_identity(result: Object) -> Object:
     return result | {"_meta": result.get("_meta", {}) | {types.SERVER_INFO_META_KEY: IDENTITY}}
 
 
-def _older(result: Object, version: str) -> Object:
-    """What the revision cannot express becomes JSON text."""
+def _for_handshake_client(result: Object, version: str) -> Object:
+    """Rewrites a result for an older revision. What that cannot express becomes JSON text."""
     result.get("_meta", {}).pop(types.SERVER_INFO_META_KEY, None)
     if result.get("_meta") == {}:
         del result["_meta"]
