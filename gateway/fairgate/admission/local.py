@@ -15,7 +15,6 @@ from fairgate.admission.fairshare.messages import Ask
 from fairgate.admission.grants import Grants
 from fairgate.admission.leases import Claim, Lease, Permit, budget_held, budget_spent
 from fairgate.admission.rates import Buckets, RateLimiter
-from fairgate.records.accounting.pricing import PARTS_PER_UNIT
 from fairgate.records.budgets.book import Meter
 from fairgate.records.budgets.keeper import BudgetKeeper
 
@@ -27,6 +26,8 @@ MAX_HELD_WAITING_BYTES = 128 * 2**20
 
 
 class LocalAdmission(Grants):
+    """Rate limits, budgets and slots, all kept in this process."""
+
     def __init__(self, budgets: BudgetKeeper) -> None:
         super().__init__()
         self.budgets = budgets
@@ -48,7 +49,7 @@ class Line:
     async def wait(
         self, meter: Meter, patience: float, size: int, blocked: Callable[[], Awaitable[bool]]
     ) -> float:
-        """Returns how long that took."""
+        """Waits until the budget has room or patience ends, and returns how long that took."""
         if patience <= 0 or self.length >= MAX_HELD_WAITERS or self.size >= MAX_HELD_WAITING_BYTES:
             raise budget_held(meter.view(time()))
         started = monotonic()
@@ -67,7 +68,7 @@ class Line:
 
 
 class _LocalPermit:
-    """It spells out `Meter.amount` and `BudgetKeeper.charge`, whose calls show in the benchmark."""
+    """One request's rate limits and budget holds."""
 
     __slots__ = ("_admission", "_buckets", "_claim", "_edition", "_held")
 
@@ -116,10 +117,8 @@ class _LocalPermit:
         budgets = admission.budgets
         meters = self._held if self._edition == budgets.book.edition else self._meters()
         self._drop_holds()
-        now = time()
         for meter in meters:
-            if meter.spend(tokens * PARTS_PER_UNIT if meter.counts_tokens else cost, now):
-                budgets.attend()
+            budgets.charge(meter, meter.amount(tokens, cost))
 
     def _meters(self) -> list[Meter]:
         claim = self._claim
@@ -135,19 +134,17 @@ class _LocalPermit:
 
     def _hold(self, meters: list[Meter]) -> None:
         self._held, self._edition = meters, self._admission.budgets.book.edition
-        tokens, cost = self._claim.hold_tokens * PARTS_PER_UNIT, self._claim.hold_cost
         for meter in meters:
-            meter.held += tokens if meter.counts_tokens else cost
+            meter.held += meter.amount(self._claim.hold_tokens, self._claim.hold_cost)
 
     def _drop_holds(self) -> None:
-        tokens, cost = self._claim.hold_tokens * PARTS_PER_UNIT, self._claim.hold_cost
         for meter in self._held:
-            meter.held -= tokens if meter.counts_tokens else cost
+            meter.held -= meter.amount(self._claim.hold_tokens, self._claim.hold_cost)
         self._held, self._edition = (), -1
 
 
 def _blocker(meters: list[Meter]) -> Meter | None:
-    """A budget whose room is all held. Raises if one is spent."""
+    """Returns a budget whose room is all held, if there is one. Raises if one is spent."""
     blocker, now = None, time()
     for meter in meters:
         if (left := meter.left(now)) <= meter.held:

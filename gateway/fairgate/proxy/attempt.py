@@ -1,12 +1,8 @@
-"""One call to one upstream.
+"""One call to one upstream, and the reading of its answer.
 
 An attempt runs in the upstream socket's callbacks, not in the handler's task: bytes are split
 into events, metered, patched and pushed through its stages without a task switch. The handler only
 awaits `outcome`, and can then replace the attempt as long as the client has no content.
-
-An upstream's stream in the client's own API, from its bytes to its events.
-
-Attempts whose answers are not the client's as they come.
 """
 
 import asyncio
@@ -34,6 +30,8 @@ MAX_HELD_BYTES = 1024 * 1024
 
 
 class NativeStream:
+    """Splits an upstream's stream in the client's own API into events."""
+
     def __init__(self, api: str, reader: Reader, max_event_bytes: int) -> None:
         self.reader = reader
         self._api = api
@@ -42,7 +40,7 @@ class NativeStream:
         self._held_bytes = 0
 
     def read(self, data: bytes, events: list[Event]) -> Fault | None:
-        """Adds to `events`, also those that come before a fault."""
+        """Adds the events in these bytes to `events`, also those that come before a fault."""
         reader, fault = self.reader, None
         try:
             for name, payload in self._splitter.feed(data):
@@ -64,7 +62,7 @@ class NativeStream:
         return fault
 
     def shortcut(self, write: Write) -> Splice | None:
-        """What may be offered the next bytes before `read` is."""
+        """Returns a function that may relay the next bytes itself, in place of `read`."""
         splice = self.reader.shortcut(write, self._max_event_bytes)
         return splice if splice and self._splitter.is_between_events() else None
 
@@ -75,6 +73,8 @@ MAX_ESTIMATED_TOKENS = 32_768
 
 
 class Attempt:
+    """One call to one upstream that speaks the client's API."""
+
     def __init__(
         self, endpoint: Endpoint, call: Call, upstream: Upstream, reply: Reply, max_bytes: int
     ) -> None:
@@ -109,7 +109,7 @@ class Attempt:
             self._timer = asyncio.get_running_loop().call_later(timeout, self._give_up, late)
 
     def run_out(self, seconds: float) -> bool:
-        """Reads on for nobody, to learn the true usage, and gives a new `outcome` for that."""
+        """Reads on without a client to learn the true usage, under a new `outcome`."""
         if not self._open or not self._exchange.sent:
             return False
         if self.guard is not None:
@@ -133,7 +133,7 @@ class Attempt:
             self._end(fault)
 
     def fail(self, fault: Fault) -> None:
-        """Does nothing once the upstream is done."""
+        """Ends the attempt with a fault, unless the upstream is done already."""
         if self._open:
             if not self._reply.has_content:
                 # Nobody pays for a failure that gave them nothing, unless they asked for too much.
@@ -143,11 +143,12 @@ class Attempt:
             self.abort(fault)
 
     def refuse(self, error: ApiError) -> None:
-        """The upstream did its work, so that is charged and is not tried again."""
+        """Ends the attempt with a stage's refusal. The work is charged, and not tried again."""
         self.refusal = Fault(Blame.REQUEST, error)
         self.abort(self.refusal)
 
     def hold(self, held: bool) -> None:
+        """Stops or resumes reading from the upstream, for a stage that is busy."""
         if self._open and held != self._paused:
             self._paused = held
             self._on_pressure(self._reply.downstream.congested)

@@ -25,6 +25,8 @@ from fairgate.wire.writers import Writer
 
 
 class Dialect(ABC):
+    """Converts one request's body to its endpoint's JSON, and the answer back."""
+
     reply: Reply
 
     def __init__(self, request: Request) -> None:
@@ -32,13 +34,15 @@ class Dialect(ABC):
 
     @abstractmethod
     async def read(self, policy: RequestPolicy, limits: Limits) -> bytes:
-        """The body as the endpoint's JSON."""
+        """Reads the body, and returns it as the endpoint's JSON."""
 
     @abstractmethod
     def adapt(self, flight: RequestState) -> None: ...
 
 
 class Compact(Dialect):
+    """The compact `/v1/chat`."""
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.reply: _CompactReply = _CompactReply(Downstream(request), new_request_id())
@@ -74,6 +78,8 @@ class _CompactReply(Reply):
 
 
 class Form(Dialect):
+    """A transcription, which comes as a multipart form and may want plain text back."""
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.reply: _TextReply = _TextReply(_TextDownstream(request), new_request_id())

@@ -1,8 +1,7 @@
-"""Getting a request served: take a grant for its model and call it, or else for a fallback.
+"""Gets a request served: steps 6 to 8 of the pipeline, as three loops, one inside the other.
 
-Whether one request tries a model again, on which upstream, and how soon.
-
-Calling one model under one grant, again and elsewhere until the client has content.
+`Dispatcher` tries the model and then its fallbacks. For each it takes a grant, again if that is
+reclaimed. Under one grant, `ModelCaller` makes attempts until the client has content.
 """
 
 import asyncio
@@ -32,14 +31,14 @@ from fairgate.proxy.tracing import trace_attempt
 from fairgate.proxy.upstreams.breaker import TRIAL_SECONDS
 from fairgate.proxy.upstreams.roster import Route
 from fairgate.proxy.upstreams.upstream import Upstream
-from fairgate.wire.endpoints import COUNT_TOKENS, MESSAGES, RESPONSES, Endpoint
+from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.errors import ApiError, quoted
 from fairgate.wire.faults import Blame, Fault, reclaimed
 from fairgate.wire.translate import estimate_tokens
 
 
 class Retries:
-    """An untried upstream is called at once. One that has failed is first given time."""
+    """Says whether one request tries a model again, on which upstream, and when."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -72,6 +71,8 @@ log = logging.getLogger("fairgate")
 
 
 class ModelCaller:
+    """Calls one model under one grant, again and elsewhere until the client has content."""
+
     def __init__(
         self, site: Callable[[], Site], admission: Admission, instruments: RequestMetrics
     ) -> None:
@@ -80,7 +81,7 @@ class ModelCaller:
         self._instruments = instruments
 
     async def run(self, flight: RequestState, lease: Lease, *, last: bool) -> Fault | None:
-        """`last` says that no other model is left to fall back on."""
+        """Returns the last fault, if it failed. `last`: no model is left to fall back on."""
         retries = fault = failed = None
         while not lease.revoked:
             route = self._route(flight, lease.grant)
@@ -118,6 +119,7 @@ class ModelCaller:
         return model.route
 
     async def _call(self, flight: RequestState, lease: Lease, upstream: Upstream) -> Fault | None:
+        """Makes one attempt, and waits for its end."""
         track, attempt = upstream.track, self._start(flight, lease.grant, upstream)
         lease.on_revoke = partial(_reclaim, attempt, flight.endpoint)
         if track.shut:
@@ -146,7 +148,7 @@ class ModelCaller:
             attempt.plan = plan
         if flight.screening or flight.keep or reply.transcript is not None:
             add_stages(flight, attempt)
-        if flight.asked.marks_state and plan is None and endpoint in (MESSAGES, RESPONSES):
+        if flight.asked.marks_state and plan is None and endpoint.has_signed_state:
             attempt.then = MarkingStage(upstream.target.issuer, attempt.then)
         if reply.span.trace_id:
             pieces[0] = trace_attempt(flight, attempt, bytes(pieces[0]))
@@ -161,11 +163,10 @@ class ModelCaller:
         reply.name_grant(grant, flight.waited)
         reply.name_model(call.model, upstream.kind)
         reply.downstream.prepare(reply.all_headers())
-        self._instruments.catch_up()
         return attempt
 
     async def _trial(self, attempt: Attempt) -> Fault | None:
-        """Other requests keep away until it has content, or has ended."""
+        """Waits for an open breaker's trial call. Other requests keep away meanwhile."""
         upstream, began = attempt.upstream, monotonic()
         upstream.track.begin_trial(began)
         self._admission.cool(upstream.server.engine, TRIAL_SECONDS)
@@ -183,6 +184,7 @@ class ModelCaller:
         upstream.track.recover()
 
     def _blame(self, flight: RequestState, attempt: Attempt, fault: Fault) -> Fault:
+        """Counts a fault against its upstream, which may open its breaker or cool it down."""
         upstream, health = attempt.upstream, self._site().config.health
         server, track, now = upstream.server, upstream.track, monotonic()
         if attempt.status == 404 and not upstream.model:
@@ -220,6 +222,7 @@ def usable(route: Route, *, last: bool) -> list[str]:
 
 
 def all_shut(route: Route) -> Fault:
+    """The fault for a model whose breakers are all open."""
     wait = min(upstream.track.shut for upstream in route.values()) - monotonic()
     seconds = ceil(min(max(wait, 1), MAX_HINT_SECONDS))
     message = f"This model has failed too often to be called just now. Try again in {seconds} s."
@@ -228,7 +231,7 @@ def all_shut(route: Route) -> Fault:
 
 
 def _no_such_model(name: str) -> Fault:
-    """The name was the client's, so the upstream is well. Another may have that model."""
+    """The fault for a name that the client chose: the upstream is well, and another may have it."""
     error = ApiError(404, "model_not_found", f"The model {quoted(name)} does not exist.")
     error.param = "model"
     fault = Fault(Blame.BUSY, error)
@@ -245,6 +248,8 @@ class _Saturated(Exception):
 
 
 class Dispatcher:
+    """Takes a grant for a request and has its model called, or else a fallback."""
+
     def __init__(
         self, site: Callable[[], Site], admission: Admission, instruments: RequestMetrics
     ) -> None:
@@ -262,7 +267,7 @@ class Dispatcher:
             raise await flight.screening.checked(fault.error) if flight.screening else fault.error
 
     async def _serve_by_any(self, flight: RequestState, permit: Permit) -> Fault | None:
-        """A fallback that refuses the request is passed over, and its refusal is not shown."""
+        """Tries each model in turn. A fallback that refuses is passed over, unseen."""
         failure = saturated = None
         for model in (flight.asked, *flight.fallbacks):
             last = model is flight.fallbacks[-1]
@@ -285,6 +290,7 @@ class Dispatcher:
     async def _serve_by(
         self, model: Model, flight: RequestState, permit: Permit, *, last: bool
     ) -> Fault | None:
+        """Moves the request's budgets and prices to that model, and tries it."""
         before, attempt = flight.model, flight.attempt
         if flight.lease is not None:
             flight.lease.release(0)
@@ -299,8 +305,9 @@ class Dispatcher:
                 self._instruments.fallbacks[flight.asked.name, model.name] += 1
 
     async def _serve(self, flight: RequestState, permit: Permit, *, last: bool) -> Fault | None:
+        """Takes a grant and calls the model. Queues again if the slot is reclaimed unnoticed."""
         model = flight.model
-        if flight.endpoint is COUNT_TOKENS and not model.counts_tokens:
+        if flight.endpoint.can_be_estimated and not model.counts_tokens:
             flight.reply.answer({"input_tokens": estimate_tokens(decode(flight.call.public))})
             return None
         if model.has_open_breaker() and not usable(model.route, last=last):
@@ -310,6 +317,7 @@ class Dispatcher:
             return all_shut(model.route)
         ask = make_ask(flight)
         for requeues in range(MAX_REQUEUES + 1):
+            # Step 6: the grant.
             waiting = flight.reply.span.child("queue") if flight.pool else UNTRACED
             try:
                 if last or model.fallback_after is None:
@@ -319,6 +327,7 @@ class Dispatcher:
             finally:
                 waiting.end()
             self._admitted(flight, lease)
+            # Steps 7 and 8: attempts under that grant, the last of which relays the answer.
             fault = await self._calling.run(flight, lease, last=last)
             if fault is None or fault.blame is not Blame.RECLAIMED:
                 break
@@ -340,6 +349,7 @@ class Dispatcher:
 
 
 async def _acquire_soon(flight: RequestState, permit: Permit, ask: Ask) -> Lease:
+    """Waits for a grant only as long as the model's `fallback_after`."""
     began = monotonic()
     try:
         async with asyncio.timeout(flight.model.fallback_after):

@@ -1,11 +1,6 @@
-"""The metrics that requests update as they pass.
-
-What is read from the running requests at each scrape, and so costs them nothing.
-"""
+"""The metrics of model requests."""
 
 from collections.abc import Callable, Iterable
-
-from msgspec import Struct
 
 from fairgate.infra.telemetry.metrics import Labels, Metrics, always
 from fairgate.proxy.request import RequestState
@@ -16,20 +11,12 @@ from fairgate.wire.errors import ApiError
 _OVERHEAD = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1)
 _DURATION = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
-_MAX_UNCOUNTED = 64
-
-
-class Ending(Struct, gc=False):
-    record: Record
-    sequences: int
-    call_seconds: float | None = None  # if an upstream was called
-    stream_seconds: tuple[float, float] | None = None  # until its first content, and from then on
 
 
 class RequestMetrics:
+    """The counters and histograms that requests update as they pass."""
+
     def __init__(self, metrics: Metrics) -> None:
-        self._uncounted: list[Ending] = []
-        metrics.before_scrape.append(self.catch_up)
         tenant = "org team model"
         self.requests = metrics.counter("requests_total", "Recorded requests.", f"{tenant} status")
         self.tokens = metrics.counter(
@@ -82,19 +69,8 @@ class RequestMetrics:
         self.denied[("guardrail" if error.code == "guardrail_violation" else error.code,)] += 1
         self.limited[()] += error.status == 429
 
-    def count_later(self, ending: Ending) -> None:
-        """Its client's next request may be waiting. A scrape misses nothing."""
-        self._uncounted.append(ending)
-        if len(self._uncounted) >= _MAX_UNCOUNTED:
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        while self._uncounted:
-            ending = self._uncounted.pop()
-            self._count(ending.record)
-            self._time(ending)
-
-    def _count(self, record: Record) -> None:
+    def count(self, record: Record, state: RequestState, now: float) -> None:
+        """Counts and times a request that has been recorded."""
         org, team, model = record.org, record.team, record.model
         self.requests[org, team, model, record.status] += 1
         self.tokens[org, team, model, "prompt"] += record.prompt_tokens
@@ -104,23 +80,22 @@ class RequestMetrics:
             self.cost[record.unit][org, team, model] += record.cost / 1e12
         if record.estimated:
             self.estimated[org, team, model] += 1
-
-    def _time(self, ending: Ending) -> None:
-        record, model = ending.record, (ending.record.model,)
-        if ending.call_seconds is not None:
-            self.upstream.observe(model, ending.call_seconds)
-            self.calls[()] += record.status == 200
-        if ending.stream_seconds is not None:
-            before, after = ending.stream_seconds
-            self.first_token.observe(model, before)
-            later_tokens = record.completion_tokens / ending.sequences - 1
+        if state.attempt is None:
+            return
+        self.upstream.observe((model,), now - state.attempt.started_at)
+        self.calls[()] += record.status == 200
+        if first := state.reply.first_content_at:
+            self.first_token.observe((model,), first - state.received_at)
+            later_tokens = record.completion_tokens / state.call.sequences - 1
             if record.status == 200 and later_tokens > 0 and not record.estimated:
-                self.per_token.observe(model, after / later_tokens)
+                self.per_token.observe((model,), (now - first) / later_tokens)
 
 
 def sample_tokens(
     metrics: Metrics, site: Callable[[], Site], running: Iterable[RequestState]
 ) -> None:
+    """Adds a gauge of running calls' tokens. It is read at each scrape, so costs them nothing."""
+
     def samples() -> Iterable[tuple[Labels, float]]:
         config = site().config
         tokens: dict[Labels, float] = {(p.name, o.name): 0 for p in config.pool for o in config.org}

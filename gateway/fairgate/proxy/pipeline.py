@@ -1,10 +1,9 @@
-"""The life of a request. One pipeline serves every route; an `Endpoint` holds what differs.
+"""The life of a request. One pipeline serves every route; an `Endpoint` holds what differs."""
 
-From a request's fields to its model, and to a call that suits every upstream it may reach.
-"""
-
+import asyncio
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic, time
 
@@ -12,7 +11,6 @@ from msgspec.structs import replace
 from sanic import Request
 
 from fairgate.admission.leases import Admission, Permit
-from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.infra.telemetry.tracer import Tracer
 from fairgate.infra.web.app import as_api_error
 from fairgate.infra.web.downstream import Downstream
@@ -26,35 +24,223 @@ from fairgate.infra.web.incoming import (
 from fairgate.proxy.cache.lookup import CacheLookup, ResponseCache
 from fairgate.proxy.catalog import Catalog, Model
 from fairgate.proxy.claims import make_ask, make_claim
-from fairgate.proxy.deadlines import Deadline, Deadlines
 from fairgate.proxy.dialects import Dialect
 from fairgate.proxy.dispatch import Dispatcher
 from fairgate.proxy.guard.screening import Screening
 from fairgate.proxy.guard.tickets import GuardTicket, is_ticket
 from fairgate.proxy.guard.values import Guarding, Guards
-from fairgate.proxy.metrics import RequestMetrics, sample_tokens
+from fairgate.proxy.metrics import RequestMetrics
 from fairgate.proxy.reply import Reply, Transcript
 from fairgate.proxy.request import RequestState
 from fairgate.proxy.settlement import Settlement
-from fairgate.proxy.site import Site
+from fairgate.proxy.site import RequestPolicy, Site
 from fairgate.proxy.tracing import end_trace, trace_caller
-from fairgate.records.accounting.ledger import Ledger
 from fairgate.tenancy.authenticator import Authenticator, Caller
 from fairgate.wire import translate
 from fairgate.wire.call import Call
-from fairgate.wire.endpoints import CLASSIFY, COUNT_TOKENS, MESSAGES, RESPONSES, Endpoint
+from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.errors import ApiError, invalid
-from fairgate.wire.history import History, decode_conversation
 from fairgate.wire.json import Object, decode_request
 from fairgate.wire.media import MediaRules
-from fairgate.wire.rewrite import model_name, rewrite
+from fairgate.wire.rewrite import RAW_TEXTS, model_name, rewrite
 
 _ANTHROPIC_HEADERS = ("anthropic-version", "anthropic-beta")
 _NAMES = re.compile(r"[A-Za-z0-9._, -]{0,4096}")
 
 
+@dataclass(slots=True)
+class _Sender:
+    """Who sent a request, and what applies to them."""
+
+    caller: Caller
+    ticket: GuardTicket | None  # of a guardrail that calls its model on the caller's behalf
+    policy: RequestPolicy
+    tags: tuple[str, ...]
+
+
+@dataclass(kw_only=True)
+class Pipeline:
+    """Serves model requests. Start reading at `serve`."""
+
+    site: Callable[[], Site]  # the configuration in force
+    authenticator: Authenticator
+    trouble: Callable[[], ApiError | None]  # why nothing can be recorded, and so nothing served
+    admission: Admission
+    guards: Guards
+    cache: Callable[[], ResponseCache | None]
+    dispatcher: Dispatcher
+    settlement: Settlement
+    open_transcript: Callable[[str], Transcript | None]  # given a team, if it has request logs
+    tracer: Tracer
+    metrics: RequestMetrics
+    running: dict[RequestState, asyncio.Timeout]  # those past step 3, with their deadlines
+    _stopping: bool = False
+
+    async def serve(self, request: Request, endpoint: Endpoint, dialect: Dialect | None) -> None:
+        """Takes one request through its nine steps, and answers it."""
+        reply = dialect.reply if dialect else Reply(Downstream(request), new_request_id())
+        reply.span = self.tracer.begin(request)
+        state = code = None
+        try:
+            # 1. Authenticate, before any of the body is read.
+            sender = await self._authenticate(request, endpoint, reply)
+            # 2. Read the body under its limit.
+            if dialect is None:
+                body = await read_body(request, sender.policy.max_body_bytes)
+            else:
+                body = await dialect.read(sender.policy, self.site().config.limits)
+            # 3. Decode it, resolve the model and apply the policy. Then take the rate limits.
+            state = self._check(request, endpoint, dialect, reply, sender, body)
+            del body  # a request may wait for minutes, and its `Call` has all that it needs
+            lookup = cache.lookup_for(state, request) if (cache := self.cache()) else None
+            permit = await self._take_limits(state)
+            async with asyncio.timeout(self.site().config.limits.max_request_duration) as deadline:
+                self.running[state] = deadline
+                # 4. Guardrails, if the caller has any.
+                if state.screening:
+                    await self._screen(state, state.screening, permit, lookup)
+                # 5. The response cache, which goes on to the next steps only on a miss.
+                # 6. Take a fair-share grant, queueing if it must.
+                # 7. Route, retry and fall back, until the client has content.
+                # 8. Relay the answer.
+                if lookup is None:
+                    await self.dispatcher.run(state, permit)
+                else:
+                    await lookup.run(partial(self.dispatcher.run, state, permit), deadline)
+        except Exception as failure:
+            code = self._fail(request, reply, state, failure)
+        finally:
+            # 9. Settle, on every exit. No await here: a client that leaves cancels this task.
+            reply.close()
+            if state is not None:
+                self.running.pop(state, None)
+                self.settlement.settle(state)
+            end_trace(reply, state, code)
+
+    def cut_short(self) -> None:
+        """Ends what still runs at shutdown, with an error that its client can retry."""
+        self._stopping = True
+        self.settlement.close()
+        for deadline in self.running.values():
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def _authenticate(self, request: Request, endpoint: Endpoint, reply: Reply) -> _Sender:
+        token, ticket = credential(request), None
+        if is_ticket(token, endpoint.path):
+            ticket = self.guards.services.tickets.read(token, time())
+            caller, reply.span = ticket.caller, self.tracer.join(request)
+        elif endpoint.is_internal:
+            message = f"There is no route 'POST {endpoint.path}' for clients."
+            raise ApiError(404, "no_route", message)
+        else:
+            caller = await self.authenticator.authenticate(token, client_address(request))
+        trace_caller(reply.span, caller)
+        policies = self.site().policies
+        tags = policies.tags(caller, request.headers.getall(policies.tag_header, []))
+        return _Sender(caller, ticket, policies.none if ticket else policies.of(caller), tags)
+
+    def _check(
+        self,
+        request: Request,
+        endpoint: Endpoint,
+        dialect: Dialect | None,
+        reply: Reply,
+        sender: _Sender,
+        body: bytes,
+    ) -> RequestState:
+        """Decodes the body, and raises every refusal that costs nothing."""
+        received_at, site, caller = monotonic(), self.site(), sender.caller
+        fields = decode_request(body, RAW_TEXTS)
+        if sender.ticket:
+            model, guarding = site.catalog.find_for(model_name(fields), sender.ticket), None
+        else:
+            model = choose_model(site.catalog, fields, caller)
+            guarding = self.guards.of(caller) if endpoint.guarded else None
+            if endpoint.usage is not None:
+                sender.policy.enforce(fields, sender.tags)
+        scope = site.isolation.scope(caller)
+        media = MediaRules(model.media_hosts, scope.media_uuid)
+        call, fallbacks = make_call(request, endpoint, fields, model, caller, media)
+        reply.name_dropped(call.dropped)
+        if error := self.trouble():
+            raise error
+
+        state = RequestState(
+            endpoint,
+            caller,
+            scope,
+            model,
+            call,
+            reply,
+            received_at,
+            sender.tags,
+            lowered=asks_for_batch(request),
+            max_response_bytes=sender.policy.max_response_bytes,
+            ticketed=sender.ticket is not None,
+            fallbacks=fallbacks,
+        )
+        if dialect is not None:
+            dialect.adapt(state)
+        if guarding:
+            state.screening = _screening(state, guarding)
+        elif not sender.ticket and (transcript := self.open_transcript(caller.team)):
+            reply.transcript = transcript
+            transcript.request(body)
+        return state
+
+    async def _take_limits(self, state: RequestState) -> Permit:
+        """Takes the key's rate limits. Returns the permit through which it gets its grants."""
+        call, reply, config = state.call, state.reply, self.site().config
+        claim = make_claim(state, config)
+        permit = state.permit = reply.permit = await self.admission.enter(claim)
+        if state.ticketed:
+            # Budgets are charged but not asked: the request under check may hold all their room.
+            permit = await self.admission.enter(replace(claim, scopes=()))
+        if call.stream:
+            writer = state.endpoint.writer(call, reply.request_id, int(time()))
+            reply.expect_events(writer, config.limits.stream_keep_alive)
+        return permit
+
+    async def _screen(
+        self, state: RequestState, screening: Screening, permit: Permit, lookup: CacheLookup | None
+    ) -> None:
+        """Runs the guardrails on the request. Only what they let through is logged."""
+
+        async def may_spend(masked: Call) -> bool:
+            if lookup and await lookup.look_up(masked):
+                return False
+            # Classifiers can cost, so budgets are asked first, with a lease that is in no queue.
+            (await permit.acquire(None, make_ask(state))).release(0)
+            return True
+
+        call = state.call = await screening.check(state.call, may_spend)
+        if transcript := self.open_transcript(state.caller.team):
+            state.reply.transcript = transcript
+            fields = {"model": call.model, **call.extras, **call.opted_in}
+            transcript.request(b"".join(call.body(fields)))
+
+    def _fail(
+        self, request: Request, reply: Reply, state: RequestState | None, failure: Exception
+    ) -> str:
+        """Answers with an error, and returns its code."""
+        if not isinstance(failure, TimeoutError) or state not in self.running:
+            error = as_api_error(failure)
+        elif self._stopping:
+            message = "The gateway is shutting down. Send the request again."
+            error = ApiError(503, "shutting_down", message, headers={"retry-after": "1"})
+        else:
+            limit = self.site().config.limits.max_request_duration
+            error = ApiError(504, "request_timeout", f"The request took more than {limit:g} s.")
+        if state is None or not (state.attempt or state.from_cache):
+            self.metrics.count_refusal(error)
+            leave_body_unsent(request)
+        reply.fail(error)
+        return error.code
+
+
 def choose_model(catalog: Catalog, fields: Object, caller: Caller) -> Model:
-    """Leaves in `fields` the name that the answer will carry, which is never an alias."""
+    """Finds the model, and puts into `fields` the name that the answer will carry: no alias."""
     if catalog.default is not None and fields.get("model") in (None, ""):
         fields["model"] = catalog.default
     model = catalog.find(model_name(fields), caller)
@@ -67,12 +253,11 @@ def make_call(
     request: Request,
     endpoint: Endpoint,
     fields: Object,
-    history: History | None,
     model: Model,
     caller: Caller,
     media: MediaRules,
 ) -> tuple[Call, tuple[Model, ...]]:
-    """Also gives the fallbacks that it may use."""
+    """Returns a call that suits every upstream it may reach, and the fallbacks that it may use."""
     wide = model.takes_unknown_fields
     fallbacks = model.fallbacks and model.fallbacks_for(caller, fetches_media=False)
     if fallbacks:
@@ -80,10 +265,10 @@ def make_call(
     wide = wide and endpoint.name in translate.APIS
     if model.max_tokens is not None:
         translate.clamp(fields, model.max_tokens)
-    needs_chat = endpoint is RESPONSES and translate.needs_chat(fields)
-    call = rewrite(endpoint, fields, model.extra_fields, media, wide=wide, history=history)
+    needs_chat = endpoint.may_need_chat and translate.needs_chat(fields)
+    call = rewrite(endpoint, fields, model.extra_fields, media, wide=wide)
     call.needs_chat = needs_chat
-    if wide and endpoint in (MESSAGES, COUNT_TOKENS):
+    if wide and endpoint.is_anthropic:
         call.headers = _anthropic_headers(request)
     if fallbacks and media.fetched:
         fallbacks = model.fallbacks_for(caller, fetches_media=True)
@@ -91,6 +276,7 @@ def make_call(
 
 
 def asks_for_batch(request: Request) -> bool:
+    """Whether the client lowers its own request to the batch class."""
     if (wish := request.headers.getone("x-fairgate-class", None)) is None:
         return False
     if (wish := wish.strip().lower()) not in ("interactive", "batch"):
@@ -108,181 +294,8 @@ def _anthropic_headers(request: Request) -> dict[str, str]:
     return headers
 
 
-class Pipeline:
-    guards: Guards  # set before the first request
-    tracer: Tracer  # likewise
-
-    def __init__(
-        self,
-        site: Callable[[], Site],
-        authenticator: Authenticator,
-        admission: Admission,
-        trouble: Callable[[], ApiError | None],
-        ledger: Ledger,
-        metrics: Metrics,
-    ) -> None:
-        # Given a team; set while there are request logs.
-        self.open_transcript: Callable[[str], Transcript | None] | None = None
-        self.cache: ResponseCache | None = None
-        self._site = site
-        self._authenticator = authenticator
-        self._admission = admission
-        self._trouble = trouble
-        self._instruments = RequestMetrics(metrics)
-        self._dispatcher = Dispatcher(site, admission, self._instruments)
-        self.settlement = Settlement(ledger, self._instruments)
-        self._deadlines = Deadlines()
-        self.flights = self._deadlines.running.values()
-        sample_tokens(metrics, site, self.flights)
-        self._stopping = False
-
-    async def serve(
-        self, request: Request, endpoint: Endpoint, dialect: Dialect | None = None
-    ) -> None:
-        reply = dialect.reply if dialect else Reply(Downstream(request), new_request_id())
-        reply.span = self.tracer.begin(request)
-        flight = code = None
-        try:
-            flight = await self._check(request, endpoint, reply, dialect)
-            await self._run(flight, self.cache.visit(flight, request) if self.cache else None)
-        except Exception as failure:
-            error = as_api_error(failure)
-            code = error.code
-            if flight is None or not (flight.attempt or flight.from_cache):
-                self._instruments.count_refusal(error)
-                leave_body_unsent(request)
-            reply.fail(error)
-        finally:
-            # No await here: a client that leaves cancels this task, even after its last byte.
-            reply.close()
-            if flight is not None:
-                self.settlement.settle(flight)
-            end_trace(reply, flight, code)
-
-    async def _check(
-        self, request: Request, endpoint: Endpoint, reply: Reply, dialect: Dialect | None
-    ) -> RequestState:
-        """Every refusal that costs nothing. The body is read only for a known caller."""
-        token = credential(request)
-        if ticket := self._ticket(token, endpoint):
-            caller, reply.span = ticket.caller, self.tracer.join(request)
-        else:
-            caller = await self._authenticator.authenticate(token, client_address(request))
-        trace_caller(reply.span, caller)
-        policies = self._site().policies
-        policy = policies.none if ticket else policies.of(caller)
-        tags = policies.tags(caller, request.headers.getall(policies.tag_header, []))
-        if dialect is None:
-            body = await read_body(request, policy.max_body_bytes)
-        else:
-            body = await dialect.read(policy, self._site().config.limits)
-
-        received_at, site = monotonic(), self._site()
-        if endpoint.prompt_fields == ("messages",):
-            fields, history = decode_conversation(body)
-        else:
-            fields, history = decode_request(body), None
-        if ticket:
-            model, guarding = site.catalog.find_for(model_name(fields), ticket), None
-        else:
-            model = choose_model(site.catalog, fields, caller)
-            guarding = self.guards.of(caller) if endpoint.guarded else None
-            if endpoint.usage is not None:
-                policy.enforce(fields, tags)
-        scope = site.isolation.scope(caller)
-        media = MediaRules(model.media_hosts, scope.media_uuid)
-        call, fallbacks = make_call(request, endpoint, fields, history, model, caller, media)
-        reply.name_dropped(call.dropped)
-        if error := self._trouble():
-            raise error
-
-        flight = RequestState(
-            endpoint,
-            caller,
-            scope,
-            model,
-            call,
-            reply,
-            received_at,
-            tags,
-            lowered=asks_for_batch(request),
-            max_response_bytes=policy.max_response_bytes,
-            ticketed=ticket is not None,
-            fallbacks=fallbacks,
-        )
-        if dialect is not None:
-            dialect.adapt(flight)
-        if guarding:
-            flight.screening = _screening(flight, guarding)
-        elif not ticket and (transcript := self._open_transcript(flight)) is not None:
-            transcript.request(body)
-        return flight
-
-    def _ticket(self, token: str, endpoint: Endpoint) -> GuardTicket | None:
-        if is_ticket(token, endpoint.path):
-            return self.guards.services.tickets.read(token, time())
-        if endpoint is CLASSIFY:
-            raise ApiError(404, "no_route", "There is no route 'POST /classify' for clients.")
-        return None
-
-    def _open_transcript(self, flight: RequestState) -> Transcript | None:
-        if self.open_transcript:
-            flight.reply.transcript = self.open_transcript(flight.caller.team)
-        return flight.reply.transcript
-
-    async def _run(self, flight: RequestState, visit: CacheLookup | None) -> None:
-        """Limits, guardrails, the cache, then a grant and the answer, all within the deadline."""
-        call, reply, config = flight.call, flight.reply, self._site().config
-        claim = make_claim(flight, config)
-        permit = flight.permit = reply.permit = await self._admission.enter(claim)
-        if flight.ticketed:
-            # Budgets are charged but not asked: the request under check may hold all their room.
-            permit = await self._admission.enter(replace(claim, scopes=()))
-        if call.stream:
-            writer = flight.endpoint.writer(call, reply.request_id, int(time()))
-            reply.expect_events(writer, config.limits.stream_keep_alive)
-        try:
-            with Deadline(self._deadlines, flight, config.limits.max_request_duration) as deadline:
-                if flight.screening:
-                    await self._screen(flight, flight.screening, permit, visit)
-                if visit is None:
-                    await self._dispatcher.run(flight, permit)
-                else:
-                    await visit.run(partial(self._dispatcher.run, flight, permit), deadline)
-        except TimeoutError:
-            raise self._out_of_time(config.limits.max_request_duration) from None
-
-    async def _screen(
-        self, flight: RequestState, screening: Screening, permit: Permit, visit: CacheLookup | None
-    ) -> None:
-        async def may_spend(masked: Call) -> bool:
-            if visit and await visit.look_up(masked):
-                return False
-            # Classifiers can cost, so budgets are asked first, with a lease that is in no queue.
-            (await permit.acquire(None, make_ask(flight))).release(0)
-            return True
-
-        call = flight.call = await screening.check(flight.call, may_spend)
-        if (transcript := self._open_transcript(flight)) is not None:
-            fields = {"model": call.model, **call.extras, **call.opted_in}
-            transcript.request(b"".join(call.body(fields)))
-
-    def cut_short(self) -> None:
-        """At shutdown: ends what still runs with an error that its client can retry."""
-        self._stopping = True
-        self.settlement.close()
-        self._deadlines.expire_all()
-
-    def _out_of_time(self, limit: float) -> ApiError:
-        if self._stopping:
-            message = "The gateway is shutting down. Send the request again."
-            return ApiError(503, "shutting_down", message, headers={"retry-after": "1"})
-        message = f"The request took more than {limit:g} s."
-        return ApiError(504, "request_timeout", message)
-
-
-def _screening(flight: RequestState, guarding: Guarding) -> Screening:
-    reply = flight.reply
-    review = guarding.review(reply.request_id, reply.headers, flight.tags)
+def _screening(state: RequestState, guarding: Guarding) -> Screening:
+    reply = state.reply
+    review = guarding.review(reply.request_id, reply.headers, state.tags)
     review.tally.trace.request = reply.span
-    return Screening(guarding.plan, review, flight.endpoint)
+    return Screening(guarding.plan, review, state.endpoint)

@@ -2,8 +2,6 @@
 
 Headers wait. A stream sends its 200 with the first content or the first keep-alive, so an early
 failure is still a plain HTTP error. After that, errors travel in the stream.
-
-What a request log is told about a request.
 """
 
 import asyncio
@@ -26,7 +24,7 @@ from fairgate.wire.writers import Writer
 
 
 class Transcript(Protocol):
-    """It sees what the model sees: with masks, and never the values behind them."""
+    """What a request log is told of one request: what the model sees, with its masks."""
 
     def request(self, body: bytes) -> None: ...
 
@@ -40,6 +38,8 @@ MAX_DROPPED_NAMES = 16
 
 
 class Reply:
+    """Collects the answer's headers, and writes it. It is the last stage of every attempt."""
+
     def __init__(self, downstream: Downstream, request_id: str) -> None:
         self.downstream = downstream
         self.request_id = request_id
@@ -79,6 +79,7 @@ class Reply:
         return self.headers
 
     def expect_events(self, writer: Writer, keep_alive: float) -> None:
+        """Prepares for a stream, and starts its keep-alives."""
         self._writer, self.is_verbatim = writer, type(writer) is Writer
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(keep_alive, self._keep_alive, writer, keep_alive)
@@ -108,6 +109,7 @@ class Reply:
             self.downstream.start_events(self.all_headers(), framed)
 
     def fail(self, error: ApiError) -> None:
+        """Ends with an error: as a status if nothing was sent yet, else as an event."""
         if self.status is not None:
             return
         unopened = None if self.downstream.started else self._writer

@@ -44,17 +44,17 @@ class RequestState:
         self.asked, self._asked_name = self.model, self.call.model
 
     def turn_to(self, model: Model) -> None:
-        """The answer will carry its name."""
+        """Switches to a fallback, or back. The answer will carry its name."""
         self.model = model
         self.call.model = self._asked_name if model.takes_any_name else model.name
 
     @property
     def pool(self) -> str | None:
-        """Where it takes a slot. Counting tokens runs no model, and a check must not queue."""
+        """The pool in which it takes a slot. Counting tokens and guardrails take none."""
         return self.model.pool if self.endpoint.usage and not self.ticketed else None
 
     def used(self) -> tuple[Usage, int, float]:
-        """So far: the tokens, their cost, and what they count for in fair share."""
+        """Returns the tokens so far, their cost, and what they count for in fair share."""
         usage = self.attempt.usage() if self.attempt and self.endpoint.usage else Usage()
         if self.call.upload:
             usage = self.model.prices.for_audio(usage)

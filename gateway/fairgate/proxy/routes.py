@@ -1,114 +1,26 @@
-"""The routes that take a virtual key.
+"""The routes that take a virtual key."""
 
-`GET /v1/usage`: what the caller's key has used today, and what it has left.
-"""
-
-import asyncio
 from collections.abc import Callable, Coroutine
-from datetime import UTC, datetime
-from time import time
 from typing import Any
 from urllib.parse import unquote
 
 from sanic import HTTPResponse, Request
 
-from fairgate.infra.store import Database, StoreError
-from fairgate.infra.web.app import App, add_direct_route, json_response
+from fairgate.infra.web.app import App, json_response
+from fairgate.infra.web.fastpath import add_direct_route
 from fairgate.infra.web.incoming import client_address, credential
 from fairgate.proxy.catalog import Catalog
-from fairgate.proxy.claims import scopes_of
 from fairgate.proxy.dialects import Compact, Dialect, Form
 from fairgate.proxy.pipeline import Pipeline
-from fairgate.records.accounting.ledger import Ledger
-from fairgate.records.accounting.rollups import Totals, scope_totals
-from fairgate.records.budgets.book import BudgetBook, exact, period_around
+from fairgate.proxy.usage import OwnUsage
 from fairgate.tenancy.authenticator import Authenticator, Caller
 from fairgate.wire.endpoints import (
     CHAT,
     CLASSIFY,
     ENDPOINTS,
-    TRANSCRIPTIONS,
     UNTRANSLATED,
     Endpoint,
 )
-from fairgate.wire.errors import ApiError
-from fairgate.wire.json import Object
-
-# Of a wider scope's budget, a key learns what concerns it and not what others have spent.
-_SHOWN = ("kind", "name", "model", "unit", "period", "remaining", "resets_at")
-# How long a key's totals are used again, unless it is charged here meanwhile.
-FRESH_SECONDS = 2.0
-
-_Found = dict[tuple[str, str], Totals]
-
-
-class OwnUsage:
-    def __init__(self, db: Database, ledger: Ledger, book: BudgetBook) -> None:
-        self._db = db
-        self._ledger = ledger
-        self._book = book
-        self._recent: dict[str, asyncio.Task[_Found | None]] = {}  # by key
-
-    def forget(self, key_id: str) -> None:
-        self._recent.pop(key_id, None)
-
-    async def _totals(self, key_id: str, today: float) -> _Found | None:
-        """A read flushes the ledger, which no key may force as often as it likes."""
-        if (reading := self._recent.get(key_id)) is None:
-            reading = self._recent[key_id] = asyncio.create_task(self._read(key_id, today))
-        return await asyncio.shield(reading)
-
-    async def _read(self, key_id: str, today: float) -> _Found | None:
-        reading = asyncio.current_task()
-        try:
-            await self._ledger.flush()
-            return await scope_totals(self._db, "key", int(today) * 1000, [key_id])
-        except StoreError:
-            return None
-        finally:
-            asyncio.get_running_loop().call_later(FRESH_SECONDS, self._expire, key_id, reading)
-
-    def _expire(self, key_id: str, reading: object) -> None:
-        if self._recent.get(key_id) is reading:
-            self.forget(key_id)
-
-    async def of(self, caller: Caller) -> Object:
-        now = time()
-        today, _ = period_around(now, "day")
-        if (found := await self._totals(caller.key_id, today)) is None:
-            message = "Usage cannot be read at the moment."
-            raise ApiError(503, "store_unavailable", message, headers={"retry-after": "5"})
-        usage = {"key": caller.key_id, "day": datetime.fromtimestamp(today, UTC).date()}
-        models = {model: _summed([totals]) for (_, model), totals in sorted(found.items())}
-        meters = [
-            m for scope in scopes_of(caller, caller.tags) for m in self._book.of_scope(scope, now)
-        ]
-        views = [meter.view(now) for meter in meters]
-        daily: Object = {}
-        for view in sorted(views, key=lambda view: view.remaining, reverse=True):
-            if (view.kind, view.period, view.model) == ("key", "day", ""):
-                daily |= {
-                    f"{view.unit}_daily": view.limit,
-                    f"{view.unit}_remaining": view.remaining,
-                }
-        return {
-            "usage": usage | _summed(list(found.values())) | {"models": models},
-            "budget": daily,
-            "budgets": [{name: getattr(view, name) for name in _SHOWN} for view in views],
-        }
-
-
-def _summed(totals: list[Totals]) -> Object:
-    prompt = sum(each.prompt_tokens for each in totals)
-    completion = sum(each.completion_tokens for each in totals)
-    return {
-        "calls": sum(each.requests for each in totals),
-        "tokens": prompt + completion,
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "cost_usd": exact(sum(each.usd for each in totals)),
-        "gpu_hours": exact(sum(each.gpu_hours for each in totals)),
-    }
 
 
 def add_inference_routes(
@@ -128,7 +40,7 @@ def add_inference_routes(
         # Some clients are given a base URL without /v1. Anthropic's add it themselves.
         short = endpoint.path.removeprefix("" if "/messages" in endpoint.path else "/v1")
         for path in dict.fromkeys((endpoint.path, short)):
-            add(path, endpoint, Form if endpoint is TRANSCRIPTIONS else None)
+            add(path, endpoint, Form if endpoint.is_form else None)
     add("/v1/chat", CHAT, Compact)
 
     async def caller(request: Request) -> Caller:

@@ -1,9 +1,9 @@
-"""The end of every admitted request: release, charge, record. Nothing here awaits."""
+"""Ends every admitted request: releases, charges and records. Nothing here awaits."""
 
 from collections.abc import Callable
 from time import monotonic, time_ns
 
-from fairgate.proxy.metrics import Ending, RequestMetrics
+from fairgate.proxy.metrics import RequestMetrics
 from fairgate.proxy.request import RequestState
 from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.record import Record
@@ -13,15 +13,17 @@ MAX_FINISHING = 1024  # calls that run on without their clients
 
 
 class Settlement:
-    def __init__(self, ledger: Ledger, instruments: RequestMetrics) -> None:
+    def __init__(
+        self, ledger: Ledger, instruments: RequestMetrics, on_record: Callable[[str], None]
+    ) -> None:
         self._ledger = ledger
         self._instruments = instruments
-        self.on_record: Callable[[str], object] = lambda key_id: None
+        self._on_record = on_record  # told the key's id
         self._finishing: set[RequestState] = set()
         self._closed = False
 
     def settle(self, flight: RequestState) -> None:
-        """Later, if its client has left and its upstream would bill the whole answer anyway."""
+        """Settles now, or once its call ends if the client left and the upstream bills anyway."""
         attempt = flight.attempt
         if flight.reply.status is None and attempt is not None and not self._closed:
             seconds = attempt.upstream.settings.finish_within
@@ -31,6 +33,7 @@ class Settlement:
         self._settle(flight)
 
     def close(self) -> None:
+        """Settles the calls that run on without their clients, and lets no more do so."""
         self._closed = True
         for flight in list(self._finishing):
             self._finish(flight)
@@ -82,14 +85,9 @@ class Settlement:
             tags=flight.tags,
         )
         self._ledger.add(record)
-        self.on_record(caller.key_id)
+        self._on_record(caller.key_id)
         if flight.reply.transcript is not None:
             flight.reply.transcript.close(record)
-        ending = Ending(record, flight.call.sequences)
-        if attempt is not None:
-            ending.call_seconds = now - attempt.started_at
-            if first := flight.reply.first_content_at:
-                ending.stream_seconds = first - flight.received_at, now - first
-            if record.status == 200 and usage.completion and not usage.estimated:
-                attempt.upstream.track.time(usage.completion / flight.call.sequences, attempt.took)
-        self._instruments.count_later(ending)
+        self._instruments.count(record, flight, now)
+        if attempt and record.status == 200 and usage.completion and not usage.estimated:
+            attempt.upstream.track.time(usage.completion / flight.call.sequences, attempt.took)

@@ -1,8 +1,6 @@
-"""What a configuration means for requests. A reload swaps it whole.
+"""What a configuration means for requests: models, cache scopes and policies. A reload swaps it.
 
-Keeping tenants out of each other's engine caches, where a hit shows in the timing.
-
-What a caller's requests must carry, and the tags that they are accounted under.
+Cache scopes keep tenants out of each other's engine caches, where a hit shows in the timing.
 """
 
 import hmac

@@ -16,7 +16,7 @@ from fairgate.wire.writers import Writer
 
 
 def add_stages(flight: RequestState, attempt: Attempt) -> None:
-    """Builds the chain from its far end."""
+    """Gives an attempt the stages that its request needs, building from the far end."""
     attempt.then = last_stages(flight, attempt)
     if flight.keep:
         attempt.then = flight.keep(attempt, attempt.then)
@@ -25,7 +25,7 @@ def add_stages(flight: RequestState, attempt: Attempt) -> None:
 
 
 def last_stages(flight: RequestState, source: Source) -> Stage:
-    """Those after the cache, which its answers pass through too."""
+    """Builds the stages after the cache, which cached answers pass through too."""
     endpoint, reply = flight.endpoint, flight.reply
     then: Stage = reply
     if (screening := _screening(flight)) and screening.values:

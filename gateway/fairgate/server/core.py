@@ -1,5 +1,6 @@
 """The parts of a running gateway that its features are built on."""
 
+from collections.abc import Collection
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from fairgate.admission.replicas.peers import Peers
 from fairgate.infra.sidecars.fleet import Sidecars
 from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.infra.web.app import App
-from fairgate.proxy.pipeline import Pipeline
+from fairgate.proxy.request import RequestState
 from fairgate.records.alerts.courier import AlertSender
 from fairgate.records.audit.log import AuditLog
 from fairgate.server.live import LiveConfig
@@ -26,7 +27,7 @@ class Core:
     desk: AdminRouter
     backend: Backend
     live: LiveConfig
-    pipeline: Pipeline
+    running: Collection[RequestState]  # the model requests that are under way
     sidecars: Sidecars
     courier: AlertSender
     metrics: Metrics

@@ -17,8 +17,14 @@ from fairgate.infra.sidecars.fleet import Sidecars
 from fairgate.infra.store import Database, open_database
 from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.infra.web.app import App, apply_limits, create_app
+from fairgate.proxy.dispatch import Dispatcher
+from fairgate.proxy.metrics import RequestMetrics, sample_tokens
 from fairgate.proxy.pipeline import Pipeline
-from fairgate.proxy.routes import OwnUsage, add_inference_routes
+from fairgate.proxy.request import RequestState
+from fairgate.proxy.routes import add_inference_routes
+from fairgate.proxy.settlement import Settlement
+from fairgate.proxy.site import Site
+from fairgate.proxy.usage import OwnUsage
 from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.retention import prune_usage
 from fairgate.records.accounting.shares import load_share_usage
@@ -49,18 +55,6 @@ from fairgate.wire.errors import ApiError
 
 PRUNE_SECONDS = 3600.0
 GC_THRESHOLD = 2000  # Python's default since 3.13, and above what one long request allocates
-# Each may rely on those before it.
-FEATURES = (
-    add_tracing,
-    add_exports,
-    add_audit,
-    add_guardrails,
-    add_cache,
-    add_tools,
-    add_identity,
-    add_console,
-    add_engine_watch,
-)
 
 
 class Gateway:
@@ -86,14 +80,7 @@ class Gateway:
         self._workers: WorkerMetrics | None = None
         self._sidecars = Sidecars(self._metrics)
         self._live = LiveConfig(config, secrets, self._admission, self._sidecars, self._tasks)
-        self._pipeline = Pipeline(
-            lambda: self._live.site,
-            self._authenticator,
-            self._admission,
-            self._trouble,
-            self._ledger,
-            self._metrics,
-        )
+        self._running: dict[RequestState, asyncio.Timeout] = {}
 
     @property
     def config(self) -> Config:
@@ -121,8 +108,7 @@ class Gateway:
         core = self._assemble(stack)
         self._reloader = Reloader(core, listener)
         await self._live.start()
-        for add in FEATURES:
-            await add(core)
+        pipeline = await self._add_features(core)
         if worker is not None:
             self._workers = WorkerMetrics(self._metrics, worker)
             await self._workers.start(stack)
@@ -135,17 +121,12 @@ class Gateway:
         await self._budgets.refresh()  # the first reading is stale if sidecars were slow to start
         self._start_jobs()
         await listener.start(core.app)
-        stack.push_async_callback(
-            lambda: listener.drain(self.config.limits, self._pipeline.cut_short)
-        )
+        stack.push_async_callback(lambda: listener.drain(self.config.limits, pipeline.cut_short))
 
     def _assemble(self, stack: AsyncExitStack) -> Core:
         live, authenticator = self._live, self._authenticator
         app = create_app("fairgate", self.config.limits)
         access = Access(app, authenticator)
-        usage = OwnUsage(self._db, self._ledger, self._budgets.book)
-        self._pipeline.settlement.on_record = usage.forget
-        add_inference_routes(app, self._pipeline, lambda: live.site.catalog, usage, authenticator)
         sessions = Sessions(self._db, lambda: live.secrets.master_key)
         backend = Backend(
             config=lambda: self.config,
@@ -176,7 +157,7 @@ class Gateway:
             desk=desk,
             backend=backend,
             live=live,
-            pipeline=self._pipeline,
+            running=self._running,
             sidecars=self._sidecars,
             courier=self._courier,
             metrics=self._metrics,
@@ -185,6 +166,41 @@ class Gateway:
             peers=self._replication.peers,
             stack=stack,
         )
+
+    async def _add_features(self, core: Core) -> Pipeline:
+        """Adds each feature, which may rely on those before it, and builds the pipeline."""
+        tracer = add_tracing(core)
+        request_logs = await add_exports(core)
+        await add_audit(core)
+        guards, cache = add_guardrails(core), add_cache(core)
+        add_tools(core, guards, tracer)
+        await add_identity(core)
+        await add_console(core)
+        await add_engine_watch(core)
+
+        live, metrics = self._live, RequestMetrics(self._metrics)
+        usage = OwnUsage(self._db, self._ledger, self._budgets.book)
+
+        def site() -> Site:
+            return live.site
+
+        pipeline = Pipeline(
+            site=site,
+            authenticator=self._authenticator,
+            trouble=self._trouble,
+            admission=self._admission,
+            guards=guards,
+            cache=cache,
+            dispatcher=Dispatcher(site, self._admission, metrics),
+            settlement=Settlement(self._ledger, metrics, usage.forget),
+            open_transcript=request_logs.open,
+            tracer=tracer,
+            metrics=metrics,
+            running=self._running,
+        )
+        sample_tokens(self._metrics, site, self._running)
+        add_inference_routes(core.app, pipeline, lambda: site().catalog, usage, self._authenticator)
+        return pipeline
 
     def _add_monitoring(self, app: App) -> None:
         metrics, roster = self._metrics, self._live.roster

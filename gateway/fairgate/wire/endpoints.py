@@ -1,7 +1,4 @@
-"""One small spec per route: which fields pass, where the prompt is, how answers are read.
-
-The inputs of rerank and detokenize, which are not prompts in the other routes' sense.
-"""
+"""One small spec per route: which fields pass, where the prompt is, how answers are read."""
 
 from collections.abc import Callable
 
@@ -9,8 +6,8 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from fairgate.wire import inputs
 from fairgate.wire.audio import GRANULARITIES, TranscriptionReader, audio_usage
-from fairgate.wire.errors import invalid
 from fairgate.wire.json import Object
 from fairgate.wire.media import MediaRules
 from fairgate.wire.readers import (
@@ -22,46 +19,6 @@ from fairgate.wire.readers import (
 )
 from fairgate.wire.usage import Count, Usage, chat_usage, messages_usage, responses_usage
 from fairgate.wire.writers import MessagesWriter, ResponsesWriter, Writer
-
-
-def check_pairs(fields: Object, media: MediaRules) -> int:
-    """The engine makes a sequence of the query with each document."""
-    documents = fields.get("documents")
-    if not documents:
-        raise invalid("documents", "'documents' is required and must not be empty.")
-    fields["query"] = _scored(fields.get("query"), "query", media)
-    documents = documents if isinstance(documents, list) else [documents]
-    fields["documents"] = [_scored(each, "documents", media) for each in documents]
-    return len(documents)
-
-
-def repeated_bytes(fields: Object) -> int:
-    """The engine reads a query of text once more for each further document."""
-    query = fields.get("query")
-    size = len(query.encode()) * (len(fields["documents"]) - 1) if isinstance(query, str) else 0
-    return min(size, 2**31)  # as tokens, it must fit a record
-
-
-def _scored(item: object, name: str, media: MediaRules) -> object:
-    """Any other object could hold a text or a URL in a place that nothing checks."""
-    match item:
-        case str():
-            return item
-        case {"text": str(text), **rest} if not rest:
-            return text  # as Cohere and Jina take it, and vLLM does not
-        case {"content": list(parts), **rest} if not rest:
-            media.apply(parts, name)
-            return item
-    kinds = 'a string, {"text": a string} or {"content": a list of parts}'
-    subject = "'query'" if name == "query" else "Each of 'documents'"
-    raise invalid(name, f"{subject} must be {kinds}.")
-
-
-def check_tokens(fields: Object, media: MediaRules) -> int:
-    tokens = fields.get("tokens")
-    if not isinstance(tokens, list) or not set(map(type, tokens)) <= {int}:
-        raise invalid("tokens", "'tokens' must be a list of token ids.")
-    return 1
 
 
 class _Counts(Struct, gc=False):
@@ -79,6 +36,8 @@ def rerank_usage(raw: Raw | None) -> Usage | None:
 
 
 class Endpoint(Struct, frozen=True, kw_only=True, eq=False):
+    """What the one pipeline needs to know about a route."""
+
     name: str
     path: str
     public: frozenset[str]  # fields of the vendor's API
@@ -91,11 +50,21 @@ class Endpoint(Struct, frozen=True, kw_only=True, eq=False):
     usage_on_request: bool = False  # its stream reports usage only through `stream_options`
     batched: bool = False  # a list prompt is one sequence per item
     overload_status: int = 503
+    prepare: Callable[[Object, list[str]], None] | None = (
+        None  # adjusts fields; names those dropped
+    )
     # Checks an input that is not in `prompt_fields`, and counts its sequences.
     check_input: Callable[[Object, MediaRules], int] | None = None
     kinds: tuple[str, ...] = ()  # of upstream that have the route; empty if it is translated
     guarded: bool = True
     echoes: bool = False  # its answer has text, though it does not stream
+    is_anthropic: bool = False  # it has Anthropic's version and beta headers
+    has_signed_state: bool = False  # its answers carry state that only their provider can read
+    may_need_chat: bool = False  # vLLM serves part of it only through the chat route
+    is_deterministic: bool = False  # so it can be cached, whatever the temperature
+    can_be_estimated: bool = False  # the gateway answers, if an upstream lacks the route
+    is_internal: bool = False  # only guardrails call it
+    is_form: bool = False  # its body is a multipart form
 
 
 def _names(*groups: str) -> frozenset[str]:
@@ -135,6 +104,7 @@ CHAT = Endpoint(
     answer_field="choices",
     usage=chat_usage,
     reader=ChatReader,
+    prepare=inputs.prepare_chat,
     usage_on_request=True,
 )
 COMPLETIONS = Endpoint(
@@ -160,6 +130,8 @@ EMBEDDINGS = Endpoint(
     prompt_fields=("input", "messages"),
     answer_field="data",
     usage=chat_usage,
+    prepare=inputs.prepare_embeddings,
+    is_deterministic=True,
     batched=True,
 )
 MESSAGES = Endpoint(
@@ -173,6 +145,8 @@ MESSAGES = Endpoint(
     reader=MessagesReader,
     writer=MessagesWriter,
     overload_status=529,
+    is_anthropic=True,
+    has_signed_state=True,
 )
 COUNT_TOKENS = Endpoint(
     name="count_tokens",
@@ -181,6 +155,8 @@ COUNT_TOKENS = Endpoint(
     extras=_names("chat_template_kwargs"),
     prompt_fields=("messages",),
     answer_field="input_tokens",
+    is_anthropic=True,
+    can_be_estimated=True,
     usage=None,
 )
 RESPONSES = Endpoint(
@@ -202,6 +178,9 @@ RESPONSES = Endpoint(
     usage=responses_usage,
     reader=ResponsesReader,
     writer=ResponsesWriter,
+    prepare=inputs.prepare_responses,
+    has_signed_state=True,
+    may_need_chat=True,
 )
 RERANK = Endpoint(
     name="rerank",
@@ -211,7 +190,7 @@ RERANK = Endpoint(
         "instruction max_tokens_per_query truncate_prompt_tokens truncation_side use_activation"
     ),
     prompt_fields=(),
-    check_input=check_pairs,
+    check_input=inputs.check_pairs,
     answer_field="results",
     usage=rerank_usage,
     kinds=("vllm", "openai"),
@@ -238,7 +217,7 @@ DETOKENIZE = Endpoint(
     public=_names("tokens"),
     extras=_names(),
     prompt_fields=(),
-    check_input=check_tokens,
+    check_input=inputs.check_tokens,
     answer_field="prompt",
     usage=None,
     kinds=("vllm",),
@@ -256,11 +235,12 @@ TRANSCRIPTIONS = Endpoint(
     answer_field="text",
     usage=audio_usage,
     reader=TranscriptionReader,
+    is_form=True,
     kinds=("vllm", "openai"),
 )
-# Only guardrails call it.
 CLASSIFY = Endpoint(
     name="classify",
+    is_internal=True,
     path="/classify",
     public=_names("input"),
     extras=_names("truncate_prompt_tokens truncation_side add_special_tokens use_activation"),

@@ -1,6 +1,6 @@
-"""Keeping the start of a prompt the same from one turn to the next, so that caches hit."""
+"""Keeps the start of a prompt the same from one turn to the next, so that caches hit."""
 
-from fairgate.wire.json import Object, is_plain_text
+from fairgate.wire.json import Object, as_text, is_plain_text
 
 # Claude Code opens its system prompt with this line, and it can differ on every request.
 _BILLING_LINE = "x-anthropic-billing-header"
@@ -35,18 +35,21 @@ def may_be_unstable(body: bytes) -> bool:
 
 def _drop_billing_line(holder: Object, name: str) -> None:
     content = holder.get(name)
-    if isinstance(content, str):
-        holder[name] = _without_billing_line(content)
-    elif isinstance(content, list) and content and isinstance(content[0], dict):
-        text = content[0].get("text")
-        if isinstance(text, str) and text.startswith(_BILLING_LINE):
-            content[0]["text"] = _without_billing_line(text)
-            if not content[0]["text"]:
+    if isinstance(content, list) and content and isinstance(content[0], dict):
+        if (text := _without_billing_line(content[0].get("text"))) is not None:
+            content[0]["text"] = text
+            if not text:
                 holder[name] = content[1:] or ""
+    elif (text := _without_billing_line(content)) is not None:
+        holder[name] = text
 
 
-def _without_billing_line(text: str) -> str:
-    return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_LINE) else text
+def _without_billing_line(value: object) -> str | None:
+    """Returns the rest of a text that opens with the line, and None for anything else."""
+    text = as_text(value)
+    if text is None or not text.startswith(_BILLING_LINE):
+        return None
+    return text.partition("\n")[2].lstrip("\n")
 
 
 def _drop_cache_markers(blocks: object) -> None:

@@ -1,8 +1,6 @@
-"""From a client's fields to a `Call`: what is refused, what is dropped and what passes.
+"""Turns a client's fields into a `Call`: what is refused, what is dropped and what passes.
 
 vLLM coerces types ("yes" streams), so every field that the gateway reads is checked strictly.
-
-Fields that the gateway does not know, and that a provider of the same API may.
 """
 
 from collections.abc import Collection
@@ -10,9 +8,9 @@ from collections.abc import Collection
 from msgspec import Raw
 
 from fairgate.wire.call import Call
-from fairgate.wire.endpoints import CHAT, EMBEDDINGS, RESPONSES, Endpoint, repeated_bytes
-from fairgate.wire.errors import ApiError, invalid, quoted
-from fairgate.wire.history import History, put_in_order
+from fairgate.wire.endpoints import Endpoint
+from fairgate.wire.errors import ApiError, invalid
+from fairgate.wire.inputs import repeated_bytes, unsupported
 from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
 from fairgate.wire.prefix import may_be_unstable, with_prompt_first, with_stable_prefix
@@ -36,6 +34,7 @@ _OF_ROUTERS = (
     "extra_body extra_headers extra_query stream stream_options"
 )
 
+# A provider may be sent fields that the gateway does not know, but never these.
 NEVER_PASSED = frozenset(f"{_OF_ENGINES} {_OF_THE_ACCOUNT} {_OF_ROUTERS}".split())
 
 
@@ -43,6 +42,8 @@ MAX_SEQUENCES = 16_384
 MAX_FIELDS = 8192
 # Of the dropped fields' names, no more is kept than a response header could show.
 MAX_DROPPED = 64
+# The keys under which messages, blocks and items of all three APIs hold their long texts.
+RAW_TEXTS = frozenset(("content", "text", "output"))
 
 # Template variables can replace the template or its tokenizer's arguments; these are switches.
 _TEMPLATE_SWITCHES = frozenset(
@@ -57,17 +58,6 @@ _TEMPLATE_SWITCHES = frozenset(
     )
 )
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
-# Any other kind of tool would be run by the engine, from inside the cluster.
-_CLIENT_TOOLS = (
-    "function",
-    "custom",
-    "namespace",
-    "apply_patch",
-    "local_shell",
-    "shell",
-    "tool_search",
-)
 
 
 def model_name(fields: Object) -> str:
@@ -84,7 +74,6 @@ def rewrite(
     media: MediaRules,
     *,
     wide: bool = False,
-    history: History | None = None,
 ) -> Call:
     """Consumes `fields`. Raises `ApiError` for a request that cannot be served safely.
 
@@ -100,14 +89,9 @@ def rewrite(
         usage, running_usage = _usage_wishes(fields.pop("stream_options", None))
     if fields.get("use_beam_search") not in (None, False):
         # Some vLLM releases run a beam search at priority 0, whatever was asked.
-        raise _unsupported("use_beam_search", "Beam search is not available.")
-    if endpoint is RESPONSES:
-        _make_stateless(fields)
-        _keep_client_tools(fields, dropped)
-    elif endpoint is EMBEDDINGS and fields.get("encoding_format") not in (None, "float", "base64"):
-        raise _unsupported("encoding_format", "'encoding_format' must be 'float' or 'base64'.")
-    elif endpoint is CHAT and isinstance(fields.get("think"), str):
-        fields.setdefault("reasoning_effort", fields.pop("think"))
+        raise unsupported("use_beam_search", "Beam search is not available.")
+    if endpoint.prepare is not None:
+        endpoint.prepare(fields, dropped)
 
     extras, opted_in, unknown = {}, {}, {}
     all_public = endpoint.public.issuperset(fields)
@@ -135,12 +119,6 @@ def rewrite(
         raise ApiError(400, "too_many_sequences", message)
     if stream:
         fields["stream"] = True
-    if type(messages := fields.get("messages")) is list:
-        put_in_order(messages)
-    if history is not None:
-        if not wide:
-            history.drop_cache_markers()
-        fields["messages"] += history.messages
     public = encode(fields)
     text_bytes = len(public) - media.inline_bytes + (repeated_bytes(fields) if check else 0)
     return Call(
@@ -250,37 +228,3 @@ def _template_switches(value: object, extra_fields: Collection[str], dropped: li
         else:
             dropped.append(path)
     return kept
-
-
-def _make_stateless(fields: Object) -> None:
-    # An engine's response store would be shared by every tenant, and live on one upstream.
-    for name in _STATEFUL:
-        value = fields.pop(name, None)
-        if value is not None and value is not False:
-            advice = "Responses are not stored: send the whole conversation in 'input'."
-            raise _unsupported(name, f"'{name}' is not available. {advice}")
-    fields["store"] = False
-
-
-def _keep_client_tools(holder: Object, dropped: list[str]) -> None:
-    tools = holder.get("tools")
-    if tools is None:
-        return
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise invalid("tools", "'tools' must be a list of objects.")
-    holder["tools"] = []
-    for tool in tools:
-        kind = str(tool.get("type"))
-        if kind in _CLIENT_TOOLS:
-            _keep_client_tools(tool, dropped)
-            holder["tools"].append(tool)
-        elif kind.startswith("web_search"):
-            # Agents offer it unasked on every turn, and work without it.
-            dropped.append(f"tools.{kind}")
-        else:
-            message = f"Tools of type {quoted(kind)} would run on the server and are not available."
-            raise _unsupported("tools", message)
-
-
-def _unsupported(param: str, message: str) -> ApiError:
-    return ApiError(400, "unsupported_parameter", message, param=param)

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairgate.infra.config.schema import Address, Limits
-from fairgate.infra.web.app import add_direct_route, create_app
+from fairgate.infra.web.app import create_app
 from fairgate.infra.web.downstream import Downstream
-from fairgate.infra.web.heads import ClientHttp
+from fairgate.infra.web.fastpath import ClientHttp, add_direct_route
 from fairgate.infra.web.incoming import read_body
 from fairgate.infra.web.listener import Listener
 

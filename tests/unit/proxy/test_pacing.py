@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from fairgate.infra.config.schema import Config, SecretRef
-from fairgate.proxy import routes as usage
+from fairgate.proxy import usage
 from fairgate.proxy.dispatch import Retries
 from fairgate.proxy.upstreams.breaker import Breaker
 from fairgate.wire.faults import broken

@@ -1,13 +1,8 @@
-"""A Sanic application that has our limits and answers every error in the APIs' shape.
-
-Answers of the routes that return theirs to Sanic.
-"""
+"""A Sanic application that has our limits and headers, and answers errors in the APIs' shape."""
 
 import logging
 from asyncio import CancelledError
-from collections.abc import Callable, Coroutine
 from types import SimpleNamespace
-from typing import Any
 
 import msgspec
 from sanic import HTTPResponse, Request, Sanic
@@ -44,7 +39,6 @@ def json_response(value: object, status: int = 200) -> HTTPResponse:
 
 
 App = Sanic[Config, SimpleNamespace]
-Handler = Callable[[Request], Coroutine[Any, Any, None]]
 
 # A refused body is read and thrown away up to here: a client that is still sending would
 # otherwise see a reset connection instead of the refusal.
@@ -75,20 +69,8 @@ def create_app(name: str, limits: Limits) -> App:
     return app
 
 
-def add_direct_route(app: App, path: str, handler: Handler) -> None:
-    """A POST whose handler reads its own body, and always answers through a `Downstream`.
-
-    A request for this path, with any query, skips the router. Request middleware still runs, and
-    must refuse by raising, without `await`.
-    """
-    name = "post" + path.replace("/", "_")
-    app.add_route(handler, path, ["POST"], name=name, stream=True)
-    (route,) = (route for route in app.router.routes if route.handler is handler)
-    app.ctx.direct_routes[path.encode()] = route
-
-
 def apply_limits(app: App, limits: Limits) -> None:
-    """They hold for connections that are made from now on."""
+    """Sets the limits for connections that are made from now on."""
     app.ctx.limits = limits
     app.config.update(
         REQUEST_MAX_SIZE=limits.max_body_bytes + DISCARD_BYTES,
@@ -100,6 +82,7 @@ def apply_limits(app: App, limits: Limits) -> None:
 
 
 def as_api_error(error: BaseException) -> ApiError:
+    """Returns the error that a client is shown. An unexpected one is logged, and not shown."""
     if isinstance(error, ApiError):
         return error
     log.error("unexpected failure", exc_info=error)

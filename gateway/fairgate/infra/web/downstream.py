@@ -19,7 +19,7 @@ _CHUNK = b"%x\r\n%b\r\n"
 
 
 class Downstream:
-    """Header values must be the gateway's own ASCII text, never a client's or an upstream's."""
+    """Writes one answer. Header values must be the gateway's own ASCII text, never another's."""
 
     def __init__(self, request: Request) -> None:
         self.started = False
@@ -40,7 +40,7 @@ class Downstream:
         self._protocol.on_pressure = callback
 
     def prepare(self, headers: Mapping[str, str]) -> None:
-        """In an idle moment: the answer will most likely have these."""
+        """Formats the headers that the answer will most likely have, while the upstream works."""
         self._prepared, self._lines = dict(headers), _as_lines(headers)
 
     def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
@@ -103,5 +103,5 @@ def _as_lines(headers: Mapping[str, str]) -> str:
 
 @cache
 def _answered(status: int) -> HTTPResponse:
-    """On a direct route, only its status is ever read."""
+    """A shared response for Sanic to see. On a direct route, only its status is ever read."""
     return HTTPResponse(status=status)

@@ -1,7 +1,7 @@
-"""What handlers read from a request. Routes are declared with `stream=True`, so that the caller
-is authenticated before any of the body is read.
+"""Reads a request: its id, credential, client address and body.
 
-Who the client is behind trusted proxies, and which networks may reach which routes.
+Routes are declared with `stream=True`, so that the caller is authenticated before any of the body
+is read.
 """
 
 import re
@@ -15,6 +15,7 @@ from typing import Any
 from sanic import Request
 from sanic.exceptions import BadRequest, PayloadTooLarge
 
+from fairgate.infra.web.fastpath import take_whole_body
 from fairgate.wire.errors import ApiError, serving
 
 MAX_HOPS = 64
@@ -32,6 +33,8 @@ def _parse(text: str) -> IPv4Address | IPv6Address | None:
 
 
 class Networks:
+    """A set of networks, to test addresses against."""
+
     def __init__(self, cidrs: Iterable[str]) -> None:
         self._networks = [ip_network(cidr) for cidr in cidrs]
 
@@ -62,18 +65,18 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
 def make_request_id() -> str:
-    """Unique, not secret. The time comes first so that the store's index only ever appends."""
+    """Makes a unique id. The time comes first, so that the store's index only ever appends."""
     return "req_" + (time_ns() // 1_000_000 << 64 | getrandbits(64)).to_bytes(14).hex()
 
 
 def new_request_id() -> str:
-    """One for each request, however often it is asked for."""
+    """Returns the id of the request being served, or a new one outside any request."""
     request = serving.get()
     return (request and request.id) or make_request_id()
 
 
 def adopt_request_id(request: Request) -> str:
-    """The caller's own `X-Request-Id` becomes the request's id, if it is plain."""
+    """Makes the caller's own `X-Request-Id` the request's id, if it is plain."""
     given: str = request.headers.getone("x-request-id", "")
     if (current := serving.get()) and _PLAIN_ID.fullmatch(given):
         current.id = given
@@ -90,6 +93,7 @@ def credential(request: Request) -> str:
 
 
 def client_address(request: Request) -> str:
+    """Returns the client's address, as trusted proxies give it."""
     peer = request.conn_info.client_ip if request.conn_info else ""
     proxies = request.app.ctx.proxies
     if proxies is None:
@@ -98,6 +102,7 @@ def client_address(request: Request) -> str:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    """Reads the whole body, or raises `ApiError` if it is too large, slow or compressed."""
     http: Any = request.stream
     encoding = request.headers.getone("content-encoding", "")
     if encoding and encoding.strip().lower() not in ("", "identity"):
@@ -111,21 +116,12 @@ async def read_body(request: Request, limit: int) -> bytes:
                 await http.protocol.receive_more()
         except BadRequest as error:
             raise _unreadable(error) from None
-        body = _take_whole(http)
+        body = take_whole_body(http)
     else:
         body = await _read_pieces(http, size, limit)
     # A large body leaves the socket paused, and a paused socket never reports that it was closed.
     if len(body) > 32 * 1024:
         http.protocol.transport.resume_reading()
-    return body
-
-
-def _take_whole(http: Any) -> bytes:
-    """Leaves Sanic's state as its own reading would, with fewer copies."""
-    size, buffer = http.request_bytes_left, http.recv_buffer
-    body = bytes(memoryview(buffer)[:size])
-    del buffer[:size]
-    http.request_bytes_left, http.request_body = 0, None
     return body
 
 

@@ -1,14 +1,11 @@
-"""Sanic's connection, with the limits that it lacks.
+"""A client's connection: Sanic's, with the limits that it lacks, and the access log.
 
 Sanic's time-outs measure silence, so a trickle of bytes resets them. These bound total time.
-
-One line for each request. It names the route, since a path or a query can hold users' text.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable
-from math import inf
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -19,7 +16,7 @@ from sanic.server.protocols.http_protocol import HttpProtocol
 from sanic_routing import Route
 
 from fairgate.infra.config.schema import Limits
-from fairgate.infra.web.heads import ClientHttp
+from fairgate.infra.web.fastpath import ClientHttp, serve_directly
 from fairgate.infra.web.incoming import READ_AHEAD_BYTES, client_address, make_request_id
 from fairgate.wire.errors import Serving, serving
 
@@ -32,11 +29,12 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 access_log = logging.getLogger("fairgate.access")
 
 
-def wanted() -> bool:
+def _is_access_logged() -> bool:
     return access_log.isEnabledFor(logging.INFO)
 
 
 def log_access(request: Request, http: Any) -> None:
+    """Logs one request. It names the route, since a path or a query can hold users' text."""
     left = http.response is None or (http.protocol.conn_info.lost and http.stage is not Stage.IDLE)
     status = CLIENT_LEFT if left else http.response.status
     route = request.route.path if request.route else None
@@ -97,26 +95,15 @@ class ClientProtocol(HttpProtocol):
             if (route := http.direct_route) is None:
                 await self.app.handle_request(request)
             else:
-                await self._serve_directly(request, route)
+                await serve_directly(request, route)
         finally:
-            if wanted():
+            if _is_access_logged():
                 log_access(request, http)
             current.id = ""
         # An answer that ends its connection may still be on its way, and closing would cut it.
         if self._stall is not None:
             await self._can_write.wait()
             self.mark_activity()
-
-    async def _serve_directly(self, request: Request, route: Route) -> None:
-        """All that Sanic's `handle_request` does for one of `direct_routes`."""
-        request.route, self._http.request_max_size = route, inf
-        try:
-            for check in route.extra.request_middleware:
-                if check.func(request) is not None:
-                    raise TypeError("middleware before a direct route must refuse by raising")
-            await route.handler(request)
-        except Exception as error:
-            await self.app.handle_exception(request, error, run_middleware=False)
 
     def data_received(self, data: bytes) -> None:
         self._time = monotonic()

@@ -1,113 +1,37 @@
-"""A request's way through the response cache.
+"""Takes a request through the response cache, and lets identical ones share an upstream call.
 
-It is looked up once it is masked, and an answer is kept once it is checked and before real values
-are put back. So the cache holds only what a request log may hold.
+A request is looked up once it is masked, and an answer is kept once it is checked and before real
+values are put back. So the cache holds only what a request log may hold.
 
-Which requests may be cached, and when two are the same.
-
-A key is an HMAC, so whoever reads Valkey cannot test guesses at a prompt.
-
-One upstream call for identical requests in flight.
-
-The first request *leads*: the call runs on its permit and at its cost. The others *follow*. The
-call lasts while any of them is still there.
+Of identical requests in flight, the first *leads*: the call runs on its permit and at its cost.
+The others *follow*. The call lasts while any of them is still there.
 """
 
 import asyncio
-import hmac
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from enum import Enum
-from hashlib import sha256
-from pathlib import Path
 from time import time
 from typing import Any
 
-import msgspec
 from sanic import Request
 
-from fairgate.infra.config.schema import KIB, Config
 from fairgate.proxy.attempt import Attempt
+from fairgate.proxy.cache.keys import CacheKeys, is_greedy
 from fairgate.proxy.cache.store import CachedAnswer, CacheStore
-from fairgate.proxy.deadlines import Deadline
 from fairgate.proxy.guard.decisions import HEADER as GUARD_HEADER
 from fairgate.proxy.request import RequestState
 from fairgate.proxy.stages import last_stages
-from fairgate.tenancy.callers import Caller
 from fairgate.wire.call import Call
-from fairgate.wire.endpoints import EMBEDDINGS
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object, decode_members, encode
 from fairgate.wire.readers import Event
 from fairgate.wire.stages import Stage
 from fairgate.wire.translate import Assembler, replay, reusable
 
-VERSION = b"response cache 1"
-# A larger field is taken as it was written, to spare the event loop.
-MAX_SORTED_BYTES = 256 * KIB
-
-# A model writes a schema's properties in their order, so there the order is part of the request.
-_ORDERED = ("tools", "functions", "response_format", "text", "output_config", "output_format")
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
-
-
-def is_greedy(call: Call) -> bool:
-    # Most requests name no temperature, and need not be decoded to see that.
-    if b'"temperature":' not in call.public:
-        return False
-    return bytes(decode_members(call.public).get("temperature", b"")) in (b"0", b"0.0")
-
-
-class CacheKeys:
-    """For one configuration."""
-
-    def __init__(self, config: Config, master_key: str) -> None:
-        self._secret = hmac.digest(master_key.encode(), VERSION, "sha256")
-        self._level = config.cache_isolation
-        self._models = {each.name: _fingerprint(each) for each in config.model}
-        self._guardrails = {each.name: _fingerprint(each) for each in config.guardrail}
-
-    def of(
-        self, caller: Caller, model: str, guardrails: Iterable[str], call: Call, *terms: object
-    ) -> bytes:
-        """`terms` is whatever else decides the answer."""
-        scope = {"org": caller.org, "team": caller.team, "key": caller.key_id, "none": ""}
-        checks = [self._guardrails.get(name) for name in guardrails]
-        setting = (self._level, scope[self._level], self._models.get(model), checks, terms)
-        # JSON values end by themselves, so no two sequences of them run together alike.
-        mac = hmac.new(self._secret, _encode_sorted(setting), "sha256")
-        mac.update(_encode_sorted((call.model, call.extras, call.opted_in, call.headers)))
-        fields = decode_members(call.public)
-        fields.pop("stream", None)
-        for name in sorted(fields):
-            mac.update(encode(name))
-            mac.update(_canonical(name, fields[name]))
-        return mac.digest()
-
-
-def _canonical(name: str, value: msgspec.Raw) -> bytes:
-    if name in _ORDERED or len(value) > MAX_SORTED_BYTES:
-        return bytes(value)
-    plain = msgspec.json.decode(value)
-    return _encode_sorted(0 if name == "temperature" and plain == 0 else plain)
-
-
-def _fingerprint(block: msgspec.Struct) -> str:
-    plain = msgspec.to_builtins(block, enc_hook=_as_text)
-    return sha256(_encode_sorted(_without_files(plain))).hexdigest()
-
-
-def _as_text(value: object) -> str:
-    return value.name if isinstance(value, Path) else str(value)
-
-
-def _without_files(value: object) -> object:
-    """Each replica may keep its keys and certificates in a place of its own."""
-    if isinstance(value, dict):
-        return {k: _without_files(v) for k, v in value.items() if not k.endswith("_file")}
-    return [*map(_without_files, value)] if isinstance(value, list | tuple) else value
-
 
 class Unshared(Enum):
+    """Why followers get no answer from a shared call."""
+
     AGAIN = "again"  # it ended for the leader's own reasons, so one of the followers leads next
     ALONE = "alone"  # the answer was the leader's alone; taking turns would only form a line
 
@@ -116,6 +40,8 @@ Outcome = CachedAnswer | ApiError | Unshared
 
 
 class SharedCall:
+    """One upstream call that several identical requests wait for."""
+
     def __init__(self, work: Coroutine[Any, Any, None]) -> None:
         self._task = asyncio.create_task(work)
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
@@ -126,7 +52,7 @@ class SharedCall:
         return self._present > 0 and not self._outcome.done()
 
     def share(self, outcome: Outcome) -> None:
-        """Only the first outcome counts."""
+        """Gives the followers their outcome. Only the first one counts."""
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
@@ -138,7 +64,7 @@ class SharedCall:
             self._leave()
 
     async def lead(self, is_late: Callable[[], bool]) -> None:
-        """Outlasts its own cancellation until the call is over, so that the leader settles it."""
+        """Waits for the call to end, even when cancelled, so that the leader can settle it."""
         cancelled: asyncio.CancelledError | None = None
         while not self._task.done():
             try:
@@ -175,28 +101,30 @@ Dispatch = Callable[[], Coroutine[Any, Any, None]]
 
 
 class ResponseCache:
-    """For one configuration."""
+    """The response cache under one configuration."""
 
     def __init__(self, store: CacheStore, keys: CacheKeys) -> None:
         self.store = store
         self.keys = keys
         self.in_flight: dict[object, SharedCall] = {}
 
-    def visit(self, flight: RequestState, request: Request) -> "CacheLookup | None":
-        """None for a request that neither reads nor fills the cache."""
+    def lookup_for(self, flight: RequestState, request: Request) -> "CacheLookup | None":
+        """Returns None for a request that neither reads nor fills the cache."""
         endpoint, call = flight.endpoint, flight.call
         if endpoint.usage is None or call.upload or flight.ticketed:
             return None
         flight.reply.headers[HEADER] = "bypass"
         control = ",".join(request.headers.getall("cache-control", ()))
         wishes = {word.strip() for word in control.lower().split(",")}
-        is_cacheable = self.store.settings.sampled or endpoint is EMBEDDINGS or is_greedy(call)
+        is_cacheable = self.store.settings.sampled or endpoint.is_deterministic or is_greedy(call)
         if "no-store" in wishes or not is_cacheable:
             return None
         return CacheLookup(self, flight, reads="no-cache" not in wishes)
 
 
 class CacheLookup:
+    """One request's dealings with the cache."""
+
     def __init__(self, caching: ResponseCache, flight: RequestState, *, reads: bool) -> None:
         self._caching = caching
         self._store = caching.store
@@ -207,14 +135,15 @@ class CacheLookup:
         self._led: SharedCall | None = None
 
     async def look_up(self, call: Call) -> bool:
-        """Given the masked request. Only the first time counts."""
+        """Looks the masked request up, once, and says whether it was found."""
         if not self._key:
             self._key = self._key_of(call)
             if self._reads:
                 self._found = await self._store.get(self._key)
         return self._found is not None
 
-    async def run(self, dispatch: Dispatch, deadline: Deadline) -> None:
+    async def run(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
+        """Answers from the cache or from a shared call, or else dispatches and keeps the answer."""
         flight, counts = self._flight, self._store.counts
         await self.look_up(flight.call)
         if self._found:
@@ -238,8 +167,8 @@ class CacheLookup:
         terms = (flight.endpoint.path, flight.max_response_bytes, flight.asked.marks_state)
         return self._caching.keys.of(flight.caller, flight.asked.name, guardrails, call, *terms)
 
-    async def _share(self, dispatch: Dispatch, deadline: Deadline) -> bool:
-        """False if the request must make a call of its own."""
+    async def _share(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> bool:
+        """Leads or follows a shared call. Returns False if it must make a call of its own."""
         flight, in_flight = self._flight, self._caching.in_flight
         caller = flight.caller
         # Nobody waits in a slower line than their own, or fails for want of another's fallbacks.
@@ -260,7 +189,7 @@ class CacheLookup:
                 self._serve(outcome, "coalesced")
                 return True
 
-    async def _lead(self, place: object, dispatch: Dispatch, deadline: Deadline) -> None:
+    async def _lead(self, place: object, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
         flight, in_flight = self._flight, self._caching.in_flight
         shared = self._led = in_flight[place] = SharedCall(self._call_for_all(dispatch))
         try:
@@ -327,6 +256,8 @@ class _Stored:
 
 
 class _KeepStage:
+    """The stage that collects an answer for the cache."""
+
     def __init__(
         self,
         api: str,

@@ -23,7 +23,7 @@ HAND_OVER_SECONDS = 10.0
 log = logging.getLogger("fairgate")
 
 
-async def add_exports(core: Core) -> None:
+async def add_exports(core: Core) -> RequestLogs:
     live, sidecar = core.live, core.sidecars["exporter"]
     alarms, watch = _Alarms(core), ExportWatch(sidecar)
     backlog = Backlog(Exports(sidecar), alarms.dropped_batch)
@@ -44,7 +44,6 @@ async def add_exports(core: Core) -> None:
         logs.configure(live.config.logging)
         backlog.configure(live.config.export)
         alarms.count_from_zero(live.config)
-        core.pipeline.open_transcript = logs.open if live.config.logging else None
 
     async def before_reload(config: Config) -> None:
         await logs.flush()
@@ -72,6 +71,7 @@ async def add_exports(core: Core) -> None:
     core.tasks.run("request logs", logs.run())
     core.tasks.run("exports", monitor())
     core.stack.push_async_callback(close)
+    return logs
 
 
 class _Alarms:

@@ -1,13 +1,7 @@
-"""The response cache in a running gateway.
-
-Guardrails in a running gateway.
-
-The MCP tool gateway in a running gateway.
-
-Traces in a running gateway.
-"""
+"""Builds the optional parts of the proxy: the cache, guardrails, the MCP gateway and tracing."""
 
 import asyncio
+from collections.abc import Callable
 from time import time
 
 from sanic import Request
@@ -19,7 +13,8 @@ from fairgate.infra.telemetry.tracer import Tracer
 from fairgate.infra.telemetry.traces import within
 from fairgate.infra.valkey import Valkey
 from fairgate.infra.web.listener import Listener
-from fairgate.proxy.cache.lookup import CacheKeys, ResponseCache
+from fairgate.proxy.cache.keys import CacheKeys
+from fairgate.proxy.cache.lookup import ResponseCache
 from fairgate.proxy.cache.store import CacheStore, Counts, ValkeyTier
 from fairgate.proxy.guard.decisions import DecisionSinks
 from fairgate.proxy.guard.review import FindingsCache, Services
@@ -47,39 +42,43 @@ _COUNTERS = {
 }
 
 
-async def add_cache(core: Core) -> None:
-    live, pipeline, counts = core.live, core.pipeline, Counts()
+def add_cache(core: Core) -> Callable[[], ResponseCache | None]:
+    """Returns a function that gives the cache in force, if the configuration has one."""
+    live, counts = core.live, Counts()
+    cache: ResponseCache | None = None
     remote = ValkeyTier(Valkey(live.config.valkey), counts) if live.config.valkey else None
     if remote is not None:
         core.stack.push_async_callback(remote.close)
 
     def follow_configuration() -> None:
-        old, settings = pipeline.cache, live.config.cache
+        nonlocal cache
+        old, settings = cache, live.config.cache
         if settings is None:
-            pipeline.cache = None
+            cache = None
             return
         keys = CacheKeys(live.config, live.secrets.master_key)
         if old is not None and old.store.settings == settings:
             old.keys = keys  # answers of a model or a guardrail that has changed are never found
         else:
-            pipeline.cache = ResponseCache(CacheStore(settings, counts, remote), keys)
+            cache = ResponseCache(CacheStore(settings, counts, remote), keys)
 
     async def sweep() -> None:
-        if pipeline.cache:
-            pipeline.cache.store.local.sweep(time())
+        if cache:
+            cache.store.local.sweep(time())
 
     follow_configuration()
     live.on_change.append(follow_configuration)
     core.tasks.repeat("sweeping the cache", lambda: SWEEP_SECONDS, sweep)
-    _sample(core, counts)
+    _sample(core, counts, lambda: cache)
+    return lambda: cache
 
 
-def _sample(core: Core, counts: Counts) -> None:
+def _sample(core: Core, counts: Counts, in_force: Callable[[], ResponseCache | None]) -> None:
     def counter(field: str) -> None:
         core.metrics.sampled(*_COUNTERS[field], "", lambda: [((), getattr(counts, field))])
 
     def held() -> tuple[int, int]:
-        cache = core.pipeline.cache
+        cache = in_force()
         return (len(cache.store.local), cache.store.local.size) if cache else (0, 0)
 
     for field in _COUNTERS:
@@ -89,15 +88,15 @@ def _sample(core: Core, counts: Counts) -> None:
     sampled("cache_bytes", "The size of those answers.", "", lambda: [((), held()[1])], always)
 
 
-async def add_guardrails(core: Core) -> None:
-    live, door = core.live, _Door(core)
-    core.stack.push_async_callback(door.close)
-    books, tickets = (
+def add_guardrails(core: Core) -> Guards:
+    live, listener = core.live, _TicketListener(core)
+    core.stack.push_async_callback(listener.close)
+    sinks, tickets = (
         DecisionSinks(core.metrics, core.audit.note),
         GuardTickets(live.secrets.master_key),
     )
     guards = Guards(
-        Services(core.sidecars["guardrails"], books, door.url, tickets, FindingsCache())
+        Services(core.sidecars["guardrails"], sinks, listener.url, tickets, FindingsCache())
     )
 
     def follow_configuration() -> None:
@@ -105,10 +104,10 @@ async def add_guardrails(core: Core) -> None:
 
     follow_configuration()
     live.on_change.append(follow_configuration)
-    core.pipeline.guards = guards
+    return guards
 
 
-class _Door:
+class _TicketListener:
     """Where the sidecar calls guard models.
 
     Children get a loopback listener of their own, which takes only tickets. It needs no
@@ -138,7 +137,7 @@ class _Door:
             await self._listener.close()
 
 
-async def add_tools(core: Core) -> None:
+def add_tools(core: Core, guards: Guards, tracer: Tracer) -> None:
     backend, live, sidecar = core.backend, core.live, core.sidecars["mcp"]
     allowlists = ToolAllowlists(backend.db, lambda: core.peers.announce("tools"))
     core.peers.on_change("tools", allowlists.forget)
@@ -158,13 +157,13 @@ async def add_tools(core: Core) -> None:
         sidecar=sidecar,
         catalog=catalog,
         allowlists=allowlists,
-        calls=ToolCalls(sidecar, catalog, allowlists, core.pipeline.guards.of),
+        calls=ToolCalls(sidecar, catalog, allowlists, guards.of),
         instruments=ToolMetrics(core.metrics),
         cancellable=Cancellable(core.peers),
     )
 
     async def serve(request: Request) -> None:
-        with within(core.pipeline.tracer.begin(request)):
+        with within(tracer.begin(request)):
             await endpoint.serve(request)
 
     methods = ["POST", "GET", "DELETE"]
@@ -181,8 +180,9 @@ async def add_tools(core: Core) -> None:
     )
 
 
-async def add_tracing(core: Core) -> None:
-    tracer = core.pipeline.tracer = Tracer("fairgate", core.metrics)
+def add_tracing(core: Core) -> Tracer:
+    tracer = Tracer("fairgate", core.metrics)
     core.stack.push_async_callback(tracer.close)
     tracer.configure(core.live.config.tracing)
     core.live.on_change.append(lambda: tracer.configure(core.live.config.tracing))
+    return tracer

@@ -45,7 +45,7 @@ async def add_engine_watch(core: Core) -> None:
     live.on_change.append(follow_configuration)
     follow_configuration()
     core.tasks.run("alerts about engines", raise_alerts())
-    core.tasks.run("watching streams", _watch_streams(core.pipeline.flights, readers))
+    core.tasks.run("watching streams", _watch_streams(core.running, readers))
 
 
 def _alert(pool: str, upstream: Upstream) -> Alert:

@@ -1,22 +1,21 @@
 """A conversation whose texts stay undecoded becomes the call that a decoded one would."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import Raw
 from msgspec.structs import asdict
 
-from fairgate.wire.endpoints import MESSAGES
+from fairgate.wire.endpoints import MESSAGES, RERANK, RESPONSES
 from fairgate.wire.errors import ApiError
-from fairgate.wire.history import MIN_BYTES, decode_conversation
 from fairgate.wire.json import decode_request
 from fairgate.wire.media import MediaRules
-from fairgate.wire.rewrite import rewrite
+from fairgate.wire.rewrite import RAW_TEXTS, rewrite
 
-FIRST = b'{"role":"system","content":"x-anthropic-billing-header: 1\\n%b"}' % (
-    "é".encode() * MIN_BYTES
-)
+FIRST = b'{"role":"system","content":"x-anthropic-billing-header: 1\\n%b"}' % ("é".encode() * 8192)
 IMAGE = b'[{"type":"image_url","image_url":{"url":"http://elsewhere.test/"}}]'
 CHAT_TURN = [
     b'{"role":"assistant","content":null,"tool_calls":[{"id":"1","function":{"name":"f"}}]}',
@@ -30,6 +29,12 @@ MESSAGES_TURN = [
 ]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _every_text_is_long():
+    with patch("fairgate.wire.json.MIN_RAW_BYTES", 1):
+        yield
+
+
 def body(messages):
     return b'{"model":"m","max_tokens":9,"messages":[%b]}' % b",".join([FIRST, *messages])
 
@@ -41,8 +46,8 @@ def once(pairs):
 
 def outcome(data, decode, wide=False):
     try:
-        fields, history = decode(data)
-        call = rewrite(MESSAGES, fields, (), MediaRules((), str.upper), wide=wide, history=history)
+        fields = decode(data)
+        call = rewrite(MESSAGES, fields, (), MediaRules((), str.upper), wide=wide)
     except ApiError as error:
         return error.code
     public = json.loads(call.public.decode(), object_pairs_hook=once)
@@ -50,15 +55,22 @@ def outcome(data, decode, wide=False):
     return asdict(call) | {"public": public, "prompt_estimate": None}
 
 
+def decode_lazily(data):
+    return decode_request(data, RAW_TEXTS)
+
+
 def decode_whole(data):
-    return decode_request(data), None
+    return decode_request(data)
 
 
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("turn", [CHAT_TURN, MESSAGES_TURN], ids=["chat", "messages"])
-def test_an_agents_turns_take_the_shortcut(turn, wide):
-    assert len(decode_conversation(body(turn))[1].messages) == 2
-    quick = outcome(body(turn), decode_conversation, wide)
+def test_an_agents_long_texts_stay_raw(turn, wide):
+    text = decode_lazily(body(turn))["messages"][-1]["content"]
+    while isinstance(text, list):
+        text = text[0].get("text") or text[0]["content"]
+    assert isinstance(text, Raw)
+    quick = outcome(body(turn), decode_lazily, wide)
     assert quick == outcome(body(turn), decode_whole, wide)
     assert ("ephemeral" in str(quick)) == (wide and turn is MESSAGES_TURN)
 
@@ -83,13 +95,13 @@ def test_an_agents_turns_take_the_shortcut(turn, wide):
     ids=range(10),
 )
 def test_what_is_refused_decoded_is_refused_undecoded(members, code):
-    assert outcome(body([b'{"role":"user",%b}' % members]), decode_conversation) == code
+    assert outcome(body([b'{"role":"user",%b}' % members]), decode_lazily) == code
 
 
 def test_an_encoder_that_escapes_markup_does_not_swell_the_estimate():
     def estimate(text):
-        fields, history = decode_conversation(b'{"model":"m","messages":[%b]}' % text)
-        return rewrite(MESSAGES, fields, (), MediaRules((), str), history=history).prompt_estimate
+        fields = decode_lazily(b'{"model":"m","messages":[%b]}' % text)
+        return rewrite(MESSAGES, fields, (), MediaRules((), str)).prompt_estimate
 
     plain = b",".join(['{"content":"<é>","role":"user"}'.encode()] * 1000)
     assert estimate(plain.replace(b"<", b"\\u003c")) == estimate(plain)
@@ -100,7 +112,7 @@ def test_a_bad_byte_is_found_wherever_the_slices_end():
         for tail in ("🙂".encode(), "🙂".encode()[:3]):
             text = b"a" * padding + "🙂".encode() * 9000 + tail
             data = body([b'{"role":"user","content":"%b"}' % text])
-            assert outcome(data, decode_conversation) == outcome(data, decode_whole)
+            assert outcome(data, decode_lazily) == outcome(data, decode_whole)
 
 
 def objects(first, names, values):
@@ -126,5 +138,23 @@ messages = objects(b'"role":"user"', [b"content", b"content", b"tool_calls", b"n
 
 @settings(max_examples=200)
 @given(st.lists(messages, max_size=2), st.booleans())
-def test_the_shortcut_never_changes_the_call(some, wide):
-    assert outcome(body(some), decode_conversation, wide) == outcome(body(some), decode_whole, wide)
+def test_raw_texts_never_change_the_call(some, wide):
+    assert outcome(body(some), decode_lazily, wide) == outcome(body(some), decode_whole, wide)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "fields"),
+    [
+        (RESPONSES, {"input": [{"type": "function_call_output", "output": "é"}], "unknown": [{}]}),
+        (RERANK, {"query": "q", "documents": [{"text": "é"}, "b"]}),
+        (MESSAGES, {"system": [{"text": "x-anthropic-billing-header: 1\nBe"}], "messages": [{}]}),
+    ],
+)
+def test_every_route_makes_the_same_call_of_raw_texts(endpoint, fields):
+    data = json.dumps({"model": "m"} | fields, ensure_ascii=False).encode()
+    lazy, whole = (
+        rewrite(endpoint, decode(data), (), MediaRules((), str))
+        for decode in (decode_lazily, decode_whole)
+    )
+    assert lazy == whole
+    assert b"billing" not in lazy.public

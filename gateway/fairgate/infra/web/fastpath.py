@@ -1,11 +1,20 @@
-"""Reading a request's head: stricter than Sanic, and quicker for the usual inference call."""
+"""Everything that reads or routes a model request in Sanic's place, to spare its cost.
+
+Each function leaves Sanic's state as Sanic itself would, and applies to any client's requests.
+docs/performance.md says what each one saves.
+"""
 
 import re
+from collections.abc import Callable, Coroutine
+from math import inf
 from typing import Any
 
-from sanic import Request
+from sanic import Request, Sanic
 from sanic.exceptions import BadRequest
 from sanic.http import Http
+from sanic_routing import Route
+
+Handler = Callable[[Request], Coroutine[Any, Any, None]]
 
 # `Content-Length : 5` is a length to some proxies and an unknown header to Sanic.
 _WELL_FORMED = re.compile(rb"[^\r\n]*+(?:\r\n[-!#$%&'*+.^_`|~0-9A-Za-z]++:[^\r\n]*+)*+")
@@ -14,7 +23,7 @@ _MAX_DIGITS = 12
 
 
 class ClientHttp(Http):
-    """A client's calls mostly have one head, but for the length. Sanic reads only the first."""
+    """Reads heads more strictly than Sanic, and only once if a connection repeats one."""
 
     __slots__ = ("_usual", "direct_route")
 
@@ -41,7 +50,7 @@ class ClientHttp(Http):
             self._usual = head[: length.start(1)], head[length.end(1) :], request
 
     def _take_usual_head(self, before: bytes, after: bytes, request: Request) -> bool:
-        """Leaves the state that Sanic would, except for the length in `request.headers`."""
+        """Takes a head that is the last one but for its length. `headers` keeps the old length."""
         buffer, start = self.recv_buffer, len(before)
         end = buffer.find(b"\r", start, start + _MAX_DIGITS)
         if not (end > 0 and buffer.startswith(before) and buffer.startswith(after, end)):
@@ -54,3 +63,37 @@ class ClientHttp(Http):
         self.request_bytes = self.request_bytes_left = int(digits)
         self.protocol.state["requests_count"] += 1
         return True
+
+
+def add_direct_route(app: Sanic[Any, Any], path: str, handler: Handler) -> None:
+    """Adds a POST route whose handler reads its own body, and answers through a `Downstream`.
+
+    A request for this path, with any query, skips the router. Request middleware still runs, and
+    must refuse by raising, without `await`.
+    """
+    name = "post" + path.replace("/", "_")
+    app.add_route(handler, path, ["POST"], name=name, stream=True)
+    (route,) = (route for route in app.router.routes if route.handler is handler)
+    app.ctx.direct_routes[path.encode()] = route
+
+
+async def serve_directly(request: Request, route: Route) -> None:
+    """Does what Sanic's `handle_request` would for a direct route."""
+    http: Any = request.stream
+    request.route, http.request_max_size = route, inf
+    try:
+        for check in route.extra.request_middleware:
+            if check.func(request) is not None:
+                raise TypeError("middleware before a direct route must refuse by raising")
+        await route.handler(request)
+    except Exception as error:
+        await request.app.handle_exception(request, error, run_middleware=False)
+
+
+def take_whole_body(http: Any) -> bytes:
+    """Takes a body that has all arrived from the buffer, with one copy."""
+    size, buffer = http.request_bytes_left, http.recv_buffer
+    body = bytes(memoryview(buffer)[:size])
+    del buffer[:size]
+    http.request_bytes_left, http.request_body = 0, None
+    return body
