@@ -7,7 +7,7 @@ import click
 import uvloop
 
 from . import goals, report
-from .gateway import Fairgate
+from .gateway import Fairgate, OtherCheckout
 from .measure import FULL, QUICK, measure
 from .peers import LiteLlm, VllmRouter
 from .running import benchmarking, scratch_folder
@@ -32,26 +32,34 @@ def choose(context, parameter, value):
     metavar="NAMES",
     help="What to measure beside the direct call.",
 )
+@click.option(
+    "--beside",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    multiple=True,
+    metavar="CHECKOUT",
+    help="Also measure the gateway of this checkout, under its folder's name. May be repeated.",
+)
 @click.option("--quick", is_flag=True, help="Fewer rounds, for rough figures.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the results here.")
-def main(only, quick, json_file):
+def main(only, beside, quick, json_file):
     """Measure what the gateway and its peers add to a call to an instant upstream.
 
     Exits with 1 if a target is missed, and with 2 if the run itself fails.
     """
     with benchmarking():
-        results = run(only, quick)
+        results = run(only, beside, quick)
     print(f"\n{report.render(results)}")
     if json_file:
         print(json.dumps(results, indent=2), file=json_file)
     sys.exit(0 if goals.passed(results["goals"]) else 1)
 
 
-def run(kinds, quick):
+def run(kinds, checkouts, quick):
     machine = report.machine()
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         proxies = [kind(Path(scratch)) for kind in kinds]
+        proxies += [OtherCheckout(Path(scratch), each) for each in checkouts]
         versions = {proxy.name: proxy.install() for proxy in proxies}
         direct = stack.enter_context(Direct(Path(scratch)).running(upstream=None))
         # One at a time, so that none slows another's start.

@@ -118,3 +118,15 @@ class Fairgate(Target):
         path.touch(mode=0o600)
         path.write_text(text)
         return path
+
+
+class OtherCheckout(Fairgate):
+    """The gateway of another checkout, to compare two versions in one run."""
+
+    def __init__(self, scratch, checkout):
+        self.name, self._checkout = checkout.name, checkout.resolve()
+        super().__init__(scratch)
+
+    def configure(self, upstream):
+        command, _ = super().configure(upstream)
+        return command, {"PYTHONPATH": f"{self._checkout}/gateway:{self._checkout}/sidecars"}
