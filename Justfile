@@ -1,4 +1,5 @@
-# Run these as `uv run just RECIPE`, which puts the project's tools on PATH.
+# Run these as `uv run just RECIPE`. The first one installs the tests' tools and the sidecars' extras.
+set shell := ["sh", "-cu", 'exec "${UV:-uv}" run --locked --group dev sh -cu "$0"']
 
 # List the recipes
 default:

@@ -8,7 +8,7 @@ WORKDIR /src
 RUN python -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir "uv>=0.8,<1"
 COPY pyproject.toml uv.lock ./
 # The lock's versions and hashes, from whichever index this build is set up to use.
-RUN /opt/uv/bin/uv export --quiet --frozen --no-dev --no-emit-project \
+RUN /opt/uv/bin/uv export --quiet --frozen --no-default-groups --no-emit-project \
         $(for extra in $EXTRAS; do echo --extra $extra; done) --output-file requirements.txt \
     && python -m venv --without-pip /opt/fairgate \
     && /opt/uv/bin/uv pip install --python /opt/fairgate --link-mode copy --compile-bytecode \
