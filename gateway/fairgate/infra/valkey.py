@@ -1,11 +1,12 @@
-"""Connections to Valkey or Redis. Every wait is bounded, and no message holds any part of the URL.
+"""Connections to Valkey or Redis. Every wait is bounded, and no error quotes any part of the URL.
 
 One connection carries many commands at once and keeps their order. That costs far less than a
-pool, and lets a command be sent without waiting for it. redis-py connects, with TLS and the login.
-Its way of writing and reading would double what a replica spends on a request, so that is here.
+pool, and lets a command be sent without waiting for its answer. redis-py connects, logs in, and
+writes and reads the protocol; this module pairs answers with commands and notices a silent server.
 """
 
 import asyncio
+import logging
 import os
 import socket
 import ssl
@@ -14,18 +15,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fairgate.infra.config import schema
 from fairgate.infra.config.secrets import SecretError, read_secret
 from fairgate.infra.config.valkey_url import Endpoint, parse_url
 
+if TYPE_CHECKING:
+    from redis.asyncio import Connection as RedisConnection
+
 RETRY_SECONDS = 1.0
-# A time-out is counted in looks, so that a process which was itself stalled blames nobody.
-_LOOKS = 4
-_REFUSED = "the server refused a command: "
+# A time-out is this many checks in a row without an answer. A single deadline would blame the
+# server when this process was the one that stalled.
+_SILENT_CHECKS = 4
+_LOST = "the connection was lost"
 
 Argument = bytes | str | int | float
+
+log = logging.getLogger("fairgate")
 
 
 class ValkeyError(Exception):
@@ -36,28 +43,26 @@ class Misconfigured(ValkeyError):
     """The URL, the login or the certificate is wrong, which waiting will not mend."""
 
 
-class Connection(asyncio.Protocol):
-    """Ends for good at its first fault, which then fails every command."""
+class Connection:
+    """A pipelined connection. Its first fault ends it for good, and fails every pending command."""
 
-    def __init__(self, wire: Any, timeout: float) -> None:
+    def __init__(self, redis: "RedisConnection", timeout: float) -> None:
         self._loop = asyncio.get_running_loop()
         self.on_message: Callable[[bytes], None] | None = None  # for a subscription
-        self.ended: asyncio.Future[str] = self._loop.create_future()  # and why
+        self.ended: asyncio.Future[str] = self._loop.create_future()  # with the reason
+        self._redis = redis
         self._unsent: list[bytes] = []
-        self._unread = bytearray()
-        self._awaited: deque[Callable[[Any], None] | None] = deque()
-        self._heard = False
-        self._transport = wire._writer.transport
-        self._transport.set_protocol(self)
-        self._task = asyncio.create_task(self._watch(wire, timeout))
+        self._has_unsent = asyncio.Event()
+        self._pending: deque[Callable[[Any], None] | None] = deque()
+        self._answered = False
+        self._task = asyncio.create_task(self._run(timeout))
 
     def send(self, *command: Argument, then: Callable[[Any], None] | None = None) -> None:
-        """`then` is called once, with the answer or with a `ValkeyError`."""
+        """Queues a command. `then` is called once, with the answer or with a `ValkeyError`."""
         if not self.ended.done():
-            if not self._unsent:
-                self._loop.call_soon(self._flush)
-            self._unsent.append(_pack(command))
-            self._awaited.append(then)
+            self._unsent += self._redis.pack_command(*command)
+            self._pending.append(then)
+            self._has_unsent.set()
         elif then is not None:
             then(ValkeyError(self.ended.result()))
 
@@ -71,80 +76,73 @@ class Connection(asyncio.Protocol):
         return answer
 
     def end(self, reason: str) -> None:
+        """Fails the pending commands at once. Nothing more is written or delivered."""
         if not self.ended.done():
             self.ended.set_result(reason)
-            self._transport.abort()
-            while self._awaited:
-                if then := self._awaited.popleft():
+            while self._pending:
+                if then := self._pending.popleft():
                     then(ValkeyError(reason))
 
     async def close(self) -> None:
         self.end("the connection was closed")
         await asyncio.wait([self._task])
 
-    def data_received(self, data: bytes) -> None:
-        self._heard, unread, done = True, self._unread, 0
-        unread += data
-        while done < len(unread) and not self.ended.done():
-            try:
-                answer, done = _parse(unread, done)
-            except EOFError:
-                break
-            if self.on_message and isinstance(answer, list) and answer[:1] == [b"message"]:
-                self.on_message(answer[2])
-            elif then := self._awaited.popleft():
-                then(answer)
-        del unread[:done]
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.end("the connection was lost")
-
-    def _flush(self) -> None:
-        commands, self._unsent = self._unsent, []
-        if not self._transport.is_closing():
-            self._transport.write(b"".join(commands))
-
-    async def _watch(self, wire: Any, timeout: float) -> None:
+    async def _run(self, timeout: float) -> None:
+        tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read())]
         try:
             silent = 0
-            while silent < _LOOKS and not self.ended.done():
-                waiting, self._heard = bool(self._awaited), False
-                await asyncio.wait([self.ended], timeout=timeout / _LOOKS)
-                silent = silent + 1 if waiting and not self._heard else 0
+            while silent < _SILENT_CHECKS and not self.ended.done():
+                waiting, self._answered = bool(self._pending), False
+                await asyncio.wait([self.ended], timeout=timeout / _SILENT_CHECKS)
+                silent = silent + 1 if waiting and not self._answered else 0
         finally:
+            for task in tasks:
+                task.cancel()
             self.end("the server does not answer")
+            await asyncio.wait(tasks)
             with suppress(Exception):
-                await wire.disconnect(nowait=True)
+                await self._redis.disconnect(nowait=True)
 
+    async def _write(self) -> None:
+        """Sends the commands of each turn of the event loop in one write."""
+        with suppress(Exception):
+            await self._has_unsent.wait()
+            # redis-py would connect again by itself, and hide that commands were lost.
+            while self._redis.is_connected and not self.ended.done():
+                self._has_unsent.clear()
+                commands, self._unsent = self._unsent, []
+                await self._redis.send_packed_command(commands, check_health=False)
+                await self._has_unsent.wait()
+        self.end(_LOST)
 
-def _pack(command: tuple[Argument, ...]) -> bytes:
-    parts = [each if isinstance(each, bytes) else str(each).encode() for each in command]
-    return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(p), p) for p in parts]))
+    async def _read(self) -> None:
+        from redis.exceptions import RedisError, ResponseError
 
+        try:
+            while not self.ended.done():
+                try:
+                    answer = await self._redis.read_response()
+                except ResponseError as error:  # it fails only its own command
+                    answer = _converted(error)
+                if not self.ended.done():
+                    self._deliver(answer)
+        except RedisError as error:
+            self.end(str(_converted(error)) if error.status_code else _LOST)
+        except Exception:
+            log.exception("an answer from Valkey could not be handled")
+            self.end("an answer could not be handled")
 
-def _parse(data: bytearray, start: int) -> tuple[Any, int]:
-    """One value of RESP2, and where it ends. Raises `EOFError` if some of it is still to come."""
-    if (end := data.find(b"\r\n", start)) < 0:
-        raise EOFError
-    kind, text, end = chr(data[start]), data[start + 1 : end], end + 2
-    if kind == "+":
-        return bytes(text), end
-    if kind == "-":
-        return ValkeyError(_REFUSED + text[:200].decode(errors="replace")), end
-    if (number := int(text)) < 0 or kind == ":":
-        return number if kind == ":" else None, end
-    if kind == "$":
-        if len(data) < end + number + 2:
-            raise EOFError
-        return bytes(data[end : end + number]), end + number + 2
-    items = []
-    for _ in range(number):
-        item, end = _parse(data, end)
-        items.append(item)
-    return items, end
+    def _deliver(self, answer: Any) -> None:
+        self._answered = True
+        if self.on_message and isinstance(answer, list) and answer[:1] == [b"message"]:
+            self.on_message(answer[2])
+        elif then := self._pending.popleft():
+            then(answer)
 
 
 class Valkey:
+    """The server that a `valkey` block names."""
+
     def __init__(self, settings: schema.Valkey) -> None:
         self.settings = settings
         self.fingerprint = ""  # of the server and the prefix, once the URL has been read
@@ -156,7 +154,7 @@ class Valkey:
         return f"{self.settings.prefix}:{name}"
 
     async def call(self, *command: Argument) -> Any:
-        """Connects when it must. After an attempt has failed, it fails at once for a second."""
+        """Runs a command on a shared connection. A failure to connect stands for a second."""
         async with self._connecting:
             if self._shared is None or self._shared.ended.done():
                 if monotonic() < self._failure[1]:
@@ -173,20 +171,20 @@ class Valkey:
             await self._shared.close()
 
     async def connect(self) -> Connection:
-        """A connection of the caller's own. The URL is read anew, so its password can change."""
-        wire = await asyncio.to_thread(self._prepare)
+        """Opens a connection for the caller. Reads the URL anew, as its password can change."""
+        redis = await asyncio.to_thread(self._prepare)
         try:
             async with asyncio.timeout(self.settings.timeout):
-                await wire.connect()
+                await redis.connect()  # type: ignore[no-untyped-call]
         except BaseException as error:
             with suppress(Exception):
-                await wire.disconnect(nowait=True)
+                await redis.disconnect(nowait=True)
             if isinstance(error, Exception):
                 raise _converted(error) from None
             raise
-        return Connection(wire, self.settings.timeout)
+        return Connection(redis, self.settings.timeout)
 
-    def _prepare(self) -> Any:
+    def _prepare(self) -> "RedisConnection":
         from redis import asyncio as redis  # slow, and most gateways never need it
 
         ca_file = self.settings.ca_file
@@ -209,13 +207,16 @@ class Valkey:
 
 
 def _converted(error: BaseException) -> ValkeyError:
-    """Never the library's own text for a connection, which names the host."""
+    """Turns redis-py's error into ours, leaving out any text that could name the host."""
     from redis import exceptions
 
     if isinstance(error, exceptions.AuthenticationError):
         return Misconfigured("the server refused the user or the password")
-    if isinstance(error, exceptions.ResponseError):
-        return ValkeyError(_REFUSED + str(error)[:200])
+    if isinstance(error, exceptions.ResponseError | exceptions.BusyLoadingError):
+        # redis-py takes the codes that it knows, such as OOM, off the text.
+        code = f"{error.status_code} " if error.status_code else ""
+        text = code + str(error).removeprefix(code)
+        return ValkeyError(f"the server refused a command: {text[:200]}")
     match error.__context__ if isinstance(error, exceptions.RedisError) else error:
         case TimeoutError():
             return ValkeyError("the server does not answer")
@@ -228,5 +229,5 @@ def _converted(error: BaseException) -> ValkeyError:
         case OSError(errno=int(number)):
             return ValkeyError(os.strerror(number).lower())
     if isinstance(error, exceptions.RedisError | OSError):
-        return ValkeyError("the connection was lost")
+        return ValkeyError(_LOST)
     return ValkeyError(f"the connection failed ({type(error).__name__})")
