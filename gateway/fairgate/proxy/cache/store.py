@@ -1,26 +1,29 @@
-"""Both tiers as one: the process's own, then Valkey.
+"""Where cached answers are kept: in the process's memory, and behind that in Valkey.
 
-The answers that one process keeps. Time is an argument.
-
-The tier in Valkey. It fails open: trouble there costs an upstream call, never a request.
+The Valkey tier fails open: trouble there costs an upstream call, never a request.
 """
 
 import asyncio
-from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 from time import monotonic, time
 from typing import Any
 
+from cachetools import TLRUCache
 from msgspec import DecodeError, Struct, msgpack
 
 from fairgate.infra.config.schema import MIB
 from fairgate.infra.config.schema.services import Cache
 from fairgate.infra.valkey import Argument, Valkey, ValkeyError
 
+# After a failure, requests do not wait for Valkey for this long.
+REST_SECONDS = 2.0
+MAX_UNSENT_BYTES = 64 * MIB
+
 
 class CachedAnswer(Struct, frozen=True, gc=False):
-    """It is also what Valkey holds, so a change of its meaning needs a new `keys.VERSION`."""
+    """A stored answer. Valkey holds these too, so a new meaning needs a new `lookup.VERSION`."""
 
     body: bytes  # the whole answer, as the guardrails left it
     made_at: float  # Unix time, so that all copies expire together
@@ -28,9 +31,12 @@ class CachedAnswer(Struct, frozen=True, gc=False):
     flagged: bool  # by a guardrail
 
 
+_decode = msgpack.Decoder(CachedAnswer).decode
+
+
 @dataclass(slots=True)
 class Counts:
-    """They outlast reloads."""
+    """The cache's counters, which outlast reloads."""
 
     hits: int = 0
     misses: int = 0
@@ -42,69 +48,80 @@ class Counts:
     flights: int = 0
 
 
-class Lru:
+class _CountingCache(TLRUCache[bytes, CachedAnswer]):
+    """Holds up to `max_bytes` of answers, and counts those that it drops."""
+
+    def __init__(self, settings: Cache, counts: Counts, timer: Callable[[], float]) -> None:
+        super().__init__(
+            settings.max_bytes,
+            ttu=lambda _key, entry, _now: entry.made_at + settings.ttl,
+            timer=timer,
+            getsizeof=lambda entry: len(entry.body),
+        )
+        self._counts = counts
+
+    def expire(self, time: float | None = None) -> list[tuple[bytes, CachedAnswer]]:
+        expired = super().expire(time)
+        self._counts.expired += len(expired)
+        return expired
+
+    def popitem(self) -> tuple[bytes, CachedAnswer]:
+        self._counts.evictions += 1
+        return super().popitem()
+
+
+class MemoryTier:
+    """The answers in this process. Expired ones go first, then the least recently used.
+
+    `now` is Unix time.
+    """
+
     def __init__(self, settings: Cache, counts: Counts) -> None:
-        self.size = 0
         self._settings = settings
         self._counts = counts
-        self._by_use: OrderedDict[bytes, CachedAnswer] = OrderedDict()
-        self._by_age: OrderedDict[bytes, CachedAnswer] = OrderedDict()
+        self._now = 0.0
+        self._answers = _CountingCache(settings, counts, lambda: self._now)
 
     def __len__(self) -> int:
-        return len(self._by_use)
+        return len(self._answers)
+
+    @property
+    def size(self) -> int:
+        return int(self._answers.currsize)
 
     def get(self, key: bytes, now: float) -> CachedAnswer | None:
-        if (entry := self._by_use.get(key)) is None:
-            return None
-        if not self.is_fresh(entry, now):
-            self._drop(key)
-            self._counts.expired += 1
-            return None
-        self._by_use.move_to_end(key)
-        return entry
+        self.sweep(now)
+        entry = self._answers.get(key)
+        if entry is None or self.is_fresh(entry, now):
+            return entry
+        del self._answers[key]
+        self._counts.expired += 1
+        return None
 
     def put(self, key: bytes, entry: CachedAnswer, now: float) -> bool:
-        """False if it is too large. It replaces an older answer even then."""
-        settings, size = self._settings, len(entry.body)
-        if key in self._by_use:
-            self._drop(key)
-        if size > min(settings.max_entry_bytes, settings.max_bytes):
-            return False
+        """Returns False if the answer is too large. An older one is removed even then."""
+        settings = self._settings
         self.sweep(now)
-        while len(self) >= settings.max_entries or self.size + size > settings.max_bytes:
-            self._drop(next(iter(self._by_use)))
-            self._counts.evictions += 1
-        self._by_use[key] = self._by_age[key] = entry
-        self.size += size
+        self._answers.pop(key, None)
+        if len(entry.body) > min(settings.max_entry_bytes, settings.max_bytes):
+            return False
+        if len(self) >= settings.max_entries:
+            self._answers.popitem()
+        self._answers[key] = entry
         return True
 
     def sweep(self, now: float) -> None:
-        """A copy from Valkey is older than its place in line, and may stay for one more TTL."""
-        while self._by_age:
-            key, entry = next(iter(self._by_age.items()))
-            if self.is_fresh(entry, now):
-                break
-            self._drop(key)
-            self._counts.expired += 1
+        """Drops the answers that have expired."""
+        self._now = now
+        self._answers.expire(now)
 
     def is_fresh(self, entry: CachedAnswer, now: float) -> bool:
-        # Either way, or a clock that was set back would keep it for longer.
+        # In both directions, or a clock that was set back would keep an answer for longer.
         return abs(now - entry.made_at) < self._settings.ttl
-
-    def _drop(self, key: bytes) -> None:
-        del self._by_age[key]
-        self.size -= len(self._by_use.pop(key).body)
-
-
-# After a failure, requests do not wait for Valkey for this long.
-REST_SECONDS = 2.0
-MAX_UNSENT_BYTES = 64 * MIB
-
-_decode = msgpack.Decoder(CachedAnswer).decode
 
 
 class ValkeyTier:
-    """It has a connection of its own, so that no grant waits behind a large answer."""
+    """The answers in Valkey, on a connection of their own so that no grant waits behind one."""
 
     def __init__(self, valkey: Valkey, counts: Counts) -> None:
         self._valkey = valkey
@@ -176,14 +193,16 @@ class ValkeyTier:
 
 
 class CacheStore:
+    """Both tiers as one."""
+
     def __init__(self, settings: Cache, counts: Counts, remote: ValkeyTier | None) -> None:
         self.settings = settings
         self.counts = counts
-        self.local = Lru(settings, counts)
+        self.local = MemoryTier(settings, counts)
         self._remote = remote if settings.shared else None
 
     async def get(self, key: bytes) -> CachedAnswer | None:
-        """Suspends only for Valkey."""
+        """Looks in memory, then in Valkey. It suspends only for Valkey."""
         if (entry := self.local.get(key, time())) or self._remote is None:
             return entry
         entry = await self._remote.get(key, self.settings.shared_wait)
