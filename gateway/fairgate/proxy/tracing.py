@@ -1,10 +1,10 @@
-"""A request's spans, made from what the pipeline knows anyway."""
+"""The spans of a request to a model, and their attributes."""
 
 import asyncio
 from functools import partial
 from urllib.parse import urlsplit
 
-from fairgate.infra.telemetry.traces import Attributes, Context, Span, record_caller, record_status
+from fairgate.infra.telemetry.traces import Attributes, Context, record_caller, record_status
 from fairgate.proxy.attempt import Attempt
 from fairgate.proxy.reply import Reply
 from fairgate.proxy.request import RequestState
@@ -20,13 +20,14 @@ _MAX_INT = 2**63 - 1
 
 
 def trace_caller(span: Context, caller: Caller) -> None:
-    if isinstance(span, Span):
-        span.child("auth", start=span.started_at).end()
+    """Records that authentication, which began with the request, has found this caller."""
+    if span.sampled:
+        span.child("auth", backdated=True).end()
         record_caller(span, caller.org, caller.team, caller.key_id)
 
 
 def trace_attempt(flight: RequestState, attempt: Attempt, head: bytes) -> bytes:
-    """Before it starts. Gives the head of its request, in which only vLLM is told of the trace."""
+    """Starts an attempt's span. Returns its request's head, with the trace's headers for vLLM."""
     span = flight.reply.span.child("upstream", "client")
     if span.sampled:
         _begin_attempt(span, flight, attempt)
@@ -63,12 +64,12 @@ def _end_attempt(span: Context, attempt: Attempt, outcome: "asyncio.Future[Fault
 
 
 def end_trace(reply: Reply, flight: RequestState | None, code: str | None) -> None:
-    """`code` is that of the error that the client got."""
-    if not isinstance(span := reply.span, Span):
+    """Ends the request's span. `code` is that of the error that the client got, if any."""
+    if not (span := reply.span).sampled:
         return
     record_status(span, reply.status or CLIENT_LEFT, code)
-    if "fairgate.key_id" not in span.attributes:
-        auth = span.child("auth", start=span.started_at)
+    if not span.has("fairgate.key_id"):
+        auth = span.child("auth", backdated=True)
         auth.fail(code or "cancelled")
         auth.end()
     if flight is not None:

@@ -75,7 +75,7 @@ def test_a_stream_is_timed_and_its_tokens_are_in_flight(gateway, upstream):
     assert (streams, 0.1 <= per_token * 10 <= whole - to_first) == (1, True)
 
 
-def test_totals(gateway, upstream):
+def test_the_totals_without_labels(gateway, upstream):
     before, key = gateway.metric("calls_total"), gateway.new_key(rpm=2)["key"]
     upstream.will(says(CHAT, Said("Hello")), send(http_answer(400, b"{}")))
     asked = [gateway.post(CHAT, body_for(CHAT, model="paid"), key).status_code for _ in range(3)]
@@ -98,9 +98,8 @@ def test_the_calls_of_a_classifier(gateway, upstream):
 
 def documented():
     """Each metric's type and labels."""
-    rows = re.findall(
-        r"(?m)^\| (`.+?) \|(.*?)\| (.+) \|$", (DOCS / "metrics.md").read_text("utf-8")
-    )
+    page = (DOCS / "metrics.md").read_text("utf-8").partition("\n## Tracing")[0]
+    rows = re.findall(r"(?m)^\| (`.+?) \|(.*?)\| (.+) \|$", page)
     for names, labels, meaning in rows:
         for name in re.findall(r"`(\w+)`", names):
             kind = "histogram" if meaning.startswith("Histogram") else "gauge"

@@ -1,1 +1,1 @@
-"""Metrics and logs. Neither ever holds a prompt, an answer or a secret."""
+"""Metrics, logs and traces. None of them ever holds a prompt, an answer or a secret."""

@@ -22,7 +22,11 @@ def sample_exports(
     statuses: Callable[[], Mapping[str, ExportStatus]],
     own: Callable[[], bool] = always,
 ) -> None:
-    """Workers add up the figures of their `own` exporters. Of remote ones, each has them all."""
+    """Adds the metrics of exports.
+
+    They are summed over workers only while each runs its `own` exporter. Remote exporters are
+    seen by every worker, and would be counted many times.
+    """
 
     def add(name: str, text: str, figure: Callable[[ExportStatus], float]) -> None:
         metrics.sampled(

@@ -15,7 +15,7 @@ _handler = logging.StreamHandler()
 
 
 def configure_logging(settings: Log, process: str = "gateway") -> None:
-    """Can be called again, to follow a reload."""
+    """Sets the log's format and levels. Can be called again, to follow a reload."""
     level = logging.getLevelNamesMapping()[settings.level.upper()]
     _handler.setFormatter(_Json(process) if settings.format == "json" else _Text())
     logging.captureWarnings(True)

@@ -1,7 +1,7 @@
 """Prometheus metrics that cost a dictionary update.
 
-prometheus-client's own metrics take a lock and look labels up on every use, which shows in a
-request that takes 100 µs in all. So values are plain numbers, and the library only renders them.
+prometheus-client's own metrics take a lock and look their labels up on every use, and a request
+updates many. So values are plain numbers here, and the library only renders them.
 """
 
 from bisect import bisect_left
@@ -53,7 +53,10 @@ class Family(Struct):
 
 
 class Metrics(Collector):
-    """Label values must come from the configuration or the store, never from a request."""
+    """A process's metrics, each named with the prefix `fairgate_`.
+
+    Label values must come from the configuration or the store, never from a request.
+    """
 
     def __init__(self) -> None:
         self.before_scrape: list[Callable[[], None]] = []
@@ -64,6 +67,7 @@ class Metrics(Collector):
         ProcessCollector(registry=self._registry)
 
     def counter(self, name: str, text: str, labels: str) -> dict[Labels, float]:
+        """Returns the values by label, to add to. `labels` are names with spaces between."""
         values: dict[Labels, float] = defaultdict(float)
         self.sampled(name, text, labels, values.items)
         return values
@@ -76,7 +80,7 @@ class Metrics(Collector):
         samples: Samples,
         summed: Callable[[], bool] | None = None,
     ) -> None:
-        """A value that is read at each scrape: a counter if its name says so, else a gauge.
+        """Adds a metric that is read at each scrape: a counter if its name says so, else a gauge.
 
         Workers show the sum of a counter and the highest of a gauge, unless `summed` decides.
         """
@@ -129,6 +133,7 @@ class Metrics(Collector):
 
 
 def combine(*snapshots: list[Family]) -> list[Family]:
+    """Merges the workers' snapshots: the sum of what is `summed`, and the highest of the rest."""
     by_name: dict[str, list[Family]] = defaultdict(list)
     for snapshot in snapshots:
         for family in snapshot:
@@ -149,6 +154,8 @@ def combine(*snapshots: list[Family]) -> list[Family]:
 
 
 def render(families: list[Family]) -> bytes:
+    """Writes a snapshot in Prometheus's text format."""
+
     class Fixed(Collector):
         def collect(self) -> Iterator[Metric]:
             for family in families:

@@ -1,19 +1,15 @@
-"""Spans, as a few numbers and a dictionary each. OpenTelemetry sees them only on their way out.
+"""What traced code uses: a span's interface, the current span, and W3C Trace Context.
 
-A span that is not sampled takes every call and does nothing, so callers need not ask. Names and
-attributes are metadata: never a text of a client's, a model's or a tool's, nor an error's message.
+A span that is not sampled takes every call and does nothing, so callers need not ask. This module
+imports nothing of OpenTelemetry; sampled spans are in `spans.py`. Names and attributes are
+metadata: never a text of a client's, a model's or a tool's, nor an error's message.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from random import getrandbits
-from time import monotonic, time
 from typing import Literal
-
-# A guarded stream calls its sidecar ten times a second, for as long as it lasts.
-MAX_CHILDREN = 100
 
 Kind = Literal["internal", "server", "client"]
 Attributes = Mapping[str, str | bool | int | float | Sequence[str] | None]
@@ -23,7 +19,7 @@ _STATE = re.compile(r"[ -~]{1,512}")
 
 
 class Context:
-    """A place in a trace, as W3C Trace Context carries it. As a span, it records nothing."""
+    """A span's ids, as `traceparent` carries them. Used as a span, it records nothing."""
 
     __slots__ = ("id", "sampled", "state", "trace_id")
 
@@ -34,6 +30,7 @@ class Context:
         self.state = state
 
     def headers(self) -> dict[str, str]:
+        """The headers that make a call a child of this span."""
         if not self.trace_id:
             return {}
         headers = {"traceparent": f"00-{self.trace_id:032x}-{self.id:016x}-0{self.sampled:d}"}
@@ -42,96 +39,33 @@ class Context:
     def header_lines(self) -> str:
         return "".join([f"{name}: {value}\r\n" for name, value in self.headers().items()])
 
-    def child(self, name: str, kind: Kind = "internal", start: float | None = None) -> "Context":
+    def child(self, name: str, kind: Kind = "internal", *, backdated: bool = False) -> "Context":
+        """Starts a span under this one. A `backdated` one starts when this one did."""
         return self
 
     def set(self, attributes: Attributes) -> None:
-        pass
+        """Adds the attributes, apart from those that are None or an empty string."""
+
+    def has(self, attribute: str) -> bool:
+        return False
 
     def event(self, name: str, attributes: Attributes) -> None:
-        pass
+        """Notes something that happens now."""
 
     def fail(self, code: str) -> None:
-        pass
+        """Gives the span the error status, with `code` as its `error.type`."""
 
-    def end(self, at: float | None = None) -> None:
-        pass
+    def end(self) -> None:
+        """Ends the span. Later changes to it, and a second end, are ignored."""
 
 
 UNTRACED = Context(0, 0, sampled=False)
 current: ContextVar[Context] = ContextVar("span", default=UNTRACED)
 
 
-class Span(Context):
-    """Times are `monotonic()`'s, and `epoch` turns them into the wall clock's."""
-
-    __slots__ = (
-        "_children",
-        "_export",
-        "attributes",
-        "ended_at",
-        "epoch",
-        "events",
-        "failed",
-        "kind",
-        "name",
-        "parent_id",
-        "started_at",
-    )
-
-    def __init__(
-        self,
-        name: str,
-        kind: Kind,
-        parent: Context,
-        export: Callable[["Span"], None],
-        start: float | None = None,
-    ) -> None:
-        super().__init__(parent.trace_id, getrandbits(64) or 1, True, parent.state)
-        self.name = name
-        self.kind = kind
-        self.parent_id = parent.id
-        self.epoch: float = parent.epoch if isinstance(parent, Span) else time() - monotonic()
-        self.started_at = start or monotonic()
-        self.ended_at = 0.0
-        self.attributes: Attributes = {}
-        self.events: list[tuple[str, float, Attributes]] = []
-        self.failed = False
-        self._children = 0
-        self._export = export
-
-    def headers(self) -> dict[str, str]:
-        # A task that a request began can outlive it, and then belongs to no trace.
-        return {} if self.ended_at else super().headers()
-
-    def child(self, name: str, kind: Kind = "internal", start: float | None = None) -> Context:
-        self._children += 1
-        if self._children > MAX_CHILDREN:
-            self.set({"fairgate.spans_omitted": self._children - MAX_CHILDREN})
-            return UNTRACED
-        return Span(name, kind, self, self._export, start)
-
-    def set(self, attributes: Attributes) -> None:
-        # A new dictionary, since the exporter's thread may be reading the old one.
-        self.attributes = {**self.attributes, **attributes}
-
-    def event(self, name: str, attributes: Attributes) -> None:
-        if len(self.events) < MAX_CHILDREN:
-            self.events.append((name, monotonic(), attributes))
-
-    def fail(self, code: str) -> None:
-        self.failed = True
-        self.set({"error.type": code})
-
-    def end(self, at: float | None = None) -> None:
-        if not self.ended_at:
-            self.ended_at = at or monotonic()
-            self._export(self)
-
-
 @contextmanager
 def within(span: Context) -> Iterator[Context]:
-    """The span is `current` for the block, and ends with it."""
+    """Makes the span `current` for the block, and ends it afterwards."""
     token = current.set(span)
     try:
         yield span
@@ -149,14 +83,17 @@ def record_caller(span: Context, org: str, team: str, key_id: str) -> None:
 
 
 def record_status(span: Context, status: int, code: str | None = None) -> None:
-    """Of a server span, which a client's own mistake does not mark as failed."""
+    """Sets a server span's HTTP status. Only a 5xx marks the span as failed."""
     span.set({"http.response.status_code": status, "fairgate.error.code": code})
     if status >= 500:
         span.fail(code or str(status))
 
 
 def read_context(parents: Sequence[str], states: Sequence[str]) -> Context | None:
-    """From the values of `traceparent` and `tracestate`. None unless they name a span."""
+    """Parses the values of `traceparent` and `tracestate`. None unless they name a span.
+
+    OpenTelemetry's propagator is not used, since it logs a client's malformed `tracestate`.
+    """
     found = _PARENT.fullmatch(parents[0].strip(" \t")) if len(parents) == 1 else None
     if found is None:
         return None

@@ -1,13 +1,16 @@
 """Trace context, and the limits on spans and on their queue."""
 
+import asyncio
+import subprocess
+import sys
 import threading
 
 import pytest
+import uvloop
 
 from fairgate.infra.config.schema.services import Tracing
-from fairgate.infra.telemetry import trace_queue
-from fairgate.infra.telemetry.metrics import Metrics
-from fairgate.infra.telemetry.traces import MAX_CHILDREN, Context, Span, read_context
+from fairgate.infra.telemetry import spans
+from fairgate.infra.telemetry.traces import UNTRACED, read_context
 from tests.support.collector import HttpCollector
 from tests.support.receivers import answer, private_tls
 from tests.support.waiting import until
@@ -40,48 +43,86 @@ def test_what_is_passed_on_of_a_context():
         assert read_context([VALID], [state]).headers() == {"traceparent": VALID}
 
 
-def root(export):
-    return Span("root", "server", Context(1, 0, sampled=True), export)
-
-
-def test_children_are_limited_and_an_ended_span_has_no_followers():
-    ended = []
-    span = root(ended.append)
-    for _ in range(MAX_CHILDREN + 3):
-        span.child("call").end()
-    span.end()
-    span.end()
-    assert len(ended) == MAX_CHILDREN + 1
-    assert (span.attributes, span.headers()) == ({"fairgate.spans_omitted": 3}, {})
-
-
 class Rig:
     def __init__(self):
-        self.metrics = Metrics()
-        self.queue = trace_queue.SpanQueue("fairgate", self.metrics)
+        self.outcomes = {}
+        self.recorder = None
 
-    def end(self, spans=1):
-        for _ in range(spans):
-            root(self.queue.put).end()
+    def send_to(self, settings):
+        self.recorder = spans.Recorder("fairgate", settings, self.outcomes)
+
+    def root(self):
+        return self.recorder.begin("root", UNTRACED)
+
+    def end(self, count=1):
+        for _ in range(count):
+            self.root().end()
 
     def counts(self):
-        (family,) = self.metrics.collect()
-        return {sample.labels["outcome"]: sample.value for sample in family.samples}
+        return {outcome: count for (outcome,), count in self.outcomes.items()}
 
 
 @pytest.fixture
 async def rig(monkeypatch):
-    monkeypatch.setattr(trace_queue, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(spans, "PAUSE_SECONDS", 0.01)
     yield (rig := Rig())
-    await rig.queue.close()
+    await rig.recorder.close()
+
+
+async def test_children_and_events_are_limited_and_an_ended_span_is_left_alone(rig, caplog):
+    with HttpCollector() as collector:
+        rig.send_to(Tracing(endpoint=collector.url, insecure=True))
+        span = rig.root()
+        for number in range(spans.MAX_CHILDREN + 3):
+            span.child("call").end()
+            span.event(str(number), {})
+        span.set({"unknown": None, "empty": ""})
+        span.end()
+        span.end()
+        span.set({"late": 1})
+        span.fail("late")
+        await rig.recorder.close()
+        assert len(collector.spans()) == spans.MAX_CHILDREN + 1
+        (root,) = [each for each in collector.spans() if each.name == "root"]
+    assert (root.attributes, span.headers()) == ({"fairgate.spans_omitted": 3}, {})
+    assert [int(name) for name, _ in root.events] == [*range(spans.MAX_CHILDREN)]
+    assert (root.failed, caplog.messages) == (False, [])
+
+
+def test_processes_start_while_spans_are_being_exported(rig):
+    """uvloop runs Python's fork hooks before each exec, and the SDK's hooks start threads."""
+
+    async def start_children():
+        for _ in range(20):
+            rig.end(10)
+            assert await (await asyncio.create_subprocess_exec("true")).wait() == 0
+
+    with HttpCollector() as collector:
+        rig.send_to(Tracing(endpoint=collector.url, insecure=True))
+        uvloop.run(start_children())
+        until(lambda: rig.counts()["sent"] == 200)
+        assert len(collector.spans()) == 200
+
+
+def test_a_gateway_without_the_block_does_not_import_opentelemetry():
+    code = """
+import sys
+import fairgate.server.gateway
+from fairgate.infra.telemetry.metrics import Metrics
+from fairgate.infra.telemetry.tracer import Tracer
+
+Tracer("fairgate", Metrics()).configure(None)
+sys.exit("opentelemetry" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_full_queue_drops_and_counts(rig, monkeypatch):
-    monkeypatch.setattr(trace_queue, "MAX_SPANS", 20)
-    monkeypatch.setattr(trace_queue, "BATCH_SPANS", 8)
+    monkeypatch.setattr(spans, "MAX_SPANS", 20)
+    monkeypatch.setattr(spans, "BATCH_SPANS", 8)
     go_on = threading.Event()
     with HttpCollector(lambda out: go_on.wait(60) and answer(200)(out)) as collector:
-        rig.queue.send_to(Tracing(endpoint=collector.url, insecure=True))
+        rig.send_to(Tracing(endpoint=collector.url, insecure=True))
         rig.end()
         until(collector.exports)
         rig.end(25)
@@ -94,7 +135,7 @@ def test_failures_are_counted_and_logged_once(rig, caplog):
     caplog.set_level("INFO", "fairgate")
     moved = answer(307, headers="Location: /elsewhere\r\n")
     with HttpCollector(answer(401), moved, answer(200)) as collector:
-        rig.queue.send_to(Tracing(endpoint=collector.url, insecure=True))
+        rig.send_to(Tracing(endpoint=collector.url, insecure=True))
         for done in (1, 2, 3):
             rig.end()
             until(lambda done=done: sum(rig.counts().values()) == done)
@@ -104,9 +145,9 @@ def test_failures_are_counted_and_logged_once(rig, caplog):
 
 
 def test_an_unknown_certificate_is_refused(rig, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("fairgate.infra.telemetry.trace_otlp.TIMEOUT_SECONDS", 0.7)
+    monkeypatch.setattr("fairgate.infra.telemetry.otlp.TIMEOUT_SECONDS", 0.7)
     with HttpCollector(tls=private_tls(tmp_path)[0]) as collector:
-        rig.queue.send_to(Tracing(endpoint=collector.url))
+        rig.send_to(Tracing(endpoint=collector.url))
         rig.end()
         until(lambda: rig.counts()["failed"])
         assert collector.exports() == []
