@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -48,7 +48,9 @@ class Converter:
         try:
             result = self._convert(key, kind, value.data)
             for constraint in constraints if result is not None else ():
-                _check_bounds(result, constraint, _as_duration if kind is Seconds else str)
+                _check_bounds(
+                    result, constraint, values.format_duration if kind is Seconds else str
+                )
                 _check_shape(result, constraint)
         except ValueError as error:
             self._report.error(value.at, f"{key}: {error}")
@@ -121,12 +123,6 @@ def _address(data: Data) -> Address:
     return values.parse_address(_string(data))
 
 
-def _as_duration(seconds: float) -> str:
-    units = (("h", 3600), ("m", 60), ("s", 1))
-    unit, size = next((each for each in units if seconds % each[1] == 0), ("ms", 0.001))
-    return f'"{seconds / size:g}{unit}"'
-
-
 def _check_bounds(value: Any, meta: Meta, show: Callable[[float], str]) -> None:
     if meta.ge is not None and meta.le is not None and not meta.ge <= value <= meta.le:
         raise ValueError(f"must be between {show(meta.ge)} and {show(meta.le)}")
@@ -179,17 +175,11 @@ class _Draft:
 
 class _Decoder:
     def __init__(self, schema: type[Block], folder: Path, findings: Findings) -> None:
+        self._schema = schema
         self._folder = folder
         self._findings = findings
         self._report = findings.report
         self._converter = Converter(folder, findings.report)
-        self._homes: dict[str, list[str]] = {}
-        self._block_homes: dict[str, list[str]] = {}
-        for path, each in walk_schema(schema):
-            place = _place(".".join(path))
-            self._homes.setdefault(each.key, []).append(place)
-            if each.block is not None:
-                self._block_homes.setdefault(each.key, []).append(place)
 
     def block(self, schema: type[B], section: Section, *, labelled: bool) -> B:
         draft = _Draft(section, fields_of(schema, labelled), Origin(section.at))
@@ -272,9 +262,10 @@ class _Decoder:
 
     def _unknown(self, draft: _Draft, item: Attribute | Section) -> None:
         what = f"{_noun(item)} {quote(item.name)} {draft.place}"
-        homes = self._homes.get(item.name)
+        all_homes = _homes(self._schema, blocks_only=False)
+        homes = all_homes.get(item.name)
         if isinstance(item, Section):
-            homes = self._block_homes.get(item.name, homes)
+            homes = _homes(self._schema, blocks_only=True).get(item.name, homes)
         # Where a name fits several settings, the one that must be there is the likeliest.
         closest = partial(self._report.closest, item.name)
         required = (key for key, each in draft.fields.items() if each.required)
@@ -283,8 +274,8 @@ class _Decoder:
             draft.origin.in_doubt.add(draft.fields[match].name)
         if homes:
             message = f"unexpected {what}; it belongs {either(homes)}{did_you_mean(match)}"
-        elif match is None and (far := closest(self._homes)):
-            message = f"unknown {what}; did you mean {quote(far)} {either(self._homes[far])}?"
+        elif match is None and (far := closest(all_homes)):
+            message = f"unknown {what}; did you mean {quote(far)} {either(all_homes[far])}?"
         else:
             message = f"unknown {what}{did_you_mean(match)}"
         self._report.error(item.at, message)
@@ -306,6 +297,16 @@ class _Decoder:
             parts = {name: self._anchor(each) for name, each in structs.asdict(default).items()}
             return structs.replace(default, **parts)
         return default
+
+
+@cache
+def _homes(schema: type[Block], *, blocks_only: bool) -> dict[str, list[str]]:
+    """The places where each key may stand. Only a file with an unknown name pays for this walk."""
+    homes: dict[str, list[str]] = {}
+    for path, each in walk_schema(schema):
+        if each.block is not None or not blocks_only:
+            homes.setdefault(each.key, []).append(_place(".".join(path)))
+    return homes
 
 
 def _place(block: str) -> str:

@@ -50,6 +50,13 @@ def parse_duration(text: str) -> Seconds:
     return Seconds(float(seconds))
 
 
+def format_duration(seconds: float) -> str:
+    """As it is written in a file, quotes included, in the largest unit that divides it."""
+    units = (("h", 3600), ("m", 60), ("s", 1))
+    unit, size = next((each for each in units if seconds % each[1] == 0), ("ms", 0.001))
+    return f'"{seconds / size:g}{unit}"'
+
+
 def parse_address(text: str) -> Address:
     """`host:port`, `[::1]:port`, or `:port` for every IPv4 interface."""
     host, colon, port = text.rpartition(":")

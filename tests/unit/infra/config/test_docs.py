@@ -13,24 +13,24 @@ from fairgate.infra.config.fields import walk_schema
 from fairgate.infra.config.hcl.parse import parse
 from fairgate.infra.config.schema import Config
 from fairgate.infra.config.secrets import ensure_secret_file
+from tests.system.docs.settings import description, heading, with_current_settings
 
 ROOT = Path(__file__).parents[4]
 PAGE = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-# A feature with a page of its own lists its blocks there, under "Settings".
-SETTINGS = "".join(
-    section
-    for page in sorted((ROOT / "docs").glob("*.md"))
-    for section in re.findall(r"(?ms)^## Settings\n(.*?)(?=^## |\Z)", page.read_text("utf-8"))
-)
+SETTINGS = re.search(r"(?ms)^## Settings\n(.*?)^## ", PAGE)[1]
 SECTIONS = dict(re.findall(r"(?ms)^### ([^\n]+)\n(.*?)(?=^##|\Z)", SETTINGS))
-
-
-def heading(path):
-    return " in ".join(f"`{key}`" for key in reversed(path)) or "Top level"
 
 
 def rows(title):
     return dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", SECTIONS.get(title, ""), re.MULTILINE))
+
+
+def test_the_settings_on_the_page_are_current():
+    assert with_current_settings(PAGE) == PAGE, "run `python -m tests.system.docs.settings`"
+
+
+def test_every_setting_and_block_has_a_description():
+    assert [(*path, each.key) for path, each in walk_schema(Config) if not description(each)] == []
 
 
 def test_the_page_lists_exactly_the_settings_and_blocks():
@@ -66,7 +66,7 @@ def with_keys(folder):
     return folder
 
 
-def test_the_example(with_keys):
+def test_the_example_loads_without_warnings(with_keys):
     loaded = with_keys.load((ROOT / "examples" / "gateway.hcl").read_bytes(), bare=True)
     assert loaded.warnings == []
     assert [org.share for org in loaded.config.org] == [Decimal("0.8125"), Decimal("0.1875")]

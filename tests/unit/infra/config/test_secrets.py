@@ -85,7 +85,7 @@ def test_a_secret_that_cannot_be_made(tmp_path):
 
 def test_the_light_modules_do_not_import_the_parser():
     code = (
-        "import sys, fairgate.config.schema, fairgate.config.secrets, fairgate.config.values,"
+        "import sys, fairgate.infra.config.schema, fairgate.infra.config.secrets,"
         "fairgate.infra.config.values, fairgate.infra.config.diagnostics;"
         "print({'hcl2', 'lark'} & sys.modules.keys())"
     )

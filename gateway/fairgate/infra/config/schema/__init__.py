@@ -1,7 +1,10 @@
-"""Every setting, with its type, bounds and default. The HCL decoder is driven by these structs.
+"""Every setting, with its type, bounds, default and meaning.
 
-A field that holds a struct is a block, a tuple of structs is a labelled block (the label goes
-to `name`), and anything else is an attribute.
+The HCL decoder is driven by these structs. A field that holds a struct is a block, a tuple of
+structs is a repeated block (its label goes to `name`), and anything else is an attribute.
+
+The blocks' docstrings and the fields' descriptions are Markdown for operators: `python -m
+tests.system.docs.settings` writes them into docs/configuration.md.
 """
 
 from decimal import Decimal
@@ -24,11 +27,15 @@ from fairgate.infra.config.schema.base import Url as Url
 from fairgate.infra.config.schema.base import Vault as Vault
 from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.infra.config.schema.identity import Jwt, Scim, Sso
+from fairgate.infra.config.schema.identity import KeyRotation as KeyRotation
 from fairgate.infra.config.schema.models import Cost as Cost
 from fairgate.infra.config.schema.models import Discover as Discover
 from fairgate.infra.config.schema.models import Model as Model
 from fairgate.infra.config.schema.models import Upstream as Upstream
+from fairgate.infra.config.schema.records import Alerts as Alerts
 from fairgate.infra.config.schema.records import Audit, Export, Logging
+from fairgate.infra.config.schema.records import Smtp as Smtp
+from fairgate.infra.config.schema.records import Store as Store
 from fairgate.infra.config.schema.services import (
     USED_BY,
     Cache,
@@ -39,143 +46,147 @@ from fairgate.infra.config.schema.services import (
     Tracing,
 )
 from fairgate.infra.config.schema.services import Valkey as Valkey
-
-
-class Team(Block, frozen=True, kw_only=True):
-    name: str
-    share: Decimal | None = None
-
-
-class Org(Block, frozen=True, kw_only=True):
-    name: str
-    share: Decimal = Decimal(0)
-    team: tuple[Team, ...] = ()
-
-
-class Pool(Block, frozen=True, kw_only=True):
-    name: str
-    capacity: Annotated[int, Meta(ge=1, le=1_048_576)]
-    overcommit: Annotated[float, Meta(ge=1, le=1000)] = 1.0
-    reclaim: Literal["auto", "engine", "cancel"] = "auto"
-    reclaim_grace: Seconds = Seconds(5)
-    max_slowdown: Annotated[float, Meta(ge=1, le=1000)] = 2.0
-    max_wait: Seconds = Seconds(240)
-    max_waiting: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
-    max_waiting_bytes: Annotated[int, Meta(ge=1)] = 512 * MIB
-
-
-class Store(Block, frozen=True, kw_only=True):
-    kind: Literal["sqlite", "memory", "postgres"] = "sqlite"
-    dsn_file: SecretRef | None = None
-    # How many records may wait in memory while the journal cannot be written.
-    queue_size: Annotated[int, Meta(ge=1, le=10_000_000)] = 100_000
-    # Whether requests are refused once that many do, or once budgets are three refreshes old.
-    fail_closed: bool = True
-    budget_refresh: Seconds = Seconds(10)
-    usage_retention: Annotated[Seconds, Meta(ge=24 * 3600)] | None = None
-    batch_size: Annotated[int, Meta(ge=1, le=100_000)] = 2000
-
-
-class FairShare(Block, frozen=True, kw_only=True):
-    half_life: Seconds = Seconds(168 * 3600)
-
-
-class Limits(Block, frozen=True, kw_only=True):
-    max_body_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 32 * MIB
-    max_audio_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 25 * MIB
-    max_header_bytes: Annotated[int, Meta(ge=KIB, le=16 * KIB)] = 16 * KIB
-    max_response_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] = 64 * MIB
-    max_connections: Annotated[int, Meta(ge=1, le=1_000_000)] = 50_000
-    read_header_timeout: Seconds = Seconds(10)
-    read_timeout: Seconds = Seconds(60)
-    write_timeout: Seconds = Seconds(60)
-    idle_timeout: Seconds = Seconds(120)
-    connect_timeout: Seconds = Seconds(5)
-    stream_keep_alive: Seconds = Seconds(15)
-    max_request_duration: Seconds = Seconds(3600)
-    drain_delay: Seconds | None = None
-    drain_timeout: Seconds = Seconds(25)
-
-
-class Health(Block, frozen=True, kw_only=True):
-    interval: Seconds = Seconds(5)
-    timeout: Seconds = Seconds(2)
-    cooldown: Seconds = Seconds(10)
-    breaker_failures: Annotated[int, Meta(ge=0, le=1_000_000)] = 5
-    hosted_interval: Seconds = Seconds(60)
-    # Absent: "/health" for vLLM, the list of models for other servers.
-    path: str | None = None
-
-
-class Policy(Block, frozen=True, kw_only=True):
-    name: str
-    teams: tuple[str, ...] = ()
-    require: tuple[str, ...] = ()
-    require_tags: bool = False
-    max_body_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] | None = None
-    max_response_bytes: Annotated[int, Meta(ge=1, le=1024 * MIB)] | None = None
-
-
-class Tags(Block, frozen=True, kw_only=True):
-    header: str = "X-Fairgate-Tags"
-    allowed: tuple[str, ...] = ()
-
-
-class Access(Block, frozen=True, kw_only=True):
-    allow: tuple[Cidr, ...]
-
-
-class Routes(Block, frozen=True, kw_only=True):
-    """Absent: inference and admin answer everyone; metrics and healthz answer loopback."""
-
-    inference: Access | None = None
-    admin: Access | None = None
-    metrics: Access | None = None
-    healthz: Access | None = None
-
-
-class KeyRotation(Block, frozen=True, kw_only=True):
-    vault_prefix: str
-    check_interval: Seconds = Seconds(3600)
-
-
-class Smtp(Block, frozen=True, kw_only=True, rename={"from_": "from"}):
-    server: Address
-    from_: str
-    to: tuple[str, ...]
-    username: str | None = None
-    password_file: SecretRef | None = None
-
-
-class Alerts(Block, frozen=True, kw_only=True):
-    webhook_url: Url | None = None
-    webhook_token_file: SecretRef | None = None
-    ca_file: Path | None = None
-    smtp: Smtp | None = None
+from fairgate.infra.config.schema.serving import Access as Access
+from fairgate.infra.config.schema.serving import Health as Health
+from fairgate.infra.config.schema.serving import Limits as Limits
+from fairgate.infra.config.schema.serving import Routes as Routes
+from fairgate.infra.config.schema.tenants import FairShare as FairShare
+from fairgate.infra.config.schema.tenants import Org as Org
+from fairgate.infra.config.schema.tenants import Policy as Policy
+from fairgate.infra.config.schema.tenants import Pool as Pool
+from fairgate.infra.config.schema.tenants import Tags as Tags
+from fairgate.infra.config.schema.tenants import Team as Team
 
 
 class Config(Block, frozen=True, kw_only=True):
-    listen: Address = Address("127.0.0.1", 8080)
-    admin_listen: Address | None = None
-    state_dir: Path = Path(".fairgate")
-    master_key_file: SecretRef
-    metrics_token_file: SecretRef | None = None
-    cache_isolation: Literal["org", "team", "key", "none"] = "org"
-    cache_salt_key_file: SecretRef | None = None
-    retries: Annotated[int, Meta(ge=0, le=10)] = 2
-    retry_backoff: Seconds = Seconds(0.1)
-    retry_max_wait: Seconds = Seconds(10)
-    default_model: str | None = None
-    key_cache_ttl: Seconds = Seconds(30)
-    auth_failures_per_minute: Annotated[int, Meta(ge=0, le=10_000)] = 60
-    trusted_proxies: tuple[Cidr, ...] = ()
-    # For every key; zero is no limit. A key's own `rpm` replaces the first two.
-    rate_limit_rpm: Annotated[int, Meta(ge=0, le=10**9)] = 0
-    rate_limit_burst: Annotated[int, Meta(ge=0, le=10**9)] = 0
-    budget_usd_daily: Decimal = Decimal(0)
-    budget_tokens_daily: Annotated[int, Meta(ge=0, le=10**15)] = 0
-    # The most output tokens of one sequence that a request holds against its budgets.
-    budget_hold_tokens: Annotated[int, Meta(ge=1, le=10**7)] = 4096
+    """These stand outside any block. So does each block below, unless its heading says otherwise.
+
+    A bad key counts once however often it is sent, since many users can share an address. A client
+    network is an IPv4 address or an IPv6 /64. Once it is over `auth_failures_per_minute` it gets
+    429 for the rest of the minute, for the master key too, except with a virtual key that is
+    already in the cache. [Budgets](budgets.md) explains the rate limits and budgets.
+    """
+
+    listen: Annotated[Address, Meta(description="The address to serve on")] = Address(
+        "127.0.0.1", 8080
+    )
+    admin_listen: Annotated[
+        Address | None,
+        Meta(
+            description="A [second address](operations.md#the-admin-listener), which alone serves "
+            "`/admin`, `/ui`, `/scim`, `/metrics` and `/status`"
+        ),
+    ] = None
+    state_dir: Annotated[
+        Path,
+        Meta(
+            description="The folder for the SQLite file, the accounting journal, the export spool "
+            "and a replica's [last place](replicas.md#starting-without-valkey)"
+        ),
+    ] = Path(".fairgate")
+    master_key_file: Annotated[SecretRef, Meta(description="The key that opens the admin API")]
+    metrics_token_file: Annotated[
+        SecretRef | None,
+        Meta(
+            description="`/metrics` answers the networks that `routes` allows, and anyone who "
+            "sends this token"
+        ),
+    ] = None
+    cache_isolation: Annotated[
+        Literal["org", "team", "key", "none"],
+        Meta(description='Who shares an engine\'s prefix cache; `"none"` is everyone'),
+    ] = "org"
+    cache_salt_key_file: Annotated[
+        SecretRef | None,
+        Meta(
+            description="At least 32 bytes from which cache salts are derived. Required unless "
+            '`cache_isolation = "none"`'
+        ),
+    ] = None
+    retries: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=10,
+            description="Further attempts before the first content, on another upstream where "
+            "there is one",
+        ),
+    ] = 2
+    retry_backoff: Annotated[
+        Seconds,
+        Meta(
+            description="The first [pause](providers.md#retries) before an upstream is called again"
+        ),
+    ] = Seconds(0.1)
+    retry_max_wait: Annotated[
+        Seconds,
+        Meta(
+            description="The longest such pause, and the longest wait hint that a request sits out"
+        ),
+    ] = Seconds(10)
+    default_model: Annotated[
+        str | None, Meta(description="The model of a request that names none")
+    ] = None
+    key_cache_ttl: Annotated[
+        Seconds,
+        Meta(
+            description="How long a key that was looked up is trusted without asking the store "
+            "again"
+        ),
+    ] = Seconds(30)
+    auth_failures_per_minute: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=10_000,
+            description="Distinct bad keys that one client network may try in a minute. 0 is no "
+            "limit",
+        ),
+    ] = 60
+    trusted_proxies: Annotated[
+        tuple[Cidr, ...],
+        Meta(
+            description="The reverse proxies whose `X-Forwarded-For` is believed. It is read from "
+            "the right, and the first address outside these networks is the client"
+        ),
+    ] = ()
+    rate_limit_rpm: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=10**9,
+            description="Requests a minute for every key that has no `rpm` of its own. 0 is no "
+            "limit",
+        ),
+    ] = 0
+    rate_limit_burst: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=10**9,
+            description="How many of those may come at once. 0 allows a minute's worth. Needs "
+            "`rate_limit_rpm`",
+        ),
+    ] = 0
+    budget_usd_daily: Annotated[
+        Decimal,
+        Meta(
+            description="What every key may spend in a day, in USD, up to 1,000,000. 0 is no limit"
+        ),
+    ] = Decimal(0)
+    budget_tokens_daily: Annotated[
+        int,
+        Meta(ge=0, le=10**15, description="Tokens that every key may use in a day. 0 is no limit"),
+    ] = 0
+    budget_hold_tokens: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=10**7,
+            description="The most output tokens of one sequence that a running request holds "
+            "against its budgets",
+        ),
+    ] = 4096
     tls: Tls | None = None
     log: Log = Log()
     tracing: Tracing | None = None

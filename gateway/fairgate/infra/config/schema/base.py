@@ -42,13 +42,26 @@ class Block(Struct, frozen=True, kw_only=True):
 
 
 class Tls(Block, frozen=True, kw_only=True):
-    cert_file: Path
-    key_file: Path
+    """With this block, `listen` and `admin_listen` serve HTTPS.
+
+    A [reload](operations.md#reloading) reads both files again.
+    """
+
+    cert_file: Annotated[Path, Meta(description="The PEM certificate, followed by its chain")]
+    key_file: Annotated[Path, Meta(description="Its PEM private key, without a passphrase")]
 
 
 class Vault(Block, frozen=True, kw_only=True):
-    address: BaseUrl
-    token_file: SecretRef
-    ca_file: Path | None = None
-    namespace: str | None = None
-    cache_ttl: Annotated[Seconds, Meta(ge=1)] = Seconds(300)
+    """How to reach Vault or OpenBao. Every `vault:` [reference](#secrets) needs this block."""
+
+    address: Annotated[BaseUrl, Meta(description="The server: `https`, unless it is on loopback")]
+    token_file: Annotated[SecretRef, Meta(description="The token, from a file or the environment")]
+    ca_file: Annotated[
+        Path | None, Meta(description="PEM certificates to trust in place of the system's")
+    ] = None
+    namespace: Annotated[str | None, Meta(description='The namespace, like `"research/gpu"`')] = (
+        None
+    )
+    cache_ttl: Annotated[
+        Seconds, Meta(ge=1, description="How long a secret is used before it is read again")
+    ] = Seconds(300)

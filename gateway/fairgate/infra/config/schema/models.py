@@ -13,7 +13,6 @@ from fairgate.infra.config.schema.base import BaseUrl, Block, Cidr, Seconds, Sec
 
 ANY_MODEL = "*"  # the model that takes every name that no other has
 
-# "openai" is OpenAI, or any server that copies its API.
 Kind = Literal["vllm", "openai", "anthropic", "gemini", "ollama"]
 Slots = Annotated[int, Meta(ge=1, le=1_048_576)]
 Tokens = Annotated[int, Meta(ge=1, le=10**9)]
@@ -22,29 +21,95 @@ _PRIVATE_ENDINGS = (".internal", ".local", ".localhost", ".lan", ".home.arpa", "
 
 
 class Cost(Block, frozen=True, kw_only=True):
-    """Prices per million tokens. Cache reads and writes cost what input costs unless priced."""
+    """Prices per million tokens, up to 1,000,000. The priced models of a pool share one unit."""
 
-    unit: Literal["gpu_hours", "usd"] = "gpu_hours"
-    input_per_mtok: Decimal = Decimal(0)
-    output_per_mtok: Decimal = Decimal(0)
-    cached_per_mtok: Decimal | None = None
-    cache_write_per_mtok: Decimal | None = None
-    cache_write_1h_per_mtok: Decimal | None = None
-    audio_per_hour: Decimal = Decimal(0)
+    unit: Annotated[Literal["gpu_hours", "usd"], Meta(description="What the prices are in")] = (
+        "gpu_hours"
+    )
+    input_per_mtok: Annotated[Decimal, Meta(description="Prompt tokens that no cache served")] = (
+        Decimal(0)
+    )
+    output_per_mtok: Annotated[Decimal, Meta(description="Generated tokens")] = Decimal(0)
+    cached_per_mtok: Annotated[
+        Decimal | None,
+        Meta(description="Prompt tokens read from a cache. By default the input price"),
+    ] = None
+    cache_write_per_mtok: Annotated[
+        Decimal | None,
+        Meta(description="Prompt tokens written to a cache. By default the input price"),
+    ] = None
+    cache_write_1h_per_mtok: Annotated[
+        Decimal | None,
+        Meta(
+            description="Those of them that Anthropic keeps for an hour. By default the write price"
+        ),
+    ] = None
+    audio_per_hour: Annotated[
+        Decimal, Meta(description="An hour of [transcribed audio](api.md#transcriptions)")
+    ] = Decimal(0)
 
 
 class Upstream(Block, frozen=True, kw_only=True):
+    """One server that runs the model."""
+
     name: str
-    base_url: BaseUrl
-    kind: Kind = "vllm"
-    key_file: SecretRef | None = None
-    ca_file: Path | None = None
-    capacity: Slots | None = None
-    hosted: bool | None = None
-    proxy_url: BaseUrl | None = None
-    issuer: str | None = None
-    timeout: Seconds | None = None  # for the first content
-    finish_within: Seconds | None = None  # after the client has left; absent: cancel at once
+    base_url: Annotated[BaseUrl, Meta(description="Where the server is")]
+    kind: Annotated[
+        Kind,
+        Meta(
+            description='The [provider](providers.md). `"openai"` is also any server that copies '
+            "that API"
+        ),
+    ] = "vllm"
+    key_file: Annotated[
+        SecretRef | None, Meta(description="The server's API key, if not the model's")
+    ] = None
+    ca_file: Annotated[
+        Path | None,
+        Meta(
+            description="PEM certificates to trust for this server, if a private authority signed "
+            "it"
+        ),
+    ] = None
+    capacity: Annotated[
+        Slots | None,
+        Meta(
+            description="Its part of the pool's capacity. Upstreams without one split the rest "
+            "equally. Required in a pool that discovers upstreams"
+        ),
+    ] = None
+    hosted: Annotated[
+        bool | None,
+        Meta(
+            description="Whether prompts sent there leave the site. By default [by kind and "
+            "URL](providers.md#hosted-models)"
+        ),
+    ] = None
+    proxy_url: Annotated[
+        BaseUrl | None,
+        Meta(description="An HTTP proxy to reach it through. It must need no password"),
+    ] = None
+    issuer: Annotated[
+        str | None,
+        Meta(
+            description="Upstreams with the same issuer accept each other's signed reasoning. By "
+            "default [by kind and URL](providers.md#fallbacks)"
+        ),
+    ] = None
+    timeout: Annotated[
+        Seconds | None,
+        Meta(
+            description="How long it may take to the first content, or to a whole answer that is "
+            "not streamed"
+        ),
+    ] = None
+    finish_within: Annotated[
+        Seconds | None,
+        Meta(
+            description="How long its answer is read on [after the client has "
+            "left](providers.md#when-a-client-leaves). Without it the call is cancelled"
+        ),
+    ] = None
 
     @property
     def is_hosted(self) -> bool:
@@ -65,33 +130,115 @@ class Upstream(Block, frozen=True, kw_only=True):
 
 
 class Discover(Block, frozen=True, kw_only=True):
-    """Upstreams that come and go: the files of a folder, or the addresses of a DNS name."""
+    """Upstreams that come and go, besides any `upstream` blocks; see [Operations](operations.md).
 
-    folder: Path | None = None
-    dns: BaseUrl | None = None
-    networks: tuple[Cidr, ...]
-    capacity: Slots | None = None  # of each upstream
-    interval: Seconds = Seconds(5)
-    kind: Literal["vllm", "openai", "ollama"] = "vllm"
-    ca_file: Path | None = None
+    It takes exactly one of `folder` and `dns`. The models of one pool should discover from the same
+    place. The model's `key_file` is the servers' API key.
+    """
+
+    folder: Annotated[
+        Path | None,
+        Meta(description="A folder with one file for each upstream, which holds its URL"),
+    ] = None
+    dns: Annotated[
+        BaseUrl | None,
+        Meta(description="Its host name is resolved, and each address is one upstream"),
+    ] = None
+    networks: Annotated[
+        tuple[Cidr, ...],
+        Meta(description="At least one. An upstream with an address outside them is not accepted"),
+    ]
+    capacity: Annotated[
+        Slots | None,
+        Meta(
+            description="How many sequences each of these upstreams runs at once. Required if the "
+            "model has a pool"
+        ),
+    ] = None
+    interval: Annotated[
+        Seconds, Meta(description="Time between readings of the folder, or look-ups of the name")
+    ] = Seconds(5)
+    kind: Annotated[
+        Literal["vllm", "openai", "ollama"], Meta(description="The provider. None counts as hosted")
+    ] = "vllm"
+    ca_file: Annotated[Path | None, Meta(description="As for an `upstream`")] = None
 
 
 class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
+    """A model that clients can ask for. It needs an `upstream` or a `discover` block.
+
+    Its name is any printable text of up to 256 characters.
+    """
+
     name: str
-    upstream_model: str | None = None
-    pool: str | None = None
-    class_: Literal["interactive", "batch", "guard"] = "interactive"
-    key_file: SecretRef | None = None
-    extra_fields: tuple[str, ...] = ()
-    media_hosts: tuple[str, ...] = ()
-    aliases: tuple[str, ...] = ()
-    fallbacks: tuple[str, ...] = ()
-    fallback_after: Seconds | None = None  # of waiting for a slot
-    drop: tuple[str, ...] = ()
-    max_tokens: Tokens | None = None
-    context_window: Tokens | None = None
-    cache_markers: bool = False
-    thinking_budgets: bool = False
+    upstream_model: Annotated[
+        str | None,
+        Meta(description="The name that is sent to the upstream, if not the model's own"),
+    ] = None
+    pool: Annotated[
+        str | None, Meta(description="The pool it runs in. A model with no pool has no fair share")
+    ] = None
+    class_: Annotated[
+        Literal["interactive", "batch", "guard"],
+        Meta(
+            description='`"batch"` yields to interactive requests. [Only guardrails '
+            'call](guardrails.md#guard-models) a `"guard"`'
+        ),
+    ] = "interactive"
+    key_file: Annotated[
+        SecretRef | None, Meta(description="The API key for those of its upstreams that name none")
+    ] = None
+    extra_fields: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="Request fields that are passed on beyond the allow-list. None that the "
+            "gateway controls: `background`, `cache_salt`, `conversation`, `ec_transfer_params`, "
+            "`extra_body`, `kv_transfer_params`, `model`, `previous_response_id`, `priority`, "
+            "`request_id`, `store`, `stream`, `stream_options` or `use_beam_search`"
+        ),
+    ] = ()
+    media_hosts: Annotated[
+        tuple[str, ...],
+        Meta(
+            description='Hosts from which the engine may fetch media: `"cdn.example.org"`, '
+            '`"*.example.org"` or an IP address (IPv6 in brackets), each with an optional '
+            "`:port`. Other media must come as `data:` URLs"
+        ),
+    ] = ()
+    aliases: Annotated[
+        tuple[str, ...],
+        Meta(description="[Other names](providers.md#names) for it. `*` stands for any text"),
+    ] = ()
+    fallbacks: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="Up to 4 [models to try](providers.md#fallbacks), in order, when it "
+            "fails. No guard model"
+        ),
+    ] = ()
+    fallback_after: Annotated[
+        Seconds | None,
+        Meta(description="Also fall back after this long a wait for a slot. Needs a `pool`"),
+    ] = None
+    drop: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="[What the model refuses](providers.md#rules-for-one-model), and is not "
+            "sent"
+        ),
+    ] = ()
+    max_tokens: Annotated[
+        Tokens | None, Meta(description="A higher token limit in a request is lowered to this")
+    ] = None
+    context_window: Annotated[
+        Tokens | None, Meta(description="In tokens. Published in `/v1/models`, and sent to Ollama")
+    ] = None
+    cache_markers: Annotated[
+        bool, Meta(description="Add cache markers to requests that are translated for Anthropic")
+    ] = False
+    thinking_budgets: Annotated[
+        bool, Meta(description="The model takes a budget of thinking tokens rather than an effort")
+    ] = False
     cost: Cost | None = None
     upstream: tuple[Upstream, ...] = ()
     discover: Discover | None = None
