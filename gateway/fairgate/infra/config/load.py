@@ -13,21 +13,23 @@ from fairgate.infra.config.diagnostics import ConfigError, Diagnostic, Report
 from fairgate.infra.config.findings import Findings
 from fairgate.infra.config.hcl.parse import parse
 from fairgate.infra.config.schema import MIB, Block, Config, SecretRef, Vault
-from fairgate.infra.config.text import Unreadable, decode_text, encoding_of, read_bounded
+from fairgate.infra.config.text import Unreadable, decode_text, read_bounded
 
 MAX_FILE_BYTES = MIB
 
 
 class Loaded(Struct, frozen=True):
+    """A valid configuration, and the warnings about it."""
+
     config: Config
     warnings: list[Diagnostic]
 
 
 def load_config(path: Path, *, check_secrets: bool = True, of_sidecars: bool = False) -> Loaded:
-    """Raises ConfigError with every error.
+    """Reads and checks a configuration. Raises ConfigError with every error.
 
-    With `check_secrets` this may wait for Vault; without, it touches nothing but the one file.
-    The secrets that only sidecars read are checked with `of_sidecars`.
+    With `check_secrets` this may wait for Vault; without, it touches nothing but the one file. The
+    secrets that only sidecars read are checked with `of_sidecars`.
     """
     text = _read(path)
     report = Report(str(path), text)
@@ -45,18 +47,18 @@ def load_config(path: Path, *, check_secrets: bool = True, of_sidecars: bool = F
     if report.errors:
         raise ConfigError(report.errors)
     if config.vault is not None:
-        config = _bind(config, config.vault)
+        config = _with_vault(config, config.vault)
     return Loaded(config, sorted(report.warnings))
 
 
-def _bind(value: Any, vault: Vault) -> Any:
+def _with_vault(value: Any, vault: Vault) -> Any:
     """A copy in which each reference into Vault knows how to reach it."""
     if isinstance(value, SecretRef) and value.kind == "vault":
         return structs.replace(value, vault=vault)
     if isinstance(value, tuple):
-        return tuple(_bind(item, vault) for item in value)
+        return tuple(_with_vault(item, vault) for item in value)
     if isinstance(value, Block):
-        parts = {name: _bind(part, vault) for name, part in structs.asdict(value).items()}
+        parts = {name: _with_vault(part, vault) for name, part in structs.asdict(value).items()}
         return structs.replace(value, **parts)
     return value
 
@@ -65,19 +67,22 @@ def _read(path: Path) -> str:
     try:
         data = read_bounded(path, MAX_FILE_BYTES)
     except Unreadable as error:
-        raise _refusal(path, "", f"cannot read the configuration: {error}") from None
+        raise _error_after(path, "", f"cannot read the configuration: {error}") from None
     try:
         text = decode_text(data)
     except UnicodeDecodeError as error:
-        message = f"these bytes are not {encoding_of(data).upper()} text; save the file as UTF-8"
-        raise _refusal(path, decode_text(data[: error.start]), message) from None
+        encoding = error.encoding.upper().removesuffix("-LE").removesuffix("-BE")
+        message = f"these bytes are not {encoding} text; save the file as UTF-8"
+        before = error.object[: error.start].decode(error.encoding).removeprefix("\ufeff")
+        raise _error_after(path, before, message) from None
     if "\0" in text:
-        message = "NUL byte: the file is binary, or UTF-16 without a BOM; save it as UTF-8"
-        raise _refusal(path, text[: text.index("\0")], message)
+        message = "NUL byte: the file is not text; save it as UTF-8"
+        raise _error_after(path, text[: text.index("\0")], message)
     return _unix_lines(text)
 
 
-def _refusal(path: Path, text_before: str, message: str) -> ConfigError:
+def _error_after(path: Path, text_before: str, message: str) -> ConfigError:
+    """An error at the position where `text_before` ends."""
     text_before = _unix_lines(text_before)
     report = Report(str(path), text_before)
     report.error(len(text_before), message)

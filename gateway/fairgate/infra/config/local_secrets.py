@@ -15,6 +15,7 @@ class SecretError(Exception):
 
 
 def read_local(ref: SecretRef) -> bytes:
+    """The bytes of a secret in a file or an environment variable. Raises SecretError."""
     if ref.kind == "file":
         try:
             return read_regular(Path(ref.target), MAX_SECRET_BYTES)
@@ -26,13 +27,17 @@ def read_local(ref: SecretRef) -> bytes:
 
 
 def bounded(data: bytes, ref: SecretRef) -> bytes:
+    """Returns `data`, or raises SecretError if it is too large for a secret."""
     if len(data) > MAX_SECRET_BYTES:
         raise SecretError(f"{describe(ref)} is larger than {MAX_SECRET_BYTES // KIB} KiB")
     return data
 
 
 def describe(ref: SecretRef) -> str:
-    """People paste the secret itself where its reference belongs, so an odd one is not shown."""
+    """Names a reference in a message.
+
+    People paste the secret itself where its reference belongs, so an odd one is not shown.
+    """
     if ref.kind == "vault":
         return f"vault:{ref.target}"
     if ref.kind == "env":
@@ -45,6 +50,7 @@ def describe(ref: SecretRef) -> str:
 
 
 def require_text(data: bytes, ref: SecretRef) -> str:
+    """The secret as trimmed text. Raises SecretError if it is binary or empty."""
     text = as_text(data)
     if text is None:
         raise SecretError(f"{describe(ref)} is not text; save it as UTF-8")
@@ -54,11 +60,12 @@ def require_text(data: bytes, ref: SecretRef) -> str:
 
 
 def as_text(data: bytes) -> str | None:
+    """The secret as trimmed text, or None if it is binary."""
     try:
         text = decode_text(data).replace("\r\n", "\n")
     except UnicodeDecodeError:
         return None
-    # Random bytes can decode by chance, above all after two that look like a UTF-16 mark.
+    # Random bytes can decode by chance, above all as UTF-16.
     if not all(char.isprintable() or char.isspace() for char in text):
         return None
     return text.strip()

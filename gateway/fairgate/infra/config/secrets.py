@@ -24,6 +24,7 @@ __all__ = [
     "SecretError",
     "ensure_secret_file",
     "forget_cached_secrets",
+    "made_secret",
     "random_secret",
     "read_secret",
     "read_secret_bytes",
@@ -42,7 +43,8 @@ def read_secret_bytes(ref: SecretRef) -> bytes:
     """Key material. Text is trimmed like any secret; of a binary file, every byte counts."""
     data = _read(ref)
     text = as_text(data)
-    key = data if text is None else text.encode()
+    # One random key in 128 has a zero in its first two bytes, and may then pass for UTF-16.
+    key = data if text is None or (0 in data[:2] and not text.isascii()) else text.encode()
     if not key:
         raise SecretError(f"{describe(ref)} is empty")
     return key
@@ -66,6 +68,12 @@ def ensure_secret_file(path: Path, make: Callable[[], str] = random_secret) -> b
         return _publish(path, f"{make()}\n".encode())
     except OSError as error:
         raise SecretError(f"cannot create {path}: {reason(error)}") from None
+
+
+def made_secret(path: Path) -> SecretRef:
+    """Makes a secret in that file unless there is one, and returns a reference to it."""
+    ensure_secret_file(path)
+    return SecretRef("file", str(path))
 
 
 def _read(ref: SecretRef) -> bytes:
@@ -100,9 +108,3 @@ def _publish(path: Path, data: bytes) -> bool:
     finally:
         os.close(folder)
     return True
-
-
-def made_secret(path: Path) -> SecretRef:
-    """Makes a secret in that file unless there is one, and returns a reference to it."""
-    ensure_secret_file(path)
-    return SecretRef("file", str(path))

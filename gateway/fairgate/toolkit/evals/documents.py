@@ -57,7 +57,7 @@ def read_json(path: Path, max_bytes: int) -> Any:
     except UnicodeDecodeError:
         raise BadFile(path, "not UTF-8; save it as UTF-8") from None
     if "\0" in text:
-        raise BadFile(path, "binary, or UTF-16 without a BOM; save it as UTF-8")
+        raise BadFile(path, "binary, not text; save it as UTF-8")
     if not text.strip():
         raise BadFile(path, "the file is empty")
     try:

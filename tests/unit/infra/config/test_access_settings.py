@@ -1,5 +1,6 @@
 """Networks, policies, tags, limits, Vault, alerts and discovery, as the loader checks them."""
 
+import re
 from pathlib import Path
 
 import click
@@ -191,9 +192,13 @@ def test_references_carry_the_vault_block_wherever_they_stand(folder):
     assert config.model[0].discover.folder == folder.root / "nodes"
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "budgets.md"])
-def test_the_examples_in_the_docs(folder, page):
+@pytest.mark.parametrize(
+    ("page", "block"), [("configuration.md", "vault"), ("budgets.md", "alerts")]
+)
+def test_the_docs_examples_of_vault_and_alerts_load(folder, page, block):
     text = (Path(__file__).parents[4] / "docs" / page).read_text(encoding="utf-8")
-    example = text.split("```hcl\n")[1].split("```")[0]
+    example = next(
+        each for each in re.findall(r"(?s)```hcl\n(.*?)```", text) if f"{block} {{" in each
+    )
     config = folder.config(example, bare="master_key_file" in example, check_secrets=False)
-    assert config.vault or config.alerts
+    assert getattr(config, block)

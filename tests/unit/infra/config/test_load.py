@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -11,11 +12,12 @@ from fairgate.infra.config.load import MAX_FILE_BYTES, load_config
 EXAMPLE = (Path(__file__).parents[4] / "examples" / "gateway.hcl").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_the_way_a_file_was_saved_does_not_matter(folder, encoding, line_end):
+@pytest.mark.parametrize("mark", ["\ufeff", ""])
+def test_the_way_a_file_was_saved_does_not_matter(folder, encoding, line_end, mark):
     text = f"{EXAMPLE}# café"
-    saved = ("\ufeff" + text.replace("\n", line_end)).encode(encoding)
+    saved = (mark + text.replace("\n", line_end)).encode(encoding)
     options = {"bare": True, "check_secrets": False}
     assert folder.config(saved, **options) == folder.config(text, **options)
 
@@ -26,7 +28,7 @@ def test_the_way_a_file_was_saved_does_not_matter(folder, encoding, line_end):
         ("\r\n# café".encode("cp1252"), "2:6: these bytes are not UTF-8 text"),
         (b"\xef\xbb\xbf# \xff", "1:3: these bytes are not UTF-8 text"),
         ("a = 1".encode("utf-16")[:-1], "1:5: these bytes are not UTF-16 text"),
-        ("a = 1".encode("utf-16-le"), "1:2: NUL byte: the file is binary, or UTF-16 without"),
+        (b"a = 1\0", "1:6: NUL byte: the file is not text"),
     ],
 )
 def test_undecodable_bytes(folder, data, expected):
@@ -123,7 +125,8 @@ def assert_loads_or_is_diagnosed(folder, text):
         diagnostics = folder.load(text, bare=True, check_secrets=False).warnings
     except ConfigError as error:
         diagnostics = error.diagnostics
-    lines = re.split(r"\r\n|\r|\n", text)
+    data = text.encode()  # read as UTF-16 or UTF-32 if a NUL is among the first two bytes
+    lines = re.split(r"\r\n|\r|\n", data.decode(json.detect_encoding(data), "replace"))
     for each in diagnostics:
         assert len(str(each).splitlines()) == 1
         assert 1 <= each.column <= len(lines[each.line - 1]) + 1

@@ -22,7 +22,7 @@ def stored(tmp_path, data):
     return SecretRef("file", str(tmp_path / "a.key"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("text", ["s3cret", "s3cret\n", "s3cret\r\n", "\n \ts3cret\u00a0 \n\n"])
 def test_the_way_a_file_was_saved_does_not_matter(tmp_path, text, encoding):
     ref = stored(tmp_path, text.encode(encoding))
@@ -35,7 +35,12 @@ def test_a_binary_key_keeps_every_byte(tmp_path, prefix):
     assert read_secret_bytes(stored(tmp_path, key)) == key
 
 
-def test_environment(monkeypatch):
+def test_a_binary_key_that_reads_as_utf_16_keeps_every_byte(tmp_path):
+    key = ("k" + "\u4e2d" * 15).encode("utf-16-le")
+    assert read_secret_bytes(stored(tmp_path, key)) == key
+
+
+def test_a_secret_is_read_from_the_environment(monkeypatch):
     ref = SecretRef("env", "FAIRGATE_TEST_KEY")
     with pytest.raises(SecretError, match="FAIRGATE_TEST_KEY is not set"):
         read_secret(ref)
@@ -45,7 +50,7 @@ def test_environment(monkeypatch):
 
 @pytest.mark.parametrize("read", [read_secret, read_secret_bytes])
 @pytest.mark.parametrize(("size", "expected"), [(0, "is empty"), (MAX_SECRET_BYTES + 1, "larger")])
-def test_sizes(tmp_path, read, size, expected):
+def test_an_empty_or_oversize_secret_is_refused(tmp_path, read, size, expected):
     with pytest.raises(SecretError, match=expected):
         read(stored(tmp_path, b"x" * size))
 

@@ -21,7 +21,7 @@ def problems(tmp_path, content):
     return [line.removeprefix(f"{path}: ") for line in caught.value.lines]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_llmgates_format_loads_however_it_is_saved(tmp_path, encoding):
     path = tmp_path / "set.json"
     path.write_text(json.dumps(LLMGATE, indent=2, ensure_ascii=False), encoding, newline="\r\n")
@@ -77,7 +77,7 @@ def test_every_problem_is_named_with_its_case_and_field(tmp_path):
         (b'{"name": "a"}', "a list"),
         (b'[\n{"name": "a",}]', "line 2, column"),
         (b'["\xe9"]', "UTF-8"),
-        ("[]".encode("utf-16-le"), "UTF-16"),
+        (b"[{\0}]", "binary"),
         (b"[NaN]", "NaN"),
         pytest.param(b"[" * 100_000, "too deeply", id="endless"),
         pytest.param(b'[{"request": %b}]' % (b"[" * 99 + b"]" * 99), "64 levels", id="deep"),

@@ -3,8 +3,7 @@ import gzip
 import pytest
 
 from fairgate.toolkit.replay import traces
-from fairgate.toolkit.replay.traces import TraceError, read_trace
-from fairgate.toolkit.replay.traces import reading as lines
+from fairgate.toolkit.replay.traces import TraceError, lines, read_trace
 from fairgate.toolkit.replay.workload import Request
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -70,6 +69,12 @@ def test_other_spellings_give_the_same_requests(read, text):
     assert read(text) == CLEAN
 
 
+@pytest.mark.parametrize("separator", ["\u00a0", "\u2019"])
+def test_digits_grouped_in_a_windows_code_page_are_read(read, separator):
+    text = CSV.replace(",", ";").replace("4808", f"4{separator}808")
+    assert read(text.encode("cp1252")) == CLEAN
+
+
 def test_block_ids_are_kept(read):
     line = '{"timestamp": 0, "input_length": 600, "output_length": 1, "hash_ids": [7, 9]}'
     assert read(line) == [Request(0.0, 600, 1, (7, 9))]
@@ -87,6 +92,7 @@ def test_the_limit_takes_the_earliest_and_speed_compresses_time(read):
         ("\n\n", "trace: the file is empty"),
         (HEADER, "trace: it has a header but no requests"),
         ("Dear all,\nhello", "trace: not a trace"),
+        (bytes(range(256)) * 4, "trace: not a trace"),
         (b"PK\x03\x04\x14\0", "trace: this is a workbook"),
         (gzip.compress(CSV.encode(), mtime=0)[:-12], "trace: the gzip data is damaged"),
         ("\ntime,ContextTokens\n", "trace:2: the header has no GeneratedTokens column"),
@@ -134,6 +140,6 @@ def test_requests_and_unpacked_text_are_bounded(read, monkeypatch):
     with pytest.raises(TraceError, match="take fewer with --limit"):
         read(CSV)
     assert read(CSV, limit=1) == CLEAN[:1]
-    monkeypatch.setattr(lines, "MAX_FILE_CHARS", 1000)
+    monkeypatch.setattr(lines, "MAX_FILE_BYTES", 1000)
     with pytest.raises(TraceError, match="trace:1001: the text passes"):
         read(gzip.compress(b"\n" * 10_000))

@@ -7,21 +7,21 @@ from operator import attrgetter
 from pathlib import Path
 
 from fairgate.toolkit.replay.traces import azure, mooncake
-from fairgate.toolkit.replay.traces.reading import MICROSECONDS, Line, Malformed, Row, open_lines
+from fairgate.toolkit.replay.traces.fields import MICROSECONDS, Row
+from fairgate.toolkit.replay.traces.lines import Line, Malformed, read_lines
 from fairgate.toolkit.replay.workload import Request
 
 MAX_REQUESTS = 1_000_000
 
 
 class TraceError(Exception):
-    """Its message names the file, the line if there is one, and the cause."""
+    """A trace cannot be used. The message names the file, the line if any, and the cause."""
 
 
 def read_trace(path: Path, *, limit: int | None = None, speed: float = 1.0) -> list[Request]:
     """The earliest `limit` requests in order of time, which starts at the first of them."""
     try:
-        with open_lines(path) as lines:
-            rows = _earliest(_rows(lines), limit)
+        rows = _earliest(_rows(read_lines(path)), limit)
     except Malformed as error:
         place = path if error.line is None else f"{path}:{error.line}"
         raise TraceError(f"{place}: {error}") from None

@@ -6,14 +6,8 @@ from functools import partial
 from itertools import islice
 
 from fairgate.infra.config.diagnostics import quote
-from fairgate.toolkit.replay.traces.reading import (
-    Line,
-    Malformed,
-    Row,
-    field_of,
-    moment,
-    token_count,
-)
+from fairgate.toolkit.replay.traces.fields import Row, field_of, parse_time, parse_tokens
+from fairgate.toolkit.replay.traces.lines import Line, Malformed
 
 COLUMNS = {"time": "TIMESTAMP", "prompt": "ContextTokens", "output": "GeneratedTokens"}
 _DELIMITERS = ",;\t|"
@@ -21,6 +15,7 @@ _MAX_TITLE_LINES = 20
 
 
 def rows(lines: Iterator[Line]) -> Iterator[Row]:
+    """The table's requests, in the order of the file. Raises Malformed."""
     header, delimiter = _find_header(lines)
     table = _Table(header, delimiter)
     for line, cells in _records(lines, delimiter):
@@ -37,9 +32,9 @@ class _Table:
             if fields.count(field) > 1:
                 raise Malformed(header.number, f"more than one column could be {name}")
         # Where commas divide the cells, they are not decimal marks.
-        count = partial(token_count, decimal_marks="." if delimiter == "," else ".,")
+        count = partial(parse_tokens, decimal_marks="." if delimiter == "," else ".,")
         self._readers: list[tuple[int, Callable[[str], int]]] = [
-            (fields.index("time"), moment),
+            (fields.index("time"), parse_time),
             (fields.index("prompt"), partial(count, least=1)),
             (fields.index("output"), partial(count, least=0)),
         ]
@@ -60,7 +55,7 @@ class _Table:
 
 
 def _find_header(lines: Iterator[Line]) -> tuple[Line, str]:
-    """Consumes the lines up to it, such as a title."""
+    """Finds the header and its delimiter, and consumes the lines up to it, such as a title."""
     nearest = (len(COLUMNS), 0, "")
     for line in islice(lines, _MAX_TITLE_LINES):
         for delimiter in _DELIMITERS:
@@ -84,7 +79,7 @@ def _cells(line: Line, delimiter: str) -> list[str]:
 
 
 def _records(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of its first line. A quoted cell may run over several."""
+    """Yields each row's first line number and its cells. A quoted cell may span lines."""
     numbers: list[int] = []
 
     def texts() -> Iterator[str]:

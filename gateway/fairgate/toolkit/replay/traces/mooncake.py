@@ -7,14 +7,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta
 
-from fairgate.toolkit.replay.traces.reading import (
-    Line,
-    Malformed,
-    Row,
-    field_of,
-    moment,
-    token_count,
-)
+from fairgate.toolkit.replay.traces.fields import Row, field_of, parse_time, parse_tokens
+from fairgate.toolkit.replay.traces.lines import Line, Malformed
 from fairgate.toolkit.replay.workload import BLOCK_TOKENS
 
 T = TypeVar("T")
@@ -24,6 +18,7 @@ _Milliseconds = Annotated[float, Meta(ge=0, lt=1e13)]
 
 
 def rows(lines: Iterator[Line]) -> Iterator[Row]:
+    """One request for each line, in the order of the file. Raises Malformed."""
     for line in lines:
         try:
             yield _row(_members(line.text.strip()))
@@ -61,7 +56,7 @@ def _read(members: dict[str | None, object], field: str, read: Callable[[object]
 
 def _time(value: object) -> int:
     if isinstance(value, str) and ":" in value:
-        return moment(value.strip())
+        return parse_time(value.strip())
     try:
         milliseconds: float = msgspec.convert(value, _Milliseconds, strict=False)
     except msgspec.ValidationError:
@@ -72,7 +67,7 @@ def _time(value: object) -> int:
 def _count(value: object, least: int) -> int:
     if isinstance(value, float) and not value.is_integer():
         raise ValueError(f"{value} is not a whole number of tokens")
-    return token_count(str(value).strip(), least=least)
+    return parse_tokens(str(value).strip(), least=least)
 
 
 def _blocks(value: object, prompt: int) -> tuple[int, ...]:
