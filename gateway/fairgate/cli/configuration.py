@@ -30,12 +30,15 @@ config_option = click.option(
 
 
 def found_config() -> Path | None:
-    """A broken link counts, or the command would go on as for a gateway without a file."""
+    """The default configuration, if it exists.
+
+    A broken link counts, or the command would go on as for a gateway without a file.
+    """
     return DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None
 
 
 def load_or_exit(path: Path, *, check_secrets: bool = True, of_sidecars: bool = False) -> Config:
-    """Print warnings to stderr; on errors, print those and exit with status 1."""
+    """Loads a configuration and prints its warnings, or prints its errors and exits with 1."""
     from fairgate.infra.config.diagnostics import ConfigError
     from fairgate.infra.config.load import load_config
 
@@ -96,7 +99,10 @@ def _starter_text(upstream: str | None, model: str | None) -> str:
 
 
 def write_config(path: Path, text: str, secrets: Mapping[str, str]) -> dict[Path, bool]:
-    """With `secrets` by file name. Tells of the gateway's own keys whether each is new."""
+    """Writes a new configuration, the gateway's own keys, and `secrets` by their file names.
+
+    Returns the paths of the gateway's keys, each with whether it was made now.
+    """
     from fairgate.infra.config.secrets import SecretError, ensure_secret_file
     from fairgate.infra.config.starter import CACHE_SALT_KEY_FILE, MASTER_KEY_FILE
 
@@ -129,4 +135,5 @@ Next:
 
 
 def command_line(verb: str, path: Path) -> str:
+    """The command to suggest, with `-c` if the configuration is not the default one."""
     return f"fairgate {verb}" + ("" if path == DEFAULT_CONFIG else f" -c {shlex.quote(str(path))}")

@@ -1,4 +1,4 @@
-"""`fairgate eval`."""
+"""`fairgate eval`: runs a golden set through a gateway, and exits with the gate's verdict."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def evaluate(
 
 @contextmanager
 def _never_status_1() -> Iterator[None]:
-    """Python and click end with 1 on any trouble, which here would blame the model."""
+    """Turns every failure into status 2 or 3. Python's and click's 1 would blame the model."""
     try:
         yield
     except Failure as failure:
@@ -145,6 +145,7 @@ def _never_status_1() -> Iterator[None]:
 
 
 def _load(path: Path, kept_path: Path | None) -> tuple[list[Case], Run | None]:
+    """Reads the golden set, and the kept run if there is one."""
     from fairgate.toolkit.evals.documents import BadFile
     from fairgate.toolkit.evals.golden import load_cases
     from fairgate.toolkit.evals.results import load_run

@@ -10,6 +10,8 @@ from fairgate.cli.output import plain
 
 
 class Exit(IntEnum):
+    """The exit statuses."""
+
     OTHER = 1
     USAGE = 2  # as in click
     UNAVAILABLE = 3
@@ -31,6 +33,8 @@ _EXITS = {
 
 
 class Failure(click.ClickException):
+    """Ends a command with a message and a status."""
+
     def __init__(self, message: str, status: Exit = Exit.OTHER) -> None:
         super().__init__(plain(message))
         self.exit_code = status  # type: ignore[misc]
@@ -38,7 +42,7 @@ class Failure(click.ClickException):
 
 @contextmanager
 def explained(*kinds: type[Exception]) -> Iterator[None]:
-    """These errors are written for people, so they end the command without a traceback."""
+    """Ends the command without a traceback on these errors, whose messages are for people."""
     try:
         yield
     except kinds as error:
@@ -55,7 +59,7 @@ def refusal(status: int, message: str, field: str | None = None) -> Failure:
 
 
 def _as_typed(field: str) -> str:
-    """A parameter stands for a field if it has its name, in Python or on the command line."""
+    """The option or argument that sets an API field, matched by its Python name or its flag."""
     context, flag = click.get_current_context(silent=True), f"--{field.replace('_', '-')}"
     for parameter in context.command.params if context else ():
         if parameter.name == field or flag in parameter.opts:

@@ -1,4 +1,4 @@
-"""What several commands take. Values are written as they are in a configuration file."""
+"""Options and value types that several commands share. Values are written as in gateway.hcl."""
 
 import sys
 from collections.abc import Callable
@@ -16,6 +16,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class _Parsed(click.ParamType[object]):
+    """A click type made from a parser that raises ValueError."""
+
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name = name
         self._parse = parse
@@ -30,6 +32,8 @@ class _Parsed(click.ParamType[object]):
 
 
 class Real(click.FloatRange):
+    """A number within a range, which NaN is not."""
+
     name = "number"
 
     def convert(
@@ -100,6 +104,6 @@ yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
 def confirm(question: str, *, yes: bool) -> None:
-    """Only a person at a terminal is asked."""
+    """Asks before going on, unless `yes` is set or no person is at the terminal."""
     if not yes and sys.stdin is not None and sys.stdin.isatty():
         click.confirm(plain(question), abort=True, err=True)

@@ -18,8 +18,7 @@ import yaml
 from click.testing import CliRunner
 
 from fairgate.cli.eval import evaluate
-from fairgate.toolkit.evals import client
-from fairgate.toolkit.evals import scoring as bounded
+from fairgate.toolkit.evals import client, limited
 from tests.support.processes import FAIRGATE, Process, model_block
 from tests.support.scripted import hang, http_answer, send
 from tests.support.waiting import until
@@ -237,7 +236,7 @@ def test_a_run_that_cannot_be_made_is_not_a_failed_gate(site):
 
 
 def test_a_pathological_regex_spoils_only_its_case(site, monkeypatch):
-    monkeypatch.setattr(bounded, "CHECK_SECONDS", 0.1)
+    monkeypatch.setattr(limited, "CHECK_SECONDS", 0.1)
     only(GOLDEN[0] | {"expect_regex": ["(a+)+$"]}, GOLDEN[1])
     knows(site.new, RIGHT | {"unit-conversion": "a" * 60 + "!"})
     result = site.run("--junit eval.xml")

@@ -46,7 +46,7 @@ def write(settings, path):
     return write
 
 
-def test_fields_and_versions(vault, path, ref):
+def test_a_reference_reads_its_field_and_version(vault, path, ref):
     vault.write(path, {"key": "first"})
     vault.write(path, {"key": " second\n", "other": "é"})
     assert read_secret(ref()) == "second"
@@ -120,7 +120,7 @@ def test_a_write_is_seen_at_once_and_revives_a_deleted_secret(vault, path, ref, 
     assert read_secret(ref()) == "two"
 
 
-def test_refused_writes(vault, path, write, token_file):
+def test_a_refused_write_names_the_cause(vault, path, write, token_file):
     with pytest.raises(SecretError, match="a version never changes"):
         write("key?version=1", "hunter2")
     for rights in (["read"], ["patch"]):

@@ -121,7 +121,7 @@ def test_a_private_authority_is_trusted_only_through_ca_file(read, tmp_path, mon
         (lambda out: out.write(b"the-token\r\n\r\n"), "connection failed"),
     ],
 )
-def test_bad_answers(read, response, expected):
+def test_a_bad_answer_from_vault_names_the_cause(read, response, expected):
     with HttpReceiver(response) as server, pytest.raises(SecretError, match=expected) as caught:
         read(server)
     assert "the-token" not in str(caught.value)

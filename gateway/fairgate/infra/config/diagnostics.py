@@ -1,10 +1,9 @@
-"""What is wrong with a configuration, and where."""
+"""Errors and warnings about a configuration, with their positions, and helpers to word them."""
 
 import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
 
 from msgspec import Struct
 
@@ -14,7 +13,7 @@ _MAX_QUOTED_CHARS = 80
 
 
 class Diagnostic(Struct, frozen=True, order=True):
-    """Lines and columns start at 1, and columns count characters."""
+    """An error or warning. Lines and columns start at 1, and columns count characters."""
 
     file: str
     line: int
@@ -58,6 +57,8 @@ class Report:
 
     def closest(self, word: str, candidates: Iterable[str]) -> str | None:
         """The candidate that `word` is probably a slip for."""
+        from difflib import get_close_matches  # kept out of `fairgate --help`
+
         if len(self.errors) >= _MAX_SUGGESTIONS or len(word) > 256:
             return None
         folded = {candidate.lower(): candidate for candidate in candidates}
@@ -88,8 +89,10 @@ def did_you_mean(match: str | None) -> str:
 
 
 def either(words: Sequence[str]) -> str:
+    """Joins words as "a, b or c"."""
     return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun: "1 team", "2 teams"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

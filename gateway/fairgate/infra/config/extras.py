@@ -7,6 +7,7 @@ from fairgate.infra.config.schema.services import MODULES
 
 
 def missing_extra(name: str) -> str | None:
+    """A message that says how to install the sidecar's extra, or None if it is installed."""
     if all(map(find_spec, MODULES[name])):
         return None
     return f"the {name} sidecar needs {how_to_install(name)}"

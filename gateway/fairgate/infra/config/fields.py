@@ -15,6 +15,8 @@ LABEL = "name"
 
 @dataclass(frozen=True)
 class Field:
+    """One setting or nested block of a struct in the schema."""
+
     name: str
     # As written in the file: `class` for `class_`.
     key: str
@@ -59,7 +61,7 @@ def walk_values(block: Block) -> Iterator[tuple[Block, Field, object]]:
 
 
 def unwrap(annotation: Any) -> tuple[Any, list[Meta]]:
-    """The type inside `| None` and `Annotated`, and its constraints."""
+    """The type inside `| None` and `Annotated`, and the `Meta` objects around it, inner first."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         inner, constraints = unwrap(arguments[0])

@@ -23,6 +23,8 @@ class Origin:
 
 
 class Findings:
+    """Where each decoded block was written, and what has been found wrong with it."""
+
     def __init__(self, report: Report) -> None:
         self.report = report
         # Equal blocks can be written twice, so identity counts. Holding a block reserves its id.
@@ -41,6 +43,7 @@ class Findings:
         return not (origin.in_doubt or origin.refused)
 
     def error(self, block: Block, name: str, message: str, *, item: int | None = None) -> None:
+        """Reports an error at a field, or at one item of its list, unless it is in doubt."""
         if self.sure(block, name):
             self._origin(block).refused = True
             self.report.error(self._position(block, name, item), message)

@@ -12,6 +12,8 @@ from fairgate.infra.config.secrets import read_secret
 
 
 class SigningKey:
+    """An Ed25519 private key. `public` and signatures are in Base64."""
+
     def __init__(self, seed: bytes) -> None:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -32,7 +34,7 @@ class SigningKey:
 
 
 def read_signing_key(ref: SecretRef) -> SigningKey:
-    """Blocks, and raises `SecretError`."""
+    """Reads the key that a secret holds. May wait for Vault, and raises SecretError."""
     text = read_secret(ref)
     seed = _from_pem(text, private=True) if "-----" in text else _raw(text)
     if seed is None:
@@ -44,12 +46,13 @@ def read_signing_key(ref: SecretRef) -> SigningKey:
 
 
 def parse_public_key(text: str) -> str | None:
-    """In Base64, as checkpoints name it."""
+    """The public key in Base64, as checkpoints name it, or None if `text` holds none."""
     raw = _from_pem(text, private=False) if "-----" in text else _raw(text.strip())
     return None if raw is None else _base64(raw)
 
 
 def is_signed(public_key: str, message: bytes, signature: str) -> bool:
+    """Whether `signature` is the key's signature of `message`. Both are in Base64."""
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 

@@ -102,4 +102,5 @@ def starter_config(base_url: str, model: str) -> str:
 
 
 def hcl_string(printable: str) -> str:
+    """Quotes printable text as an HCL string, with its template marks escaped."""
     return json.dumps(printable, ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")

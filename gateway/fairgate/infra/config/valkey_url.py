@@ -9,6 +9,8 @@ _URL_RULE = "the URL must be valkey://[[USER]:PASSWORD@]HOST[:PORT][/DB], or val
 
 
 class Endpoint(Struct, frozen=True):
+    """A parsed Valkey URL. Its repr shows nothing, as it holds a password."""
+
     host: str
     port: int
     db: int
@@ -21,7 +23,10 @@ class Endpoint(Struct, frozen=True):
 
 
 def parse_url(url: str, *, has_ca_file: bool) -> Endpoint:
-    """Raises a `ValueError` that quotes nothing: a typo can move the password into any part."""
+    """Parses the URL, or raises ValueError.
+
+    The message quotes nothing: a typo can move the password into any part.
+    """
     try:
         parts = urlsplit(url)
         port, db, tls = parts.port or 6379, int(parts.path.strip("/") or 0), _TLS[parts.scheme]

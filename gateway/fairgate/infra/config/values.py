@@ -1,8 +1,7 @@
-"""Values that are written as strings. Each parser raises ValueError with advice.
+"""Parses the values that are written as strings, and holds the rules for names.
 
-A URL or a secret reference may hold a password by mistake, so no message repeats one.
-
-The rules for names of organisations, teams, pools, upstreams and models.
+Each parser raises ValueError with advice. A URL or a secret reference may hold a password by
+mistake, so no message repeats one.
 """
 
 import ipaddress
@@ -12,7 +11,12 @@ from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
 from fairgate.infra.config.schema import Address, BaseUrl, Cidr, Seconds, SecretRef, Url
-from fairgate.infra.config.vault.reference import parse_reference
+
+# For use with `fullmatch`. Such a name is safe in a URL path, a metric label and a report.
+NAME_PATTERN: re.Pattern[str] = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@+-]{0,127}")
+NAME_RULE = "1 to 128 ASCII letters, digits or . _ @ + -, starting with a letter or digit"
+MODEL_NAME_RULE = "1 to 256 printable characters"
+
 
 _UNITS = {
     "ns": Decimal("1e-9"),
@@ -149,6 +153,9 @@ def parse_path(text: str, folder: Path) -> Path:
 def parse_secret_ref(text: str, folder: Path) -> SecretRef:
     """A path, `file:PATH`, `env:NAME` or `vault:MOUNT/PATH#FIELD`."""
     if text.startswith("vault:"):
+        # Every command imports this module, and `fairgate --help` needs nothing of Vault.
+        from fairgate.infra.config.vault.reference import parse_reference
+
         return SecretRef("vault", str(parse_reference(text)).removeprefix("vault:"))
     if text.startswith("env:"):
         name = text.removeprefix("env:")
@@ -209,13 +216,6 @@ def ip_version(text: str) -> int | None:
         return ipaddress.ip_address(text).version
     except ValueError:
         return None
-
-
-# For use with `fullmatch`. Such a name is safe in a URL path, a metric label and a report.
-NAME_PATTERN: re.Pattern[str] = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@+-]{0,127}")
-NAME_RULE = "1 to 128 ASCII letters, digits or . _ @ + -, starting with a letter or digit"
-
-MODEL_NAME_RULE = "1 to 256 printable characters"
 
 
 def is_model_name(text: str) -> bool:

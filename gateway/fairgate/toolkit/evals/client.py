@@ -1,4 +1,4 @@
-"""Asking the gateway, and telling whose fault it is when no answer comes."""
+"""Sends a case to the gateway, with retries, and classifies the ways in which that can fail."""
 
 import asyncio
 import random
@@ -21,11 +21,11 @@ MAX_WAIT_SECONDS = 60
 
 
 class CannotRun(Exception):
-    """No other case would fare better."""
+    """The whole run must stop, as after a wrong key: no other case would fare better."""
 
 
 class Unavailable(Exception):
-    """It may pass, and says nothing about the model."""
+    """A temporary fault, which is retried and says nothing about the model."""
 
     def __init__(self, message: str, retry_after: str = "") -> None:
         super().__init__(message)
@@ -66,6 +66,8 @@ class _Completion(msgspec.Struct):
 
 
 class Client:
+    """Asks one gateway for chat completions."""
+
     def __init__(
         self, transport: httpx.AsyncBaseTransport, url: str, key: str, timeout: float
     ) -> None:
@@ -79,7 +81,7 @@ class Client:
         }
 
     async def ask(self, case: Case, model: str | None) -> tuple[Answer | Unanswered, float]:
-        """With the seconds that the last try took. Raises CannotRun or Unavailable."""
+        """The answer, and the seconds that the last try took. Raises CannotRun or Unavailable."""
         fields = case.request | {"messages": case.messages} | ({"model": model} if model else {})
         body = msgspec.json.encode(fields)
         for number in range(TRIES - 1):

@@ -1,9 +1,7 @@
-"""The verdict on a run.
+"""Judges a run by its pass rate, its latency and its difference from a baseline.
 
-Two runs, paired by case.
-
-The case is the unit of sampling. Its repeats make its pass rate more exact but add no sample,
-since a model that fails a case once tends to fail it again.
+Two runs are paired by case, which is the unit of sampling. Repeats make a case's pass rate more
+exact but add no sample, since a model that fails a case once tends to fail it again.
 """
 
 from collections.abc import Sequence
@@ -17,10 +15,11 @@ from fairgate.toolkit.evals.results import Check, Comparison, Report, Run
 CONFIDENCE = 0.95
 
 _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+_WORDS = {"better": "better than", "worse": "worse than", "inconclusive": "no clear change from"}
 
 
 def interval(differences: Sequence[float]) -> tuple[float, float]:
-    """For the mean of differences between -1 and 1.
+    """The confidence interval for the mean of differences between -1 and 1.
 
     Two made-up cases join them, one won and one lost. Without those, a set on which few cases
     differ would seem to have almost no variance, and so would a bootstrap of it. With one
@@ -33,7 +32,7 @@ def interval(differences: Sequence[float]) -> tuple[float, float]:
 
 
 def compare(run: Run, baseline: Run) -> Comparison:
-    """Both are complete, and have a case in common."""
+    """Compares two complete runs, which must have a case in common."""
     before = {(case.name, case.fingerprint): case for case in baseline.cases}
     differences = {
         case.name: float(case.pass_rate - twin.pass_rate)
@@ -53,18 +52,18 @@ def compare(run: Run, baseline: Run) -> Comparison:
     )
 
 
-_WORDS = {"better": "better than", "worse": "worse than", "inconclusive": "no clear change from"}
-
-
 @dataclass(frozen=True)
 class Gate:
+    """The conditions that a run must meet. `max_latency` is in seconds."""
+
     min_pass: Fraction
     max_latency: float
 
     def judge(self, run: Run, baseline: Run | None, error: str | None) -> Report:
+        """The report on a run. With an `error` it is incomplete, and nothing is checked."""
         if error:
             return Report(verdict="incomplete", error=error, run=run, baseline=baseline)
-        passed, total = run.tally
+        passed, total = run.pass_counts
         checks = [self._pass_rate(passed, total), self._latency(run)]
         comparison = None
         if baseline:

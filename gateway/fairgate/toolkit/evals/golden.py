@@ -10,14 +10,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from fairgate.toolkit.evals.documents import (
-    BadFile,
-    Members,
-    Schema,
-    deeper_than,
-    read_json,
-    schema_problems,
-)
+from fairgate.toolkit.evals.documents import BadFile, Members, deeper_than, read_json
+from fairgate.toolkit.evals.schemas import Schema, schema_problems
 
 MAX_FILE_BYTES = 32 * 1024 * 1024
 MAX_CASES = 10_000
@@ -35,6 +29,8 @@ class ExpectedCall(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
 
 
 class Case(msgspec.Struct, omit_defaults=True):
+    """One prompt of a golden set, and what its answer must be like."""
+
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
     messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     description: str = ""
@@ -51,7 +47,7 @@ class Case(msgspec.Struct, omit_defaults=True):
 
     @property
     def fingerprint(self) -> str:
-        """Of what is asked and expected. Kept runs hold it, so it must never change."""
+        """A hash of what is asked and expected. Kept runs hold it, so it must never change."""
         meaning = msgspec.to_builtins(msgspec.structs.replace(self, name="", description=""))
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -60,6 +56,7 @@ _FIELDS = {field.name: field for field in msgspec.structs.fields(Case)}
 
 
 def load_cases(path: Path) -> list[Case]:
+    """Reads a golden set. Raises BadFile with every problem."""
     entries = read_json(path, MAX_FILE_BYTES)
     if not isinstance(entries, list) or not 1 <= len(entries) <= MAX_CASES:
         raise BadFile(path, f'expected a list of 1 to {MAX_CASES:,} cases, like [{{"name": …}}]')

@@ -1,7 +1,4 @@
-"""A report as lines to read. They quote models, so whoever prints them must escape them.
-
-A report as JUnit XML: one suite for the cases, and one for the gate's checks.
-"""
+"""Writes a report as lines for people, or as JUnit XML."""
 
 import re
 from collections import Counter
@@ -14,8 +11,12 @@ from fairgate.toolkit.evals.runner import KEPT_CHARS, NOT_RUN, shortened
 SHOWN_CHARS = 300
 SHOWN_NAMES = 20
 
+# XML 1.0 has no way to write these, and ElementTree lets them through.
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
 
 def report_lines(report: Report) -> Iterator[str]:
+    """The lines to print. They quote models, so whoever prints them must escape them."""
     width = min(48, max(len(case.name) for case in report.run.cases))
     for case in report.run.cases:
         if all(attempt == NOT_RUN for attempt in case.attempts):
@@ -28,7 +29,7 @@ def report_lines(report: Report) -> Iterator[str]:
     for check in report.checks:
         yield f"{'[PASS]' if check.passed else '[FAIL]':7} {check.name}: {check.detail}"
     if (comparison := report.comparison) and (baseline := report.baseline):
-        passed, total = baseline.tally
+        passed, total = baseline.pass_counts
         when = f"{baseline.started_at:%Y-%m-%d %H:%M %Z}"
         yield f"        {baseline.label} passed {passed} of {total} on {when}"
         for title, names in (
@@ -40,7 +41,7 @@ def report_lines(report: Report) -> Iterator[str]:
                 more = f" and {len(names) - SHOWN_NAMES} more" if len(names) > SHOWN_NAMES else ""
                 yield f"        {title}: {', '.join(names[:SHOWN_NAMES])}{more}"
     for run in filter(None, (report.run, report.baseline)):
-        yield from _stand_ins(run)
+        yield from _other_model_notes(run)
     if report.error:
         yield f"COULD NOT RUN: {report.error}"
     elif failed := [check.name for check in report.checks if not check.passed]:
@@ -64,18 +65,15 @@ def explanation(case: CaseResult, answer_chars: int) -> Iterator[str]:
             return
 
 
-def _stand_ins(run: Run) -> Iterator[str]:
+def _other_model_notes(run: Run) -> Iterator[str]:
     served = Counter(attempt.served_by for case in run.cases for attempt in case.attempts)
     for model, times in served.items():
         if model and model != run.model:
             yield f"Note: {model} gave {times} of the answers for {run.label}."
 
 
-# XML 1.0 has no way to write these, and ElementTree lets them through.
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-
-
 def junit_xml(report: Report, name: str) -> bytes:
+    """One suite for the cases, and one for the gate's checks."""
     root = Element("testsuites", name="fairgate eval")
     started = report.run.started_at.strftime("%Y-%m-%dT%H:%M:%S")
     cases = SubElement(root, "testsuite", name=name, timestamp=started)

@@ -14,6 +14,8 @@ MAX_FILE_BYTES = 1024 * 1024 * 1024
 
 
 class Attempt(msgspec.Struct, omit_defaults=True):
+    """One answer to one case."""
+
     outcome: Literal["passed", "failed", "error"]  # an error says nothing about the model
     latency_ms: int = 0
     reasons: list[str] = []
@@ -44,6 +46,8 @@ class CaseResult(msgspec.Struct):
 
 
 class Run(msgspec.Struct):
+    """The results of one model on a golden set."""
+
     model: str | None  # None for the gateway's default
     started_at: datetime
     cases: list[CaseResult]
@@ -53,13 +57,16 @@ class Run(msgspec.Struct):
         return self.model or "the default model"
 
     @property
-    def tally(self) -> tuple[int, int]:
+    def pass_counts(self) -> tuple[int, int]:
         """Attempts that passed, and all attempts."""
         return sum(c.passed for c in self.cases), sum(len(c.attempts) for c in self.cases)
 
 
 class Comparison(msgspec.Struct):
-    """Differences are of pass rates, from -1 to 1, and positive where the run is better."""
+    """A run against its baseline.
+
+    Differences are of pass rates, from -1 to 1, and positive where the run is better.
+    """
 
     verdict: Literal["better", "worse", "inconclusive"]
     cases: int
@@ -72,12 +79,16 @@ class Comparison(msgspec.Struct):
 
 
 class Check(msgspec.Struct):
+    """One condition of the gate."""
+
     name: Literal["pass rate", "latency", "baseline"]
     passed: bool
     detail: str
 
 
 class Report(msgspec.Struct, kw_only=True):
+    """The verdict, with the runs that it rests on."""
+
     format: str = FORMAT
     verdict: Literal["passed", "failed", "incomplete"]
     error: str | None = None  # why it is incomplete
@@ -90,6 +101,7 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 def load_run(path: Path) -> Run:
+    """Reads the run in a kept report, for use as a baseline. Raises BadFile."""
     document = read_json(path, MAX_FILE_BYTES)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BadFile(path, f'not the output of `fairgate eval --json` ("format": "{FORMAT}")')

@@ -1,4 +1,4 @@
-"""Asking every case of every model, a few at a time."""
+"""Runs every case on every model, a few at a time."""
 
 import asyncio
 import math
@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 
 from fairgate.toolkit.evals.client import CannotRun, Client, Unanswered, Unavailable
 from fairgate.toolkit.evals.golden import Case
+from fairgate.toolkit.evals.limited import Uncheckable
 from fairgate.toolkit.evals.results import Attempt, CaseResult, Run
-from fairgate.toolkit.evals.scoring import Uncheckable, failures
+from fairgate.toolkit.evals.scoring import failures
 
 MAX_ATTEMPTS = 100_000
 MAX_ERRORS = 5
@@ -22,6 +23,8 @@ Job = tuple[Case, Run, CaseResult]
 
 
 class Runner:
+    """Runs a golden set `repeat` times on each model, and collects one `Run` for each."""
+
     def __init__(self, cases: Sequence[Case], models: Sequence[str | None], repeat: int) -> None:
         now = datetime.now(UTC).replace(microsecond=0)
         self.runs = [
@@ -52,7 +55,7 @@ class Runner:
                 for _ in range(concurrency):
                     group.create_task(work())
         except* CannotRun as errors:
-            stopped = _kept(str(errors.exceptions[0]), KEPT_CHARS)
+            stopped = _storable(str(errors.exceptions[0]), KEPT_CHARS)
         for run in self.runs:
             for result in run.cases:
                 result.attempts += [NOT_RUN] * (self._repeat - len(result.attempts))
@@ -75,24 +78,24 @@ async def _attempt(client: Client, case: Case, model: str | None, scoring: async
             async with scoring:
                 reasons = await failures(case, answer)
     except (Unavailable, Uncheckable) as error:
-        return Attempt("error", reasons=[_kept(str(error), REASON_CHARS)])
+        return Attempt("error", reasons=[_storable(str(error), REASON_CHARS)])
     attempt = Attempt(
         "failed" if reasons else "passed",
         math.ceil(seconds * 1000),
-        [_kept(reason, REASON_CHARS) for reason in reasons[:KEPT_REASONS]],
+        [_storable(reason, REASON_CHARS) for reason in reasons[:KEPT_REASONS]],
     )
     if not isinstance(answer, Unanswered):
         said = "\n".join(filter(None, [answer.text, *map(str, answer.calls)]))
-        attempt.answer = _kept(said, KEPT_CHARS)
-        attempt.served_by = _kept(answer.model, REASON_CHARS)
+        attempt.answer = _storable(said, KEPT_CHARS)
+        attempt.served_by = _storable(answer.model, REASON_CHARS)
     return attempt
 
 
 def shortened(text: str, limit: int) -> str:
-    """Keeps both ends: an answer's conclusion and a schema's complaint come last."""
+    """Cuts the middle out of a long text: conclusions and schemas' complaints come last."""
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
-def _kept(text: str, limit: int) -> str:
+def _storable(text: str, limit: int) -> str:
     # JSON can hold half of a surrogate pair, which no file or terminal can.
     return shortened(text, limit).encode(errors="replace").decode()

@@ -57,7 +57,7 @@ def test_networks_are_canonical(text, canonical):
 @pytest.mark.parametrize(
     "text", ["", "host", "10.0.0/8", "10.0.0.0/", "10.0.0.0/33", "10.0.0.0/255.0.0.0", "fe80::1%a"]
 )
-def test_what_is_no_network(text):
+def test_a_bad_network_is_refused(text):
     with pytest.raises(ValueError, match="expected a network"):
         parse_cidr(text)
 
@@ -70,7 +70,7 @@ def test_a_url_is_kept_as_written():
     ("text", "version"),
     [("vault:kv/a/b#c", None), ("vault:kv/a/b#c?version=3", 3), ("vault:kv/a/b?version=3#c", 3)],
 )
-def test_references(text, version):
+def test_vault_references_are_parsed(text, version):
     assert parse_reference(text) == VaultField("kv", "a/b", "c", version)
     assert parse_reference(str(parse_reference(text))) == parse_reference(text)
 
@@ -84,7 +84,7 @@ def test_references(text, version):
         "vault:kv/" + "a" * 1024 + "#b",
     ],
 )
-def test_bad_references(text):
+def test_a_bad_vault_reference_is_refused(text):
     with pytest.raises(ValueError, match=r"MOUNT/PATH|ASCII letters|\?version=N|at most"):
         parse_reference(text)
 
@@ -179,7 +179,7 @@ def test_one_mistake_one_message(folder, text, expected):
         (pooled() + "alerts {}", "only logged"),
     ],
 )
-def test_warnings(folder, text, expected):
+def test_doubtful_access_settings_get_a_warning(folder, text, expected):
     warnings = folder.load(text + POOL + ORGS).warnings
     assert [expected in each.message for each in warnings] == ([True] if expected else [])
 

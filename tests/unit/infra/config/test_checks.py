@@ -47,7 +47,7 @@ def test_shares_may_add_up_to_one(folder, shares):
         ('health { path = "/a\\r\\nb" }', '1:17: path: must start with "/"'),
     ],
 )
-def test_rules(folder, text, expected):
+def test_a_broken_rule_between_settings_is_reported(folder, text, expected):
     (folder.root / "valkey.url").write_text("valkey://127.0.0.1")
     assert folder.error(text).startswith(expected)
 
@@ -66,7 +66,7 @@ def test_model_names_are_free_text(folder):
 @pytest.mark.parametrize(
     "host", ["cdn.example", "*.a.example", "*.a.example:8443", "192.0.2.7:80", "[::1]:80", "[::1]"]
 )
-def test_media_hosts(folder, host):
+def test_valid_media_hosts_are_kept(folder, host):
     assert folder.config(model(f'media_hosts = ["{host}"]')).model[0].media_hosts == (host,)
 
 
@@ -91,7 +91,7 @@ def test_the_salt_is_required_unless_isolation_is_off(folder):
     assert config.cache_salt_key_file is None
 
 
-def test_warnings(folder):
+def test_missing_models_and_teams_and_unused_pools_get_warnings(folder):
     assert [(each.line, each.message) for each in folder.load(POOL).warnings] == [
         (1, "no model is declared, so there is nothing to call"),
         (1, "no team is declared, and every key belongs to a team"),

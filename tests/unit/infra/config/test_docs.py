@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fairgate.infra.config.checks.models import GATEWAY_FIELDS
-from fairgate.infra.config.decode import Converter
+from fairgate.infra.config.convert import Converter
 from fairgate.infra.config.diagnostics import Report
 from fairgate.infra.config.fields import walk_schema
 from fairgate.infra.config.hcl.parse import parse

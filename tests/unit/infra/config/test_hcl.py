@@ -62,7 +62,7 @@ def read(text):
         ("[<<A\none\nA\n, 2]", ["one\n", 2]),
     ],
 )
-def test_constant_expressions(expression, expected):
+def test_constant_expressions_are_evaluated(expression, expected):
     file, errors = read(f"a = {expression}\nb = 1")
     assert errors == []
     assert [item.name for item in file.body] == ["a", "b"]
@@ -126,7 +126,7 @@ def test_constant_expressions(expression, expected):
         ("a = 1e60 * 1e60", "1:5: number out of range"),
     ],
 )
-def test_mistakes(text, expected):
+def test_a_mistake_in_hcl_is_reported_once(text, expected):
     [error] = read(text)[1]
     assert error.startswith(expected)
 

@@ -63,7 +63,7 @@ def test_two_accounts_at_one_provider_are_two_upstreams():
         ),
     ],
 )
-def test_mistakes(folder, text, message):
+def test_a_mistake_in_a_model_is_reported(folder, text, message):
     assert message in folder.error(text)
 
 

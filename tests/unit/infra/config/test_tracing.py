@@ -21,7 +21,7 @@ def block(endpoint, *more):
         (block("[::1]:4317", GRPC, "insecure = true"), "http://[::1]:4317"),
     ],
 )
-def test_endpoints(folder, text, url):
+def test_an_endpoint_gives_the_collectors_url(folder, text, url):
     assert collector_url(folder.config(text).tracing) == url
 
 
@@ -40,7 +40,7 @@ def test_endpoints(folder, text, url):
         (block("otel:4317", GRPC, "insecure = true", 'ca_file = "ca.pem"'), "reached with TLS"),
     ],
 )
-def test_mistakes(folder, text, advice):
+def test_a_mistake_in_tracing_gets_advice(folder, text, advice):
     assert advice in folder.error(text, check_secrets="ca_file" not in text)
 
 

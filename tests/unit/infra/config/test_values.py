@@ -37,7 +37,7 @@ def parse_ref(text):
         (parse_ref, "env:A_KEY", SecretRef("env", "A_KEY")),
     ],
 )
-def test_accepted(parse, text, expected):
+def test_a_valid_value_is_parsed(parse, text, expected):
     assert parse(text) == expected
 
 
@@ -78,6 +78,6 @@ def test_accepted(parse, text, expected):
         (parse_ref, "postgres://user:pass@host/db", "where the secret is"),
     ],
 )
-def test_refused(parse, text, expected):
+def test_an_invalid_value_is_refused_with_advice(parse, text, expected):
     with pytest.raises(ValueError, match=expected):
         parse(text)

@@ -35,7 +35,7 @@ def intervals(world, cases, repeat, trials=TRIALS):
 
 @pytest.mark.parametrize(("cases", "repeat"), [(5, 10), (25, 1), (25, 5), (100, 1)])
 @pytest.mark.parametrize("world", WORLDS)
-def test_it_covers_the_truth_and_rarely_raises_a_false_alarm(world, cases, repeat):
+def test_the_interval_covers_the_truth_and_rarely_raises_a_false_alarm(world, cases, repeat):
     truth, found = WORLDS[world][1], intervals(world, cases, repeat)
     # 95% and 2.5%, with three standard errors of the simulation.
     assert fmean(low <= truth <= high for low, high in found) >= 0.93
@@ -48,7 +48,7 @@ def test_a_real_regression_is_found():
     assert fmean(high < 0 for _, high in intervals("a fifth broken", 100, 3, 300)) > 0.95
 
 
-def test_it_is_bonett_and_prices_interval():
+def test_single_attempts_give_bonett_and_prices_interval():
     won, lost, cases = 3, 12, 60
     up, down = (won + 1) / (cases + 2), (lost + 1) / (cases + 2)
     margin = 1.959964 * ((up + down - (up - down) ** 2) / (cases + 2)) ** 0.5

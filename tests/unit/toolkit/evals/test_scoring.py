@@ -4,12 +4,12 @@ import socket
 
 import pytest
 
-from fairgate.toolkit.evals import scoring
-from fairgate.toolkit.evals import scoring as bounded
-from fairgate.toolkit.evals.documents import schema_problems
+from fairgate.toolkit.evals import limited, scoring
 from fairgate.toolkit.evals.golden import Case, ExpectedCall
+from fairgate.toolkit.evals.limited import Uncheckable
 from fairgate.toolkit.evals.runner import Runner
-from fairgate.toolkit.evals.scoring import Answer, Call, Uncheckable
+from fairgate.toolkit.evals.schemas import schema_problems
+from fairgate.toolkit.evals.scoring import Answer, Call
 
 NUMBER = {"properties": {"n": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "integer"}}}
 
@@ -78,13 +78,13 @@ DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range
     ],
 )
 def test_a_check_that_runs_away_is_ended(expectation, monkeypatch):
-    monkeypatch.setattr(bounded, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(limited, "CHECK_SECONDS", 0.05)
     with pytest.raises(Uncheckable, match=next(iter(expectation))):
         failures(f'"{"a" * 1_000_000}!"', **expectation)
 
 
 def test_a_slow_check_does_not_hold_up_answers_that_are_being_timed(monkeypatch):
-    monkeypatch.setattr(bounded, "CHECK_SECONDS", 0.2)
+    monkeypatch.setattr(limited, "CHECK_SECONDS", 0.2)
     runner = Runner([Case("slow", [], expect_regex=["(a+)+$"]), Case("other", [])], ["m"], 1)
     slow, checked_by_then = runner.runs[0].cases[0], []
 

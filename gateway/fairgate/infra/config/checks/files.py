@@ -37,10 +37,14 @@ _Secret = tuple[Block, Field, SecretRef]
 
 
 def check_files(config: Config, findings: Findings, *, of_sidecars: bool) -> None:
-    """The gateway itself must not read what is a sidecar's, and may not be able to."""
+    """Checks secrets, certificates and spaCy folders. May wait for Vault.
+
+    A sidecar's secrets and certificates are read only with `of_sidecars`: the gateway must not read
+    them, and may not be able to.
+    """
     values = [each for each in walk_values(config) if of_sidecars or each[0].keeper == "gateway"]
     _check_certificates(values, findings)
-    _check_pipelines(config, findings)
+    _check_spacy_models(config, findings)
     secrets = [(b, f, ref) for b, f, ref in values if isinstance(ref, SecretRef)]
     for block, field, ref in secrets:
         if ref.kind != "vault":
@@ -65,7 +69,7 @@ def _check_certificates(values: Iterable[tuple[Block, Field, object]], findings:
             findings.error(block, field.name, f"{field.key}: {problem}")
 
 
-def _check_pipelines(config: Config, findings: Findings) -> None:
+def _check_spacy_models(config: Config, findings: Findings) -> None:
     if any(each.name == "guardrails" and each.urls for each in config.sidecar):
         return  # it runs elsewhere with its own files, and says so when it starts
     for guardrail in config.guardrail:

@@ -1,4 +1,4 @@
-"""The order in which the rules run, and those too few for a module of their own."""
+"""Runs all rules that read only the configuration, and holds those of the smaller blocks."""
 
 from fairgate.infra.config.checks.guardrails import check_guardrails
 from fairgate.infra.config.checks.identity import check_identity
@@ -20,6 +20,7 @@ from fairgate.infra.config.values import NAME_PATTERN, NAME_RULE, is_url_path
 
 
 def check(config: Config, findings: Findings) -> None:
+    """Reports every broken rule between settings to `findings`."""
     check_references(config, findings)
     check_tenants(config, findings)
     check_models(config, findings)
@@ -40,7 +41,7 @@ def check(config: Config, findings: Findings) -> None:
     check_identity(config, findings)
     check_sidecars(config, findings)
     check_tracing(config, findings)
-    _omissions(config, findings)
+    _warn_of_omissions(config, findings)
 
 
 def _cost_units(config: Config, findings: Findings) -> None:
@@ -103,7 +104,7 @@ def _listeners(config: Config, findings: Findings) -> None:
         findings.error(config, "admin_listen", message)
 
 
-def _omissions(config: Config, findings: Findings) -> None:
+def _warn_of_omissions(config: Config, findings: Findings) -> None:
     if not config.model:
         findings.warn(config, "model", "no model is declared, so there is nothing to call")
     if not config.org:

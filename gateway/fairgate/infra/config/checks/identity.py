@@ -10,7 +10,8 @@ from fairgate.infra.config.schema.identity import Jwt, RoleMap, Scim, Sso
 from fairgate.infra.config.values import NAME_PATTERN, NAME_RULE, is_confidential
 
 _SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749 §3.3
-_PLACES: dict[str, Sequence[tuple[str, ...]]] = {
+# For each role, the sets of fields that may say where it holds.
+_SCOPE_FIELDS: dict[str, Sequence[tuple[str, ...]]] = {
     "proxy_admin": [()],
     "proxy_viewer": [()],
     "org_admin": [("org",)],
@@ -33,12 +34,12 @@ def _jwt(jwt: Jwt, findings: Findings) -> None:
     _url(jwt, "issuer", findings)
     _url(jwt, "jwks_url", findings, query=True)
     _url(jwt, "resource_url", findings, ending="/mcp")
-    _filled(jwt, findings, "audience", "type", "username_claim", "groups_claim")
+    _not_blank(jwt, findings, "audience", "type", "username_claim", "groups_claim")
     _scopes(jwt, findings)
     if not jwt.map:
         findings.error(jwt, "map", "the jwt block needs a map block, or every token is refused")
     for entry in jwt.map:
-        _filled(entry, findings, "claim", "value")
+        _not_blank(entry, findings, "claim", "value")
         if entry.project is not None and not NAME_PATTERN.fullmatch(entry.project):
             findings.error(entry, "project", f"project: use {NAME_RULE}")
 
@@ -46,19 +47,19 @@ def _jwt(jwt: Jwt, findings: Findings) -> None:
 def _sso(sso: Sso, findings: Findings) -> None:
     _url(sso, "issuer", findings)
     _url(sso, "redirect_url", findings, ending="/admin/callback")
-    _filled(sso, findings, "client_id", "username_claim")
+    _not_blank(sso, findings, "client_id", "username_claim")
     _scopes(sso, findings)
     if "openid" not in sso.scopes:
         findings.error(sso, "scopes", 'scopes: must include "openid"')
     for entry in sso.role:
-        _filled(entry, findings, "claim", "value")
+        _not_blank(entry, findings, "claim", "value")
         if findings.sure(entry, "role", "org", "team"):
-            _place(entry, findings)
+            _role_scope(entry, findings)
 
 
-def _place(entry: RoleMap, findings: Findings) -> None:
+def _role_scope(entry: RoleMap, findings: Findings) -> None:
     given = tuple(name for name in ("org", "team") if getattr(entry, name) is not None)
-    if given not in (places := _PLACES[entry.role]):
+    if given not in (places := _SCOPE_FIELDS[entry.role]):
         takes = " or ".join(name for place in places for name in place)
         advice = f"takes {takes}, and only that" if takes else "takes neither org nor team"
         findings.error(entry, "role", f"role: {entry.role} {advice}")
@@ -84,7 +85,7 @@ def _url(
         findings.error(block, name, f"{name}: must end in {ending}")
 
 
-def _filled(block: Block, findings: Findings, *names: str) -> None:
+def _not_blank(block: Block, findings: Findings, *names: str) -> None:
     for name in names:
         if (text := getattr(block, name)) is not None and not (text.strip() and text.isprintable()):
             findings.error(block, name, f"{name}: must be printable and not empty")

@@ -1,9 +1,4 @@
-"""Rules for the `alerts` block.
-
-Rules for the audit block.
-
-Rules for exports and request logs.
-"""
+"""Rules for alerts, the audit log, exports and request logs."""
 
 import re
 from typing import get_args
@@ -17,10 +12,13 @@ from fairgate.infra.config.values import is_confidential, is_host_name
 from fairgate.wire.contracts.exporter import KEY_RULE, is_key
 
 MAX_RECIPIENTS = 100  # what RFC 5321 has every server accept
+MIN_RETENTION_HOURS = 24
 
 _ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 _LOCAL_PART = re.compile(rf"{_ATOM}(\.{_ATOM})*")
 _PLAIN_ADDRESS = 'expected a plain e-mail address in ASCII, like "ops@example.org"'
+_S3_NEEDS = ("bucket", "access_key_file", "secret_key_file")
+_S3_ONLY = (*_S3_NEEDS, "endpoint", "path_style", "ca_file", "lock_mode", "retention")
 
 
 def check_alerts(config: Config, findings: Findings) -> None:
@@ -78,9 +76,6 @@ def _is_mail_address(text: str) -> bool:
     return bool(_LOCAL_PART.fullmatch(local)) and is_host_name(domain)
 
 
-MIN_RETENTION_HOURS = 24
-
-
 def check_audit(config: Config, findings: Findings) -> None:
     audit = config.audit
     if audit.signing_key_file is None and findings.sure(audit, "signing_key_file"):
@@ -93,10 +88,10 @@ def check_audit(config: Config, findings: Findings) -> None:
         findings.warn(audit, "anchor", f"{message}, which the anchor will contradict")
     if audit.anchor is None and audit.anchor_max_lag and findings.sure(audit, "anchor"):
         findings.error(audit, "anchor_max_lag", "anchor_max_lag needs anchor")
-    _check_retention(audit, findings)
+    _retention(audit, findings)
 
 
-def _check_retention(audit: Audit, findings: Findings) -> None:
+def _retention(audit: Audit, findings: Findings) -> None:
     kinds, retention = get_args(Kind), audit.retention or {}
     for kind, seconds in retention.items():
         if kind not in kinds:
@@ -112,17 +107,13 @@ def _check_retention(audit: Audit, findings: Findings) -> None:
         findings.warn(audit, "retention", f"retention: {message}")
 
 
-_S3_NEEDS = ("bucket", "access_key_file", "secret_key_file")
-_S3_ONLY = (*_S3_NEEDS, "endpoint", "path_style", "ca_file", "lock_mode", "retention")
-
-
 def check_exports(config: Config, findings: Findings) -> None:
     for export in config.export:
         _export(export, findings)
         unlocked = export.kind == "s3" and export.lock_mode is None and findings.usable(export)
         if unlocked and export.name == config.audit.anchor:
             findings.warn(export, "lock_mode", "without lock_mode, audit anchors are not locked")
-    _teams(config, findings)
+    _one_logging_per_team(config, findings)
     exports = declared(config, "export", findings) or {}
     for block in config.logging:
         target = exports.get(block.destination)
@@ -136,7 +127,7 @@ def _export(export: Export, findings: Findings) -> None:
         findings.error(export, "prefix", f"prefix: use {KEY_RULE}")
     if export.kind == "s3":
         _s3(export, findings)
-        _lock(export, findings)
+        _object_lock(export, findings)
     elif export.kind == "file":
         if export.path is None:
             findings.error(export, "path", 'an export of kind "file" needs a path')
@@ -163,7 +154,7 @@ def _s3(export: Export, findings: Findings) -> None:
         findings.error(export, "endpoint", "endpoint: use https; plain http is for loopback only")
 
 
-def _lock(export: Export, findings: Findings) -> None:
+def _object_lock(export: Export, findings: Findings) -> None:
     # Neither has a default: nobody can undo a lock, or add one to what was deleted meanwhile.
     if not findings.sure(export, "lock_mode", "retention"):
         return
@@ -174,7 +165,7 @@ def _lock(export: Export, findings: Findings) -> None:
         findings.error(export, "retention", message)
 
 
-def _teams(config: Config, findings: Findings) -> None:
+def _one_logging_per_team(config: Config, findings: Findings) -> None:
     first: dict[str, Logging] = {}
     for block in config.logging:
         if not findings.sure(block, "teams"):

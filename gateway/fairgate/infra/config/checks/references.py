@@ -1,4 +1,7 @@
-"""Blocks' names, and the settings that use them. A typo must not switch a rule off in silence."""
+"""Checks blocks' names, and that each setting which names a block names one that exists.
+
+A typo must not switch a rule off in silence.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

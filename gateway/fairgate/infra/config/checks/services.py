@@ -1,11 +1,4 @@
-"""Rules for tool servers.
-
-Rules for where sidecars run, and whether they can.
-
-Rules for the `tracing` block.
-
-Rules for the `vault` and `key_rotation` blocks, and for references into Vault.
-"""
+"""Rules for the services that the gateway calls: MCP servers, sidecars, tracing and Vault."""
 
 from importlib.util import find_spec
 from urllib.parse import urlsplit
@@ -20,6 +13,9 @@ from fairgate.infra.config.values import is_confidential, is_host, is_port, pars
 from fairgate.infra.config.vault.reference import SEGMENT_RULE, is_vault_path
 from fairgate.wire.contracts.mcp import SERVER_NAME
 
+_TRACES_PATH = "/v1/traces"
+_VAULT_BLOCK = 'a vault block, like vault { address = "https://HOST:8200" ... }'
+
 
 def check_mcp(config: Config, findings: Findings) -> None:
     for server in config.mcp_server:
@@ -27,10 +23,10 @@ def check_mcp(config: Config, findings: Findings) -> None:
             message = "invalid mcp_server name: use 1 to 32 ASCII letters, digits, _ or -"
             findings.error(server, "name", message)
         if findings.sure(server, "url"):
-            _url(server, findings)
+            _mcp_url(server, findings)
 
 
-def _url(server: McpServer, findings: Findings) -> None:
+def _mcp_url(server: McpServer, findings: Findings) -> None:
     if "?" in server.url:
         findings.error(server, "url", "url: the URL must not have a query")
     elif server.token_file and not is_confidential(server.url):
@@ -44,14 +40,14 @@ def check_sidecars(config: Config, findings: Findings) -> None:
             known = either([quote(name) for name in MODULES])
             findings.error(sidecar, "name", f"a sidecar is {known}{advice}")
         elif sidecar.urls:
-            _elsewhere(sidecar, findings)
+            _remote_sidecar(sidecar, findings)
         elif findings.sure(sidecar, "urls"):
             for name in ("token_file", "ca_file", "gateway_url"):
                 if getattr(sidecar, name) is not None:
                     findings.error(sidecar, name, f"{name} is for a sidecar with urls")
 
 
-def _elsewhere(sidecar: Sidecar, findings: Findings) -> None:
+def _remote_sidecar(sidecar: Sidecar, findings: Findings) -> None:
     if sidecar.processes is not None:
         findings.error(sidecar, "processes", "a sidecar has either urls or processes")
     if sidecar.token_file is None:
@@ -62,17 +58,17 @@ def _elsewhere(sidecar: Sidecar, findings: Findings) -> None:
 
 
 def check_extras(config: Config, findings: Findings) -> None:
-    """That the sidecars which the gateway would start are installed."""
+    """Checks that the sidecars which the gateway would start are installed."""
     for name, sidecar in config.sidecars_needed().items():
         if not sidecar.urls and findings.sure(sidecar, "urls") and (advice := missing_extra(name)):
             findings.error(config, USED_BY[name], advice)
 
 
-_PATH = "/v1/traces"
-
-
 def collector_url(tracing: Tracing) -> str:
-    """Its scheme says whether TLS is used, for gRPC too. Raises `ValueError`."""
+    """The URL that traces go to. Its scheme says whether TLS is used, for gRPC too.
+
+    Raises ValueError.
+    """
     if tracing.protocol == "grpc":
         host, port = split_port(tracing.endpoint)
         if not (is_host(host) and port and is_port(port) and int(port)):
@@ -81,7 +77,9 @@ def collector_url(tracing: Tracing) -> str:
     url = urlsplit(parse_url(tracing.endpoint))
     if url.query:
         raise ValueError("the URL must not have a query")
-    return url._replace(path=url.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
+    return url._replace(
+        path=url.path.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
+    ).geturl()
 
 
 def check_tracing(config: Config, findings: Findings) -> None:
@@ -109,19 +107,16 @@ def check_grpc_extra(config: Config, findings: Findings) -> None:
         findings.error(tracing, "protocol", f"gRPC needs {how_to_install('grpc')}")
 
 
-_BLOCK = 'a vault block, like vault { address = "https://HOST:8200" ... }'
-
-
 def check_vault(config: Config, findings: Findings) -> None:
     if config.vault is not None:
-        _settings(config.vault, findings)
+        _vault_settings(config.vault, findings)
     elif findings.sure(config, "vault"):
-        _uses_without_a_block(config, findings)
+        _uses_without_vault(config, findings)
     if config.key_rotation is not None:
-        _prefix(config.key_rotation, findings)
+        _rotation_prefix(config.key_rotation, findings)
 
 
-def _settings(vault: Vault, findings: Findings) -> None:
+def _vault_settings(vault: Vault, findings: Findings) -> None:
     if findings.sure(vault, "address") and not is_confidential(vault.address):
         findings.error(vault, "address", "address: use https; plain http is for loopback only")
     if findings.sure(vault, "token_file") and vault.token_file.kind == "vault":
@@ -131,15 +126,17 @@ def _settings(vault: Vault, findings: Findings) -> None:
         findings.error(vault, "namespace", f"namespace: each part takes {SEGMENT_RULE}")
 
 
-def _uses_without_a_block(config: Config, findings: Findings) -> None:
+def _uses_without_vault(config: Config, findings: Findings) -> None:
     for block, field, value in walk_values(config):
         if isinstance(value, SecretRef) and value.kind == "vault":
-            findings.error(block, field.name, f"{field.key}: a vault: reference needs {_BLOCK}")
+            findings.error(
+                block, field.name, f"{field.key}: a vault: reference needs {_VAULT_BLOCK}"
+            )
     if config.key_rotation is not None:
-        findings.error(config, "key_rotation", f"key_rotation needs {_BLOCK}")
+        findings.error(config, "key_rotation", f"key_rotation needs {_VAULT_BLOCK}")
 
 
-def _prefix(rotation: KeyRotation, findings: Findings) -> None:
+def _rotation_prefix(rotation: KeyRotation, findings: Findings) -> None:
     if not findings.sure(rotation, "vault_prefix"):
         return
     if "/" not in rotation.vault_prefix or not is_vault_path(rotation.vault_prefix):

@@ -1,7 +1,4 @@
-"""Rules for organisations, their teams and their shares.
-
-Rules for the settings that admit requests: policies, tags and limits on every key.
-"""
+"""Rules for organisations and teams, and for the policies, tags and limits of their requests."""
 
 import re
 from collections.abc import Iterable
@@ -13,12 +10,27 @@ from fairgate.infra.config.hcl.arithmetic import as_decimal
 from fairgate.infra.config.schema import Config, Org, Policy, Tags, Team
 from fairgate.infra.config.values import NAME_PATTERN, NAME_RULE
 
+MAX_DAILY_USD = 1_000_000
+
+_FIELD_PATH = re.compile(r"[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64}){0,7}")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}")
+# A refused tag is quoted back to the client, and an accepted one is stored.
+_CREDENTIAL_HEADERS = frozenset(
+    {"api-key", "authorization", "cookie", "proxy-authorization", "x-api-key", "x-goog-api-key"}
+)
+# Clients and proxies send these unasked, so their requests would be refused for a bad tag.
+_PROTOCOL_HEADERS = frozenset(
+    {"accept", "connection", "content-length", "content-type", "host", "transfer-encoding"}
+    | {"accept-encoding", "user-agent", "x-forwarded-for"}
+)
+
 
 def check_tenants(config: Config, findings: Findings) -> None:
+    """Checks that shares add up to at most 1, and that team names are unique."""
     _shares(config.org, findings)
     for org in config.org:
         _shares(org.team, findings)
-    _teams(config, findings)
+    _unique_team_names(config, findings)
 
 
 def _shares(siblings: Iterable[Org | Team], findings: Findings) -> None:
@@ -38,7 +50,7 @@ def _shares(siblings: Iterable[Org | Team], findings: Findings) -> None:
             return
 
 
-def _teams(config: Config, findings: Findings) -> None:
+def _unique_team_names(config: Config, findings: Findings) -> None:
     seen: dict[str, tuple[Org, Team]] = {}
     for org in config.org:
         for team in org.team:
@@ -49,22 +61,8 @@ def _teams(config: Config, findings: Findings) -> None:
                 findings.error(team, "name", message)
 
 
-MAX_DAILY_USD = 1_000_000
-
-_FIELD_PATH = re.compile(r"[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64}){0,7}")
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}")
-# A refused tag is quoted back to the client, and an accepted one is stored.
-_CREDENTIAL_HEADERS = frozenset(
-    {"api-key", "authorization", "cookie", "proxy-authorization", "x-api-key", "x-goog-api-key"}
-)
-# Clients and proxies send these unasked, so their requests would be refused for a bad tag.
-_PROTOCOL_HEADERS = frozenset(
-    {"accept", "connection", "content-length", "content-type", "host", "transfer-encoding"}
-    | {"accept-encoding", "user-agent", "x-forwarded-for"}
-)
-
-
 def check_requests(config: Config, findings: Findings) -> None:
+    """Checks policies, tags and the limits on every key."""
     _one_policy_per_team(config, findings)
     for policy in config.policy:
         _required_fields(policy, findings)

@@ -40,7 +40,10 @@ _STRAIGHTEN = 'curly quotes, as word processors insert them, are not HCL; use st
 
 
 def outline(text: str) -> str:
-    """Raises Malformed for an unclosed string, comment or bracket, or a stray character."""
+    """The outline of a text, of the same length.
+
+    Raises Malformed for an unclosed string, comment or bracket, or a stray character.
+    """
     return _Outliner(text).run()
 
 

@@ -217,6 +217,7 @@ class Config(Block, frozen=True, kw_only=True):
     sidecar: tuple[Sidecar, ...] = ()
 
     def sidecars_needed(self) -> dict[str, Sidecar]:
+        """The sidecars that the file's blocks need, with defaults for those not written."""
         needed = (name for name, blocks in USED_BY.items() if getattr(self, blocks))
         written = {block.name: block for block in self.sidecar}
         return {name: written.get(name, Sidecar(name=name)) for name in needed}

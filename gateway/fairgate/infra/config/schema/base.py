@@ -1,4 +1,4 @@
-"""The types of values, and the blocks that they refer to."""
+"""The types of values, the base of all blocks, and the `tls` and `vault` blocks."""
 
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, NewType
@@ -30,13 +30,15 @@ class SecretRef(Struct, frozen=True):
 
 
 class Address(Struct, frozen=True):
-    """Written "host:port". Port 0 asks the system for a free one."""
+    """A host and a port, written "host:port". Port 0 asks the system for a free one."""
 
     host: str
     port: int
 
 
 class Block(Struct, frozen=True, kw_only=True):
+    """The base of every struct that is written as a block."""
+
     # The process that reads the block's secrets: the gateway, or the sidecar of this name.
     keeper: ClassVar[str] = "gateway"
 

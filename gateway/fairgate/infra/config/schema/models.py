@@ -122,7 +122,7 @@ class Upstream(Block, frozen=True, kw_only=True):
 
     @property
     def engine(self) -> str:
-        """The same for all upstream blocks that reach one server in the same way."""
+        """A key that is equal for all upstream blocks that reach one server in the same way."""
         # One URL of a provider stands for many accounts, each with its own limits.
         account = self.kind != "vllm" and self.is_hosted and self.name
         parts = (self.base_url, self.ca_file, self.proxy_url, account)
@@ -250,7 +250,10 @@ class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
 
 @lru_cache(maxsize=1024)
 def _is_public(url: str | None) -> bool:
-    """By its looks alone, so that every replica agrees. No provider serves plain HTTP."""
+    """Whether a URL looks like a hosted provider's.
+
+    Nothing is resolved, so that every replica agrees. No provider serves plain HTTP.
+    """
     parts = urlsplit(url or "")
     if parts.scheme != "https":
         return False

@@ -1,4 +1,4 @@
-"""One request to Vault through hvac, which gets the token to the configured address only.
+"""Makes one request to Vault through hvac, and sends the token to the configured address only.
 
 `hvac.Client` fills gaps from VAULT_* variables and ~/.vault-token, so its adapter is used directly.
 """
@@ -17,10 +17,39 @@ from hvac.adapters import RawAdapter
 from fairgate.infra.config.local_secrets import SecretError, read_local, require_text
 from fairgate.infra.config.schema import MIB, Vault
 from fairgate.infra.config.values import is_confidential
-from fairgate.infra.config.vault.reference import Answer, VaultUnavailable
+from fairgate.infra.config.vault.reference import VaultUnavailable
 
 TIMEOUT = 10.0
 MAX_ANSWER_BYTES = MIB
+
+_MEANINGS = {
+    400: "Vault refused the request; the mount must be KV version 2 and not require check-and-set",
+    403: "Vault denied it; the token is wrong, has expired or lacks the right",
+    404: "there is no such secret or version, or the mount is not KV version 2",
+    405: "the mount is not KV version 2",
+    429: "Vault limits the rate of requests",
+    503: "Vault is sealed or not ready",
+}
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """Vault's answer. Its own error texts are dropped, as they can quote the request."""
+
+    status: int
+    # The body's "data" object; empty if it has none.
+    data: dict[str, Any]
+
+    @property
+    def ok(self) -> bool:
+        return self.status in (200, 204)
+
+    def error(self, action: str) -> SecretError:
+        redirect = 300 <= self.status < 400
+        meaning = _MEANINGS.get(self.status, "Vault failed")
+        if redirect:
+            meaning = "Vault redirects, which is not followed; set address to the active server"
+        kind = VaultUnavailable if redirect or self.status >= 500 else SecretError
+        return kind(f"{action}: {meaning} (HTTP {self.status})")
 
 
 class _Body(msgspec.Struct):
@@ -33,7 +62,7 @@ class _Session(requests.Session):
 
 
 def call(settings: Vault, method: str, path: str, body: object) -> Answer:
-    """Raises SecretError unless an answer, of any status, is complete within TIMEOUT."""
+    """Returns Vault's answer, of any status. Raises SecretError if none is whole by TIMEOUT."""
     if not is_confidential(settings.address):
         raise SecretError("Vault's address must use https, unless it is on loopback")
     token = _token(settings)
@@ -54,7 +83,7 @@ def call(settings: Vault, method: str, path: str, body: object) -> Answer:
 
 
 def _token(settings: Vault) -> str:
-    """Read for each request, since an agent may have replaced it."""
+    """Reads the token, for each request, since an agent may have replaced it."""
     try:
         token = require_text(read_local(settings.token_file), settings.token_file)
     except SecretError as error:

@@ -3,11 +3,14 @@
 import threading
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fairgate.infra.config.local_secrets import SecretError
 from fairgate.infra.config.schema import Vault
-from fairgate.infra.config.vault.reference import Answer, VaultField
+from fairgate.infra.config.vault.reference import VaultField
+
+if TYPE_CHECKING:
+    from fairgate.infra.config.vault.client import Answer
 
 
 @dataclass
@@ -27,7 +30,7 @@ def read_field(settings: Vault, field: VaultField) -> str:
     """The field's value, at most `cache_ttl` old. Raises SecretError."""
     cached = _cache.setdefault((settings, field.mount, field.path, field.version), _Cached())
     with cached.lock:
-        # Age counts from the question, so a reader that returns after `cache_ttl` gets news.
+        # Age counts from the request's start, so a read one `cache_ttl` later always refetches.
         now = monotonic()
         if now >= cached.expires:
             cached.fields = _fetch(settings, field)
@@ -69,7 +72,7 @@ def _fetch(settings: Vault, field: VaultField) -> dict[str, Any]:
     return fields
 
 
-def _merge(settings: Vault, field: VaultField, data: dict[str, str]) -> Answer:
+def _merge(settings: Vault, field: VaultField, data: dict[str, str]) -> "Answer":
     patched = _call(settings, "PATCH", field, {"data": data})
     if patched.status != 404:
         return patched
@@ -83,7 +86,7 @@ def _merge(settings: Vault, field: VaultField, data: dict[str, str]) -> Answer:
     return created if patched.status == 404 else patched
 
 
-def _call(settings: Vault, method: str, field: VaultField, body: object = None) -> Answer:
+def _call(settings: Vault, method: str, field: VaultField, body: object = None) -> "Answer":
     # hvac and requests are slow to import, and most configurations have no Vault.
     from fairgate.infra.config.vault.client import call
 

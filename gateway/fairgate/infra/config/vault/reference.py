@@ -1,10 +1,6 @@
-"""The syntax of `vault:MOUNT/PATH#FIELD`.
-
-What Vault answered. Its own error texts are never repeated, as they can quote the request.
-"""
+"""Parses references of the form `vault:MOUNT/PATH#FIELD`."""
 
 import re
-from typing import Any
 
 from msgspec import Struct
 
@@ -18,7 +14,13 @@ _REFERENCE = re.compile(r"vault:([^?#]*)(\?[^?#]*)?#([^?#]*)(\?[^?#]*)?")
 _VERSION = re.compile(r"\?version=([1-9][0-9]{0,8})")
 
 
+class VaultUnavailable(SecretError):
+    """Vault as a whole cannot be used, so asking for other secrets is of no use now."""
+
+
 class VaultField(Struct, frozen=True):
+    """One field of a secret in a KV version 2 engine."""
+
     mount: str
     path: str
     field: str
@@ -30,7 +32,10 @@ class VaultField(Struct, frozen=True):
 
 
 def parse_reference(text: str) -> VaultField:
-    """Raises ValueError. `?version=N` stands at the end or, as in a URL, before the `#`."""
+    """Parses a reference, or raises ValueError.
+
+    `?version=N` stands at the end or, as in a URL, before the `#`.
+    """
     if len(text) > MAX_REFERENCE_CHARS:
         raise ValueError(f"a Vault reference has at most {MAX_REFERENCE_CHARS} characters")
     match = _REFERENCE.fullmatch(text)
@@ -43,7 +48,7 @@ def parse_reference(text: str) -> VaultField:
 
 
 def is_vault_path(text: str) -> bool:
-    """Such a path needs no escapes in a URL, and cannot climb out of its first segment."""
+    """Whether the path needs no escapes in a URL, and cannot climb out of its first segment."""
     return all(map(_is_segment, text.split("/")))
 
 
@@ -57,35 +62,3 @@ def _version(query: str) -> int | None:
     if not (match := _VERSION.fullmatch(query)):
         raise ValueError("the only option is ?version=N, with N from 1")
     return int(match[1])
-
-
-_MEANINGS = {
-    400: "Vault refused the request; the mount must be KV version 2 and not require check-and-set",
-    403: "Vault denied it; the token is wrong, has expired or lacks the right",
-    404: "there is no such secret or version, or the mount is not KV version 2",
-    405: "the mount is not KV version 2",
-    429: "Vault limits the rate of requests",
-    503: "Vault is sealed or not ready",
-}
-
-
-class VaultUnavailable(SecretError):
-    """The fault is not with one secret, so asking for others is of no use now."""
-
-
-class Answer(Struct, frozen=True):
-    status: int
-    # The body's "data" object; empty if it has none.
-    data: dict[str, Any]
-
-    @property
-    def ok(self) -> bool:
-        return self.status in (200, 204)
-
-    def error(self, action: str) -> SecretError:
-        redirect = 300 <= self.status < 400
-        meaning = _MEANINGS.get(self.status, "Vault failed")
-        if redirect:
-            meaning = "Vault redirects, which is not followed; set address to the active server"
-        kind = VaultUnavailable if redirect or self.status >= 500 else SecretError
-        return kind(f"{action}: {meaning} (HTTP {self.status})")
