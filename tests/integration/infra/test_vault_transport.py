@@ -80,7 +80,7 @@ def test_the_environment_has_no_say(config_for, tmp_path):
     # In a process of its own, because hvac reads some variables when it is imported.
     script = """if True:
         import pathlib, sys
-        from fairgate.config.load import load_config
+        from fairgate.infra.config.load import load_config
         load_config(pathlib.Path(sys.argv[1]), check_secrets=False)
         assert "hvac" not in sys.modules and "requests" not in sys.modules
         load_config(pathlib.Path(sys.argv[1]))

@@ -35,8 +35,7 @@ class Field:
 @cache
 def fields_of(block: type[Block], labelled: bool = False) -> dict[str, Field]:
     """What the block's body may hold, by key."""
-    infos = [info for info in structs.fields(block) if not (labelled and info.name == LABEL)]
-    return {info.encode_name: _field(info) for info in infos}
+    return {each.key: each for each in _fields(block) if not (labelled and each.name == LABEL)}
 
 
 def walk_schema(
@@ -71,6 +70,12 @@ def unwrap(annotation: Any) -> tuple[Any, list[Meta]]:
         if len(choices) == 1:
             return unwrap(choices[0])
     return annotation, []
+
+
+@cache
+def _fields(block: type[Block]) -> list[Field]:
+    """Resolving a struct's annotations is the slow part of a first load, so it is done once."""
+    return [_field(info) for info in structs.fields(block)]
 
 
 def _field(info: structs.FieldInfo) -> Field:

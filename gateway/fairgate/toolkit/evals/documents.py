@@ -32,9 +32,7 @@ def parse_json(text: str) -> Any:
             text, object_pairs_hook=Members, parse_constant=_finite, parse_float=_finite
         )
     except json.JSONDecodeError as error:
-        what = error.msg.removesuffix(" at").removesuffix(" starting")
-        where = f"line {error.lineno}, column {error.colno}"
-        raise ValueError(f"{what[0].lower()}{what[1:]} at {where}") from None
+        raise ValueError(_explain(error)) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
@@ -66,6 +64,19 @@ def deeper_than(value: object, limit: int) -> bool:
             if isinstance(each, dict | list):
                 level += each.values() if isinstance(each, dict) else each
     return bool(level)
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    """Names the slips that people make, for which Python only says what it expected."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not before and rest.startswith("```"):
+        return "it has a code fence"
+    what = error.msg.removesuffix(" at").removesuffix(" starting")
+    if rest.startswith(("//", "/*")):
+        what = "a comment, which JSON does not allow,"
+    elif before.endswith(",") and rest.startswith(("]", "}")):
+        what = "a trailing comma before the bracket"
+    return f"{what[0].lower()}{what[1:]} at line {error.lineno}, column {error.colno}"
 
 
 def _finite(text: str) -> float:

@@ -27,9 +27,8 @@ def schema_problems(schema: Schema) -> list[str]:
 
 def violation(schema: Schema, value: object) -> str | None:
     """The most relevant way in which `value` breaks the schema, if any. Raises Unresolvable."""
-    error = best_match(
-        _validator_class(schema)(schema, registry=_EMPTY_REGISTRY).iter_errors(value)
-    )  # type: ignore[arg-type]
+    validator = _validator_class(schema)(schema, registry=_EMPTY_REGISTRY)
+    error = best_match(validator.iter_errors(value))  # type: ignore[arg-type]
     return None if error is None else f"{error.json_path}: {error.message}"
 
 

@@ -68,7 +68,7 @@ def _json_problem(text: str, schema: Schema | None, members: dict[str, object]) 
     try:
         value = parse_json(text)
     except ValueError as error:
-        return f"is not JSON: {'it has a code fence' if text.lstrip()[:3] == '```' else error}"
+        return f"is not JSON: {error}"
     if deeper_than(value, MAX_DEPTH):
         return f"is nested more than {MAX_DEPTH} levels deep"
     for key, expected in members.items():
