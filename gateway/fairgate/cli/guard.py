@@ -1,4 +1,4 @@
-"""`fairgate guard`."""
+"""`fairgate guard check`, which tries a configuration's guardrails on a text."""
 
 from pathlib import Path
 
@@ -45,17 +45,22 @@ def check(
     from fairgate.cli.guard_report import print_findings, print_scores
     from fairgate.infra.config.secrets import SecretError
     from fairgate.infra.sidecars.client import SidecarError
-    from fairgate.toolkit.guard_trial import choose, read, read_labelled, try_texts
+    from fairgate.toolkit.guard_trial import (
+        choose_guardrails,
+        read_labelled,
+        read_sample,
+        try_texts,
+    )
 
     if sum(each is not None for each in (text, file, labelled)) > 1:
         raise click.UsageError("Give only one of TEXT, --file and --labelled.")
     config = load_or_exit(path, check_secrets=False)
-    guardrails, not_tried = choose(config, names, call_guards=call_guards)
+    guardrails, not_tried = choose_guardrails(config, names, call_guards=call_guards)
     for name, reason in not_tried.items():
         click.echo(f"Not tried: {name}, {reason}.", err=True)
     if not guardrails:
         raise click.ClickException(f"{path} has no guardrail to try")
-    samples = read_labelled(labelled) if labelled else [read(text, file)]
+    samples = read_labelled(labelled) if labelled else [read_sample(text, file)]
     with explained(SecretError, SidecarError):
         outcomes = asyncio.run(try_texts(config, guardrails, [each.text for each in samples]))
     if labelled:

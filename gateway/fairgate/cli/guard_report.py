@@ -1,19 +1,23 @@
-"""What `fairgate guard check` prints."""
+"""Prints the results of `fairgate guard check`: findings, or scores on a labelled file."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import click
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from fairgate.cli.output import print_json
+from fairgate.cli.output import Columns, Output, Record, fields, print_json
 from fairgate.infra.config.diagnostics import quote
 from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.toolkit.guard_trial import Outcome, Sample
 
 
 class Score(Struct):
-    """`negatives` counts a classifier's harmless texts. Spans have no such number."""
+    """How well a guardrail found one category.
+
+    `negatives` counts a classifier's harmless texts. Spans have no such number.
+    """
 
     guardrail: str
     category: str
@@ -39,7 +43,7 @@ def print_findings(
         )
     if not outcome.findings:
         return click.echo("Nothing found.")
-    rows = [("Guardrail", "Category", "Action", "Where")]
+    rows = []
     line, counted = 1, 0
     for each in outcome.findings:
         where = "whole text"
@@ -47,8 +51,8 @@ def print_findings(
             line, counted = line + text.count("\n", counted, each.start), each.start
             column = each.start - text.rfind("\n", 0, each.start)
             where = f"line {line}, column {column}"
-        rows.append((each.guardrail, each.category, each.action, where))
-    _print_table(rows)
+        rows.append(asdict(each) | {"where": where})
+    Output(as_json=False).listing("findings", rows, fields("guardrail category action where"))
     if blocked:
         click.echo("\nThe request would be refused.")
     elif outcome.masked != text:
@@ -75,19 +79,25 @@ def print_scores(
         score.recall = score.found / score.labelled if score.labelled else None
     if as_json:
         return print_json({"texts": len(samples), "scores": scores, "not_tried": not_tried})
-    rows = [("Guardrail", "Category", "Labelled", "Found", "Recall", "False alarms")]
-    for each in scores:
-        recall = "-" if each.recall is None else f"{each.recall:.1%}"
-        alarms = str(each.false_alarms)
-        if each.negatives:
-            alarms += f" of {each.negatives} ({each.false_alarms / each.negatives:.1%})"
-        counts = str(each.labelled), str(each.found)
-        rows.append((each.guardrail, each.category, *counts, recall, alarms))
-    _print_table(rows)
+    columns: Columns = {
+        **fields("guardrail category labelled found"),
+        "recall": _recall,
+        "false alarms": _false_alarms,
+    }
+    Output(as_json=False).listing("scores", [asdict(each) for each in scores], columns)
+
+
+def _recall(score: Record) -> str:
+    return "-" if score["recall"] is None else f"{score['recall']:.1%}"
+
+
+def _false_alarms(score: Record) -> str:
+    alarms, negatives = score["false_alarms"], score["negatives"]
+    return f"{alarms} of {negatives} ({alarms / negatives:.1%})" if negatives else str(alarms)
 
 
 def _name_unscored(samples: Sequence[Sample], scores: Sequence[Score]) -> None:
-    """A misspelt kind would otherwise pass for false alarms."""
+    """Lists the kinds that no guardrail scored, as a misspelt one would pass for false alarms."""
     scored = {score.category for score in scores}
     labels = (label for sample in samples for label in sample.spans or ())
     if kinds := Counter(label.kind for label in labels if label.category not in scored):
@@ -116,7 +126,7 @@ def _scores(guardrail: Guardrail, pairs: list[tuple[Sample, Outcome]]) -> Iterat
 
 
 def _count_spans(score: Score, sample: Sample, outcome: Outcome) -> None:
-    """A label is found only if none of its letters and digits would stay in clear."""
+    """Adds one sample to a score. A label is found if none of its letters or digits is left."""
     labels = [range(s.start, s.end) for s in sample.spans or () if s.category == score.category]
     spans = [
         range(each.start or 0, each.end or 0)
@@ -130,13 +140,7 @@ def _count_spans(score: Score, sample: Sample, outcome: Outcome) -> None:
     score.false_alarms += sum(labelled.isdisjoint(span) for span in spans)
 
 
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
 def _printable(text: str) -> str:
-    """So that a text cannot drive the terminal."""
+    """Replaces control characters, so that a text cannot drive the terminal."""
     controls = (*range(9), 11, 12, *range(14, 32), *range(127, 160))
     return text.translate(dict.fromkeys(controls, "\ufffd"))

@@ -1,7 +1,4 @@
-"""Puts texts through a guardrails sidecar of the command's own.
-
-The texts that `fairgate guard check` is given.
-"""
+"""Reads the texts of `fairgate guard check`, and checks them in a sidecar that it starts itself."""
 
 import sys
 from collections.abc import Sequence
@@ -34,13 +31,48 @@ from fairgate.wire.contracts.guardrails import (
     Verdict,
 )
 
+MAX_BYTES = 64 * MIB
+
+# Presidio's names, where they differ from ours.
+_KINDS = {
+    "email_address": "email",
+    "phone_number": "phone",
+    "credit_card": "card",
+    "iban_code": "iban",
+    "ip_address": "ip",
+    "us_ssn": "ssn",
+    "gpe": "location",
+}
 _TENANT = "guard-check"
 _SLACK_SECONDS = 5.0  # so that a time-out is reported in the sidecar's words
 
 T = TypeVar("T")
 
 
+class Label(Struct):
+    """A span of a sample that ought to be found."""
+
+    kind: str
+    start: int
+    end: int
+
+    @property
+    def category(self) -> str:
+        kind = self.kind.strip().lower()
+        return _KINDS.get(kind, kind)
+
+
+class Sample(Struct):
+    """A text to check, with its labels if it has any."""
+
+    text: str
+    spans: list[Label] | None = None
+    injection: bool | None = None
+
+
 class Finding(Struct, omit_defaults=True):
+    """What a guardrail found. A classifier's finding has no offsets."""
+
     guardrail: str
     category: str
     action: str
@@ -49,14 +81,16 @@ class Finding(Struct, omit_defaults=True):
 
 
 class Outcome(Struct):
+    """The findings of one text, and that text as the model would read it."""
+
     findings: list[Finding]
     masked: str
 
 
-def choose(
+def choose_guardrails(
     config: Config, names: Sequence[str], *, call_guards: bool
 ) -> tuple[list[Guardrail], dict[str, str]]:
-    """Those to try, and why not the others."""
+    """Returns the guardrails to try, and for each of the others why it cannot be tried."""
     known = [each.name for each in config.guardrail]
     for name in names:
         if name not in known:
@@ -83,6 +117,7 @@ def choose(
 async def try_texts(
     config: Config, guardrails: Sequence[Guardrail], texts: Sequence[str]
 ) -> list[Outcome]:
+    """Starts a sidecar, and checks each text as one user message."""
     if advice := missing_extra("guardrails"):
         raise click.ClickException(advice)
     trial = _Trial(config, guardrails)
@@ -98,7 +133,7 @@ class _Trial:
     def __init__(self, config: Config, guardrails: Sequence[Guardrail]) -> None:
         self.sidecar = SidecarClient("guardrails")
         self.guardrails: dict[str, Guardrail] = {}
-        self._ways: dict[str, ModelAccess] = {}
+        self._model_access: dict[str, ModelAccess] = {}
         for guardrail in guardrails:
             self.guardrails[guardrail.name] = guardrail
             # No key may call a guard model through a gateway, so its engine stands in for one.
@@ -106,7 +141,7 @@ class _Trial:
                 engine = model.upstream[0]
                 key_file = engine.key_file or model.key_file
                 key = read_secret(key_file) if key_file else "none"
-                self._ways[guardrail.name] = ModelAccess(engine.base_url, key)
+                self._model_access[guardrail.name] = ModelAccess(engine.base_url, key)
                 self.guardrails[guardrail.name] = replace(
                     guardrail, model=model.upstream_model or model.name, ca_file=engine.ca_file
                 )
@@ -132,7 +167,7 @@ class _Trial:
     async def _judge(self, guardrail: Guardrail, text: str) -> list[Finding]:
         name, messages = guardrail.name, [Message("user", text)]
         call = JudgeRequest(
-            name, "pre", messages, "", guardrail.timeout, _TENANT, self._ways.get(name)
+            name, "pre", messages, "", guardrail.timeout, _TENANT, self._model_access.get(name)
         )
         verdict = await self._call(guardrail, JUDGE, call, Verdict)
         actions = {
@@ -166,38 +201,8 @@ def _masked(text: str, findings: Sequence[Finding]) -> str:
     return "".join(pieces) + text[done:]
 
 
-MAX_BYTES = 64 * MIB
-
-# Presidio's names, where they differ from ours.
-_KINDS = {
-    "email_address": "email",
-    "phone_number": "phone",
-    "credit_card": "card",
-    "iban_code": "iban",
-    "ip_address": "ip",
-    "us_ssn": "ssn",
-    "gpe": "location",
-}
-
-
-class Label(Struct):
-    kind: str
-    start: int
-    end: int
-
-    @property
-    def category(self) -> str:
-        kind = self.kind.strip().lower()
-        return _KINDS.get(kind, kind)
-
-
-class Sample(Struct):
-    text: str
-    spans: list[Label] | None = None
-    injection: bool | None = None
-
-
-def read(text: str | None, file: Path | None) -> Sample:
+def read_sample(text: str | None, file: Path | None) -> Sample:
+    """The sample in the argument, or in the file, or else on standard input."""
     if file is not None:
         return Sample(_text_of(file))
     if text is not None:
@@ -211,6 +216,7 @@ def read(text: str | None, file: Path | None) -> Sample:
 
 
 def read_labelled(path: Path) -> list[Sample]:
+    """The samples of a JSONL file."""
     samples = []
     # Not str.splitlines: a JSON string may hold U+2028 as it is.
     for number, line in enumerate(_text_of(path).encode().splitlines(), 1):

@@ -42,7 +42,7 @@ def test_findings_are_placed_and_never_shown(check, engine):
         "--guardrail=secrets", "--guardrail=safety", input=f"Hello\x1b\nmy key: {GITHUB}\n"
     )
     assert done.stdout.splitlines() == [
-        "Guardrail  Category  Action  Where",
+        "GUARDRAIL  CATEGORY  ACTION  WHERE",
         "secrets    token     mask    line 2, column 9",
         "",
         "The model would read:",
@@ -106,7 +106,7 @@ def test_a_kind_that_is_not_scored_is_named(check, tmp_path):
         (b'{"text": "\xe9"}', "not UTF-8"),
     ],
 )
-def test_a_bad_file(check, tmp_path, content, message):
+def test_a_bad_labelled_file_is_explained(check, tmp_path, content, message):
     (tmp_path / "rows").write_bytes(content)
     done = check("--labelled", tmp_path / "rows")
     assert done.exit_code == 1
@@ -122,7 +122,7 @@ def test_a_bad_file(check, tmp_path, content, message):
         (["--file=missing", "a"], "only one of"),
     ],
 )
-def test_a_bad_command(check, args, message):
+def test_bad_options_are_explained(check, args, message):
     done = check(*args)
     assert done.exit_code
     assert message in done.stderr

@@ -70,7 +70,7 @@ def test_offsets_count_code_points_and_texts_keep_their_order(sidecar):
         ({"timeout": 0}, 400),
     ],
 )
-def test_a_bad_call(sidecar, call, status):
+def test_a_bad_call_to_the_sidecar_is_refused(sidecar, call, status):
     assert sidecar.find(**{"texts": ["a"], "guardrails": ["pii"]} | call).status_code == status
 
 
@@ -82,7 +82,7 @@ def test_a_deadline_is_an_error_and_stops_the_work(sidecar):
     assert sidecar.find(["a@example.org"], ["pii"]).json()["texts"][0]["spans"]
 
 
-def test_so_does_hanging_up(sidecar):
+def test_hanging_up_stops_the_search(sidecar):
     with sidecar.searching([SLOW], ["pii"]):
         until(lambda: sidecar.searches("running") == 1, "the search")
     until(lambda: sidecar.searches("running") == 0, "its end", 10)
@@ -108,7 +108,7 @@ def test_a_worker_that_dies_is_an_error(sidecar):
     assert sidecar.find(["a"], ["pii"]).status_code == 200
 
 
-def test_the_workers_parent_is_replaced(light):
+def test_a_dead_fork_server_is_replaced(light):
     processes = family(light)
     for process in processes:
         process.kill()

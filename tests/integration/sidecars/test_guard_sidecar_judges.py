@@ -193,7 +193,7 @@ def test_a_classifiers_answer_against_the_threshold(judge, guard):
 
 
 @pytest.mark.parametrize(("label", "flagged"), [("TOXIC", True), ("fine", False)])
-def test_named_classes(judge, guard, label, flagged):
+def test_prompt_guard_flags_the_classes_named_in_labels(judge, guard, label, flagged):
     guard.always(answers({"data": [{"index": 0, "label": label, "probs": [0.2, 0.8]}]}))
     assert bool(judge("labelled", "a")["categories"]) == flagged
 

@@ -1,5 +1,6 @@
-"""The gateway's side of guardrails: where texts are, what is held back, and what is audited.
+"""The gateway's side of guardrails: finds the texts, masks them, and audits what was decided.
 
-A *slot* is a place in a request or an answer that holds a text. A *scan* takes one text, whole or
-growing, through the sidecar's finders and gives *edits*. A *review* is one request's checks.
+The detectors run in the guardrails sidecar. A *masker* is a guardrail that finds spans, and a
+*classifier* one that gives a verdict on a text. A *slot* is a place in a request or an answer that
+holds a text. A *scan* takes one text, whole or growing, through the maskers and gives *edits*.
 """

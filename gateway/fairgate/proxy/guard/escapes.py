@@ -1,7 +1,7 @@
-"""Reading a text through its JSON escapes, at every layer, with the way back to its own offsets.
+"""Decodes a text's JSON escapes at every layer, and maps offsets back to the original.
 
-Nothing is parsed, so it works on a document that is cut short or stands inside prose, and what
-is not masked keeps its bytes.
+Nothing is parsed, so it works on a document that is cut short or stands inside prose, and what is
+not masked keeps its bytes.
 """
 
 import json
@@ -22,8 +22,8 @@ _SHORT = {f"\\{name}": meant for name, meant in zip('"\\/bfnrt', '"\\/\b\f\n\r\t
 _ESCAPE_CHARS = "\\u0123456789abcdefABCDEF"
 
 
-class View:
-    """`text` is the source less `layers` layers of escapes, or less all of them."""
+class Unescaped:
+    """`text` is the source with `layers` layers of escapes decoded, or with all of them."""
 
     def __init__(self, source: str, layers: int | None = None) -> None:
         self.text = source
@@ -40,7 +40,8 @@ class View:
             self.text = decoded
         self._length = len(source)
 
-    def origin(self, offset: int) -> int:
+    def source_offset(self, offset: int) -> int:
+        """Where an offset of `text` lies in the source."""
         if offset == len(self.text):
             return self._length
         for ends, shifts in self._maps:
@@ -59,8 +60,8 @@ class View:
         return maps
 
 
-def finished(text: str) -> int:
-    """How much of a growing text has no escape that more text could complete."""
+def complete_length(text: str) -> int:
+    """The length of a growing text without any unfinished escape at its end."""
     start = text.find("\\", len(text.rstrip(_ESCAPE_CHARS)))
     return len(text) if start < 0 else start
 

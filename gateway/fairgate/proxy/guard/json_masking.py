@@ -1,4 +1,4 @@
-"""Masking a text that is a JSON document so that it remains one.
+"""Adjusts masks so that a text which is a JSON document remains one.
 
 A text counts as JSON from an opening bracket or quote until something that JSON cannot hold. That
 depends only on what came before, so a stream is treated as its whole text is.
@@ -21,6 +21,8 @@ _VALUE_SO_FAR = re.compile(r"[-+.0-9Eaeflnrstu]+")
 
 
 class Within(Enum):
+    """What kind of text surrounds an offset."""
+
     NOTHING_YET = 0
     PROSE = 1
     STRING = 2
@@ -28,6 +30,8 @@ class Within(Enum):
 
 
 class Edit(NamedTuple):
+    """A span of a text that is to be replaced by a mask."""
+
     start: int
     end: int
     guardrail: str
@@ -35,14 +39,17 @@ class Edit(NamedTuple):
     within: Within = Within.PROSE
 
 
-class Layout:
+class JsonTracker:
+    """Follows a text piece by piece, and knows whether it is in prose, a string or structure."""
+
     def __init__(self) -> None:
         self.within = Within.NOTHING_YET
 
     def fit(self, text: str, spans: Iterable[Edit], *, last: bool) -> tuple[int, list[Edit]]:
-        """Reads on through `text`, whose `spans` are in order and apart.
+        """Reads the next piece, and clips its `spans` (in order and apart) to JSON values.
 
-        Gives how far it got, which is short of a number that may go on, and the edits up to there.
+        Returns how far it read, which is short of a number that may go on, and the edits up to
+        there.
         """
         waiting, edits, at = deque(spans), list[Edit](), 0
         while at < len(text):
@@ -88,7 +95,7 @@ class Layout:
 
 
 def merged(spans: Iterable[Edit], ranks: Mapping[str, int]) -> list[Edit]:
-    """Spans that overlap become one, named by the guardrail of lowest rank, or else the first."""
+    """Joins overlapping spans. The guardrail of lowest rank names the result, else the first."""
     apart: list[Edit] = []
     for span in spans:
         if apart and span.start < apart[-1].end:
@@ -99,10 +106,10 @@ def merged(spans: Iterable[Edit], ranks: Mapping[str, int]) -> list[Edit]:
     return apart
 
 
-def fitted(text: str, spans: Iterable[Edit]) -> tuple[Edit, ...]:
+def json_safe_edits(text: str, spans: Iterable[Edit]) -> tuple[Edit, ...]:
     """The edits of a whole text, for spans that may overlap and may reach beyond it."""
     apart = merged(sorted(spans, key=lambda span: (span.start, -span.end)), {})
-    return tuple(Layout().fit(text, apart, last=True)[1])
+    return tuple(JsonTracker().fit(text, apart, last=True)[1])
 
 
 def _end(pattern: re.Pattern[str], text: str, at: int) -> int:

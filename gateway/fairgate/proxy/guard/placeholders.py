@@ -1,16 +1,16 @@
-"""Masks, and the numbered ones that can be turned back into their values.
+"""Writes masks, and turns numbered placeholders back into their values.
 
 Numbers go by first appearance in the prompt, so a conversation that grows keeps them, with nothing
-stored between turns. A text that only looks like a placeholder keeps its spelling if that is
-still free, and otherwise gets a number of its own, under which it too comes back.
+stored between turns. A text that only looks like a placeholder keeps its spelling if that is still
+free, and otherwise gets a number of its own, under which it too comes back.
 """
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from fairgate.proxy.guard.escapes import View, escaped
-from fairgate.proxy.guard.json_masking import Edit, Layout, Within, fitted
+from fairgate.proxy.guard.escapes import Unescaped, escaped
+from fairgate.proxy.guard.json_masking import Edit, JsonTracker, Within, json_safe_edits
 
 MAX_VALUES = 10_000
 # Values are sought one by one while they are few, and then only where their longest word is.
@@ -25,13 +25,18 @@ _BOUNDARY = re.compile(r"(?<![^\W_])(?<!\\)|(?<=\\[nrt])")
 
 
 def masked(
-    text: str, edits: Sequence[Edit], vault: "Placeholders | None" = None, *, disarm: bool = True
+    text: str,
+    edits: Sequence[Edit],
+    placeholders: "Placeholders | None" = None,
+    *,
+    renumber: bool = True,
 ) -> str:
-    between = vault.disarmed if vault and disarm else str
+    """Applies the edits. `placeholders` numbers the masks of the guardrails that restore."""
+    between = placeholders.renumber_look_alikes if placeholders and renumber else str
     pieces, at = [], 0
     for edit in edits:
         pieces.append(between(text[at : edit.start]))
-        mask = vault.placeholder(text[edit.start : edit.end], edit) if vault else None
+        mask = placeholders.placeholder(text[edit.start : edit.end], edit) if placeholders else None
         mask = mask or f"[{edit.category.upper()}]"
         pieces.append(f'"{mask}"' if edit.within is Within.STRUCTURE else mask)
         at = edit.end
@@ -39,7 +44,7 @@ def masked(
 
 
 class Placeholders:
-    """One request's real values. It is never logged, cached or sent anywhere."""
+    """One request's placeholders and real values, which are never logged, cached or sent."""
 
     def __init__(self, guardrails: set[str]) -> None:
         self.values: dict[str, str] = {}  # by placeholder
@@ -51,20 +56,22 @@ class Placeholders:
         self._by_word: dict[str, list[str]] = {}
 
     def placeholder(self, written: str, edit: Edit) -> str | None:
+        """The placeholder of a value, or None if it gets a plain mask."""
         if edit.guardrail not in self._guardrails:
             return None
-        value = View(written, 1).text if edit.within is Within.STRING else written
+        value = Unescaped(written, 1).text if edit.within is Within.STRING else written
         if value not in self._placeholders:
             if len(self.values) >= MAX_VALUES:
                 return None
             self._remember(value, edit)
         return self._number(value, edit.category.upper())
 
-    def disarmed(self, text: str) -> str:
+    def renumber_look_alikes(self, text: str) -> str:
+        """Gives a new number to any text that reads like a placeholder which is taken."""
         return _PLACEHOLDER.sub(self._look_alike, text) if "[" in text else text
 
     def with_known(self, text: str, edits: tuple[Edit, ...]) -> tuple[Edit, ...]:
-        """Adds the values that were restored into an answer, and are now sent back.
+        """Adds edits for values that were restored into an answer, and are now sent back.
 
         A finder knows a password by what surrounds it, and the model may have put it anywhere.
         """
@@ -77,12 +84,12 @@ class Placeholders:
                     spans.append(self._spellings[spelling]._replace(start=at, end=end))
                 at = text.find(spelling, end)
         is_new = len({(span.start, span.end) for span in spans}) > len(edits)
-        return fitted(text, spans) if is_new else edits
+        return json_safe_edits(text, spans) if is_new else edits
 
     def _candidates(self, text: str) -> Iterator[str]:
         if len(self._spellings) <= FEW_VALUES:
             return iter(self._spellings)
-        words = {word for form in {text, View(text, 1).text} for word in _WORD.findall(form)}
+        words = {word for form in {text, Unescaped(text, 1).text} for word in _WORD.findall(form)}
         return (each for word in words & self._by_word.keys() for each in self._by_word[word])
 
     def _remember(self, value: str, edit: Edit) -> None:
@@ -109,13 +116,13 @@ class Placeholders:
 
 
 class Restorer:
-    """Puts the values back into one text, however it is cut."""
+    """Replaces placeholders by their values in one text, however it is cut into pieces."""
 
     def __init__(self, values: dict[str, str]) -> None:
         self._values = values
-        self._layout = Layout()
+        self._json = JsonTracker()
         self._held = ""
-        self._unread = ""  # released, but not yet taken by the layout
+        self._unread = ""  # released, but not yet taken by the JSON tracker
 
     def feed(self, text: str, *, last: bool) -> str:
         text, self._held = self._held + text, ""
@@ -128,7 +135,7 @@ class Restorer:
         for match in _PLACEHOLDER.finditer(text):
             if (value := self._values.get(match[0])) is not None:
                 self._read(text[read : match.start()])
-                in_string = self._layout.within is Within.STRING
+                in_string = self._json.within is Within.STRING
                 pieces += text[at : match.start()], escaped(value) if in_string else value
                 read, at = match.span()
         if not last:
@@ -137,4 +144,4 @@ class Restorer:
 
     def _read(self, text: str) -> None:
         text = self._unread + text
-        self._unread = text[self._layout.fit(text, (), last=False)[0] :]
+        self._unread = text[self._json.fit(text, (), last=False)[0] :]

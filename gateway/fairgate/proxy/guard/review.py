@@ -1,7 +1,4 @@
-"""One request's dealings with the sidecar. A call that fails is never taken for a clean text.
-
-Findings by content hash, so that an agent's history is scanned once. No text is kept.
-"""
+"""Calls the guardrails sidecar for one request. A failed call is never taken for a clean text."""
 
 import asyncio
 import os
@@ -17,33 +14,45 @@ from fairgate.infra.config.schema import MIB
 from fairgate.infra.config.schema.guardrails import Guardrail, Unreadable
 from fairgate.infra.sidecars.client import SidecarClient, SidecarError
 from fairgate.proxy.guard.decisions import Decisions, DecisionSinks
-from fairgate.proxy.guard.escapes import View
+from fairgate.proxy.guard.escapes import Unescaped
 from fairgate.proxy.guard.placeholders import masked
-from fairgate.proxy.guard.plans import Checks, unavailable
-from fairgate.proxy.guard.scan import CLEAN, Counts, Findings, Scan
+from fairgate.proxy.guard.plans import StageGuardrails, unavailable
+from fairgate.proxy.guard.scan import CLEAN, Counts, Scan, TextFindings
 from fairgate.proxy.guard.texts import TextSlot
 from fairgate.proxy.guard.tickets import GuardTickets
 from fairgate.tenancy.callers import Caller
 from fairgate.wire.contracts import guardrails as api
 from fairgate.wire.errors import ApiError
 
-# Of texts and edits together, in each of two generations.
+# How many texts and edits, together, each generation of the cache holds.
 MAX_WEIGHT = 100_000
+# Work on more characters than this goes to a thread.
+INLINE_CHARS = 512 * 1024
+MAX_CALL_CHARS = MIB
+MAX_CALL_TEXTS = 4096
+
+T = TypeVar("T")
+# Apart from the default executor, which name look-ups and reloads wait for.
+_THREADS = ThreadPoolExecutor(4, "guard")
 
 
 class FindingsCache:
-    """What is used moves to the young generation; when that is full, the old one goes.
+    """Findings by a keyed hash of their text, so that an agent's history is scanned only once.
 
-    Each step is one dictionary operation, so a large request's thread may use it too.
+    It has two generations. What is used moves to the young one; when that is full, the old one is
+    dropped. Each step is one dictionary operation, so a large request's thread needs no lock. A hit
+    takes 0.05 µs, against 0.4 µs in a `cachetools.LRUCache` with a lock, and an agent's turn has a
+    hit for each text of its history.
     """
 
     def __init__(self) -> None:
         self._secret = os.urandom(16)  # a phone number's plain hash would give it away
-        self._young: dict[bytes, Findings] = {}
-        self._old: dict[bytes, Findings] = {}
+        self._young: dict[bytes, TextFindings] = {}
+        self._old: dict[bytes, TextFindings] = {}
         self._weight = 0
 
-    def keyer(self, *scope: str) -> Callable[[str], bytes]:
+    def key_function(self, *scope: str) -> Callable[[str], bytes]:
+        """A function that gives the cache key of a text within this scope."""
         start = sha256(self._secret + repr(scope).encode())
 
         def key(text: str) -> bytes:
@@ -53,12 +62,12 @@ class FindingsCache:
 
         return key
 
-    def get(self, key: bytes) -> Findings | None:
+    def get(self, key: bytes) -> TextFindings | None:
         if (findings := self._young.get(key)) is None and (findings := self._old.get(key)):
             self.put(key, findings)
         return findings
 
-    def put(self, key: bytes, findings: Findings) -> None:
+    def put(self, key: bytes, findings: TextFindings) -> None:
         weight = 1 + len(findings.edits) + len(findings.counts)
         if weight > MAX_WEIGHT:
             return
@@ -68,42 +77,45 @@ class FindingsCache:
         self._weight += weight
 
 
-# Work on more characters than this leaves the event loop.
-INLINE_CHARS = 512 * 1024
-MAX_CALL_CHARS = MIB
-MAX_CALL_TEXTS = 4096
-
-T = TypeVar("T")
-# Not the default ones, which name look-ups and reloads wait for.
-_THREADS = ThreadPoolExecutor(4, "guard")
-
-
 @dataclass
 class Services:
+    """What the guardrails of all requests share."""
+
     sidecar: SidecarClient
-    books: DecisionSinks
+    sinks: DecisionSinks
     gateway_url: Callable[[], Awaitable[str]]
     tickets: GuardTickets
-    memory: FindingsCache
+    cache: FindingsCache
 
 
-async def aside(size: int, work: Callable[[], T]) -> T:
+async def offload(size: int, work: Callable[[], T]) -> T:
+    """Runs `work` in a thread if its `size` in characters would stall the event loop."""
     if size <= INLINE_CHARS:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 
-class Review:
-    def __init__(self, services: Services, caller: Caller, scope: str, tally: Decisions) -> None:
-        self.tally = tally
+class Checker:
+    """Has the sidecar search and judge one request's texts, and records the decisions."""
+
+    def __init__(
+        self, services: Services, caller: Caller, scope: str, decisions: Decisions
+    ) -> None:
+        self.tally = decisions
         self._services = services
-        self._memory = services.memory  # a reload replaces it, with the guardrails
+        self._cache = services.cache  # a reload replaces it, with the guardrails
         self._caller = caller
         self._scope = scope
         self._complete = True  # every masker has read every text
 
-    def unreadable(self, checks: Checks, what: str, place: str, *, fixed: bool) -> Unreadable:
-        """Raises if it is refused, as it is when it should be stripped and is `fixed` in place."""
+    def unreadable(
+        self, checks: StageGuardrails, what: str, place: str, *, fixed: bool
+    ) -> Unreadable:
+        """Applies the strictest `unreadable` setting to content that cannot be read.
+
+        Raises if it is refused. Content that is `fixed` in place cannot be stripped, and is refused
+        instead.
+        """
         if (guardrail := checks.strictest) is None:
             return "allow"
         if guardrail.unreadable == "refuse" or (fixed and guardrail.unreadable == "strip"):
@@ -115,55 +127,66 @@ class Review:
         return guardrail.unreadable
 
     async def mask(
-        self, checks: Checks, slots: Sequence[TextSlot], size: int, spared: Collection[str] = ()
+        self,
+        checks: StageGuardrails,
+        slots: Sequence[TextSlot],
+        size: int,
+        log_only: Collection[str] = (),
     ) -> None:
-        """With plain masks, in place. What the `spared` guardrails would mask is only logged."""
+        """Masks the slots in place. What the `log_only` guardrails would mask is only logged."""
         findings = await self.find(checks, (slot.text for slot in slots), size)
 
         def apply() -> None:
             for slot in slots:
                 found = findings[slot.text]
-                self.count(checks, found.counts, spared=spared)
-                if edits := [edit for edit in found.edits if edit.guardrail not in spared]:
+                self.count(checks, found.counts, log_only=log_only)
+                if edits := [edit for edit in found.edits if edit.guardrail not in log_only]:
                     slot.put(masked(slot.text, edits))
 
-        await aside(size, apply)
+        await offload(size, apply)
         self.tally.enforce(checks.stage)
 
-    async def find(self, checks: Checks, texts: Iterable[str], size: int) -> dict[str, Findings]:
-        """The findings of each whole text. Only those that the scope has not sent are scanned."""
-        memory, key = self._memory, self._memory.keyer(self._scope, *checks.maskers)
-        findings: dict[str, Findings] = {}
+    async def find(
+        self, checks: StageGuardrails, texts: Iterable[str], size: int
+    ) -> dict[str, TextFindings]:
+        """The findings of each whole text. Only texts that are not in the cache are scanned."""
+        cache, key = self._cache, self._cache.key_function(self._scope, *checks.maskers)
+        findings: dict[str, TextFindings] = {}
         new: dict[str, bytes] = {}
 
-        def recall() -> list[Scan]:
+        def look_up() -> list[Scan]:
             for text in dict.fromkeys(texts):
-                if known := memory.get(digest := key(text)):
+                if known := cache.get(digest := key(text)):
                     findings[text] = known
                 else:
                     new[text] = digest
             return [Scan(checks, text, closed=True) for text in new]
 
-        def learn() -> None:
+        def store() -> None:
             for (text, digest), (_, found) in zip(new.items(), released, strict=True):
                 findings[text] = found
                 if self._complete:
-                    memory.put(digest, found)
+                    cache.put(digest, found)
 
-        scans = await aside(size, recall)
-        self._services.books.texts[("cache",)] += len(findings)
-        self._services.books.texts[("sidecar",)] += len(new)
+        scans = await offload(size, look_up)
+        self._services.sinks.texts[("cache",)] += len(findings)
+        self._services.sinks.texts[("sidecar",)] += len(new)
         released = await self.advance(checks, scans)
-        await aside(size if new else 0, learn)
+        await offload(size if new else 0, store)
         return findings
 
-    async def advance(self, checks: Checks, scans: Sequence[Scan]) -> list[tuple[str, Findings]]:
+    async def advance(
+        self, checks: StageGuardrails, scans: Sequence[Scan]
+    ) -> list[tuple[str, TextFindings]]:
+        """Searches what each scan holds. Returns the text that each releases, with its findings."""
         released = []
         for batch in _batches(scans):
             released += await self._advance(checks, batch)
         return released
 
-    async def _advance(self, checks: Checks, scans: list[Scan]) -> list[tuple[str, Findings]]:
+    async def _advance(
+        self, checks: StageGuardrails, scans: list[Scan]
+    ) -> list[tuple[str, TextFindings]]:
         if not checks.maskers:
             released = [(scan.held, CLEAN) for scan in scans]
             for scan in scans:
@@ -171,15 +194,15 @@ class Review:
             return released
         # Each escape, text and span is as much work as that many plain characters.
         size = sum(len(scan.held) + 100 * scan.held.count("\\") + 500 for scan in scans)
-        asked = await aside(size, lambda: [scan.ask() for scan in scans])
-        found = await self._find(checks, list(checks.maskers.values()), list(chain(*asked)))
+        queries = await offload(size, lambda: [scan.query() for scan in scans])
+        found = await self._find(checks, list(checks.maskers.values()), list(chain(*queries)))
         size += 500 * sum(len(each.spans) for each in found)
         answers = iter(found)
-        pairs = zip(scans, asked, strict=True)
-        return await aside(size, lambda: [s.hear([next(answers) for _ in a]) for s, a in pairs])
+        pairs = zip(scans, queries, strict=True)
+        return await offload(size, lambda: [s.accept([next(answers) for _ in a]) for s, a in pairs])
 
     async def _find(
-        self, checks: Checks, maskers: list[Guardrail], texts: list[api.Text]
+        self, checks: StageGuardrails, maskers: list[Guardrail], texts: list[api.Text]
     ) -> list[api.Found]:
         if not maskers:
             return [api.Found([], len(text.text)) for text in texts]
@@ -199,28 +222,34 @@ class Review:
             self._complete = False
             for each in maskers:
                 if each not in strict:
-                    self.tally.failed(each, error.code, closed=False)
+                    self.tally.failed(each, error.code, refused=False)
             return await self._find(checks, strict, texts)
         return answer.texts
 
     async def judge(
         self,
-        checks: Checks,
+        checks: StageGuardrails,
         classifiers: Sequence[Guardrail],
         messages: list[api.Message],
         completion: str = "",
     ) -> None:
+        """Asks all the classifiers at once. Raises if one blocks, or fails and may not."""
+
         async def ask(guardrail: Guardrail) -> SidecarError | None:
-            name, timeout, way = guardrail.name, guardrail.timeout, await self._way(guardrail)
+            name, timeout, access = (
+                guardrail.name,
+                guardrail.timeout,
+                await self._model_access(guardrail),
+            )
             message = api.JudgeRequest(
-                name, checks.stage, messages, completion, timeout, self._scope, way
+                name, checks.stage, messages, completion, timeout, self._scope, access
             )
             try:
                 verdict = await self._call(checks, [name], api.JUDGE, message, api.Verdict)
             except SidecarError as error:
-                self._services.books.count_check(name, None)
+                self._services.sinks.count_check(name, None)
                 return error
-            self._services.books.count_check(name, verdict)
+            self._services.sinks.count_check(name, verdict)
             for category in verdict.categories:
                 self.tally.judged(name, verdict.action or guardrail.action_for(category), category)
             return None
@@ -229,7 +258,7 @@ class Review:
         failure = None
         for guardrail, error in zip(classifiers, errors, strict=True):
             if error and guardrail.on_error == "allow":
-                self.tally.failed(guardrail, error.code, closed=False)
+                self.tally.failed(guardrail, error.code, refused=False)
             elif error:
                 failure = self.failure([guardrail], error.code)
         self.tally.enforce(checks.stage)
@@ -237,24 +266,29 @@ class Review:
             raise failure
 
     def count(
-        self, checks: Checks, counts: Counts, times: int = 1, spared: Collection[str] = ()
+        self,
+        checks: StageGuardrails,
+        counts: Counts,
+        times: int = 1,
+        log_only: Collection[str] = (),
     ) -> bool:
-        """Whether one of them blocks."""
+        """Records the findings, and returns whether one of them blocks."""
         blocks = False
         for (guardrail, category), count in counts:
-            action = checks.treatment(guardrail, category)
-            action = "log" if action == "mask" and guardrail in spared else action
+            action = checks.action_for(guardrail, category)
+            action = "log" if action == "mask" and guardrail in log_only else action
             self.tally.found(guardrail, action, category, count * times)
             blocks |= action == "block"
         return blocks
 
     def failure(self, guardrails: Sequence[Guardrail], reason: str) -> ApiError:
+        """Records that these guardrails failed, and returns the refusal."""
         for each in guardrails:
-            self.tally.failed(each, reason, closed=True)
+            self.tally.failed(each, reason, refused=True)
         names = ", ".join(each.name for each in guardrails)
         return unavailable(f"The guardrail {names} could not check the text ({reason}).")
 
-    async def _way(self, guardrail: Guardrail) -> api.ModelAccess | None:
+    async def _model_access(self, guardrail: Guardrail) -> api.ModelAccess | None:
         if guardrail.model is None:
             return None
         url, until = await self._services.gateway_url(), time() + guardrail.timeout
@@ -264,7 +298,7 @@ class Review:
 
     async def _call(
         self,
-        checks: Checks,
+        checks: StageGuardrails,
         names: list[str],
         path: str,
         message: api.FindRequest | api.JudgeRequest,
@@ -273,15 +307,15 @@ class Review:
         started = monotonic()
         try:
             with self.tally.trace.call(checks, names) as span:
-                said = await self._services.sidecar.call(
+                reply = await self._services.sidecar.call(
                     path, message, answer, timeout=message.timeout
                 )
-                if isinstance(said, api.Verdict):
-                    span.set({"fairgate.guardrail.categories": said.categories})
-                return said
+                if isinstance(reply, api.Verdict):
+                    span.set({"fairgate.guardrail.categories": reply.categories})
+                return reply
         finally:
             for name in names:
-                self._services.books.seconds.observe((name, checks.stage), monotonic() - started)
+                self._services.sinks.seconds.observe((name, checks.stage), monotonic() - started)
 
 
 def conversation(slots: Sequence[TextSlot]) -> list[api.Message]:
@@ -289,7 +323,7 @@ def conversation(slots: Sequence[TextSlot]) -> list[api.Message]:
     turns: dict[tuple[str, str], list[str]] = {}
     for slot in slots:
         if slot.role:
-            turns.setdefault((slot.place, slot.role), []).append(View(slot.text).text)
+            turns.setdefault((slot.place, slot.role), []).append(Unescaped(slot.text).text)
     return [api.Message(role, "\n".join(texts)) for (_, role), texts in turns.items()]
 
 
@@ -307,6 +341,7 @@ def _batches(scans: Sequence[Scan]) -> Iterator[list[Scan]]:
 
 
 def _fits(text: api.Text, found: api.Found, guardrails: list[str]) -> bool:
+    """Whether the sidecar's answer keeps the contract for this text."""
     least = text.start if text.growing else len(text.text)
     return least <= found.settled <= len(text.text) and all(
         text.start <= span.start < span.end <= found.settled and span.guardrail in guardrails

@@ -1,12 +1,4 @@
-"""A place in a decoded request or answer that holds a text.
-
-Where a request's texts are: everywhere, but for the exceptions named here.
-
-Conversations are walked, to tell roles apart and to notice what cannot be read. Any other value is
-read as one JSON document.
-
-Where an answer's texts are. What could spell a text out in another form is removed.
-"""
+"""Finds the texts in a decoded request or answer, as slots through which they can be replaced."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -20,7 +12,10 @@ from fairgate.wire.translate.seals import is_carried
 
 
 class TextSlot:
-    """Anything but a string is read as one JSON document, with its keys and numbers."""
+    """A place that holds a text: `holder[key]`.
+
+    Anything but a string is read as one JSON document, with its keys and numbers.
+    """
 
     __slots__ = ("holder", "key", "place", "role", "text")
 
@@ -51,7 +46,7 @@ class TextSlot:
 
 
 class NameSlot(TextSlot):
-    """A member's name. It must come after its value's slot."""
+    """The name of an object's member, as a text. It must come after its value's slot."""
 
     __slots__ = ()
 
@@ -113,17 +108,24 @@ _ROLES = {"system": "system", "developer": "system", "assistant": "assistant"} |
     ("tool", "function"), "tool"
 )
 _IDS = _names("id call_id tool_call_id tool_use_id status")
-_WORDS = (_READABLE | _NESTED | _IDS | set(_ROLES)) | _names("user role type name arguments input")
+_KNOWN_NAMES = (_READABLE | _NESTED | _IDS | set(_ROLES)) | _names(
+    "user role type name arguments input"
+)
 
 
-class Prompt:
-    """`on_unreadable(what, place, fixed)` raises, or says whether to strip it."""
+class RequestTexts:
+    """Collects the texts of a request, which are everywhere but for the exceptions named above.
+
+    Conversations are walked, to tell roles apart and to notice what cannot be read. Any other value
+    is read as one JSON document. `on_unreadable(what, place, fixed)` raises, or says whether to
+    strip such content.
+    """
 
     def __init__(
         self, endpoint: Endpoint, on_unreadable: Callable[[str, str, bool], Unreadable]
     ) -> None:
         self.slots: list[TextSlot] = []  # in the order in which an engine reads them
-        self.asides: list[TextSlot] = []  # what is not part of the conversation
+        self.others: list[TextSlot] = []  # what is not part of the conversation
         self.joined: list[list[TextSlot]] = []  # the text parts of each message that has several
         self.signed: list[tuple[list[Any], Object]] = []  # thinking blocks, with their lists
         self.stripped = False
@@ -138,14 +140,14 @@ class Prompt:
             if name in _CONVERSATIONS:
                 self._conversation(fields, name)
             elif name in _SCHEMAS:
-                slots = self.slots if name == "tools" else self.asides
+                slots = self.slots if name == "tools" else self.others
                 slots.append(TextSlot(fields, name, "system", name))
             elif name in _MEDIA:
                 self._on_unreadable(_MEDIA[name], name, True)
             else:
                 slot = TextSlot(fields, name, "", name)
                 slot.role = "user" if " " in slot.text else ""  # a mere label is no message
-                self.asides.append(slot)
+                self.others.append(slot)
 
     def _conversation(self, fields: Object, name: str) -> None:
         items, role = fields[name], _CONVERSATIONS[name]
@@ -166,7 +168,7 @@ class Prompt:
     def _value(
         self, holder: Any, key: str | int, role: str, place: str, *, is_turn: bool = False
     ) -> TextSlot | None:
-        """Gives its text, if it is a string or a text part."""
+        """Collects the texts of a value. Returns its slot if it is a string or a text part."""
         value = holder[key]
         if len(self.slots) + (len(value) if type(value) in (dict, list) else 0) > MAX_TEXTS:
             raise uncheckable(f"it has more than {MAX_TEXTS} texts")
@@ -190,7 +192,7 @@ class Prompt:
             role = "assistant" if kind in _BY_THE_MODEL else _ROLES.get(str(part.get("role")), role)
         what = _unreadable(part, kind)
         if what and self._on_unreadable(what, place, False) == "strip":
-            holder[key], self.stripped = self._note(role, is_turn), True
+            holder[key], self.stripped = self._stripped_note(role, is_turn), True
             return None
         if role == "tool" and not (kind or what or is_turn) and _is_record(part):
             self.slots.append(TextSlot(holder, key, role, place))
@@ -208,17 +210,17 @@ class Prompt:
             if name in _NESTED and type(value) is not str:
                 self._value(part, name, role, place)
             elif name in ("role", "type"):
-                if value and not (type(value) is str and value in _WORDS):
+                if value and not (type(value) is str and value in _KNOWN_NAMES):
                     self.slots.append(TextSlot(part, name, role, place))
             elif value and value is not True:
                 self.slots.append(TextSlot(part, name, "" if name in _IDS else role, place))
                 if name == "text" and type(value) is str:
                     text = self.slots[-1]
-            if name not in _WORDS:
+            if name not in _KNOWN_NAMES:
                 self.slots.append(NameSlot(part, name))
         return text
 
-    def _note(self, role: str, is_turn: bool) -> Object:
+    def _stripped_note(self, role: str, is_turn: bool) -> Object:
         if is_turn:
             return {"role": "assistant" if role == "assistant" else "user", "content": STRIPPED}
         if self._endpoint is not RESPONSES:
@@ -227,11 +229,12 @@ class Prompt:
 
 
 def _is_record(part: Object) -> bool:
-    """A tool's own data, whose keys can say what its values are. It holds no further parts."""
+    """Whether it is a tool's own data, with no further parts. Its keys may explain its values."""
     return not any(type(part.get(name)) in (dict, list) for name in _NESTED)
 
 
 def _unreadable(part: Object, kind: str) -> str:
+    """Names the content that guardrails cannot read, like "an image". Empty if they can."""
     if not _MEDIA.keys().isdisjoint(part):
         for name, what in _MEDIA.items():
             if part.get(name) is not None:
@@ -269,7 +272,8 @@ _ECHOED = frozenset(
 _ARGUMENTS = ("input", "arguments", "action", "operation")
 
 
-def slots_of(node: Object) -> list[TextSlot]:
+def answer_slots(node: Object) -> list[TextSlot]:
+    """The texts of an answer. It also removes the fields that spell a text out in another form."""
     slots: list[TextSlot] = []
     _walk(node, slots)
     return slots

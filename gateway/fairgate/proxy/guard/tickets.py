@@ -1,4 +1,4 @@
-"""What lets the sidecar call one guard model, for a short while, at one caller's expense."""
+"""Signed tickets that let the sidecar call one guard model, briefly, at one caller's expense."""
 
 import hmac
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -27,6 +27,8 @@ class GuardTicket(Struct, frozen=True):
 
 
 class GuardTickets:
+    """Issues and verifies tickets."""
+
     def __init__(self, master_key: str) -> None:
         # Replicas share the master key, so any of them honours a ticket.
         self._key = hmac.digest(master_key.encode(), b"fairgate guard tickets", "sha256")

@@ -9,7 +9,7 @@ from fairgate.proxy.guard.decisions import DecisionSinks
 from fairgate.proxy.guard.plans import GuardPlan
 from fairgate.proxy.guard.review import FindingsCache, Services
 from fairgate.proxy.guard.screening import Screening
-from fairgate.proxy.guard.stages import Inspection
+from fairgate.proxy.guard.stages import AnswerCheck
 from fairgate.proxy.guard.tickets import GuardTickets
 from fairgate.proxy.guard.values import Guarding
 from fairgate.tenancy.callers import Caller
@@ -41,8 +41,8 @@ class Rig:
             Guardrail(name="pii", type="pii", **settings),
         ]
         self.audited, self.scanned = [], []
-        books = DecisionSinks(Metrics(), self.audited.append)
-        self._services = Services(self, books, None, GuardTickets("master"), FindingsCache())
+        sinks = DecisionSinks(Metrics(), self.audited.append)
+        self._services = Services(self, sinks, None, GuardTickets("master"), FindingsCache())
 
     async def call(self, path, message, answer, *, timeout):
         self.scanned += [text.text for text in message.texts]
@@ -72,10 +72,10 @@ class Rig:
         """What the client gets, when every event is a batch of its own."""
 
         async def run():
-            inspection, released = Inspection(self.screening(path)), []
+            answer_check, released = AnswerCheck(self.screening(path)), []
             for event in events:
                 packed = event.get("type", "").encode(), json.dumps(event).encode()
-                released += await inspection.take([packed], last=event is events[-1], whole=False)
+                released += await answer_check.take([packed], last=event is events[-1], whole=False)
             return [members for _, members in released]
 
         return asyncio.run(run())

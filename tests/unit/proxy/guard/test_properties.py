@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fairgate.proxy.guard.escapes import View
+from fairgate.proxy.guard.escapes import Unescaped
 from fairgate.proxy.guard.placeholders import Restorer
 from tests.support.wire import CHAT, COMPLETIONS, RESPONSES, STREAMING
 from tests.unit.proxy.guard import answers
@@ -100,7 +100,7 @@ def test_escaping_never_finds_less_than_the_plain_form(text, layers, in_prose, d
         rig = Rig()
         sent = rig.send(CHAT, {"messages": [{"role": "tool", "content": content}]})
         counts = {each.detail["category"]: each.detail["count"] for each in rig.audited}
-        return counts, View(sent["messages"][0]["content"]).text
+        return counts, Unescaped(sent["messages"][0]["content"]).text
 
     wrapped = text
     for _ in range(layers):

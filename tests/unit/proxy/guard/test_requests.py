@@ -123,7 +123,7 @@ def test_only_the_finding_changes():
         ('{"code": "\\n@app.post(\\"/\\")"}', '{"code": "\\n@app.post(\\"/\\")"}'),
     ],
 )
-def test_what_only_looks_like_json(text, expected):
+def test_a_text_that_only_looks_like_json_is_masked(text, expected):
     assert Rig().mask(text) == expected
 
 
@@ -224,7 +224,7 @@ def test_a_large_request_is_masked_over_several_calls():
 
 
 @pytest.mark.parametrize(("path", "part"), UNREADABLE)
-def test_what_cannot_be_read(path, part):
+def test_unreadable_content_follows_the_setting(path, part):
     field = "input" if path == RESPONSES else "messages"
     body = {field: [*HELLO, {"role": "user", "content": [part]}]}
     rigs = {name: Rig(unreadable=name) for name in ("refuse", "strip", "allow")}
@@ -291,11 +291,11 @@ def test_only_text_that_is_new_to_the_scope_is_scanned():
 
 
 def test_the_cache_forgets_what_is_not_used():
-    memory = FindingsCache()
+    cache = FindingsCache()
     for number in range(2 * MAX_WEIGHT + 2):
-        memory.put(b"%d" % number, CLEAN)
-        assert memory.get(b"0") is CLEAN
-    assert memory.get(b"1") is None
+        cache.put(b"%d" % number, CLEAN)
+        assert cache.get(b"0") is CLEAN
+    assert cache.get(b"1") is None
 
 
 def test_a_tools_arguments_keep_what_was_restored_into_them():

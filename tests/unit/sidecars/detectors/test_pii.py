@@ -50,7 +50,7 @@ FOUND = {
 
 
 @pytest.mark.parametrize(("mask", "value"), [(m, v) for m, each in FOUND.items() for v in each])
-def test_it_is_masked_whole_wherever_it_stands(mask, value):
+def test_personal_data_is_masked_whole_wherever_it_stands(mask, value):
     for place in (
         "{}",
         "see {} from here.",
@@ -87,7 +87,7 @@ def test_it_is_masked_whole_wherever_it_stands(mask, value):
     ],
     ids=lambda text: text[-20:],
 )
-def test_beside_other_things(text, expected):
+def test_personal_data_is_told_from_the_text_beside_it(text, expected):
     assert masked(text, PII) == expected
 
 
@@ -108,7 +108,7 @@ def test_beside_other_things(text, expected):
     ],
     ids=lambda code: code[:20],
 )
-def test_what_programs_are_full_of(code):
+def test_numbers_and_names_in_programs_are_no_personal_data(code):
     assert masked(code, PII) == code
 
 
@@ -150,7 +150,7 @@ def with_names(tmp_path_factory):
     )
 
 
-def test_names_and_places(with_names):
+def test_a_spacy_pipeline_finds_names_and_places(with_names):
     text = "😀\ud800 Ada K. Lovelace left IBM for Paris.\nWrite to ada@example.org"
     assert (
         masked(text, with_names) == "😀\ud800 [PERSON] left IBM for [LOCATION].\nWrite to [EMAIL]"

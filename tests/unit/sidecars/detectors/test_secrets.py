@@ -30,7 +30,7 @@ def test_a_token_is_masked_whole_wherever_it_stands(token):
         assert masked(place.format(token), SECRETS) == place.format("[TOKEN]")
 
 
-def test_the_gateways_own_keys():
+def test_the_gateways_own_keys_are_masked():
     for prefix in (KEY_PREFIX, TOKEN_PREFIX) * 500:
         assert masked(f"it is {new_secret(prefix)} now", SECRETS) == "it is [TOKEN] now"
 
@@ -79,7 +79,7 @@ def test_the_gateways_own_keys():
     ],
     ids=lambda value: value[:16],
 )
-def test_a_secret_by_its_place(place, secret, mask):
+def test_a_secret_is_found_by_its_context(place, secret, mask):
     assert masked(place.format(secret), SECRETS) == place.format(f"[{mask}]")
 
 
@@ -106,7 +106,7 @@ def test_a_short_context_can_name_the_value():
     ],
     ids=range(12),
 )
-def test_a_private_key(key):
+def test_a_private_key_is_masked(key):
     assert masked(f"key:\n{key}\nand so on", SECRETS) == "key:\n[PRIVATE_KEY]\nand so on"
 
 
@@ -134,7 +134,7 @@ def test_a_private_key(key):
     ],
     ids=lambda code: code[:24],
 )
-def test_code_that_only_speaks_of_secrets(code):
+def test_code_that_only_speaks_of_secrets_passes(code):
     assert masked(code, SECRETS) == code
 
 

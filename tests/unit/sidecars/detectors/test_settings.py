@@ -53,7 +53,7 @@ def test_one_mistake_gives_one_message(tmp_path, settings, message):
     assert message in Folder(tmp_path).error(block(settings))
 
 
-def test_a_bad_name(tmp_path):
+def test_an_invalid_guardrail_name_is_refused(tmp_path):
     assert "invalid guardrail name" in Folder(tmp_path).error(block('type = "pii"', "a b"))
 
 

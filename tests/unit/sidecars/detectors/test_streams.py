@@ -48,7 +48,7 @@ def test_cuts_never_change_the_findings(text, data):
 
 
 @pytest.mark.parametrize("guardrail", [SECRETS, PII], ids=lambda each: each.name)
-def test_nor_does_a_cut_after_every_character(guardrail):
+def test_a_cut_after_every_character_changes_no_finding(guardrail):
     text = "".join(random.Random(1).choices(PIECES, k=250))
     spans = whole(text, guardrail)
     assert len(spans) > 3
@@ -74,7 +74,7 @@ def test_prose_lags_by_a_word_or_so():
     ],
     ids=["jwt", "url", "named"],
 )
-def test_nor_do_cuts_in_a_long_secret(text):
+def test_cuts_in_a_long_secret_change_no_finding(text):
     assert streamed(text, range(0, len(text), 7), SECRETS)[0] == whole(text, SECRETS) != []
 
 

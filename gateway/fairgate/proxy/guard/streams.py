@@ -1,65 +1,158 @@
-"""Each API's events, as pieces of texts that grow and the events that stand between them."""
+"""Splits each API's stream into its growing texts, and rebuilds events once those are changed."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from fairgate.proxy.guard.texts import TextSlot, slots_of
+from fairgate.proxy.guard.texts import TextSlot, answer_slots
+from fairgate.wire import faults
 from fairgate.wire.endpoints import MESSAGES, RESPONSES, Endpoint
 from fairgate.wire.json import Object
 from fairgate.wire.readers import Event
 from fairgate.wire.translate.seals import is_carried
 
-Key = tuple[object, ...]
+T = TypeVar("T")
+Key = tuple[object, ...]  # identifies one growing text
+EncodedEvent = tuple[bytes, bytes]  # an event's name, and its members as JSON
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
+    """The next piece of a growing text."""
+
     key: Key
     text: str
-    carrier: Callable[[str], Event]  # makes an event for any other piece of the same text
+    make_event: Callable[[str], Event]  # makes an event for any other piece of the same text
 
 
 class End(NamedTuple):
+    """Says that some growing texts are complete."""
+
     prefix: Key  # of the keys of the texts that are complete
 
 
-class Whole(NamedTuple):
+class WholeEvent(NamedTuple):
+    """An event whose texts, if it has any, are whole."""
+
     event: Event
     slots: list[TextSlot]
-    signs: Key | None = None
+    signs: Key | None = None  # the text whose signature it carries
 
 
-Part = Piece | End | Whole
-Splitter = Callable[[bytes, Object], Iterator[Part]]
+Part = Delta | End | WholeEvent
+_SplitFunction = Callable[[bytes, Object], Iterator[Part]]
 
 _ENVELOPE = ("id", "object", "created", "model", "service_tier", "system_fingerprint", "usage")
 _CALL_TEXTS = (("function", "arguments"), ("custom", "input"))
 
 
-def splitter_for(endpoint: Endpoint) -> Splitter:
+class GrowingText(Generic[T]):
+    """One text of a stream. Whoever changes it calls `take`, and puts the result in `ready`."""
+
+    def __init__(self, first: Delta, state: T) -> None:
+        self.key = first.key
+        self.make_event = first.make_event
+        self.state = state
+        self.fresh: list[str] = []
+        self.closed = False
+        self.ready = ""
+
+    def take(self) -> str:
+        text, self.fresh = "".join(self.fresh), []
+        return text
+
+
+class Batch(Generic[T]):
+    """Some consecutive events, split into whole events and growing texts.
+
+    A growing text stands where its first piece stood, and sends all that is ready from there.
+    """
+
+    def __init__(self) -> None:
+        self.order: list[WholeEvent | GrowingText[T]] = []
+        self.growing_texts: dict[GrowingText[T], None] = {}
+        self.slots: list[TextSlot] = []
+
+    def add(self, growing: GrowingText[T]) -> None:
+        if growing not in self.growing_texts:
+            self.growing_texts[growing] = None
+            self.order.append(growing)
+
+    def events(self) -> list[Event]:
+        return [
+            each.event if isinstance(each, WholeEvent) else each.make_event(each.ready)
+            for each in self.order
+            if isinstance(each, WholeEvent) or each.ready
+        ]
+
+
+class StreamSplitter(Generic[T]):
+    """Turns one answer's events into batches. `new_state` makes each growing text's `state`."""
+
+    def __init__(self, endpoint: Endpoint, new_state: Callable[[], T]) -> None:
+        self._split_event = _split_function(endpoint)
+        self._new_state = new_state
+        self._open: dict[Key, GrowingText[T]] = {}
+
+    def split(self, events: Iterable[EncodedEvent], *, last: bool, whole: bool = False) -> Batch[T]:
+        """With `whole`, the one event is an answer that was not streamed."""
+        batch = Batch[T]()
+        try:
+            for name, data in events:
+                members = msgspec.json.decode(data)
+                if whole:
+                    self._place(WholeEvent((name, members), answer_slots(members)), batch)
+                else:
+                    for part in self._split_event(name, members):
+                        self._place(part, batch)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            raise faults.broken("its answer is not what this API returns").error from None
+        if last:
+            self._place(End(()), batch)
+        return batch
+
+    def _place(self, part: Part, batch: Batch[T]) -> None:
+        if isinstance(part, WholeEvent):
+            batch.order.append(part)
+            batch.slots += part.slots
+        elif isinstance(part, Delta):
+            if (growing := self._open.get(part.key)) is None:
+                growing = self._open[part.key] = GrowingText(part, self._new_state())
+            growing.fresh.append(part.text)
+            growing.make_event = part.make_event
+            batch.add(growing)
+        else:
+            for key in [key for key in self._open if key[: len(part.prefix)] == part.prefix]:
+                growing = self._open.pop(key)
+                growing.closed = True
+                batch.add(growing)
+
+
+def _split_function(endpoint: Endpoint) -> _SplitFunction:
     if endpoint is MESSAGES:
         return _split_messages
-    return _split_responses if endpoint is RESPONSES else _Chunks().split
+    return _split_responses if endpoint is RESPONSES else _ChunkSplitter().split
 
 
-def _whole(name: bytes, members: Object) -> Whole:
-    return Whole((name, members), slots_of(members))
+def _whole(name: bytes, members: Object) -> WholeEvent:
+    return WholeEvent((name, members), answer_slots(members))
 
 
 def _split_messages(name: bytes, members: Object) -> Iterator[Part]:
     index = members.get("index")
 
-    def piece(kind: str, field: str, text: str) -> Piece:
-        def carrier(text: str) -> Event:
+    def delta_of(kind: str, field: str, text: str) -> Delta:
+        def make_event(text: str) -> Event:
             delta = {"type": "content_block_delta", "index": index}
             return b"content_block_delta", delta | {"delta": {"type": kind, field: text}}
 
-        return Piece((index, field), text, carrier)
+        return Delta((index, field), text, make_event)
 
     if name == b"content_block_start":
         block = members["content_block"]
-        opening = [piece(f"{f}_delta", f, block[f]) for f in ("text", "thinking") if block.get(f)]
+        opening = [
+            delta_of(f"{f}_delta", f, block[f]) for f in ("text", "thinking") if block.get(f)
+        ]
         block |= {each.key[1]: "" for each in opening}
         yield _whole(name, members)
         yield from opening
@@ -69,9 +162,9 @@ def _split_messages(name: bytes, members: Object) -> Iterator[Part]:
         kind = texts.pop("type")
         if kind == "signature_delta":
             yield End((index,))
-            yield Whole((name, members), [], (index, "thinking"))
+            yield WholeEvent((name, members), [], (index, "thinking"))
         elif texts:
-            yield from (piece(kind, field, text) for field, text in texts.items())
+            yield from (delta_of(kind, field, text) for field, text in texts.items())
         else:
             yield _whole(name, members)
     else:
@@ -88,15 +181,15 @@ def _split_responses(name: bytes, members: Object) -> Iterator[Part]:
     if name.endswith(b".delta") and type(text := members.get("delta")) is str:
         rest = {key: members[key] for key in ("type", "item_id", *names) if key in members}
         rest |= {"logprobs": []} if "logprobs" in members else {}
-        yield Piece((*place, name), text, lambda text: (name, rest | {"delta": text}))
+        yield Delta((*place, name), text, lambda text: (name, rest | {"delta": text}))
         return
     if name.endswith((b".done", b".completed", b".incomplete")):
         yield End(place)
     yield _whole(name, members)
 
 
-class _Chunks:
-    """Chat and completions never say that a text is complete before its choice is.
+class _ChunkSplitter:
+    """Splits chat and completions, which never say that a text is complete before its choice is.
 
     Clients take the reasoning, the content and each call as done once the next has begun, so each
     ends there. One that goes on all the same then stays open until its choice finishes.
@@ -110,7 +203,7 @@ class _Chunks:
     def split(self, name: bytes, members: Object) -> Iterator[Part]:
         envelope = {field: members[field] for field in _ENVELOPE if field in members}
         if not members["choices"]:
-            yield Whole((name, envelope | {"choices": []}), [])
+            yield WholeEvent((name, envelope | {"choices": []}), [])
         for choice in members["choices"]:
             yield from self._choice(envelope, choice)
 
@@ -124,12 +217,12 @@ class _Chunks:
         if "delta" in choice:
             yield from self._delta(index, choice["delta"] or {}, lambda delta: chunk(delta=delta))
         elif choice.get("text"):
-            yield Piece((index, "text"), choice["text"], lambda text: chunk(text=text))
+            yield Delta((index, "text"), choice["text"], lambda text: chunk(text=text))
         if choice.get("finish_reason"):
             yield End((index,))
             empty: Object = {"delta": {}} if "delta" in choice else {"text": ""}
             reasons = {f: choice[f] for f in ("finish_reason", "stop_reason") if f in choice}
-            yield Whole(chunk(**empty, **reasons), [])
+            yield WholeEvent(chunk(**empty, **reasons), [])
 
     def _delta(
         self, index: object, delta: Object, chunk: Callable[[Object], Event]
@@ -137,11 +230,11 @@ class _Chunks:
         if delta.get("content") and type(delta["content"]) is not str:
             raise TypeError("it would be dropped in silence")
         if delta.get("role"):
-            yield Whole(chunk({"role": delta["role"], "content": ""}), [])
+            yield WholeEvent(chunk({"role": delta["role"], "content": ""}), [])
         texts = [f for f, text in delta.items() if text and type(text) is str and f != "role"]
         for field in sorted(texts, key=lambda field: not field.startswith("reasoning")):
             yield from self._begin((index, field), 0 if field.startswith("reasoning") else 1)
-            yield Piece((index, field), delta[field], _setter(chunk, field))
+            yield Delta((index, field), delta[field], _setter(chunk, field))
         if is_carried("reasoning_details", details := delta.get("reasoning_details")):
             yield from self._begin((index, "reasoning_details"), 1)  # after all that they sign
             yield _whole(*chunk({"reasoning_details": details}))
@@ -168,7 +261,7 @@ class _Chunks:
             yield _whole(*chunk(call | {kind: inner | {field: ""}}))
         if text:
             self._arguments.setdefault(key, []).append(text)
-            yield Piece(key, text, lambda text: chunk({"index": key[1], kind: {field: text}}))
+            yield Delta(key, text, lambda text: chunk({"index": key[1], kind: {field: text}}))
 
     def _begin(self, key: Key, rank: int) -> Iterator[End]:
         texts = self._open.setdefault(key[0], {})
