@@ -1,6 +1,6 @@
-"""Opens what `fairgate audit verify` was pointed at. Nothing is written.
+"""The work of `fairgate audit verify`: opens the log, checks it and prints the verdict.
 
-Runs a verification, shows its progress, and says how it came out.
+Nothing is written to the database or the export.
 """
 
 import asyncio
@@ -32,7 +32,9 @@ from fairgate.records.audit.verify.objects import newest_checkpoint
 from fairgate.records.audit.verify.verdict import Progress, Report, Tampered, Unchecked, span
 
 # A checkpoint shows that two histories differ. Only the segments show from where.
-_MAY_PART_EARLIER = ("anchor_mismatch", "log_cut_short")
+_MAY_DIFFER_EARLIER = ("anchor_mismatch", "log_cut_short")
+
+EXITS = {"intact": 0, "tampered": 1, "unchecked": 3}
 
 
 async def check_export(
@@ -48,6 +50,7 @@ async def check_export(
     session_token_file: SecretRef | None,
     ca_file: Path | None,
 ) -> Report:
+    """Verifies the export at `location`, with S3 keys from files or else the environment."""
     # A token in the environment belongs to the keys there, and would spoil others.
     is_foreign = access_key_file and not session_token_file
     async with open_location(
@@ -69,6 +72,7 @@ async def check_database(
     choice: str | None,
     progress: Progress,
 ) -> Report:
+    """Verifies a configuration's database, against the anchor that `choice` names."""
     config = None
     if path is not None:
         from fairgate.infra.config.load import load_config
@@ -79,7 +83,7 @@ async def check_database(
     async with AsyncExitStack() as stack:
         anchor = bucket = None
         if choice and choice.startswith("file:"):
-            anchor = _kept_anchor(Path(choice.removeprefix("file:")))
+            anchor = _anchor_from_file(Path(choice.removeprefix("file:")))
         elif export := _anchor_export(config, choice):
             bucket = await stack.enter_async_context(open_bucket(export))
             if (anchor := await newest_checkpoint(bucket)) is None:
@@ -88,7 +92,7 @@ async def check_database(
         db = await open_existing(config.store if config else Store(), folder)
         stack.push_async_callback(db.close)
         report = await verify_database(db, keys, anchor, progress, kept=bucket is None)
-        if bucket and report.problems and report.problems[0].reason in _MAY_PART_EARLIER:
+        if bucket and report.problems and report.problems[0].reason in _MAY_DIFFER_EARLIER:
             with suppress(Tampered, Unchecked, BucketError, StoreError):  # the verdict stands
                 if earlier := await first_difference(db, bucket, report.first, report.last):
                     report.problems = [earlier]
@@ -102,7 +106,7 @@ def _anchor_export(config: Config | None, choice: str | None) -> Export | None:
     return exports[0] if exports and choice != "none" else None
 
 
-def _kept_anchor(path: Path) -> Checkpoint:
+def _anchor_from_file(path: Path) -> Checkpoint:
     try:
         return decode_checkpoint(decode_text(read_bounded(path, 4 * MAX_CHECKPOINT_BYTES)))
     except Unreadable as error:
@@ -115,14 +119,14 @@ def _secret(ref: SecretRef | None, variable: str) -> str | None:
     return read_secret(ref) if ref else os.environ.get(variable) or None
 
 
-EXITS = {"intact": 0, "tampered": 1, "unchecked": 3}
-
-
 def conclude(check: Callable[[Progress], Coroutine[None, None, Report]], out: Output) -> int:
-    """The exit status. Python and click would both exit with 1 on failures that prove nothing."""
-    meter, report, error = _Meter(), Report(), None
+    """Runs a check, prints its verdict and returns the exit status.
+
+    Every failure is caught, since Python and click would exit with 1, which means "tampered".
+    """
+    progress, report, error = _ProgressLine(), Report(), None
     try:
-        report = asyncio.run(check(meter.show))
+        report = asyncio.run(check(progress.show))
     except Tampered as failure:
         report.problems.append(failure.problem)
     except (Unchecked, BucketError, StoreError, SecretError, ConfigError) as failure:
@@ -132,7 +136,7 @@ def conclude(check: Callable[[Progress], Coroutine[None, None, Report]], out: Ou
     except Exception as failure:
         traceback.print_exc()
         error = f"An unexpected {type(failure).__name__} ended the check."
-    meter.clear()
+    progress.clear()
     verdict = "unchecked" if error is not None else "intact" if report.ok else "tampered"
     if out.as_json:
         out.done({"verdict": verdict, "error": error} | msgspec.to_builtins(report), "")
@@ -149,7 +153,7 @@ def _lines(report: Report) -> Iterator[str]:
         return
     yield from (f"Note: {note}" for note in report.notes)
     if report.signed and report.signed_at:
-        age = _roughly((datetime.now(UTC) - report.signed_at).total_seconds())
+        age = _rough_duration((datetime.now(UTC) - report.signed_at).total_seconds())
         when = f"{report.signed_at:%Y-%m-%d %H:%M:%S} UTC, {age} ago"
         yield f"Note: The newest checkpoint is from {when}. Nothing later is proven."
     else:
@@ -162,15 +166,15 @@ def _lines(report: Report) -> Iterator[str]:
     yield f"INTACT: {', '.join(parts)}."
 
 
-def _roughly(seconds: float) -> str:
+def _rough_duration(seconds: float) -> str:
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     unit, size = next((each for each in units if seconds >= 2 * each[1]), ("seconds", 1))
     count = int(max(seconds, 0) // size)
     return f"{count} {unit[:-1] if count == 1 else unit}"
 
 
-class _Meter:
-    """On standard error. A terminal has one line rewritten, and a file gets one now and then."""
+class _ProgressLine:
+    """Shows progress on standard error: one line on a terminal, or a line now and then."""
 
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()

@@ -1,4 +1,4 @@
-"""`fairgate migrate`."""
+"""`fairgate migrate`: applies or lists the database's pending migrations."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,12 +58,12 @@ def migrate(config: Path | None, state_dir: Path | None, check: bool) -> None:
 
 async def _run(source: Source, *, check: bool) -> "SchemaState":
     from fairgate.infra.store import migrate as schema
-    from fairgate.infra.store.opening import connect, is_yet_to_be_made
+    from fairgate.infra.store.opening import connect, is_missing
 
-    if check and is_yet_to_be_made(source.store, source.state_dir):
-        return await schema.standing(None)
+    if check and is_missing(source.store, source.state_dir):
+        return await schema.schema_state(None)
     db = await connect(source.store, source.state_dir)
     try:
-        return await (schema.standing(db) if check else schema.migrate(db))
+        return await (schema.schema_state(db) if check else schema.migrate(db))
     finally:
         await db.close()

@@ -1,4 +1,4 @@
-"""For commands that read usage straight from the store, with the gateway running or not."""
+"""Finds and opens the store for commands that read it directly, with or without a gateway."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ state_dir_option = click.option(
 
 
 class Source(NamedTuple):
+    """Where the store and the journals are. `config` is None if only a folder was given."""
+
     store: schema.Store
     state_dir: Path
     half_life: float
@@ -39,6 +41,7 @@ class Source(NamedTuple):
 
 @contextmanager
 def clear_errors() -> Iterator[None]:
+    """Turns the store's errors and bad parameters into click's."""
     from fairgate.infra.config.secrets import SecretError
     from fairgate.infra.store import StoreError
     from fairgate.wire.errors import ApiError
@@ -80,7 +83,7 @@ def read(source: Source, reader: Callable[[Database], Awaitable[T]]) -> T:
 
 
 def _require_existing(source: Source) -> None:
-    """An empty report from a store made just now would look like a month without use."""
+    """Refuses a missing store, whose empty report would look like a month without use."""
     from fairgate.infra.store import sqlite_path
 
     if source.store.kind == "memory":
@@ -107,7 +110,7 @@ async def _replay(db: Database, source: Source) -> None:
     writer = BatchWriter(db, batch_size=source.store.batch_size, half_life=source.half_life)
     replayer = Replayer(writer, disk, folder)
     try:
-        problem = None if await replayer.orphans() else "a journal could not be read"
+        problem = None if await replayer.replay_orphans() else "a journal could not be read"
         await replayer.copy_live()
     except (OSError, StoreError) as error:
         # Someone who may only read the store still gets what it holds.

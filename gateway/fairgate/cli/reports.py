@@ -1,7 +1,4 @@
-"""`fairgate export`: a spend report straight from the store.
-
-`fairgate statement`: who used the GPU-hours that Slurm charged for a month.
-"""
+"""`fairgate export` and `fairgate statement`: reports read straight from the store."""
 
 from __future__ import annotations
 

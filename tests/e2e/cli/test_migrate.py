@@ -25,7 +25,7 @@ TABLES = {name for file in FILES for name in re.findall(r"CREATE TABLE (\w+)", f
 LATER_RELEASE = """
 import pathlib, sys
 from fairgate.cli import main
-from fairgate.store import migrate
+from fairgate.infra.store import migrate
 
 folder = pathlib.Path(sys.argv.pop(1))
 migrate.files = lambda package: folder

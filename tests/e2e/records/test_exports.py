@@ -171,7 +171,7 @@ async def test_a_full_spool_refuses_and_loses_nothing(site, exports, module_lab)
     [("nope", "a", "unknown_export")]
     + [("locked", key, "invalid_key") for key in ("", "../a", "/a", "a//b", "é", "a\n", "a" * 501)],
 )
-async def test_bad_calls_are_refused(exports, export, key, code):
+async def test_the_exporter_refuses_bad_calls(exports, export, key, code):
     for call in (lambda: exports.put(export, key, b""), lambda: exports.read(export, key)):
         with pytest.raises(SidecarError) as caught:
             await call()

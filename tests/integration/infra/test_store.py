@@ -110,7 +110,7 @@ async def test_an_unusable_sqlite_file_is_a_store_error(tmp_path):
 
 
 def test_sqlite_does_not_import_asyncpg():
-    check = "import sys, fairgate.store; print('asyncpg' in sys.modules)"
+    check = "import sys, fairgate.infra.store; print('asyncpg' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 

@@ -146,7 +146,7 @@ async def test_a_failing_store_causes_no_second_delivery(db, monkeypatch):
 
 
 @in_memory
-async def test_giving_up(db, caplog):
+async def test_a_delivery_that_cannot_succeed_is_given_up(db, caplog):
     await Outbox(db).add(ALERT, ["webhook", "smtp"], now=time() - failure.GIVE_UP_SECONDS)
     with HttpReceiver(answer(500)) as hook, MailRelay({"DATA": ["554 no"]}) as relay:
         async with Post(db, hook, relay).running() as post:
@@ -156,7 +156,7 @@ async def test_giving_up(db, caplog):
 
 
 @in_memory
-async def test_a_deferred_recipient_gets_the_letter_later_and_the_other_once(db):
+async def test_a_deferred_recipient_gets_the_e_mail_later_and_the_other_once(db):
     with MailRelay({"b@example.org": ["450 greylisted"] * 2}) as relay:
         async with Post(db, relay=relay).running() as post:
             await post.courier.raise_alert(ALERT)

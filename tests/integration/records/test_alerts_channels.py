@@ -9,10 +9,10 @@ from msgspec import structs
 
 from fairgate.infra.config import schema
 from fairgate.records.alerts import mail
-from fairgate.records.alerts.courier import send_webhook
 from fairgate.records.alerts.failure import GIVE_UP_SECONDS, Undelivered, retry_delay
 from fairgate.records.alerts.mail import send_mail
 from fairgate.records.alerts.outbox import Delivery
+from fairgate.records.alerts.webhook import send_webhook
 from tests.support.processes import free_port
 from tests.support.receivers import HttpReceiver, MailRelay, answer, endless, private_tls
 
@@ -56,14 +56,14 @@ async def failure_of(attempt):
     return caught.value
 
 
-def test_the_waits_between_attempts():
+def test_waits_between_attempts_grow_until_the_alert_is_given_up():
     assert [retry_delay(n, 0, 0.5) for n in (1, 2, 6, 7, 5000)] == [2, 4, 64, 120, 120]
     assert [retry_delay(2, 0, chance) for chance in (0, 1)] == [3, 5]
     assert retry_delay(5000, GIVE_UP_SECONDS - 1, 0.5) == 120
     assert retry_delay(5000, GIVE_UP_SECONDS, 0.5) is None
 
 
-async def test_the_webhook_request(monkeypatch):
+async def test_the_webhook_posts_the_alert_as_json(monkeypatch):
     unending = endless(b"HTTP/1.1 200 -\r\n\r\n", b"x" * 65536)
     with HttpReceiver(unending) as hook, HttpReceiver() as proxy:
         for name, value in {"http_proxy": proxy.url, "no_proxy": ""}.items():
@@ -87,13 +87,13 @@ async def test_the_webhook_request(monkeypatch):
     ("status", "final"),
     [(307, False), (400, True), (404, True), (408, False), (429, False), (503, False)],
 )
-async def test_which_statuses_are_final(status, final):
+async def test_only_some_webhook_statuses_are_final(status, final):
     with HttpReceiver(answer(status, b"hunter2", "Location: /elsewhere\r\n")) as hook:
         failed = await failure_of(send_webhook(schema.Alerts(webhook_url=hook.url), DELIVERY))
     assert (failed.final, len(hook.requests)) == (final, 1)
 
 
-async def test_a_webhook_with_a_private_authority(tmp_path):
+async def test_a_webhook_with_a_private_authority_needs_ca_file(tmp_path):
     tls, ca_file = private_tls(tmp_path)
     with HttpReceiver(tls=tls) as hook:
         failed = await failure_of(send_webhook(schema.Alerts(webhook_url=hook.url), DELIVERY))
@@ -102,7 +102,7 @@ async def test_a_webhook_with_a_private_authority(tmp_path):
     assert len(hook.requests) == 1
 
 
-async def test_receivers_that_are_down():
+async def test_a_receiver_that_is_down_is_a_failed_attempt():
     port = free_port()
     settings = structs.replace(by_mail(port), webhook_url=f"http://127.0.0.1:{port}/hunter2")
     for send in (send_webhook, send_mail):
@@ -113,7 +113,7 @@ async def test_receivers_that_are_down():
 @pytest.mark.parametrize(
     "subject", ["é\r\nBcc: c@example.org", "é\u2028Bcc: c", "é =?utf-8?q?=0D=0ABcc:_c?=", "é" * 999]
 )
-async def test_the_letter(subject):
+async def test_the_e_mail_carries_the_alert(subject):
     domain = "long." * 15 + "example.org"
     with MailRelay() as relay:
         delivery = structs.replace(DELIVERY, subject=subject)
@@ -136,13 +136,13 @@ async def test_the_letter(subject):
         ({B: ["421 closing"]}, False, set()),
     ],
 )
-async def test_which_replies_are_final(replies, final, settled):
+async def test_only_5xx_smtp_replies_are_final(replies, final, settled):
     with MailRelay(replies) as relay:
         failed = await failure_of(send_mail(by_mail(relay.port), DELIVERY))
     assert (failed.final, failed.settled, relay.letters) == (final, settled, [])
 
 
-async def test_one_unknown_mailbox_does_not_stop_the_letter(caplog):
+async def test_one_unknown_mailbox_does_not_stop_the_e_mail(caplog):
     with MailRelay({A: ["550 no"]}) as relay:
         await send_mail(by_mail(relay.port), DELIVERY)
     assert relay.recipients == [[B]]

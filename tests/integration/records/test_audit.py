@@ -10,11 +10,9 @@ from msgspec import structs
 
 from fairgate.infra.config.signing_keys import SigningKey
 from fairgate.infra.store import DataRejected, StoreError, open_database
-from fairgate.records.audit import anchor as anchoring
-from fairgate.records.audit import formats as segments
-from fairgate.records.audit import keeper as pruning
+from fairgate.records.audit import anchor as anchor_module
+from fairgate.records.audit import formats, keeper, rows
 from fairgate.records.audit import log as audit_log
-from fairgate.records.audit import rows
 from fairgate.records.audit.anchor import Anchor, AnchorMismatch
 from fairgate.records.audit.changes import change
 from fairgate.records.audit.events import Event
@@ -96,7 +94,7 @@ async def test_a_damaged_entry_is_listed_with_the_rest(db):
     assert [entry.detail for entry in await list_entries(db, Filter(), None)] == [None, "{"]
 
 
-async def test_when_the_log_cannot_be_written(db, monkeypatch):
+async def test_appends_fail_and_notes_wait_while_the_log_cannot_be_written(db, monkeypatch):
     monkeypatch.setattr(audit_log, "MAX_WAITING", 3)
     log = AuditLog(db)
     await run(db, "ALTER TABLE audit_entries RENAME TO away")
@@ -136,11 +134,11 @@ async def test_a_retired_key_neither_signs_nor_passes(db):
 
 async def test_pruning_stops_at_the_anchor_a_checkpoint_and_a_kind_that_is_kept(db, monkeypatch):
     async def first_after_pruning(now, anchored=None):
-        await pruning.prune(db, NEW, RETENTION, now, anchored)
+        await keeper.prune(db, NEW, RETENTION, now, anchored)
         assert await reasons(db, OLD) == await reasons(db, NEW) == []
         return (await rows.extent(db))[0]
 
-    monkeypatch.setattr(pruning, "STEP", 2)
+    monkeypatch.setattr(keeper, "STEP", 2)
     await write(db, 3, address="192.0.2.1")
     anchor = await rows.checkpoint_at_or_before(db)
     await write(db, 3, NEW, OLD)  # and two entries about the keys
@@ -172,14 +170,14 @@ async def test_a_log_that_does_not_verify_is_not_pruned(db):
         "DELETE FROM audit_entries WHERE seq = 2",
     )
     with pytest.raises(Tampered, match="lacks entry 2"):
-        await pruning.prune(db, OLD, RETENTION, time() + 2 * DAY, None)
+        await keeper.prune(db, OLD, RETENTION, time() + 2 * DAY, None)
     assert await rows.extent(db) == (1, 3)
 
 
 async def test_pruning_during_a_check_is_not_taken_for_tampering(db, monkeypatch):
     async def pruned_meanwhile(*arguments):
         monkeypatch.undo()
-        await pruning.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
+        await keeper.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
         async for page in rows.entry_pages(*arguments):
             yield page
 
@@ -211,8 +209,8 @@ class Archive(dict):
 
 
 async def test_an_object_that_is_lost_without_a_trace_is_overtaken_by_none(db, monkeypatch):
-    monkeypatch.setattr(segments, "MAX_ENTRIES", 2)
-    monkeypatch.setattr(anchoring, "LOOKS", [0])
+    monkeypatch.setattr(formats, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(anchor_module, "POLL_PAUSES", [0])
     await write(db, 5)
     await write(db, 1)
     names = [segment_name(*ends) for ends in [(1, 2), (3, 4), (5, 5)]]
@@ -243,7 +241,7 @@ async def test_pruning_by_another_replica_leaves_no_half_segment_in_the_export(d
         monkeypatch.setattr(rows, "entry_pages", pages)
         async for page in pages(*arguments):
             yield page
-            await pruning.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
+            await keeper.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
 
     await write(db, 3)
     pages, archive = rows.entry_pages, Archive(db)

@@ -23,10 +23,10 @@ only_postgres = pytest.mark.parametrize("store_settings", ["postgres"], indirect
 # Adds records for ever. A number is printed once that many are known to be in the journal.
 WRITER = """
 import asyncio, itertools, pathlib, sys, msgspec
-from fairgate.accounting.ledger import Ledger
-from fairgate.config import schema
-from fairgate.store import open_database
-from tests.unit.accounting.samples import HALF_LIFE, record
+from fairgate.records.accounting.ledger import Ledger
+from fairgate.infra.config import schema
+from fairgate.infra.store import open_database
+from tests.unit.records.accounting.samples import HALF_LIFE, record
 
 async def main():
     settings, state = msgspec.json.decode(sys.argv[1], type=schema.Store), pathlib.Path(sys.argv[2])

@@ -86,7 +86,7 @@ async def test_a_period_includes_its_start_and_not_its_end(db):
     assert await rows(db, start="0001-01-01", end="2026-10-14T23:59:59.999Z") == []
 
 
-async def test_every_group_and_the_bound_on_rows(db, monkeypatch):
+async def test_reports_group_by_every_field_within_a_bound_on_rows(db, monkeypatch):
     await store(db, [record(0), record(1, key_id="key_2", project="lens", pool="")])
     found = await rows(db, "key,pool,model,project,team,org")
     assert [list(row.values())[:6] for row in found] == [

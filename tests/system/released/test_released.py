@@ -18,13 +18,13 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: f
 
 
 @each_release
-def test_its_migrations_have_not_been_edited(release):
+def test_a_released_migration_has_not_been_edited(release):
     frozen = json.loads((release / "facts.json").read_text())["migrations"]
     assert frozen.items() <= migration_digests().items(), "add a migration instead"
 
 
 @each_release
-def test_its_database_journal_spool_and_anchors_are_taken_up(release, lab):
+def test_a_releases_database_journal_spool_and_anchors_are_taken_up(release, lab):
     folder = shutil.copytree(release, lab.path("gateway"))
     facts = json.loads((folder / "facts.json").read_text())
     with closing(sqlite3.connect(folder / "state/fairgate.db")) as db:

@@ -1,9 +1,7 @@
-"""The driver interface, and the time limits that every call passes through.
+"""The store's interface: its errors, its drivers' protocol, and the time limit of each call.
 
-Queries are written in the SQL that both databases share, with `$1` placeholders. The SQLite
-driver adds `GREATEST`, `LEAST`, `STRPOS`, `exp`, and `= ANY($1)` over a list of any length.
-
-What the drivers' many exceptions become.
+Queries are written in the SQL that both databases share, with `$1` placeholders. The SQLite driver
+adds `GREATEST`, `LEAST`, `STRPOS`, `exp`, and `= ANY($1)` over a list of any length.
 """
 
 import asyncio
@@ -13,6 +11,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
+
+READ_TIMEOUT = 5.0
+WRITE_TIMEOUT = 30.0
+POLL_TIMEOUT = 30.0
+REPORT_TIMEOUT = 60.0
+
+Row = Sequence[Any]
+# Each lane has connections of its own, so that slow work in one cannot hold up the others.
+Lane = Literal["read", "write", "report", "poll"]
 
 
 class StoreError(Exception):
@@ -31,16 +38,6 @@ class TableBusy(StoreError):
     """PostgreSQL gave up waiting for a lock."""
 
 
-READ_TIMEOUT = 5.0
-WRITE_TIMEOUT = 30.0
-POLL_TIMEOUT = 30.0
-REPORT_TIMEOUT = 60.0
-
-Row = Sequence[Any]
-# Each lane has connections of its own, so that slow work in one cannot hold up the others.
-Lane = Literal["read", "write", "report", "poll"]
-
-
 class Table(Struct, frozen=True):
     """The target of a bulk insert. `columns` maps names to SQL types, in the order of a row."""
 
@@ -49,6 +46,8 @@ class Table(Struct, frozen=True):
 
 
 class Session(Protocol):
+    """One connection, for the length of a read or a transaction."""
+
     async def fetch(self, sql: str, *args: object) -> Sequence[Row]: ...
 
     async def execute(self, sql: str, *args: object) -> None: ...
@@ -65,13 +64,19 @@ class Session(Protocol):
 
 class Driver(Protocol):
     def session(self, lane: Lane, timeout: float) -> AbstractAsyncContextManager[Session]:
-        """On the write lane this is a transaction, which commits unless the block raises."""
+        """Opens a session.
+
+        On the write lane this is a transaction, which commits unless the block raises.
+        """
 
     async def close(self) -> None: ...
 
 
 class Database:
-    """Every method raises `StoreError` when the store fails or its time limit passes."""
+    """Runs queries.
+
+    Every method raises `StoreError` when the store fails or its time limit passes.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -113,7 +118,7 @@ class Database:
 
 
 def in_dialect(name: str, script: str) -> str:
-    """Opens the comments that start with the name of this kind of database."""
+    """Uncomments the parts of a script that are marked `/*NAME ... */` for this database."""
     return re.sub(rf"/\*{name}\s(.*?)\*/", r"\1", script, flags=re.DOTALL)
 
 

@@ -26,7 +26,7 @@ _NEEDED = """
     SELECT MAX(COALESCE(n.needs, m.version))
     FROM schema_migrations m LEFT JOIN schema_needs n ON n.version = m.version
 """
-_BOOKS = """
+_TABLES = """
     CREATE TABLE IF NOT EXISTS schema_migrations (version INTEGER PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS schema_needs (version INTEGER PRIMARY KEY, needs INTEGER NOT NULL);
 """
@@ -47,15 +47,15 @@ class _Migration(NamedTuple):
     sql: str
 
 
-async def standing(db: Database | None) -> SchemaState:
-    """Takes no lock and needs no right to write. `None` is a database yet to be made."""
-    return await _standing(db, _migrations())
+async def schema_state(db: Database | None) -> SchemaState:
+    """Reads the schema's version, without a lock or a write. `None` is a missing database."""
+    return await _schema_state(db, _migrations())
 
 
 async def migrate(db: Database) -> SchemaState:
-    """Returns how the database stood before; what was pending has been applied."""
+    """Applies the pending migrations, and returns the state from before them."""
     migrations = _migrations()
-    if not (before := await _standing(db, migrations)).pending:
+    if not (before := await _schema_state(db, migrations)).pending:
         return before
     for attempt in range(ATTEMPTS):
         await asyncio.sleep(PAUSE_SECONDS if attempt else 0)
@@ -72,9 +72,9 @@ async def migrate(db: Database) -> SchemaState:
 
 async def _apply(session: Session, migrations: dict[int, _Migration]) -> SchemaState:
     await session.lock("migrations")
-    # Only now: waiting for another migrator holds nobody up.
-    await session.script(f"/*postgres SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; */ {_BOOKS}")
-    before = await _standing(session, migrations)
+    # The time-out starts after the lock above, since waiting for another migrator blocks nobody.
+    await session.script(f"/*postgres SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; */ {_TABLES}")
+    before = await _schema_state(session, migrations)
     for version, (_, sql) in migrations.items():
         if version > before.version:
             await session.script(sql)
@@ -85,7 +85,7 @@ async def _apply(session: Session, migrations: dict[int, _Migration]) -> SchemaS
     return before
 
 
-async def _standing(
+async def _schema_state(
     db: Database | Session | None, migrations: dict[int, _Migration]
 ) -> SchemaState:
     version, known = await _number(db, _VERSION) or 0, max(migrations)

@@ -1,4 +1,4 @@
-"""From the `store` block to a database that is ready for use."""
+"""Opens the database that the `store` block describes."""
 
 import asyncio
 from contextlib import suppress
@@ -27,15 +27,16 @@ async def open_database(settings: schema.Store, state_dir: Path) -> Database:
 
 
 async def open_existing(settings: schema.Store, state_dir: Path) -> Database:
-    """For a reader that must neither create nor migrate what it inspects."""
+    """Connects without creating or migrating anything."""
     if settings.kind == "memory":
         raise StoreError('a store of kind "memory" can be read only by its own gateway')
-    if await asyncio.to_thread(is_yet_to_be_made, settings, state_dir):
+    if await asyncio.to_thread(is_missing, settings, state_dir):
         raise StoreError(f"there is no database at {sqlite_path(state_dir)}")
     return await connect(settings, state_dir)
 
 
-def is_yet_to_be_made(settings: schema.Store, state_dir: Path) -> bool:
+def is_missing(settings: schema.Store, state_dir: Path) -> bool:
+    """Whether the store is an SQLite file that does not exist yet."""
     try:
         return settings.kind == "sqlite" and not sqlite_path(state_dir).is_file()
     except OSError as error:
@@ -43,7 +44,7 @@ def is_yet_to_be_made(settings: schema.Store, state_dir: Path) -> bool:
 
 
 async def connect(settings: schema.Store, state_dir: Path) -> Database:
-    """Whatever its schema is."""
+    """Connects without checking the schema."""
     return Database(await _driver(settings, state_dir))
 
 
@@ -62,7 +63,7 @@ async def _driver(settings: schema.Store, state_dir: Path) -> Driver:
 
 
 def _private_file(path: Path) -> Path:
-    """SQLite would make the file readable by all. Its side files copy the mode set here."""
+    """Creates the file for its owner alone. SQLite's side files copy that mode."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):

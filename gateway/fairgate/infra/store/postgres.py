@@ -38,7 +38,7 @@ class PostgresDriver:
 
     @classmethod
     async def create(cls, dsn: str) -> PostgresDriver:
-        """Connections are made when they are needed, which is also how an outage heals."""
+        """Makes the pools. They connect on demand, so they recover after an outage."""
         pools = {
             lane: await asyncpg.create_pool(
                 dsn, min_size=0, max_size=size, timeout=CONNECT_TIMEOUT, reset=_no_reset
@@ -56,11 +56,11 @@ class PostgresDriver:
             raise StoreError(f"cannot connect to PostgreSQL: {_reason(error)}") from None
         session = _Session(connection)
         try:
-            async with session.bracket(lane, timeout):
+            async with session.transaction_for(lane, timeout):
                 yield session
         finally:
             if not session.reusable:
-                # Any goodbye would wait for a server that may be unreachable.
+                # A graceful close would wait for a server that may be unreachable.
                 with suppress(asyncpg.InterfaceError):
                     connection.terminate()
                 # What broke this connection has probably broken the idle ones too.
@@ -78,7 +78,7 @@ class _Session:
         self.reusable = False
 
     @asynccontextmanager
-    async def bracket(self, lane: Lane, timeout: float) -> AsyncIterator[None]:
+    async def transaction_for(self, lane: Lane, timeout: float) -> AsyncIterator[None]:
         if lane == "read":
             yield
             self.reusable = True
@@ -139,7 +139,7 @@ def _converted_errors() -> Iterator[None]:
 
 
 def _reason(error: Exception) -> str:
-    """Never the error's own text: a mistyped DSN puts bits of its password into other parts."""
+    """Describes a failure to connect. The error's text could quote a mistyped DSN's password."""
     match error:
         case asyncpg.InvalidAuthorizationSpecificationError():
             return "the server refused the user or the password"

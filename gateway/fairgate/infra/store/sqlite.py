@@ -43,7 +43,7 @@ class SqliteDriver:
     @asynccontextmanager
     async def session(self, lane: Lane, timeout: float) -> AsyncIterator[Session]:
         connection = self._lanes[lane]
-        async with connection.turn:
+        async with connection.in_use:
             try:
                 if lane == "write":
                     await connection.execute("BEGIN IMMEDIATE")
@@ -61,7 +61,7 @@ class SqliteDriver:
 
 class _Connection:
     def __init__(self, path: Path | None) -> None:
-        self.turn = asyncio.Lock()
+        self.in_use = asyncio.Lock()
         self._path = path
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="fairgate-sqlite")
         self._db: sqlite3.Connection | None = None
@@ -90,7 +90,7 @@ class _Connection:
         """SQLite has one writer at a time, so a transaction holds every name already."""
 
     def abandon(self) -> None:
-        """Stop what runs. The roll-back is queued ahead of the next caller's work."""
+        """Interrupts the running query, and queues a roll-back ahead of the next caller's work."""
         if not self._closed:
             self._interrupt()
             self._thread.submit(self._roll_back)
@@ -169,7 +169,7 @@ def _provide_exp(db: sqlite3.Connection) -> None:
 
 
 def _insert(db: sqlite3.Connection, table: Table, rows: Sequence[Row], on_conflict: str) -> int:
-    """Many rows to a statement, because `executemany` hands the GIL over for each row."""
+    """Inserts many rows in each statement, because `executemany` yields the GIL for each row."""
     head = f"INSERT INTO {table.name} ({', '.join(table.columns)}) VALUES"
     marks = f"({','.join('?' * len(table.columns))})"
     written = start = 0

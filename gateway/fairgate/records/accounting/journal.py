@@ -1,10 +1,10 @@
-"""The journal's files. Everything here blocks, and is called on the `Disk` thread.
+"""The journal's files, and the thread on which they are read and written.
 
-OWNER.lock              locked for as long as the owner lives
-OWNER.00000001.jsonl    a segment
-*.rejected              lines that could not be stored, for a person to look at
+    OWNER.lock              locked for as long as the owner lives
+    OWNER.00000001.jsonl    a segment
+    *.rejected              lines that could not be stored, for a person to look at
 
-The thread on which journal files are touched.
+Everything but `Disk` blocks, and is called through `Disk.run`.
 """
 
 import asyncio
@@ -26,44 +26,50 @@ SEGMENT_BYTES = 1 << 20
 MAX_JOURNAL_BYTES = 1 << 30
 MAX_REJECTED_BYTES = 64 << 20
 
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+DISK_TIMEOUT = 5.0
+
 
 class JournalLock:
-    """The sole right to an owner's segments. The system withdraws it when the process dies."""
+    """An exclusive lock on an owner's segments. The system releases it when the process dies."""
 
-    def __init__(self, folder: Path, owner: str, lock: FileIO) -> None:
+    def __init__(self, folder: Path, owner: str, file: FileIO) -> None:
         self.owner = owner
         self._folder = folder
-        self._lock = lock
+        self._file = file
 
     @classmethod
     def take(cls, folder: Path, owner: str) -> "JournalLock | None":
-        """None if someone else has it."""
-        claim = cls(folder, owner, _open_private(folder / f"{owner}.lock", "a"))
+        """Locks the owner's journal, or returns None if another process holds it."""
+        lock = cls(folder, owner, _open_private(folder / f"{owner}.lock", "a"))
         held = False
         try:
             with suppress(BlockingIOError):
-                fcntl.flock(claim._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = claim.intact()
+                fcntl.flock(lock._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held = lock.intact()
         finally:
             if not held:
-                claim._lock.close()
-        return claim if held else None
+                lock._file.close()
+        return lock if held else None
 
     def intact(self) -> bool:
-        """A lock on a file that has since been deleted keeps nobody out."""
+        """Whether the locked file still exists. A lock on a deleted file keeps nobody out."""
         try:
-            return os.path.samestat(os.fstat(self._lock.fileno()), Path(self._lock.name).stat())
+            return os.path.samestat(os.fstat(self._file.fileno()), Path(self._file.name).stat())
         except FileNotFoundError:
             return False
 
     def release(self) -> None:
-        with self._lock:
+        """Unlocks, and deletes the lock file if no segment is left."""
+        with self._file:
             if not segments_of(self._folder, self.owner):
-                Path(self._lock.name).unlink(missing_ok=True)
+                Path(self._file.name).unlink(missing_ok=True)
 
     def abandon(self) -> None:
         """Unlock without touching the disk. The next search for orphans tidies up."""
-        self._lock.close()
+        self._file.close()
 
 
 class Journal:
@@ -72,7 +78,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.records = 0
         self._folder = folder
-        self._claim: JournalLock | None = None
+        self._lock: JournalLock | None = None
         self._serial = 0
         self._bytes = 0
         # Oldest first: the bytes and records in each.
@@ -80,7 +86,7 @@ class Journal:
         self._open: FileIO | None = None
 
     def append(self, data: bytes, count: int) -> None:
-        """On return the lines survive a power cut. On `OSError` they are not in the journal."""
+        """Writes and syncs `count` lines. After an `OSError` they are not in the journal."""
         if self._bytes + len(data) > MAX_JOURNAL_BYTES:
             raise OSError(errno.EFBIG, "the journal has reached its size limit")
         file = self._open or self._start_segment()
@@ -104,11 +110,12 @@ class Journal:
             file.close()
 
     def sealed(self) -> list[Path]:
+        """The closed segments, oldest first."""
         segments = list(self._segments)
         return segments[:-1] if self._open else segments
 
     def remove(self, path: Path) -> int:
-        """Returns how many records the segment held."""
+        """Deletes a segment, and returns how many records it held."""
         path.unlink(missing_ok=True)
         size, records = self._segments.pop(path, (0, 0))
         self._bytes -= size
@@ -116,17 +123,17 @@ class Journal:
         return records
 
     def close(self) -> None:
-        """Segments that remain become an orphan."""
-        claim, self._claim = self._claim, None
+        """Unlocks the journal. Segments that remain become an orphan."""
+        lock, self._lock = self._lock, None
         try:
             self.seal()
         finally:
-            if claim:
-                claim.release()
+            if lock:
+                lock.release()
 
     def _start_segment(self) -> FileIO:
         self._serial += 1
-        path = self._folder / f"{self._claimed().owner}.{self._serial:08}.jsonl"
+        path = self._folder / f"{self._locked().owner}.{self._serial:08}.jsonl"
         file = self._open = _open_private(path, "x")
         self._segments[path] = (0, 0)
         try:
@@ -136,16 +143,16 @@ class Journal:
             raise
         return file
 
-    def _claimed(self) -> JournalLock:
-        if self._claim and not self._claim.intact():
-            self._claim.abandon()
-            self._claim = None
-        # More than one turn only if a search for orphans meets the new file before it is locked.
-        while self._claim is None:
+    def _locked(self) -> JournalLock:
+        if self._lock and not self._lock.intact():
+            self._lock.abandon()
+            self._lock = None
+        # More than one pass only if a search for orphans meets the new file before it is locked.
+        while self._lock is None:
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            self._claim = JournalLock.take(self._folder, f"{os.getpid()}-{secrets.token_hex(6)}")
-        return self._claim
+            self._lock = JournalLock.take(self._folder, f"{os.getpid()}-{secrets.token_hex(6)}")
+        return self._lock
 
     def _undo_append(self, file: FileIO, size: int) -> None:
         # If this fails as well, the torn line is the last of its segment and harms no other.
@@ -169,7 +176,8 @@ def segments_of(folder: Path, owner: str) -> list[Path]:
     return sorted(path for path in folder.glob("*.jsonl") if _owner_of(path) == owner)
 
 
-def keep_aside(path: Path, lines: list[bytes]) -> None:
+def write_rejected(path: Path, lines: list[bytes]) -> None:
+    """Saves lines that cannot be stored, within the size limit for all such files."""
     data = b"".join(line + b"\n" for line in lines)
     kept = sum(other.stat().st_size for other in path.parent.glob("*.rejected"))
     if kept + len(data) > MAX_REJECTED_BYTES:
@@ -194,14 +202,8 @@ def _write_durably(file: FileIO, data: bytes) -> None:
     os.fsync(file.fileno())
 
 
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
-
-DISK_TIMEOUT = 5.0
-
-
 class Disk:
-    """Runs calls one at a time and in order. A disk that hangs looks like one that fails."""
+    """Runs blocking calls in order on one thread. A call that hangs raises `OSError`."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="fairgate-journal")

@@ -1,13 +1,10 @@
-"""Takes records from the hot path and sees each one into the store.
+"""Takes usage records from requests, and writes them to the journal and then to the store.
 
-Records go from memory to the journal and from there to the store. While there is no journal to
-write to, they go to the store straight from memory.
+While there is no journal to write to, records go to the store straight from memory.
 
 Two tasks drive the two steps, so a slow store never delays the journal. Each step removes its
 source only after its target is durable, and the store ignores repeats. Any step may therefore be
 cancelled, or the process killed, at any point.
-
-A background job that sleeps while there is nothing to do.
 """
 
 import asyncio
@@ -24,50 +21,7 @@ from fairgate.records.accounting.journal import Disk, Journal
 from fairgate.records.accounting.record import Record, encode
 from fairgate.records.accounting.replay import BatchWriter, Replayer
 
-log = logging.getLogger(__name__)
-
-
-class BackgroundJob:
-    """Runs `work` a moment after it is wanted, and again until it succeeds.
-
-    `work` returns False if it found nothing to write, which says nothing about `target`'s health.
-    """
-
-    def __init__(self, target: str, work: Callable[[], Awaitable[bool]]) -> None:
-        self.wanted = asyncio.Event()
-        self.failing = False
-        self._target = target
-        self._work = work
-        self._turn = asyncio.Lock()
-
-    async def run_forever(self, delay: float, pause_after_failure: float) -> None:
-        while True:
-            await self.wanted.wait()
-            await asyncio.sleep(delay)
-            self.wanted.clear()
-            try:
-                await self.run()
-            except Exception:
-                # `run` has logged it and asked for another turn.
-                await asyncio.sleep(pause_after_failure)
-
-    async def run(self) -> None:
-        async with self._turn:
-            try:
-                wrote = await self._work()
-            except Exception as error:
-                if not self.failing:
-                    bug = not isinstance(error, OSError | StoreError)
-                    log.error("usage is not reaching the %s: %s", self._target, error, exc_info=bug)
-                self.failing = True
-                self.wanted.set()
-                raise
-            if wrote and self.failing:
-                log.info("usage is reaching the %s again", self._target)
-                self.failing = False
-
-
-# Leaves the rest of the promised 100 ms to the write itself.
+# Leaves the rest of the bound in docs/accounting.md, "The journal", to the write itself.
 JOURNAL_DELAY = 0.04
 STORE_DELAY = 0.25
 STORE_RETRY = 0.75
@@ -78,12 +32,14 @@ RECORDS_PER_CHUNK = 2000
 # Room beyond `queue_size`, for bursts and for requests that were let in before it was reached.
 HEADROOM = 100_000
 
+log = logging.getLogger(__name__)
+
 
 class LedgerStats(Struct, frozen=True):
     queued: int  # in memory or in this process's journal
     written: int  # rows added to the store, replayed orphans included
-    failed: int  # unreadable or refused by the store, and kept aside
-    dropped: int  # lost, for want of anywhere to put them
+    failed: int  # unreadable or refused by the store, and written to a `.rejected` file
+    dropped: int  # lost, because neither the journal nor the store took them
 
 
 class _Chunk(Struct, eq=False):
@@ -92,6 +48,8 @@ class _Chunk(Struct, eq=False):
 
 
 class Ledger:
+    """Queues usage records without waiting, and stores them in the background."""
+
     def __init__(
         self, db: Database, *, journal_dir: Path | None, settings: schema.Store, half_life: float
     ) -> None:
@@ -121,7 +79,8 @@ class Ledger:
         self._tasks = [asyncio.create_task(job) for job in jobs]
 
     def add(self, record: Record) -> None:
-        if self._closed or (self._in_memory >= self._settings.queue_size and self._overflows()):
+        """Queues a record, or counts it as dropped if the queue is full."""
+        if self._closed or self._overflows():
             self._dropped += 1
             return
         if not self._fresh:
@@ -132,8 +91,6 @@ class Ledger:
     @property
     def accepting(self) -> bool:
         """False when requests should be refused because their records could not be kept."""
-        if self._in_memory < self._settings.queue_size:
-            return True
         return not (self._settings.fail_closed and self._in_memory >= self._capacity())
 
     def stats(self) -> LedgerStats:
@@ -142,11 +99,11 @@ class Ledger:
         return LedgerStats(queued, self._writer.written, self._replayer.failed, dropped)
 
     async def flush(self) -> None:
-        """On return, everything added before the call is in the store or kept aside."""
+        """Waits until every record added before the call is stored or rejected."""
         await self._flush(FLUSH_TIMEOUT)
 
     async def close(self) -> None:
-        """What the store does not take in time stays in the journal for the next process."""
+        """Stores what it can in time. The rest stays in the journal for the next process."""
         if self._closed:
             return
         for task in self._tasks:
@@ -170,10 +127,12 @@ class Ledger:
         return self._journal is None or self._to_journal.failing
 
     def _capacity(self) -> int:
-        stranded = self._without_journal() and self._to_store.failing
-        return self._settings.queue_size + (0 if stranded else HEADROOM)
+        """The queue's size: smaller while neither the journal nor the store can be written."""
+        nowhere_to_write = self._without_journal() and self._to_store.failing
+        return self._settings.queue_size + (0 if nowhere_to_write else HEADROOM)
 
     def _overflows(self) -> bool:
+        """Whether to drop a record. With `fail_closed`, requests in flight get extra room."""
         return self._in_memory >= self._capacity() + (HEADROOM if self._settings.fail_closed else 0)
 
     async def _flush(self, timeout: float) -> None:
@@ -206,14 +165,14 @@ class Ledger:
         return True
 
     async def _write_store(self) -> bool:
-        stranded = list(self._chunks) if self._without_journal() else []
-        for chunk in stranded:
-            await self._replayer.lines(chunk.data)
+        unjournalled = list(self._chunks) if self._without_journal() else []
+        for chunk in unjournalled:
+            await self._replayer.store_lines(chunk.data)
             self._release(chunk)
         if self._journal and self._journal.records:
-            await self._replayer.own(self._journal)
+            await self._replayer.replay_own(self._journal)
             return True
-        return bool(stranded)
+        return bool(unjournalled)
 
     def _release(self, chunk: _Chunk) -> None:
         # Both steps may have carried it, if the journal came back meanwhile.
@@ -228,6 +187,46 @@ class Ledger:
 
     async def _replay_orphans(self) -> None:
         try:
-            await self._replayer.orphans()
+            await self._replayer.replay_orphans()
         except (StoreError, OSError) as error:
             log.error("orphaned journals will be replayed later: %s", error)
+
+
+class BackgroundJob:
+    """Runs `work` a moment after it is wanted, and again until it succeeds.
+
+    `work` returns False if it found nothing to write, which says nothing about `target`'s health.
+    """
+
+    def __init__(self, target: str, work: Callable[[], Awaitable[bool]]) -> None:
+        self.wanted = asyncio.Event()
+        self.failing = False
+        self._target = target
+        self._work = work
+        self._lock = asyncio.Lock()
+
+    async def run_forever(self, delay: float, pause_after_failure: float) -> None:
+        while True:
+            await self.wanted.wait()
+            await asyncio.sleep(delay)
+            self.wanted.clear()
+            try:
+                await self.run()
+            except Exception:
+                # `run` has logged it and asked for another run.
+                await asyncio.sleep(pause_after_failure)
+
+    async def run(self) -> None:
+        async with self._lock:
+            try:
+                wrote = await self._work()
+            except Exception as error:
+                if not self.failing:
+                    bug = not isinstance(error, OSError | StoreError)
+                    log.error("usage is not reaching the %s: %s", self._target, error, exc_info=bug)
+                self.failing = True
+                self.wanted.set()
+                raise
+            if wrote and self.failing:
+                log.info("usage is reaching the %s again", self._target)
+                self.failing = False

@@ -1,4 +1,4 @@
-"""Tokens to cost, in integers."""
+"""Computes a request's cost from its tokens, in integer arithmetic."""
 
 import math
 from fractions import Fraction
@@ -14,12 +14,14 @@ _MTOK = 10**6
 
 
 def amount_text(parts: int) -> str:
-    """A cost in its unit, with every digit and no exponent."""
+    """Formats a cost in its unit, with every digit and no exponent."""
     whole, fraction = divmod(parts, PARTS_PER_UNIT)
     return f"{whole}.{fraction:012}".rstrip("0").rstrip(".")
 
 
 class Prices:
+    """A model's `cost` block, prepared for exact arithmetic."""
+
     def __init__(self, cost: schema.Cost | None) -> None:
         cost = cost or schema.Cost()
         self.unit: str = cost.unit
@@ -43,7 +45,7 @@ class Prices:
         self._priced = self._prices_tokens or bool(self._audio_second)
 
     def for_audio(self, usage: Usage) -> Usage:
-        """Audio is reported in seconds or in tokens. Neither is free for want of its own price."""
+        """Converts audio usage to whichever of seconds and tokens the model has a price for."""
         if usage.audio_seconds and not self._audio_second:
             return replace(usage, audio_seconds=0, estimated=True)
         if usage.prompt and not (usage.audio_seconds or self._prices_tokens) and self._priced:
@@ -52,12 +54,9 @@ class Prices:
         return usage
 
     def cost(self, usage: Usage) -> int:
-        """In 10^-12 of the unit, with a half rounded up."""
+        """The cost in 10^-12 of the unit, with a half rounded up."""
         if usage.audio_seconds:
             return math.floor(usage.audio_seconds * self._audio_second + Fraction(1, 2))
-        if not (usage.cached or usage.cache_write):
-            total = usage.prompt * self._input + usage.completion * self._output
-            return (total + self._denominator // 2) // self._denominator
         # An upstream's counts may not add up; no more than the prompt is ever charged as input.
         cached = min(usage.cached, usage.prompt)
         written = min(usage.cache_write, usage.prompt - cached)

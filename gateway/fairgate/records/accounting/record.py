@@ -22,6 +22,8 @@ Tag = Annotated[str, Meta(pattern=rf"\A(?:{NAME_PATTERN.pattern})\Z")]
 
 
 class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What one request used and cost. It holds no prompt, answer or secret."""
+
     id: str
     time_ms: Wide  # Unix time at the request's end
     org: str
@@ -54,7 +56,7 @@ _decoder = msgspec.json.Decoder(Record)
 
 
 def encode(records: Sequence[Record]) -> bytes:
-    """One line for each record, even for one that will not decode and must be kept aside."""
+    """Gives one line for each record, even for an invalid one, which is rejected when read."""
     try:
         return _encoder.encode_lines(records)
     except (TypeError, ValueError, OverflowError):
@@ -63,7 +65,7 @@ def encode(records: Sequence[Record]) -> bytes:
 
 
 def decode(lines: Sequence[bytes]) -> tuple[list[Record], list[bytes]]:
-    """The records, and the lines that are not records."""
+    """Returns the records, and the lines that are not valid records."""
     records, unreadable = [], []
     for line in lines:
         try:

@@ -1,6 +1,6 @@
-"""Moves segments into the store. Ordinary running and recovery both take this path.
+"""Moves journal segments into the store, each record once however often it is offered.
 
-Puts journal lines into the store, each record once however often it is offered.
+Ordinary running and recovery after a crash both take this path.
 """
 
 import logging
@@ -46,6 +46,8 @@ class _TooOld(Exception):
 
 
 class BatchWriter:
+    """Inserts journal lines in batches, together with their roll-ups and share usage."""
+
     def __init__(self, db: Database, *, batch_size: int, half_life: float) -> None:
         self.written = 0
         self._db = db
@@ -53,7 +55,7 @@ class BatchWriter:
         self._half_life = half_life
 
     async def write(self, data: bytes) -> list[bytes]:
-        """On return each line is durably stored, or is among the returned ones, which never can be.
+        """Stores the lines durably, and returns those that can never be stored.
 
         After a `StoreError`, offer the same data again.
         """
@@ -67,7 +69,10 @@ class BatchWriter:
         return refused
 
     async def _write_or_halve(self, records: Sequence[Record]) -> list[Record]:
-        """Halving isolates rare duplicates and rejects at no cost to the usual batch."""
+        """Inserts a batch, and returns the records that the store refused.
+
+        Halving isolates rare duplicates and rejects at no cost to the usual batch.
+        """
         try:
             await self._insert(records)
         except _TooOld as error:
@@ -112,6 +117,8 @@ def _row(record: Record) -> Row:
 
 
 class Replayer:
+    """Reads segments, hands them to a `BatchWriter` and deletes them."""
+
     def __init__(self, writer: BatchWriter, disk: Disk, folder: Path | None) -> None:
         self.failed = 0
         self.vanished = 0
@@ -119,27 +126,27 @@ class Replayer:
         self._disk = disk
         self._folder = folder
 
-    async def lines(self, data: bytes) -> None:
-        """On return the data is needed no more: each line is stored or kept aside."""
+    async def store_lines(self, data: bytes) -> None:
+        """Stores each line or writes it to a `.rejected` file, so `data` can be discarded."""
         if refused := await self._writer.write(data):
-            await self._keep_aside(refused)
+            await self._reject(refused)
 
-    async def own(self, own: journal.Journal) -> None:
+    async def replay_own(self, own: journal.Journal) -> None:
         """Replay and delete what this process has journalled so far."""
         # The backlog first, or each attempt during an outage would cut another tiny segment.
-        await self._sealed(own)
+        await self._replay_sealed(own)
         await self._disk.run(own.seal)
-        if error := await self._sealed(own):
+        if error := await self._replay_sealed(own):
             raise error
 
-    async def orphans(self) -> bool:
+    async def replay_orphans(self) -> bool:
         """Replay and delete the journals of dead processes. False if a file could not be read."""
         if self._folder is None:
             return True
         complete = True
         for owner in await self._disk.run(journal.owners, self._folder):
             try:
-                complete &= await self._orphan(self._folder, owner)
+                complete &= await self._replay_orphan(self._folder, owner)
             except OSError as error:
                 log.error("cannot replay the journal %s: %s", owner, error)
                 complete = False
@@ -155,15 +162,15 @@ class Replayer:
                 with suppress(FileNotFoundError):
                     await self._writer.write(await self._disk.run(path.read_bytes))
 
-    async def _segment(self, path: Path) -> None:
-        await self.lines(await self._disk.run(path.read_bytes))
+    async def _store_segment(self, path: Path) -> None:
+        await self.store_lines(await self._disk.run(path.read_bytes))
 
-    async def _sealed(self, own: journal.Journal) -> OSError | None:
-        """Goes on past a segment that cannot be read, and returns that error."""
+    async def _replay_sealed(self, own: journal.Journal) -> OSError | None:
+        """Replays the closed segments. It skips an unreadable one, and returns that error."""
         failure = None
         for path in await self._disk.run(own.sealed):
             try:
-                await self._segment(path)
+                await self._store_segment(path)
             except FileNotFoundError:
                 log.error("%s was deleted before its records were stored", path)
                 self.vanished += await self._disk.run(own.remove, path)
@@ -173,36 +180,36 @@ class Replayer:
                 await self._disk.run(own.remove, path)
         return failure
 
-    async def _orphan(self, folder: Path, owner: str) -> bool:
-        claim = await self._disk.run(journal.JournalLock.take, folder, owner)
-        if claim is None:
+    async def _replay_orphan(self, folder: Path, owner: str) -> bool:
+        lock = await self._disk.run(journal.JournalLock.take, folder, owner)
+        if lock is None:
             return True
         try:
             segments = await self._disk.run(journal.segments_of, folder, owner)
-            done = [await self._orphaned_segment(path) for path in segments]
-            await self._disk.run(claim.release)
+            done = [await self._replay_orphaned_segment(path) for path in segments]
+            await self._disk.run(lock.release)
         finally:
-            claim.abandon()
+            lock.abandon()
         if any(done):
             log.info("replayed %d segments of the orphaned journal %s", sum(done), owner)
         return all(done)
 
-    async def _orphaned_segment(self, path: Path) -> bool:
+    async def _replay_orphaned_segment(self, path: Path) -> bool:
         try:
-            await self._segment(path)
+            await self._store_segment(path)
             await self._disk.run(path.unlink)
         except OSError as error:
             log.error("cannot replay %s: %s", path, error)
             return False
         return True
 
-    async def _keep_aside(self, lines: list[bytes]) -> None:
+    async def _reject(self, lines: list[bytes]) -> None:
         self.failed += len(lines)
         reason = "there is no journal"
         if self._folder is not None:
             path = self._folder / f"{secrets.token_hex(8)}.rejected"
             try:
-                await self._disk.run(journal.keep_aside, path, lines)
+                await self._disk.run(journal.write_rejected, path, lines)
             except OSError as error:
                 reason = str(error)
             else:

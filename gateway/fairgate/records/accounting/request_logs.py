@@ -1,8 +1,7 @@
-"""Request logs: the requests of the teams that `logging` blocks name, in batches for an export.
+"""Writes the requests of the teams that `logging` blocks name to an export, in gzipped batches.
 
-A request only leaves its record in a list. Lines are made and compressed later, many at a time.
-
-The lines and objects of request logs. Making them takes time, so it is done on a thread.
+A request only appends its record to a list. Lines are encoded and compressed later, many at a time
+and on a thread.
 """
 
 import asyncio
@@ -10,7 +9,7 @@ import codecs
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from secrets import randbits
 from time import monotonic, time_ns
 from typing import NamedTuple
@@ -21,12 +20,12 @@ from fairgate.infra.config.schema import KIB, MIB
 from fairgate.infra.config.schema.records import Logging
 from fairgate.records.accounting.pricing import amount_text
 from fairgate.records.accounting.record import Record
+from fairgate.records.accounting.rollups import time_of
 from fairgate.records.exports.client import PendingObject
 
 MAX_OBJECT_BYTES = 8 * MIB
 # More than zlib holds back, together with what it adds to 8 MiB that do not compress.
 _SLACK_BYTES = 256 * KIB
-_EPOCH = datetime.fromtimestamp(0, UTC)
 # Listed, so that a new field of `Record` does not reach a locked bucket by accident.
 _FIELDS = (
     *("org", "team", "project", "key_id", "user_id", "model", "pool", "upstream", "route"),
@@ -34,72 +33,26 @@ _FIELDS = (
     *("latency_ms", "status", "priority", "borrowed", "stream", "estimated", "tags"),
 )
 
+GATHER_SECONDS = 0.05
+MAX_UNPACKED_BYTES = 128 * MIB
+RECORD_BYTES = KIB  # what a record without content counts for
+
 
 class Content(NamedTuple):
+    """The start of a request's body and of its response."""
+
     request: bytes
     request_truncated: bool
     response: bytes | bytearray
     response_truncated: bool
 
 
-def line(record: Record, content: Content | None) -> bytes:
-    time = (_EPOCH + timedelta(milliseconds=record.time_ms)).isoformat(timespec="milliseconds")
-    fields: dict[str, object] = {"request_id": record.id, "time": time.replace("+00:00", "Z")}
-    fields |= {name: getattr(record, name) for name in _FIELDS}
-    fields["cost"] = msgspec.Raw(amount_text(record.cost))
-    if content is not None:
-        fields["content"] = content._asdict() | {
-            "request": _value(content.request, content.request_truncated),
-            "response": _value(content.response, content.response_truncated),
-        }
-    return msgspec.json.encode(fields) + b"\n"
-
-
-def _value(data: bytes | bytearray, truncated: bool) -> object:
-    """Whole JSON as it is, on one line; anything else as a string."""
-    if not truncated:
-        try:
-            return msgspec.Raw(msgspec.json.format(data.decode(), indent=-1))
-        except (ValueError, RecursionError):
-            pass
-    # A character that the cut has split is left out.
-    return codecs.getincrementaldecoder("utf-8")("replace").decode(data, final=not truncated)
-
-
-class Batch:
-    """An object in the making."""
-
-    def __init__(self, block: Logging) -> None:
-        self.block = block
-        self.records = 0
-        self.due = monotonic() + block.batch_interval
-        self._gzip = zlib.compressobj(level=3, wbits=31)
-        self._body = bytearray()
-
-    def has_room_for(self, text: bytes) -> bool:
-        return len(self._body) + len(text) + _SLACK_BYTES <= MAX_OBJECT_BYTES
-
-    def add(self, text: bytes) -> None:
-        self._body += self._gzip.compress(text)
-        self.records += 1
-
-    def seal(self) -> PendingObject:
-        block, now = self.block, time_ns()
-        day = datetime.fromtimestamp(now // 10**9, UTC)
-        # Random rather than counted, because other processes write under the same names.
-        key = f"requests/{block.name}/{day:%Y/%m/%d}/{now}-{randbits(48)}.jsonl.gz"
-        body = bytes(self._body) + self._gzip.flush()
-        return PendingObject(block.destination, key, body, block.lock, self.records)
-
-
-GATHER_SECONDS = 0.05
-MAX_UNPACKED_BYTES = 128 * MIB
-RECORD_BYTES = KIB  # what a record without content counts for
-
 _Entry = tuple[Logging, Record, Content | None]
 
 
 class RequestLogs:
+    """Collects finished requests, and passes each full or due batch to `send`."""
+
     def __init__(
         self, send: Callable[[PendingObject], None], on_drop: Callable[[str], None]
     ) -> None:
@@ -109,14 +62,15 @@ class RequestLogs:
         self._of_team: dict[str, Logging] = {}
         self._entries: list[_Entry] = []
         self._unpacked_bytes = 0
-        self._batches: dict[Logging, Batch] = {}  # touched only by whoever has the turn
-        self._turn = asyncio.Lock()
-        self._news = asyncio.Event()
+        self._batches: dict[Logging, Batch] = {}  # touched only under `_lock`
+        self._lock = asyncio.Lock()
+        self._added = asyncio.Event()
 
     def configure(self, blocks: Iterable[Logging]) -> None:
         self._of_team = {team: block for block in blocks for team in block.teams}
 
     def open(self, team: str) -> "Transcript | None":
+        """Starts a request's transcript, or returns None if its team is not logged."""
         if (block := self._of_team.get(team)) is None:
             return None
         return Transcript(self, block.max_content_bytes if block.content else 0)
@@ -131,33 +85,35 @@ class RequestLogs:
             return self._on_drop(block.destination)
         self._unpacked_bytes += size
         self._entries.append((block, record, content))
-        self._news.set()
+        self._added.set()
 
     async def run(self) -> None:
+        """Packs requests into batches until it is cancelled."""
         while True:
-            async with self._turn:
+            async with self._lock:
                 due = min((batch.due for batch in self._batches.values()), default=None)
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if due is None else due - monotonic()):
-                    await self._news.wait()
+                    await self._added.wait()
             await asyncio.sleep(GATHER_SECONDS)
-            self._news.clear()
+            self._added.clear()
             await self._pack(monotonic())
 
     async def flush(self) -> None:
+        """Packs what waits, and sends every open batch."""
         await self._pack(float("inf"))
 
     async def _pack(self, now: float) -> None:
-        async with self._turn:
+        async with self._lock:
             entries, self._entries, size = self._entries, [], self._unpacked_bytes
             if not (entries or self._batches):
                 return
             try:
-                parcels = await asyncio.to_thread(self._fill, entries, now)
+                objects = await asyncio.to_thread(self._fill, entries, now)
             finally:
                 self._unpacked_bytes -= size
-            for parcel in parcels:
-                self._send(parcel)
+            for pending in objects:
+                self._send(pending)
 
     def _fill(self, entries: list[_Entry], now: float) -> list[PendingObject]:
         batches, ready = self._batches, []
@@ -196,3 +152,54 @@ class Transcript:
     def close(self, record: Record) -> None:
         content = Content(self._request, self._request_cut, self._answer, self._answer_cut)
         self._logs.add(record, content if self._limit else None)
+
+
+class Batch:
+    """The compressed lines of one object that is not complete yet."""
+
+    def __init__(self, block: Logging) -> None:
+        self.block = block
+        self.records = 0
+        self.due = monotonic() + block.batch_interval
+        self._gzip = zlib.compressobj(level=3, wbits=31)
+        self._body = bytearray()
+
+    def has_room_for(self, text: bytes) -> bool:
+        return len(self._body) + len(text) + _SLACK_BYTES <= MAX_OBJECT_BYTES
+
+    def add(self, text: bytes) -> None:
+        self._body += self._gzip.compress(text)
+        self.records += 1
+
+    def seal(self) -> PendingObject:
+        block, now = self.block, time_ns()
+        day = datetime.fromtimestamp(now // 10**9, UTC)
+        # Random rather than counted, because other processes write under the same names.
+        key = f"requests/{block.name}/{day:%Y/%m/%d}/{now}-{randbits(48)}.jsonl.gz"
+        body = bytes(self._body) + self._gzip.flush()
+        return PendingObject(block.destination, key, body, block.lock, self.records)
+
+
+def line(record: Record, content: Content | None) -> bytes:
+    """Encodes one request as a line of JSON."""
+    time = time_of(record.time_ms).isoformat(timespec="milliseconds")
+    fields: dict[str, object] = {"request_id": record.id, "time": time.replace("+00:00", "Z")}
+    fields |= {name: getattr(record, name) for name in _FIELDS}
+    fields["cost"] = msgspec.Raw(amount_text(record.cost))
+    if content is not None:
+        fields["content"] = content._asdict() | {
+            "request": _value(content.request, content.request_truncated),
+            "response": _value(content.response, content.response_truncated),
+        }
+    return msgspec.json.encode(fields) + b"\n"
+
+
+def _value(data: bytes | bytearray, truncated: bool) -> object:
+    """Whole JSON as it is, on one line; anything else as a string."""
+    if not truncated:
+        try:
+            return msgspec.Raw(msgspec.json.format(data.decode(), indent=-1))
+        except (ValueError, RecursionError):
+            pass
+    # A character that the cut has split is left out.
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(data, final=not truncated)

@@ -15,7 +15,7 @@ PAUSE = 0.05
 
 
 async def horizon_ms(source: Database | Session) -> int:
-    """Records before this midnight may be gone. Zero if none has ever been deleted."""
+    """The midnight before which records may be gone. Zero if none was ever deleted."""
     return int((await source.fetch("SELECT time_ms FROM usage_horizon"))[0][0])
 
 
@@ -24,7 +24,7 @@ async def prune_usage(db: Database, retention: float, now: float) -> int:
 
     Any number of processes may run this at once, and the next pass finishes an interrupted one.
     """
-    horizon = await _advance(db, day_of(int(max(0, now - retention) * 1000)))
+    horizon = await _advance_horizon(db, day_of(int(max(0, now - retention) * 1000)))
     deleted = start = 0
     while True:
         count, start = await _delete_batch(db, start, horizon)
@@ -34,8 +34,8 @@ async def prune_usage(db: Database, retention: float, now: float) -> int:
         await asyncio.sleep(PAUSE)
 
 
-async def _advance(db: Database, cutoff_ms: int) -> int:
-    """Only as far as there are records to delete, since it shuts out late ones."""
+async def _advance_horizon(db: Database, cutoff_ms: int) -> int:
+    """Moves the horizon only past existing records, since later arrivals before it are refused."""
     async with db.transaction() as session:
         sql = "SELECT MAX(time_ms) FROM usage_records WHERE time_ms < $1"
         newest = (await session.fetch(sql, cutoff_ms))[0][0]
@@ -47,7 +47,10 @@ async def _advance(db: Database, cutoff_ms: int) -> int:
 
 
 async def _delete_batch(db: Database, start_ms: int, end_ms: int) -> tuple[int, int]:
-    """Also returns where to go on, which saves PostgreSQL walking over the dead rows again."""
+    """Deletes one batch, and returns its size and the time at which the next starts.
+
+    Starting there saves PostgreSQL from walking over the dead rows again.
+    """
     async with db.transaction() as session:
         await session.lock("retention")
         keys = await session.fetch(

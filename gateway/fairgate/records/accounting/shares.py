@@ -34,7 +34,7 @@ class ShareUsage(Struct, frozen=True):
 
 
 async def load_share_usage(db: Database, *, half_life: float, now: float) -> list[ShareUsage]:
-    """Every total, decayed to `now` (Unix seconds)."""
+    """Reads every total, decayed to `now` (Unix seconds)."""
     rate = _rate_per_ms(half_life)
     rows = await db.scan(f"SELECT {', '.join(_TABLE.columns)} FROM share_usage")
     # A clock that was set back must not make usage grow.
@@ -45,7 +45,10 @@ async def load_share_usage(db: Database, *, half_life: float, now: float) -> lis
 
 
 async def add_share_usage(session: Session, records: Sequence[Record], half_life: float) -> None:
-    """Call in the transaction that inserts `records`, and only if all of them were new."""
+    """Adds records to their keys' totals.
+
+    Call in the transaction that inserts `records`, and only if all of them were new.
+    """
     rate = _rate_per_ms(half_life)
     groups: dict[tuple[str, ...], list[Record]] = {}
     for record in records:

@@ -1,10 +1,7 @@
-"""Statements: a month's GPU-hours from Slurm, split into own use, borrowing and idle.
+"""Splits the GPU-hours that Slurm charged for a month into own use, borrowing and idle.
 
-What a statement is asked for: a month, the hours to split, a pool and a format.
-
-Divides an allocation by recorded use, so that the parts add up to it exactly.
-
-A statement for people, or with every digit for programs. Each form adds up by itself.
+The parts add up exactly to the allocation in every format: in the rounded table for people, and in
+JSON, CSV and parsable2, which carry every digit.
 """
 
 import re
@@ -22,10 +19,12 @@ from fairgate.infra.config.values import NAME_PATTERN, NAME_RULE
 from fairgate.infra.store import Database
 from fairgate.records.accounting.pricing import PARTS_PER_UNIT, amount_text
 from fairgate.records.accounting.reports import formats
+from fairgate.records.accounting.reports.query import check_format
 from fairgate.records.accounting.rollups import ceiling_ms, money, money_sql
 from fairgate.wire.errors import invalid, quoted
 
 FORMATS = ("table", "json", "csv", "parsable2")
+CONTENT_TYPES = formats.CONTENT_TYPES | {"table": "text/plain; charset=utf-8"}
 
 _MONTH = re.compile(r"([2-8]\d{3})-(0[1-9]|1[0-2])", re.ASCII)
 # sreport may put a percentage after a figure, and a bar on either side.
@@ -34,6 +33,10 @@ _HOURS = re.compile(
     r" *(?:(?:gpu[- _]?)?(?:h|hrs?|hours?))? *(?:\(\d+(?:\.\d+)?%\))? *\|?",
     re.ASCII | re.IGNORECASE,
 )
+
+_NUMBERS = ("share", "entitled", "own", "borrowed", "gpu_hours", "recorded")
+# No organisation can have these names.
+_IDLE, _TOTAL = "(idle)", "(total)"
 
 
 class StatementQuery(Struct, frozen=True):
@@ -52,56 +55,11 @@ class StatementQuery(Struct, frozen=True):
         return (self.start + timedelta(days=32)).replace(day=1)
 
 
-def parse_statement(
-    *,
-    month: str | None,
-    allocated: str | None,
-    pool: str | None,
-    format: str | None,  # noqa: A002
-) -> StatementQuery:
-    """An empty value counts as absent. The defaults are last month, every pool and JSON."""
-    chosen = format or "json"
-    if chosen not in FORMATS:
-        raise invalid("format", f"format is one of {', '.join(FORMATS)}, not {quoted(chosen)}.")
-    if pool and not NAME_PATTERN.fullmatch(pool):
-        raise invalid("pool", f"A pool's name is {NAME_RULE}, not {quoted(pool)}.")
-    start = _month(month) if month else _last_month()
-    return StatementQuery(start, bool(month), _hours(allocated or ""), pool or None, chosen)
-
-
-def _month(text: str) -> datetime:
-    if match := _MONTH.fullmatch(text):
-        return datetime(int(match[1]), int(match[2]), 1, tzinfo=UTC)
-    raise invalid("month", f"month is a year and a month, such as 2026-09, not {quoted(text)}.")
-
-
-def _last_month() -> datetime:
-    last_day = datetime.now(UTC).replace(day=1) - timedelta(days=1)
-    return datetime(last_day.year, last_day.month, 1, tzinfo=UTC)
-
-
-def _hours(text: str) -> int:
-    match = _HOURS.fullmatch(text.strip())
-    if match is None:
-        raise invalid(
-            "allocated",
-            f"allocated is one number of GPU-hours, such as 5952 or 5952.5, not {quoted(text)}."
-            " sreport prints minutes unless it is given -t hours.",
-        )
-    whole, fraction = match["whole"], match["fraction"] or ""
-    if whole.count(",") == 1 and not fraction:
-        raise invalid(
-            "allocated",
-            f"allocated is ambiguous: {whole} may be {whole.replace(',', '')} or"
-            f" {whole.replace(',', '.')} hours. Write the one that you mean.",
-        )
-    if parts := int(whole.replace(",", "") + fraction.ljust(12, "0")):
-        return parts
-    raise invalid("allocated", "allocated must be more than 0 hours.")
-
-
 class OrgLine(Struct, frozen=True):
-    """Amounts are in 10^-12 GPU-hours. `own + borrowed` is `recorded`, unless scaled down."""
+    """One organisation's part.
+
+    Amounts are in 10^-12 GPU-hours. `own + borrowed` is `recorded`, unless scaled down.
+    """
 
     org: str
     share: Decimal
@@ -134,10 +92,60 @@ class _Use(Struct, frozen=True):
     usd: int
 
 
+def parse_statement(
+    *,
+    month: str | None,
+    allocated: str | None,
+    pool: str | None,
+    format: str | None,  # noqa: A002
+) -> StatementQuery:
+    """Checks a statement's parameters, or raises a 400.
+
+    An empty value counts as absent. The defaults are last month, every pool and JSON.
+    """
+    chosen = check_format(format or "json", FORMATS)
+    if pool and not NAME_PATTERN.fullmatch(pool):
+        raise invalid("pool", f"A pool's name is {NAME_RULE}, not {quoted(pool)}.")
+    start = _month(month) if month else _last_month()
+    return StatementQuery(start, bool(month), _hours(allocated or ""), pool or None, chosen)
+
+
+def _month(text: str) -> datetime:
+    if match := _MONTH.fullmatch(text):
+        return datetime(int(match[1]), int(match[2]), 1, tzinfo=UTC)
+    raise invalid("month", f"month is a year and a month, such as 2026-09, not {quoted(text)}.")
+
+
+def _last_month() -> datetime:
+    last_day = datetime.now(UTC).replace(day=1) - timedelta(days=1)
+    return datetime(last_day.year, last_day.month, 1, tzinfo=UTC)
+
+
+def _hours(text: str) -> int:
+    """Parses hours as people paste them from sreport, and refuses what could be misread."""
+    match = _HOURS.fullmatch(text.strip())
+    if match is None:
+        raise invalid(
+            "allocated",
+            f"allocated is one number of GPU-hours, such as 5952 or 5952.5, not {quoted(text)}."
+            " sreport prints minutes unless it is given -t hours.",
+        )
+    whole, fraction = match["whole"], match["fraction"] or ""
+    if whole.count(",") == 1 and not fraction:
+        raise invalid(
+            "allocated",
+            f"allocated is ambiguous: {whole} may be {whole.replace(',', '')} or"
+            f" {whole.replace(',', '.')} hours. Write the one that you mean.",
+        )
+    if parts := int(whole.replace(",", "") + fraction.ljust(12, "0")):
+        return parts
+    raise invalid("allocated", "allocated must be more than 0 hours.")
+
+
 async def statement(
     db: Database, query: StatementQuery, shares: Mapping[str, Decimal]
 ) -> Statement:
-    """Has a row for each organisation that is in `shares` or made a request."""
+    """Divides the allocation, with a row for each organisation in `shares` or with requests."""
     uses = await _uses(db, query)
     hours: Counter[tuple[str, bool]] = Counter()
     for use in uses:
@@ -152,12 +160,12 @@ async def statement(
         entitled = int(Fraction(share) * query.allocated)
         used = hours[org, False] + hours[org, True]
         rows.append(OrgLine(org, share, entitled, own, borrowed, used))
-    notes = [*_about_the_month(query, uses), *_about_the_use(query, uses, shares)]
+    notes = [*_month_notes(query, uses), *_usage_notes(query, uses, shares)]
     return Statement(query, rows, idle, sum(use.requests for use in uses), notes)
 
 
 def in_proportion(total: int, weights: Sequence[int]) -> list[int]:
-    """Whole parts that add up to `total`, by largest remainder."""
+    """Splits `total` by weight into whole parts that add up to it, by largest remainder."""
     whole = sum(weights) or 1
     parts = [total * weight // whole for weight in weights]
     by_remainder = sorted(range(len(parts)), key=lambda n: -(total * weights[n] % whole))
@@ -181,7 +189,7 @@ async def _uses(db: Database, query: StatementQuery) -> list[_Use]:
     ]
 
 
-def _about_the_month(query: StatementQuery, uses: Sequence[_Use]) -> Iterator[str]:
+def _month_notes(query: StatementQuery, uses: Sequence[_Use]) -> Iterator[str]:
     if not query.month_given:
         yield f"No month was given, so this is for {query.month}, the last complete one."
     if datetime.now(UTC) < query.end:
@@ -191,7 +199,7 @@ def _about_the_month(query: StatementQuery, uses: Sequence[_Use]) -> Iterator[st
         yield f"No request was recorded{where} in {query.month}."
 
 
-def _about_the_use(
+def _usage_notes(
     query: StatementQuery, uses: Sequence[_Use], shares: Mapping[str, Decimal]
 ) -> Iterator[str]:
     if (recorded := sum(use.gpu_hours for use in uses)) > query.allocated:
@@ -220,15 +228,8 @@ def _models(uses: Sequence[_Use]) -> str:
     return ", ".join(sorted({use.model for use in uses}))
 
 
-CONTENT_TYPES = formats.CONTENT_TYPES | {"table": "text/plain; charset=utf-8"}
-
-_NUMBERS = ("share", "entitled", "own", "borrowed", "gpu_hours", "recorded")
-# No organisation can have these names.
-_IDLE, _TOTAL = "(idle)", "(total)"
-
-
 def render_statement(statement: Statement) -> bytes:
-    """In the query's format. "csv" and "parsable2" have no place for the notes."""
+    """Encodes it in the query's format. "csv" and "parsable2" leave out the notes."""
     form = statement.query.format
     if form == "json":
         return _json(statement)
@@ -270,6 +271,7 @@ def _table(statement: Statement) -> Iterator[str]:
     yield ""
     rows = [["Organisation", "Share", "Entitled", "Own", "Borrowed", "GPU-hours"]]
     rows += _rounded_rows(statement)
+    # Padded here, not by the CLI's table helper: `GET /admin/statement` serves the same bytes.
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
@@ -279,7 +281,7 @@ def _table(statement: Statement) -> Iterator[str]:
 
 
 def _rounded_rows(statement: Statement) -> Iterator[list[str]]:
-    """The parts are rounded together, so that the printed ones still make up the allocation."""
+    """The table's rows, rounded together so that they still add up to the allocation."""
     allocated, lines = statement.query.allocated, statement.rows
     places = max(2, len(amount_text(allocated).partition(".")[2]))
     step = PARTS_PER_UNIT // 10**places
@@ -300,13 +302,3 @@ def _rounded_rows(statement: Statement) -> Iterator[list[str]]:
 
 def _percent(share: Decimal) -> str:
     return f"{share:.2%}"
-
-
-__all__ = [
-    "CONTENT_TYPES",
-    "Statement",
-    "StatementQuery",
-    "parse_statement",
-    "render_statement",
-    "statement",
-]

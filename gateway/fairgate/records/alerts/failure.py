@@ -15,7 +15,10 @@ MIN_ATTEMPTS = 6
 
 
 class Undelivered(Exception):
-    """The message is logged, so it holds no secret, no URL and no text of the receiver's."""
+    """A failed attempt; `final` if another cannot help.
+
+    The message is logged, so it holds no secret, no URL and no text of the receiver's.
+    """
 
     def __init__(self, reason: str, *, final: bool = False, settled: Iterable[str] = ()) -> None:
         super().__init__(reason)
@@ -33,7 +36,7 @@ def retry_delay(attempts: int, age: float, chance: float) -> float | None:
 
 
 def network_reason(error: BaseException) -> str:
-    """From the type and number of the deepest cause, since libraries' texts quote the peer."""
+    """Describes a network failure by its type and number, since libraries' texts quote the peer."""
     cause: BaseException | None = error
     while cause is not None:
         match cause:

@@ -1,7 +1,4 @@
-"""Hands an alert to an SMTP relay. smtplib blocks, so each conversation has a thread.
-
-An alert as the text of an e-mail.
-"""
+"""Delivers an alert as an e-mail through an SMTP relay. smtplib blocks, so it runs on a thread."""
 
 import asyncio
 import logging
@@ -29,6 +26,27 @@ MAX_SUBJECT_CHARS = 200
 _POLICY = SMTP.clone(cte_type="7bit")
 _DETAILS = msgspec.json.Decoder(dict[str, object], float_hook=Decimal)
 _NESTED = msgspec.json.Encoder(decimal_format="number")
+
+IMPLICIT_TLS_PORT = 465
+CONNECT_TIMEOUT = 10.0
+
+log = logging.getLogger("fairgate.alerts")
+
+
+async def send_mail(settings: schema.Alerts, delivery: Delivery) -> None:
+    """Makes one attempt, or raises `Undelivered` or `SecretError`. The caller limits the time."""
+    if settings.smtp is None:
+        raise Undelivered("the smtp block is no longer there")
+    client = _SmtpClient(settings.smtp, settings.ca_file)
+    try:
+        await asyncio.to_thread(client.deliver, delivery)
+    except smtplib.SMTPResponseException as error:
+        raise Undelivered(f"SMTP {error.smtp_code}", final=_is_final(error.smtp_code)) from None
+    except OSError as error:
+        raise Undelivered(network_reason(error)) from None
+    finally:
+        # A thread cannot be cancelled, and must not send after the delivery's lease has ended.
+        client.hang_up()
 
 
 def compose(smtp: schema.Smtp, delivery: Delivery) -> bytes:
@@ -63,36 +81,16 @@ def _shown(value: object) -> str:
     return value if isinstance(value, str) else _NESTED.encode(value).decode()
 
 
-IMPLICIT_TLS_PORT = 465
-CONNECT_TIMEOUT = 10.0
+class _SmtpClient(smtplib.SMTP):
+    """One connection to the relay, which another thread can cut with `hang_up`."""
 
-log = logging.getLogger("fairgate.alerts")
-
-
-async def send_mail(settings: schema.Alerts, delivery: Delivery) -> None:
-    """Raises Undelivered or SecretError. The caller limits the time."""
-    if settings.smtp is None:
-        raise Undelivered("the smtp block is no longer there")
-    conversation = _Conversation(settings.smtp, settings.ca_file)
-    try:
-        await asyncio.to_thread(conversation.deliver, delivery)
-    except smtplib.SMTPResponseException as error:
-        raise Undelivered(f"SMTP {error.smtp_code}", final=_is_final(error.smtp_code)) from None
-    except OSError as error:
-        raise Undelivered(network_reason(error)) from None
-    finally:
-        # A thread cannot be cancelled, and must not send after the delivery's lease has ended.
-        conversation.hang_up()
-
-
-class _Conversation(smtplib.SMTP):
     def __init__(self, settings: schema.Smtp, ca_file: Path | None) -> None:
         # Without a name of its own, smtplib would look one up in the DNS.
         super().__init__(local_hostname=socket.gethostname())
         self._host = settings.server.host  # what `starttls` checks the certificate against
         self._settings = settings
         self._ca_file = ca_file
-        self._line: socket.socket | None = None
+        self._socket: socket.socket | None = None
         self._hung_up = False
 
     def deliver(self, delivery: Delivery) -> None:
@@ -103,27 +101,27 @@ class _Conversation(smtplib.SMTP):
         password = None if smtp.password_file is None else read_secret(smtp.password_file)
         address = smtp.server.host, smtp.server.port
         # TLS takes a socket over, so smtplib gets a duplicate and `hang_up` keeps the original.
-        with socket.create_connection(address, CONNECT_TIMEOUT) as self._line, closing(self):
+        with socket.create_connection(address, CONNECT_TIMEOUT) as self._socket, closing(self):
             if self._hung_up:
                 return
-            self._line.settimeout(None)
-            self._greet(self._line.dup())
+            self._socket.settimeout(None)
+            self._greet(self._socket.dup())
             if smtp.username is not None and password is not None:
                 self._sign_in(smtp.username, password)
             refused = self._submit(recipients, compose(smtp, delivery))
-        _judge(recipients, refused)
+        _check_refusals(recipients, refused)
 
     def hang_up(self) -> None:
         self._hung_up = True
-        if self._line is not None:
+        if self._socket is not None:
             with suppress(OSError):
-                self._line.shutdown(socket.SHUT_RDWR)
+                self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _greet(self, line: socket.socket) -> None:
-        self.sock = line
+    def _greet(self, sock: socket.socket) -> None:
+        self.sock = sock
         implicit_tls = self._settings.server.port == IMPLICIT_TLS_PORT
         if implicit_tls:
-            self.sock = self._tls().wrap_socket(line, server_hostname=self._host)
+            self.sock = self._tls().wrap_socket(sock, server_hostname=self._host)
         code, text = self.getreply()
         if code != 220:
             raise smtplib.SMTPConnectError(code, text)
@@ -149,10 +147,10 @@ class _Conversation(smtplib.SMTP):
             raise Undelivered("password_file: the password must be ASCII")
         self.login(username, password)
 
-    def _submit(self, recipients: list[str], letter: bytes) -> dict[str, int]:
-        """The codes of the recipients that were not accepted."""
+    def _submit(self, recipients: list[str], message: bytes) -> dict[str, int]:
+        """Sends the message, and returns the code of each recipient that was not accepted."""
         try:
-            refused = self.sendmail(self._settings.from_, recipients, letter)
+            refused = self.sendmail(self._settings.from_, recipients, message)
         except smtplib.SMTPRecipientsRefused as error:
             # Nothing was sent. After a 421, that includes those who were accepted or never named.
             codes = {address: code for address, (code, _) in error.recipients.items()}
@@ -163,8 +161,11 @@ class _Conversation(smtplib.SMTP):
         return {address: code for address, (code, _) in refused.items()}
 
 
-def _judge(recipients: list[str], refused: dict[str, int]) -> None:
-    """One bad mailbox neither keeps the alert from the others nor makes them get it twice."""
+def _check_refusals(recipients: list[str], refused: dict[str, int]) -> None:
+    """Raises `Undelivered` if the relay deferred any recipient, or refused them all.
+
+    One bad mailbox neither keeps the alert from the others nor makes them get it twice.
+    """
     deferred = {address: code for address, code in refused.items() if not _is_final(code)}
     for address in refused.keys() - deferred.keys():
         log.warning("the relay refuses alerts for %s: SMTP %d", address, refused[address])

@@ -21,7 +21,7 @@ _HELD = "WHERE key = $1 AND channel = $2 AND attempts = $3"
 
 
 class Alert(msgspec.Struct, frozen=True):
-    """`key` names the occasion: of all alerts with one key, only the first is delivered."""
+    """Something to tell people. Of all alerts with one `key`, only the first is delivered."""
 
     key: str
     kind: str
@@ -43,7 +43,7 @@ class Delivery(msgspec.Struct, frozen=True):
 
     @property
     def id(self) -> str:
-        """The same for every attempt, fit for a header, and unlike that of another installation."""
+        """An id that is the same for every attempt, and differs between installations."""
         return hashlib.sha256(f"{self.raised_ms} {self.key}".encode()).hexdigest()[:32]
 
     @property
@@ -52,11 +52,13 @@ class Delivery(msgspec.Struct, frozen=True):
 
 
 class Outbox:
+    """The queue of deliveries, shared by all gateways on one store."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
     async def add(self, alert: Alert, channels: Iterable[str], now: float) -> bool:
-        """False if the key is known. Otherwise the alert and its deliveries are durable."""
+        """Stores an alert and its deliveries durably. False if its key is known already."""
         row = alert.key, alert.kind, alert.subject, details_json(alert), _ms(now)
         async with self._db.transaction() as session:
             await session.lock("alerts")
@@ -81,7 +83,7 @@ class Outbox:
         return None if due_ms is None else int(due_ms) / 1000
 
     async def claim(self, channel: str, now: float, lease: float) -> Delivery | None:
-        """The delivery that has been due longest. Nobody else gets it for `lease` seconds."""
+        """Takes the delivery that has been due longest, for `lease` seconds."""
         async with self._db.transaction() as session:
             await session.lock("alerts")
             rows = await session.fetch(_NEXT, channel, _ms(now))
@@ -94,6 +96,7 @@ class Outbox:
         return Delivery(channel, key, kind, subject, details, raised_ms, attempts + 1, done)
 
     async def postpone(self, delivery: Delivery, due: float, settled: Iterable[str] = ()) -> None:
+        """Schedules the next attempt, which leaves out the `settled` recipients."""
         done = " ".join(sorted(delivery.settled.union(settled)))
         sql = f"UPDATE alert_deliveries SET due_ms = $4, settled = $5 {_HELD}"
         async with self._db.transaction() as session:
@@ -103,7 +106,7 @@ class Outbox:
             )
 
     async def finish(self, delivery: Delivery) -> None:
-        """Also after the lease has run out: what has arrived need not be sent again."""
+        """Deletes a delivery, even after its lease has run out, so that it is not sent again."""
         sql = "DELETE FROM alert_deliveries WHERE key = $1 AND channel = $2"
         async with self._db.transaction() as session:
             await session.lock("alerts")

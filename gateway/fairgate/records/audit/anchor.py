@@ -24,8 +24,8 @@ from fairgate.records.audit.formats import (
 )
 from fairgate.records.exports.client import Exports
 
-# Pauses between looks for an object that was handed over. After the last, it is handed over again.
-LOOKS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.4)
+# Between checks that an object has arrived. After the last, it is sent again.
+POLL_PAUSES = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.4)
 
 
 class AnchorMismatch(Exception):
@@ -36,7 +36,10 @@ class AnchorMismatch(Exception):
 
 
 class Anchor:
-    """Methods raise `SidecarError`, `StoreError` and `AnchorMismatch`."""
+    """The audit log's copy in one export.
+
+    Methods raise `SidecarError`, `StoreError` and `AnchorMismatch`.
+    """
 
     def __init__(self, db: Database, exports: Exports, export: Export) -> None:
         self.export = export
@@ -54,7 +57,7 @@ class Anchor:
             raise AnchorMismatch(found[0] if found else "") from None
 
     async def confirm(self) -> int:
-        """How far the export reaches."""
+        """Checks the export's newest checkpoint against the database, and returns its seq."""
         newest = await self.newest()
         if newest and newest != await rows.checkpoint_at_or_before(self._db, newest.seq):
             raise AnchorMismatch(checkpoint_name(newest.seq))
@@ -98,11 +101,11 @@ class Anchor:
         return True
 
     async def _deliver(self, name: str, body: bytes) -> bool:
-        """Whether it has arrived."""
+        """Sends an object, and returns whether it could be read back in time."""
         found = await self._exports.read(self.export.name, name)
         if found in (None, body):  # one that is there already may still lack its lock
             await self._exports.put(self.export.name, name, body)
-        for pause in LOOKS:
+        for pause in POLL_PAUSES:
             if found is None:
                 await asyncio.sleep(pause)
                 found = await self._exports.read(self.export.name, name)
@@ -114,7 +117,7 @@ class Anchor:
 
 
 def _same_entries(one: bytes, other: bytes) -> bool:
-    """A replica with another zlib packs them differently."""
+    """Compares two segments unpacked, since a replica with another zlib packs differently."""
     with suppress(ValueError):
         return unpack(one) == unpack(other)
     return False

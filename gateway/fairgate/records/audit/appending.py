@@ -35,6 +35,7 @@ class Draft(Struct):
 
 
 def draft(event: Event) -> Draft:
+    """Turns an event into an entry, without secrets and within the size limits."""
     texts = (event.action, event.change, event.actor, event.target, event.org, event.team)
     action, change, actor, target, org, team = map(_storable, texts)
     entry = Entry(
@@ -45,7 +46,10 @@ def draft(event: Event) -> Draft:
 
 
 async def append(session: Session, drafts: Sequence[Draft]) -> Entry:
-    """Returns the last one. Other writers wait from here until the transaction ends."""
+    """Chains and inserts the drafts, and returns the last entry.
+
+    Other writers wait from here until the transaction ends.
+    """
     await session.lock("audit")
     seq, previous = next(iter(await session.fetch(HEAD)), (0, ORIGIN))
     ids = await _address_ids(session, drafts, seq + len(drafts))
@@ -60,10 +64,18 @@ async def append(session: Session, drafts: Sequence[Draft]) -> Entry:
     return drafts[-1].entry
 
 
+async def append_event(session: Session, event: Event) -> None:
+    """Appends one event, which commits or rolls back with the caller's transaction."""
+    await append(session, [draft(event)])
+
+
 async def _address_ids(
     session: Session, drafts: Sequence[Draft], last_seq: int
 ) -> dict[tuple[str, str], str]:
-    """Each actor has ids of its own, so that erasing one person's leaves everybody else's."""
+    """Gives each actor's address a random id.
+
+    Each actor has ids of its own, so that erasing one person's leaves everybody else's.
+    """
     pairs = {(one.entry.actor, one.address) for one in drafts if one.address}
     if not pairs:
         return {}

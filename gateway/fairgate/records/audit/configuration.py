@@ -1,6 +1,6 @@
-"""Entries for starts and reloads, each with the settings that differ from those last recorded.
+"""Records starts and reloads, each with the settings that differ from those last recorded.
 
-A configuration as a flat list of settings that may be kept for ever. No I/O.
+Entries are kept for ever, so a value that may be secret or personal is withheld.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from fairgate.infra.config.fields import Field, fields_of, unwrap
 from fairgate.infra.config.schema import Address, BaseUrl, Block, Cidr, Config, SecretRef, Url
 from fairgate.infra.store import Database, StoreError
 from fairgate.infra.store.database import WRITE_TIMEOUT
-from fairgate.records.audit.appending import append, draft
+from fairgate.records.audit.appending import append_event
 from fairgate.records.audit.events import WITHHELD, own_event
 from fairgate.records.audit.log import COMMIT_SECONDS, AuditLog
 
@@ -54,11 +54,56 @@ _HARMLESS = frozenset(
 )
 
 
+async def record_start(db: Database, config: Config) -> None:
+    await _record(db, "gateway.started", config, {"version": version("fairgate")}, WRITE_TIMEOUT)
+
+
+async def record_reload(db: Database, log: AuditLog, config: Config) -> None:
+    try:
+        await _record(db, "gateway.reloaded", config, {}, COMMIT_SECONDS)
+    except StoreError:  # the next start or reload will show the differences
+        log.note(own_event("gateway.reloaded", {"changes": None}))
+
+
+async def record_failed_reload(
+    log: AuditLog, running: Config, refused: Config | None, error: Exception
+) -> None:
+    # Not the error's text, which can quote the file.
+    detail: dict[str, object] = {"error": type(error).__name__}
+    if isinstance(error, ConfigError):
+        detail["lines"] = sorted({each.line for each in error.diagnostics})[:100]
+    if refused is not None:
+        detail |= differences(redacted(running), redacted(refused))
+    event = own_event("gateway.reload_failed", detail)
+    if isinstance(error, StoreError):
+        log.note(event)
+    else:
+        await log.append_or_note(event)
+
+
+async def _record(
+    db: Database, action: str, config: Config, detail: dict[str, object], timeout: float
+) -> None:
+    settings = redacted(config)
+    async with db.transaction(timeout) as session:
+        await session.lock("audit")
+        rows = await session.fetch("SELECT configuration FROM audit_state")
+        try:
+            last = msgspec.json.decode(rows[0][0], type=Settings)
+        except (IndexError, msgspec.DecodeError):  # the entry then lists every setting
+            last = {}
+        text = msgspec.json.encode(settings).decode()
+        await session.execute("UPDATE audit_state SET configuration = $1", text)
+        await append_event(session, own_event(action, detail | differences(last, settings)))
+
+
 def redacted(config: Config) -> Settings:
+    """Flattens a configuration into the settings that an entry may show."""
     return dict(_settings(config, ""))
 
 
 def differences(old: Settings, new: Settings) -> dict[str, object]:
+    """The detail of an entry: each changed setting, before and after."""
     paths = sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
     changes = {
         path: {"before": old.get(path, (None,))[0], "after": new.get(path, (None,))[0]}
@@ -110,46 +155,3 @@ def _shown(field: Field, value: object) -> object:
 def _text(value: object) -> bytes:
     value = value.target if isinstance(value, SecretRef) else value
     return str(value).encode(errors="backslashreplace")
-
-
-async def record_start(db: Database, config: Config) -> None:
-    await _record(db, "gateway.started", config, {"version": version("fairgate")}, WRITE_TIMEOUT)
-
-
-async def record_reload(db: Database, log: AuditLog, config: Config) -> None:
-    try:
-        await _record(db, "gateway.reloaded", config, {}, COMMIT_SECONDS)
-    except StoreError:  # the next start or reload will show the differences
-        log.note(own_event("gateway.reloaded", {"changes": None}))
-
-
-async def record_failed_reload(
-    log: AuditLog, running: Config, refused: Config | None, error: Exception
-) -> None:
-    # Not the error's text, which can quote the file.
-    detail: dict[str, object] = {"error": type(error).__name__}
-    if isinstance(error, ConfigError):
-        detail["lines"] = sorted({each.line for each in error.diagnostics})[:100]
-    if refused is not None:
-        detail |= differences(redacted(running), redacted(refused))
-    event = own_event("gateway.reload_failed", detail)
-    if isinstance(error, StoreError):
-        log.note(event)
-    else:
-        await log.append_or_note(event)
-
-
-async def _record(
-    db: Database, action: str, config: Config, detail: dict[str, object], timeout: float
-) -> None:
-    settings = redacted(config)
-    async with db.transaction(timeout) as session:
-        await session.lock("audit")
-        rows = await session.fetch("SELECT configuration FROM audit_state")
-        try:
-            last = msgspec.json.decode(rows[0][0], type=Settings)
-        except (IndexError, msgspec.DecodeError):  # the entry then lists every setting
-            last = {}
-        text = msgspec.json.encode(settings).decode()
-        await session.execute("UPDATE audit_state SET configuration = $1", text)
-        await append(session, [draft(own_event(action, detail | differences(last, settings)))])

@@ -1,10 +1,7 @@
-"""Entries and their hashes. No I/O. docs/audit.md gives the format, which must never change.
+"""The audit log's formats: entries, signed checkpoints and the objects of an export. No I/O.
 
-A signed statement of how the chain ends. No I/O. docs/audit.md gives the format.
-
-The objects of an anchor export, and their names. No I/O.
-
-A segment's bytes follow from its entries alone, so a retry or a second replica writes the same.
+docs/audit.md specifies them for other verifiers, so they must never change. A segment's bytes
+follow from its entries alone, so a retry or a second replica writes the same.
 """
 
 import re
@@ -26,7 +23,7 @@ _length = Packing(">Q").pack
 
 
 class Entry(Struct, gc=False, forbid_unknown_fields=True, tag_field="v", tag=1):
-    """The fields are hashed in this order, which is also that of the table's columns."""
+    """One link of the chain. The fields are hashed, and stored, in this order."""
 
     seq: int
     time_ms: int
@@ -59,7 +56,7 @@ _Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Checkpoint(Struct, frozen=True, forbid_unknown_fields=True, tag_field="format", tag=FORMAT):
-    """The fields are signed in this order, which is also that of the table's columns."""
+    """A signed statement of the chain's end. The fields are signed, and stored, in this order."""
 
     seq: Annotated[int, Meta(ge=1, le=2**62)]
     hash: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
@@ -76,7 +73,7 @@ class Checkpoint(Struct, frozen=True, forbid_unknown_fields=True, tag_field="for
 
     @property
     def is_genuine(self) -> bool:
-        """Says nothing about whether `key` is to be trusted."""
+        """Whether `key` made the signature. Whether to trust `key` is another question."""
         return is_signed(self.key, self.message, self.signature)
 
     def encode(self) -> bytes:
@@ -91,7 +88,7 @@ def sign(
 
 
 def decode_checkpoint(data: bytes | str) -> Checkpoint:
-    """Raises ValueError."""
+    """Parses a checkpoint without checking its signature. Raises ValueError."""
     return msgspec.json.decode(data, type=Checkpoint)
 
 
@@ -118,6 +115,8 @@ def segment_name(first: int, last: int) -> str:
 
 
 class Segment(NamedTuple):
+    """An object of compressed entries. `last` is the seq of the last one."""
+
     name: str
     body: bytes
     last: int
@@ -148,7 +147,7 @@ class Packer:
 
 
 def unpack(packed: bytes) -> list[Entry]:
-    """Raises ValueError."""
+    """Decompresses a segment within its size limit. Raises ValueError."""
     stream = zlib.decompressobj(_GZIP)
     try:
         text = stream.decompress(packed, MAX_SEGMENT_BYTES + 1)

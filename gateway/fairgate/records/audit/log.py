@@ -1,4 +1,4 @@
-"""The log's writer. Whatever arrives during one commit shares the next."""
+"""Writes audit events in groups: whatever arrives during one commit shares the next."""
 
 import asyncio
 import logging
@@ -18,6 +18,8 @@ log = logging.getLogger("fairgate.audit")
 
 
 class AuditLog:
+    """Records events that are not part of another transaction."""
+
     def __init__(self, db: Database) -> None:
         self.failures = 0  # appends and commits of notes that failed
         self.dropped = 0  # notes that were lost
@@ -29,7 +31,7 @@ class AuditLog:
         self._urgent = asyncio.Event()
 
     async def append(self, event: Event) -> None:
-        """Durable when it returns. After a `StoreError` the entry may still have been written."""
+        """Waits until the event is durable. After a `StoreError` it may still be written."""
         if len(self._awaited) >= MAX_WAITING:
             self.failures += 1
             raise StoreError("too many audit entries are waiting to be written")
@@ -40,7 +42,7 @@ class AuditLog:
         await written
 
     def note(self, event: Event) -> None:
-        """Never waits. It outlasts an outage of the store, but not a crash or a full queue."""
+        """Queues an event. It outlasts an outage of the store, but not a crash or a full queue."""
         if len(self._notes) >= MAX_WAITING:
             self.dropped += 1
             self.dropped_findings += event.kind == "guardrail"
@@ -49,14 +51,14 @@ class AuditLog:
             self._wake()
 
     async def append_or_note(self, event: Event) -> None:
-        """For what has happened whether or not it can be recorded now."""
+        """Appends an event, or queues it if the store fails."""
         try:
             await self.append(event)
         except StoreError:
             self.note(event)
 
     async def flush(self) -> None:
-        """Until nothing waits. If this is cancelled, so is the writing."""
+        """Waits until everything is written. If this is cancelled, so is the writing."""
         if self._writer is not None and not self._writer.done():
             await self._writer
 

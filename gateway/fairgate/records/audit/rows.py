@@ -1,7 +1,4 @@
-"""Entries and checkpoints from the store, a page at a time.
-
-Entries for people to read, with the addresses that have not been erased.
-"""
+"""Reads audit entries and checkpoints: in pages for verification, and filtered for people."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
@@ -10,7 +7,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from fairgate.infra.store import Database, Session, storable
 from fairgate.infra.store.database import Row
@@ -24,6 +21,13 @@ BEFORE_ALL = -(2**63)
 CHECKPOINT_COLUMNS = ", ".join(Checkpoint.__struct_fields__)
 _CHECKPOINTS = f"SELECT {CHECKPOINT_COLUMNS} FROM audit_checkpoints"
 _ENTRIES = f"SELECT {', '.join(ENTRIES.columns)} FROM audit_entries"
+
+Text = Annotated[str, Meta(max_length=1024)]
+Moment = Annotated[datetime, Meta(tz=True)]
+
+_DETAIL = msgspec.json.Decoder(float_hook=Decimal)
+_TARGET = """(STRPOS(e.target, ?) > 0 OR STRPOS(e.detail, '"subject":"' || ? || '"') > 0)"""
+_EQUAL = ("kind", "org", "team", "request_id", "status")
 
 
 class MalformedCheckpoint(Exception):
@@ -40,6 +44,7 @@ async def extent(db: Database) -> tuple[int, int] | None:
 
 
 async def entry_pages(db: Database, first: int, last: int) -> AsyncIterator[list[Entry]]:
+    """Yields the entries in order. Rows are read by position, since there are millions."""
     async for rows in _pages(db, _ENTRIES, first, last):
         yield [Entry(*row) for row in rows]
 
@@ -76,14 +81,6 @@ def _checkpoint(row: Row) -> Checkpoint:
         )
     except msgspec.ValidationError:
         raise MalformedCheckpoint(row[0]) from None
-
-
-Text = Annotated[str, Meta(max_length=1024)]
-Moment = Annotated[datetime, Meta(tz=True)]
-
-_DETAIL = msgspec.json.Decoder(float_hook=Decimal)
-_TARGET = """(STRPOS(e.target, ?) > 0 OR STRPOS(e.detail, '"subject":"' || ? || '"') > 0)"""
-_EQUAL = ("kind", "org", "team", "request_id", "status")
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -125,7 +122,10 @@ class ListedEntry(Struct):
 async def list_entries(
     db: Database, wanted: Filter, orgs: Collection[str] | None, user_id: str | None = None
 ) -> list[ListedEntry]:
-    """Only the entries of `orgs`, unless that is None. `user_id` is who `wanted.actor` names."""
+    """Lists the matching entries, with the addresses that have not been erased.
+
+    Only the entries of `orgs`, unless that is None. `user_id` is who `wanted.actor` names.
+    """
     descending = wanted.order == "desc"
     conditions = {f"e.{name} = ?": getattr(wanted, name) for name in _EQUAL} | {
         "e.seq <= ?" if descending else "e.seq >= ?": wanted.from_,
@@ -157,5 +157,6 @@ def _listed(e: Entry, address: str | None) -> ListedEntry:
         detail = _DETAIL.decode(e.detail)
     with suppress(ValueError, TypeError, OverflowError, OSError):
         time = datetime.fromtimestamp(e.time_ms / 1000, UTC)
-    what = (e.kind, e.action, e.change, e.actor, None, e.target, e.org, e.team, e.request_id)
-    return ListedEntry(e.seq, time, *what, address, e.status, detail, e.hash)
+    fields = structs.asdict(structs.replace(e, detail=detail))
+    del fields["time_ms"], fields["address_id"]
+    return ListedEntry(**fields, time=time, actor_name=None, address=address)

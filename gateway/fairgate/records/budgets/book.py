@@ -1,6 +1,6 @@
-"""Every budget's meter, and which ones a request falls under.
+"""Counts spend against each budget, and finds the budgets that a request falls under. No I/O.
 
-One budget's running count. Amounts are integers, in 10^-12 of its unit; time is an argument.
+Amounts are integers, in 10^-12 of the budget's unit. The time is always an argument.
 """
 
 from collections.abc import Iterable, Mapping
@@ -9,21 +9,15 @@ from decimal import Decimal
 
 from msgspec.structs import asdict
 
-from fairgate.records.accounting.pricing import PARTS_PER_UNIT
+from fairgate.records.accounting.pricing import PARTS_PER_UNIT, amount_text
 from fairgate.records.budgets.definitions import Budget, BudgetView, Identity, Kind, Period, Unit
 
-
-def period_around(now: float, period: Period) -> tuple[float, float]:
-    """By the UTC calendar; weeks start on Monday."""
-    day = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-    if period == "month":
-        start = day.replace(day=1)
-        return start.timestamp(), (start + timedelta(days=32)).replace(day=1).timestamp()
-    start = day - timedelta(days=day.weekday() if period == "week" else 0)
-    return start.timestamp(), (start + timedelta(days=7 if period == "week" else 1)).timestamp()
+Scope = tuple[Kind, str]
 
 
 class Meter:
+    """What is spent and held against one budget in its current period."""
+
     spent: int
 
     def __init__(self, budget: Budget, now: float, *, daily_cap: bool = False) -> None:
@@ -34,7 +28,7 @@ class Meter:
         self._begin(now)
 
     def define(self, budget: Budget) -> None:
-        """The same budget with other amounts. Another period needs another meter."""
+        """Takes the budget's new amounts. A new period needs a new meter."""
         self.budget = budget
         self.counts_tokens = budget.unit == "tokens"
         self._max = _parts(budget.max_cost)
@@ -44,23 +38,26 @@ class Meter:
         self._increase_ends = ends.timestamp() if ends else 0.0
 
     def left(self, now: float) -> int:
-        """What is not spent, whatever is held."""
-        if now >= self.ends:
-            self._begin(now)
-        return (self.limit(now) if self._increase else self._max) - self.spent
+        """The limit less what is spent. Holds are not subtracted."""
+        self.follow(now)
+        return self.limit(now) - self.spent
 
     def follow(self, now: float) -> None:
+        """Starts the next period if the current one has ended."""
         if now >= self.ends:
             self._begin(now)
 
     def spend(self, amount: int, now: float) -> bool:
-        """True if that takes it to its soft limit, and an alert is owed."""
-        if now >= self.ends:
-            self._begin(now)
+        """Adds to the spend. True if that reaches the soft limit, and an alert is owed."""
+        self.follow(now)
         before, self.spent = self.spent, self.spent + amount
         return before < self._soft <= self.spent and self.owes_alert
 
+    def covers(self, model: str) -> bool:
+        return self.budget.model in ("", model)
+
     def amount(self, tokens: int, cost: int) -> int:
+        """What a request with these tokens and this cost counts for."""
         return tokens * PARTS_PER_UNIT if self.counts_tokens else cost
 
     @property
@@ -90,34 +87,19 @@ class Meter:
         self.alerted = False
 
 
-def _parts(amount: Decimal | int) -> int:
-    numerator, denominator = amount.as_integer_ratio()
-    return numerator * PARTS_PER_UNIT // denominator
-
-
-def exact(parts: int) -> Decimal:
-    whole, fraction = divmod(parts, PARTS_PER_UNIT)
-    return Decimal(f"{whole}.{fraction:012}".rstrip("0").rstrip("."))
-
-
-Scope = tuple[Kind, str]
-
-
-def _daily_budget(key: str, unit: Unit, cap: Decimal) -> Budget:
-    return Budget(kind="key", name=key, unit=unit, period="day", max_cost=cap)
-
-
 class BudgetBook:
+    """The meters of all budgets, by scope."""
+
     def __init__(self) -> None:
         self.meters: dict[Identity, Meter] = {}
-        self.edition = 0  # what `over` has said holds until this changes
+        self.edition = 0  # an answer of `over` stays valid until this changes
         self._by_scope: dict[Scope, list[Meter]] = {}
         # The configuration's daily caps on every key. A key gets its meters when it is first seen.
         self.daily_caps: Mapping[Unit, Decimal] = {}
         self._daily: dict[str, list[Meter]] = {}
 
     def define(self, budgets: Iterable[Budget], now: float) -> None:
-        """These are now the budgets. One that stays keeps its count and its holds."""
+        """Replaces the budgets. One that stays keeps its count and its holds."""
         known, self.meters, self._by_scope = self.meters, {}, {}
         self.edition += 1
         for budget in budgets:
@@ -130,7 +112,7 @@ class BudgetBook:
             self._by_scope.setdefault((budget.kind, budget.name), []).append(meter)
 
     def cap_keys(self, caps: Mapping[Unit, Decimal]) -> None:
-        """A key keeps its count and its holds in each unit that stays capped."""
+        """Sets every key's daily caps. A unit that stays capped keeps its counts and holds."""
         if caps == self.daily_caps:
             return
         self.daily_caps = caps
@@ -151,6 +133,7 @@ class BudgetBook:
         return meters
 
     def daily(self, key: str, now: float) -> list[Meter]:
+        """The meters of a key's daily caps, which are made on first use."""
         if key not in self._daily:
             self._daily[key] = [
                 Meter(_daily_budget(key, unit, cap), now, daily_cap=True)
@@ -159,13 +142,34 @@ class BudgetBook:
         return self._daily[key]
 
     def over(self, scopes: Iterable[Scope], model: str, unit: str, now: float) -> list[Meter]:
-        """The meters that count a request. Money in one unit is nothing to a budget in another."""
-        meters = []
-        for scope in scopes:
-            for meter in (
-                self.of_scope(scope, now) if self.daily_caps else self._by_scope.get(scope, ())
-            ):
-                budget = meter.budget
-                if (budget.unit == unit or meter.counts_tokens) and budget.model in ("", model):
-                    meters.append(meter)
-        return meters
+        """The meters that count a request: those in tokens, and those in the unit of its cost."""
+        return [
+            meter
+            for scope in scopes
+            for meter in self.of_scope(scope, now)
+            if meter.covers(model) and (meter.counts_tokens or meter.budget.unit == unit)
+        ]
+
+
+def period_around(now: float, period: Period) -> tuple[float, float]:
+    """The start and end of the period that holds `now`, in UTC. Weeks start on Monday."""
+    day = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    if period == "month":
+        start = day.replace(day=1)
+        return start.timestamp(), (start + timedelta(days=32)).replace(day=1).timestamp()
+    start = day - timedelta(days=day.weekday() if period == "week" else 0)
+    return start.timestamp(), (start + timedelta(days=7 if period == "week" else 1)).timestamp()
+
+
+def exact(parts: int) -> Decimal:
+    """An amount in its unit, as a decimal with every digit."""
+    return Decimal(amount_text(parts))
+
+
+def _parts(amount: Decimal | int) -> int:
+    numerator, denominator = amount.as_integer_ratio()
+    return numerator * PARTS_PER_UNIT // denominator
+
+
+def _daily_budget(key: str, unit: Unit, cap: Decimal) -> Budget:
+    return Budget(kind="key", name=key, unit=unit, period="day", max_cost=cap)

@@ -1,139 +1,30 @@
-"""Keeps the book in step with the store, and raises its alerts.
+"""Keeps the budgets' meters in step with the store, and raises their alerts.
 
 A meter counts this process's requests as they end. A refresh reads the period's total from the
 daily roll-ups, which adds what came before the meter or from elsewhere. The two overlap, so the
 meter keeps the larger: no request is ever counted twice.
-
-Budgets in the store.
 """
 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from time import monotonic, time
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from fairgate.infra.config.schema import Config
-from fairgate.infra.store import Database, Session, StoreError, storable
+from fairgate.infra.store import Database, StoreError
 from fairgate.infra.store.database import Row
 from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.rollups import Totals, scope_totals
 from fairgate.records.alerts.outbox import Alert
-from fairgate.records.audit.changes import change
 from fairgate.records.budgets.book import BudgetBook, Meter, period_around
 from fairgate.records.budgets.definitions import Budget, BudgetView, Increase, Kind, NewBudget, Unit
-from fairgate.wire.errors import ApiError, invalid, quoted
-
-MAX_BUDGETS = 50_000
-
-_COLUMNS = "kind, name, model, unit, period, max_cost, soft_limit, increase, increase_end_ms"
-_OF_SCOPE = "kind = $1 AND name = $2 AND model = $3"
-
-
-async def load_budgets(db: Database, known: Mapping[Row, Budget]) -> dict[Row, Budget]:
-    """Decoding is slow, so a row that is `known` keeps the budget that it had."""
-    rows = await db.fetch(f"SELECT {_COLUMNS} FROM budgets")
-    return {row: known.get(row) or _budget(row) for row in rows}
-
-
-async def put_budget(db: Database, actor: str, new: NewBudget) -> Budget:
-    """Replaces the one in the same unit, and keeps its increase."""
-    new.check()
-    target = _target(new.kind, new.name, new.model)
-    async with change(db, actor=actor, action="budget.set", target=target) as made:
-        found = await _find(made.session, new.kind, new.name, new.model, new.unit)
-        if found:
-            made.before, budget = found[0], replace(found[0], **asdict(new))
-        elif (await made.session.fetch("SELECT COUNT(*) FROM budgets"))[0][0] < MAX_BUDGETS:
-            budget = Budget(**asdict(new))
-        else:
-            raise ApiError(400, "too_many_budgets", f"There are {MAX_BUDGETS} budgets already.")
-        made.after = await _save(made.session, budget)
-    return budget
-
-
-async def increase_budget(db: Database, actor: str, wish: Increase) -> Budget:
-    """Replaces any earlier increase."""
-    wish.check()
-    target = _target(wish.kind, wish.name, wish.model)
-    async with change(db, actor=actor, action="budget.increased", target=target) as made:
-        made.before = old = await _the_one(
-            made.session, wish.kind, wish.name, wish.model, wish.unit
-        )
-        budget = replace(old, increase=wish.amount, increase_expires_at=wish.expires_at)
-        made.after = await _save(made.session, budget)
-    return budget
-
-
-async def delete_budget(
-    db: Database, actor: str, kind: str, name: str, model: str, unit: str | None
-) -> Budget:
-    target = _target(kind, name, model)
-    async with change(db, actor=actor, action="budget.deleted", target=target) as made:
-        made.before = budget = await _the_one(made.session, kind, name, model, unit)
-        await made.session.execute(
-            f"DELETE FROM budgets WHERE {_OF_SCOPE} AND unit = $4", *budget.identity
-        )
-    return budget
-
-
-def _target(kind: str, name: str, model: str) -> str:
-    return f"budget {kind} {name} {model}".strip()
-
-
-async def _find(
-    session: Session, kind: str, name: str, model: str, unit: str | None
-) -> list[Budget]:
-    if not storable(kind + name + model):
-        return []
-    rows = await session.fetch(
-        f"SELECT {_COLUMNS} FROM budgets WHERE {_OF_SCOPE}", kind, name, model
-    )
-    return [budget for budget in map(_budget, rows) if unit in (None, budget.unit)]
-
-
-async def _the_one(session: Session, kind: str, name: str, model: str, unit: str | None) -> Budget:
-    found = await _find(session, kind, name, model, unit)
-    if not found:
-        raise ApiError(404, "budget_not_found", f"There is no such budget on {quoted(name)}.")
-    if len(found) > 1:
-        raise invalid("unit", f"{quoted(name)} has budgets in several units. Name one in 'unit'.")
-    return found[0]
-
-
-async def _save(session: Session, budget: Budget) -> Budget:
-    amounts = (budget.max_cost, budget.soft_limit, budget.increase)
-    ends = budget.increase_expires_at
-    await session.execute(f"DELETE FROM budgets WHERE {_OF_SCOPE} AND unit = $4", *budget.identity)
-    await session.execute(
-        f"INSERT INTO budgets ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
-        *budget.identity,
-        budget.period,
-        *(None if amount is None else f"{amount:f}" for amount in amounts),
-        None if ends is None else round(ends.timestamp() * 1000),
-    )
-    return budget
-
-
-def _budget(row: Row) -> Budget:
-    kind, name, model, unit, period, max_cost, soft_limit, increase, ends = row
-    return Budget(
-        kind=kind,
-        name=name,
-        model=model,
-        unit=unit,
-        period=period,
-        max_cost=Decimal(max_cost),
-        soft_limit=None if soft_limit is None else Decimal(soft_limit),
-        increase=None if increase is None else Decimal(increase),
-        increase_expires_at=None if ends is None else datetime.fromtimestamp(ends / 1000, UTC),
-    )
-
+from fairgate.records.budgets.rows import delete_budget, increase_budget, load_budgets, put_budget
 
 REFRESH_TIMEOUT = 30.0
 STALE_AFTER_REFRESHES = 3
@@ -142,6 +33,8 @@ log = logging.getLogger("fairgate")
 
 
 class BudgetKeeper:
+    """Owns the `BudgetBook`: refreshes it, and applies administrators' edits."""
+
     def __init__(
         self,
         db: Database,
@@ -170,15 +63,16 @@ class BudgetKeeper:
         return store.fail_closed and age > STALE_AFTER_REFRESHES * store.budget_refresh
 
     def attend(self) -> None:
-        """Asks for a refresh, and for alerts that are due, ahead of their time."""
+        """Asks for a refresh now, which also raises the alerts that are due."""
         self._wanted.set()
 
     def charge(self, meter: Meter, amount: int) -> None:
+        """Adds to a meter's spend, and has the alert raised if that reaches its soft limit."""
         if meter.spend(amount, time()):
             self.attend()
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Refreshes every `budget_refresh`, or when asked, until it is cancelled."""
         failing = False
         while True:
             interval = self._config().store.budget_refresh
@@ -188,7 +82,7 @@ class BudgetKeeper:
             self._wanted.clear()
             try:
                 await self.refresh()
-                await self._alert()
+                await self._raise_alerts()
             except StoreError as error:
                 if not failing:
                     log.warning("budgets cannot be refreshed: %s", error)
@@ -198,6 +92,7 @@ class BudgetKeeper:
                 failing = False
 
     async def refresh(self) -> None:
+        """Reads the budgets and their spend from the store."""
         try:
             async with asyncio.timeout(REFRESH_TIMEOUT), self._refreshing:
                 budgets = await load_budgets(self._db, self._rows)
@@ -207,7 +102,7 @@ class BudgetKeeper:
                 self.book.cap_keys(_daily_caps(self._config()))
                 if budgets or self.book.daily_caps:
                     await self._ledger.flush()
-                    await self._count()
+                    await self._read_spend()
         except TimeoutError:
             raise StoreError(f"budgets were not read within {REFRESH_TIMEOUT:g} s") from None
         self._refreshed_at = monotonic()
@@ -219,8 +114,8 @@ class BudgetKeeper:
     async def put(self, actor: str, new: NewBudget) -> BudgetView:
         return await self._edit(put_budget(self._db, actor, new))
 
-    async def increase(self, actor: str, wish: Increase) -> BudgetView:
-        return await self._edit(increase_budget(self._db, actor, wish))
+    async def increase(self, actor: str, increase: Increase) -> BudgetView:
+        return await self._edit(increase_budget(self._db, actor, increase))
 
     async def delete(
         self, actor: str, kind: str, name: str, model: str, unit: str | None
@@ -245,7 +140,7 @@ class BudgetKeeper:
         now = time()
         return [meter.view(now) for meter in meters]
 
-    async def _count(self) -> None:
+    async def _read_spend(self) -> None:
         now = time()
         groups: dict[tuple[Kind, float], list[Meter]] = defaultdict(list)
         for meter in self.book.meters.values():
@@ -254,13 +149,13 @@ class BudgetKeeper:
         for (kind, starts), meters in groups.items():
             totals = await self._totals(kind, starts, {meter.budget.name for meter in meters})
             for meter in meters:
-                _catch_up(meter, starts, totals[meter.budget.name])
+                _merge_stored(meter, starts, totals[meter.budget.name])
         if self.book.daily_caps:
             today, _ = period_around(now, "day")
             for key, by_model in (await self._totals("key", today, None)).items():
                 for meter in self.book.daily(key, now):
                     meter.follow(now)
-                    _catch_up(meter, today, by_model)
+                    _merge_stored(meter, today, by_model)
 
     async def _totals(
         self, kind: Kind, since: float, names: set[str] | None
@@ -271,7 +166,7 @@ class BudgetKeeper:
             by_name[name][model] = totals
         return by_name
 
-    async def _alert(self) -> None:
+    async def _raise_alerts(self) -> None:
         for meter in [meter for meter in self.book.meters.values() if meter.owes_alert]:
             starts = meter.starts
             await self._raise_alert(_soft_limit_alert(meter))
@@ -286,10 +181,10 @@ def _daily_caps(config: Config) -> dict[Unit, Decimal]:
     return {unit: cap for unit, cap in caps.items() if cap}
 
 
-def _catch_up(meter: Meter, starts: float, by_model: dict[str, Totals]) -> None:
+def _merge_stored(meter: Meter, starts: float, by_model: dict[str, Totals]) -> None:
     budget, stored = meter.budget, 0
     for model, totals in by_model.items():
-        if budget.model in ("", model):
+        if meter.covers(model):
             cost = totals.usd if budget.unit == "usd" else totals.gpu_hours
             stored += meter.amount(totals.prompt_tokens + totals.completion_tokens, cost)
     if meter.starts == starts:  # the period may have ended while the store was read

@@ -1,6 +1,6 @@
-"""Calls to the exporter sidecar. The gateway opens no bucket and holds no credential.
+"""Hands objects to the exporter sidecar, and queues request logs until it has taken them.
 
-Objects that exist only in the gateway's memory, until an exporter has spooled them.
+The gateway opens no bucket and holds no credential.
 """
 
 import asyncio
@@ -19,15 +19,23 @@ PUT_SECONDS = 30.0
 READ_SECONDS = 120.0
 STATUS_SECONDS = 5.0
 
+MAX_BYTES = 64 * MIB  # for each export
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0
+
+log = logging.getLogger("fairgate")
+
 
 class Exports:
-    """Every failure is a `SidecarError`. Keys are relative to the export's prefix."""
+    """The exporter's API.
+
+    Every failure is a `SidecarError`. Keys are relative to the export's prefix.
+    """
 
     def __init__(self, sidecar: SidecarClient) -> None:
         self._sidecar = sidecar
 
     async def put(self, export: str, key: str, body: bytes, lock: bool = True) -> None:
-        """On return it is on an exporter's disk. After a failure it may be: put it again.
+        """Writes an object to an exporter's spool. After a failure, put it again.
 
         A full spool refuses with the code "spool_full".
         """
@@ -53,13 +61,9 @@ class Exports:
         return (await self._sidecar.call(path, question, api.Found, timeout=READ_SECONDS)).object
 
 
-MAX_BYTES = 64 * MIB  # for each export
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0
-
-log = logging.getLogger("fairgate")
-
-
 class PendingObject(NamedTuple):
+    """A batch of request logs that exists only in the gateway's memory."""
+
     export: str
     key: str
     body: bytes
@@ -68,6 +72,8 @@ class PendingObject(NamedTuple):
 
 
 class Backlog:
+    """A bounded queue for each export, sent in order and retried until an exporter takes it."""
+
     def __init__(self, exports: Exports, on_drop: Callable[[PendingObject, str], None]) -> None:
         self.sizes: dict[str, int] = defaultdict(int)
         self._exports = exports
@@ -79,17 +85,18 @@ class Backlog:
     def configure(self, exports: Iterable[Export]) -> None:
         self._limits = {export.name: export.queue_size for export in exports}
 
-    def add(self, parcel: PendingObject) -> None:
-        name, queue = parcel.export, self._queues[parcel.export]
-        size = self.sizes[name] + len(parcel.body)
+    def add(self, pending: PendingObject) -> None:
+        name, queue = pending.export, self._queues[pending.export]
+        size = self.sizes[name] + len(pending.body)
         if queue and (len(queue) >= self._limits.get(name, 0) or size > MAX_BYTES):
-            return self._on_drop(parcel, "too much waits already")
-        queue.append(parcel)
+            return self._on_drop(pending, "too much waits already")
+        queue.append(pending)
         self.sizes[name] = size
         if name not in self._senders or self._senders[name].done():
             self._senders[name] = asyncio.create_task(self._send(name))
 
     async def drain(self, seconds: float) -> None:
+        """Waits up to `seconds` for the queues to empty."""
         if self._senders:
             await asyncio.wait(self._senders.values(), timeout=seconds)
 
@@ -124,6 +131,6 @@ class Backlog:
                 pause = FIRST_PAUSE
 
     def _pop(self, name: str) -> PendingObject:
-        parcel = self._queues[name].popleft()
-        self.sizes[name] -= len(parcel.body)
-        return parcel
+        pending = self._queues[name].popleft()
+        self.sizes[name] -= len(pending.body)
+        return pending

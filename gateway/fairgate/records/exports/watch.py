@@ -1,4 +1,4 @@
-"""Asks the exporters how their exports fare, and adds their answers up."""
+"""Polls the exporters for the status of their exports, and adds their answers up."""
 
 import asyncio
 import re
@@ -17,23 +17,25 @@ REMEMBERED_RUNS = 256
 
 _COUNTS = ("delivered", "retries", "failed")
 _BATCH = re.compile(r"requests/([^/]+)/[0-9/]+/([0-9]{10})[0-9]{9}-")
-_NOTHING = ExportStatus(0, 0, 0.0, 0, 0, 0)
-_SILENCE = Problem("unavailable", "no exporter is running that knows it")
+_IDLE = ExportStatus(0, 0, 0.0, 0, 0, 0)
+_NO_EXPORTER = Problem("unavailable", "no exporter is running that knows it")
 
 
 class ExportWatch:
+    """Each export's status over all exporters, as of the last `poll`."""
+
     def __init__(self, sidecar: SidecarClient) -> None:
         self.statuses: dict[str, ExportStatus] = {}
         self._sidecar = sidecar
         self._exports = Exports(sidecar)
         self._runs: dict[str, dict[str, ExportStatus]] = {}
         self._totals: Counter[tuple[str, str]] = Counter()  # they go on when an exporter restarts
-        self._looked = monotonic()
+        self._polled_at = monotonic()
 
-    async def look(self, names: Iterable[str]) -> None:
+    async def poll(self, names: Iterable[str]) -> None:
         answers = await asyncio.gather(*map(self._ask, self._sidecar.instances))
         runs = {answer.run: answer.exports for answer in answers if isinstance(answer, Status)}
-        problem = next((answer for answer in answers if isinstance(answer, Problem)), _SILENCE)
+        problem = next((answer for answer in answers if isinstance(answer, Problem)), _NO_EXPORTER)
         for run, exports in runs.items():
             self._count(run, exports)
         now = monotonic()
@@ -43,9 +45,9 @@ class ExportWatch:
                 statuses[name] = self._sum(name, parts)
             else:  # what was waiting still is
                 last = self.statuses.get(name)
-                lag = last.lag + now - self._looked if last else 0.0
-                statuses[name] = replace(last or _NOTHING, lag=lag, problem=problem)
-        self.statuses, self._looked = statuses, now
+                lag = last.lag + now - self._polled_at if last else 0.0
+                statuses[name] = replace(last or _IDLE, lag=lag, problem=problem)
+        self.statuses, self._polled_at = statuses, now
 
     async def _ask(self, instance: Instance) -> Status | Problem:
         try:
@@ -61,7 +63,7 @@ class ExportWatch:
             del self._runs[next(iter(self._runs))]
         for name, status in exports.items():
             for count in _COUNTS:
-                more = getattr(status, count) - getattr(before.get(name, _NOTHING), count)
+                more = getattr(status, count) - getattr(before.get(name, _IDLE), count)
                 self._totals[name, count] += max(more, 0)
 
     def _sum(self, name: str, parts: list[ExportStatus]) -> ExportStatus:
@@ -80,7 +82,7 @@ class ExportWatch:
 
 
 def _with_loss(failure: Failure) -> Failure:
-    """Adds what it costs to the reason. To an exporter, all objects are alike."""
+    """Adds what was lost to a failure's reason, which the exporter cannot know."""
     if batch := _BATCH.match(failure.key):
         closed = f"{datetime.fromtimestamp(int(batch[2]), UTC):%Y-%m-%d %H:%M:%S} UTC"
         loss = f'The request log "{batch[1]}" lacks the batch that was closed at {closed}'

@@ -28,11 +28,12 @@ log = logging.getLogger("fairgate.audit")
 
 
 async def add_audit(core: Core) -> None:
+    """Records the start, and schedules the log's signing, anchoring and pruning."""
     live, db, tasks = core.live, core.backend.db, Tasks(core.peers.leads)
     keeper = AuditUpkeep(db, Exports(core.sidecars["exporter"]), partial(_alarm, core))
     secrets, reported = live.secrets, 0
 
-    def follow() -> None:
+    def apply_config() -> None:
         nonlocal secrets
         old, secrets = secrets, live.secrets
         keeper.configure(live.config, secrets.signing_key, secrets.previous_signing_key)
@@ -71,15 +72,15 @@ async def add_audit(core: Core) -> None:
             log.error("the audit log could not record and sign this shutdown")
         else:
             with suppress(TimeoutError):  # the next start catches up
-                await asyncio.wait_for(keeper.anchor_all(insist=False), CLOSE_SECONDS)
+                await asyncio.wait_for(keeper.anchor_all(retry=False), CLOSE_SECONDS)
 
-    follow()
-    live.on_change.append(follow)
+    apply_config()
+    live.on_change.append(apply_config)
     await record_start(db, live.config)
     core.stack.push_async_callback(close)
     await keeper.checkpoint()
     add_audit_routes(core.desk, db, keeper.verify)
-    _sample(core, keeper)
+    _add_metrics(core, keeper)
     start_signing()
     tasks.run("anchoring the audit log", keeper.run_anchor())
     tasks.repeat_on_one("pruning the audit log", prune_interval, keeper.prune)
@@ -91,7 +92,7 @@ async def _alarm(core: Core, kind: str, occasion: object, subject: str, **detail
     await core.courier.raise_alert(Alert(key, kind, subject, details))
 
 
-def _sample(core: Core, keeper: AuditUpkeep) -> None:
+def _add_metrics(core: Core, keeper: AuditUpkeep) -> None:
     def age() -> Iterator[tuple[Labels, float]]:
         if keeper.anchor and (arrived := keeper.anchor.arrived):
             yield (), time() - arrived.time_ms / 1000

@@ -14,9 +14,9 @@ from fairgate.records.exports.watch import ExportWatch
 from fairgate.server.core import Core
 from fairgate.wire.contracts.exporter import ExportStatus
 
-LOOK_SECONDS = 1.0
+POLL_SECONDS = 1.0
 # How long an outage lasts before it is an alert.
-PATIENCE_SECONDS = 300.0
+OUTAGE_ALERT_SECONDS = 300.0
 # At shutdown, and before a reload that changes exports: time for an exporter to take the batches.
 HAND_OVER_SECONDS = 10.0
 
@@ -24,10 +24,11 @@ log = logging.getLogger("fairgate")
 
 
 async def add_exports(core: Core) -> RequestLogs:
+    """Starts the request logs, and watches the exporters for metrics and alerts."""
     live, sidecar = core.live, core.sidecars["exporter"]
-    alarms, watch = _Alarms(core), ExportWatch(sidecar)
-    backlog = Backlog(Exports(sidecar), alarms.dropped_batch)
-    logs = RequestLogs(backlog.add, alarms.dropped_request)
+    alerts, watch = _ExportAlerts(core), ExportWatch(sidecar)
+    backlog = Backlog(Exports(sidecar), alerts.dropped_batch)
+    logs = RequestLogs(backlog.add, alerts.dropped_request)
     sample_exports(
         core.metrics,
         lambda: watch.statuses,
@@ -40,10 +41,10 @@ async def add_exports(core: Core) -> RequestLogs:
         lambda: [((name,), size) for name, size in backlog.sizes.items()],
     )
 
-    def follow() -> None:
+    def apply_config() -> None:
         logs.configure(live.config.logging)
         backlog.configure(live.config.export)
-        alarms.count_from_zero(live.config)
+        alerts.count_from_zero(live.config)
 
     async def before_reload(config: Config) -> None:
         await logs.flush()
@@ -52,10 +53,10 @@ async def add_exports(core: Core) -> RequestLogs:
 
     async def monitor() -> None:
         while True:
-            await watch.look([export.name for export in live.config.export])
-            alarms.judge(watch.statuses)
-            await alarms.send()
-            await asyncio.sleep(LOOK_SECONDS)
+            await watch.poll([export.name for export in live.config.export])
+            alerts.check(watch.statuses)
+            await alerts.send()
+            await asyncio.sleep(POLL_SECONDS)
 
     async def close() -> None:
         try:
@@ -63,10 +64,10 @@ async def add_exports(core: Core) -> RequestLogs:
             await backlog.drain(HAND_OVER_SECONDS)
         finally:
             await backlog.close()
-        await alarms.send()
+        await alerts.send()
 
-    follow()
-    live.on_change.append(follow)
+    apply_config()
+    live.on_change.append(apply_config)
     live.before_reload.append(before_reload)
     core.tasks.run("request logs", logs.run())
     core.tasks.run("exports", monitor())
@@ -74,11 +75,11 @@ async def add_exports(core: Core) -> RequestLogs:
     return logs
 
 
-class _Alarms:
-    """At most one alert an hour for each export and cause, among all who share the store."""
+class _ExportAlerts:
+    """Raises at most one alert an hour for each export and cause, over all replicas."""
 
     def __init__(self, core: Core) -> None:
-        self._courier = core.courier
+        self._sender = core.courier
         self._batches = core.metrics.counter(
             "export_dropped_total", "Batches of request logs that were dropped.", "export"
         )
@@ -94,31 +95,31 @@ class _Alarms:
             self._batches[(export.name,)] += 0
             self._requests[(export.name,)] += 0
 
-    def dropped_batch(self, parcel: PendingObject, reason: str) -> None:
-        self._batches[(parcel.export,)] += 1
-        self._dropped(parcel.export, parcel.records, reason)
+    def dropped_batch(self, batch: PendingObject, reason: str) -> None:
+        self._batches[(batch.export,)] += 1
+        self._dropped(batch.export, batch.records, reason)
 
     def dropped_request(self, export: str) -> None:
         self._dropped(export, 1, "requests come faster than they can be compressed")
 
-    def judge(self, statuses: dict[str, ExportStatus]) -> None:
+    def check(self, statuses: dict[str, ExportStatus]) -> None:
         held = self._held_since = {
             name: self._held_since.get(name, time()) for name, s in statuses.items() if s.problem
         }
         for name, status in statuses.items():
             if failure := status.last_failure:
                 what = f"gave up {failure.key}: {failure.reason}"
-                self._note("export_failed", name, "given_up", failure.time, what)
+                self._queue("export_failed", name, "given_up", failure.time, what)
             if (problem := status.problem) and (
-                problem.kind != "unavailable" or status.lag > PATIENCE_SECONDS
+                problem.kind != "unavailable" or status.lag > OUTAGE_ALERT_SECONDS
             ):
                 what = f"is held up: {problem.message}"
-                self._note("export_failed", name, problem.kind, held[name], what)
+                self._queue("export_failed", name, problem.kind, held[name], what)
 
     async def send(self) -> None:
         for topic, alert in list(self._unsent.items()):
             try:
-                await self._courier.raise_alert(alert)
+                await self._sender.raise_alert(alert)
             except StoreError:
                 return
             if self._unsent.get(topic) is alert:
@@ -127,10 +128,10 @@ class _Alarms:
     def _dropped(self, export: str, records: int, reason: str) -> None:
         self._requests[(export,)] += records
         what = f"drops request logs: {reason}"
-        if self._note("export_dropped", export, "dropped", time(), what):
+        if self._queue("export_dropped", export, "dropped", time(), what):
             log.error('export "%s" %s', export, what)  # also if the store cannot take the alert
 
-    def _note(self, kind: str, export: str, cause: str, when: float, what: str) -> bool:
+    def _queue(self, kind: str, export: str, cause: str, when: float, what: str) -> bool:
         key = f"{kind}:{export}:{cause}:{int(when // 3600)}"
         if self._last.get((export, cause)) == key:
             return False

@@ -29,12 +29,13 @@ _MODULES = {"jwt": "access_tokens", "sso": "sign_on", "scim": "scim.service"}
 
 
 async def add_identity(core: Core) -> None:
+    """Adds the sign-in and SCIM routes, and applies their blocks at each reload."""
     identity = _Identity(core)
     await _import_for(core.live.config)
     core.live.before_reload.append(_import_for)
-    identity.follow()
-    core.live.on_change.append(identity.follow)
-    identity.entrance.add_routes(core.app)
+    identity.apply_config()
+    core.live.on_change.append(identity.apply_config)
+    identity.sign_in_routes.add_routes(core.app)
 
     async def serve_scim(request: Request, path: str = "") -> HTTPResponse:
         return await identity.serve_scim(request, path)
@@ -46,7 +47,7 @@ async def add_identity(core: Core) -> None:
 
 
 async def _import_for(config: Config) -> None:
-    """On a thread, because a reload must not hold up the streams that are running."""
+    """Imports the configured blocks' libraries, on a thread so that no stream stalls."""
     for block, module in _MODULES.items():
         if getattr(config, block):
             await asyncio.to_thread(import_module, f"fairgate.tenancy.identity.{module}")
@@ -55,19 +56,21 @@ async def _import_for(config: Config) -> None:
 class _Identity:
     def __init__(self, core: Core) -> None:
         self._live, self._backend, self._tasks = core.live, core.backend, core.tasks
-        self.entrance = SignInRoutes(core.backend.db, core.backend.sessions, core.backend.config)
+        self.sign_in_routes = SignInRoutes(
+            core.backend.db, core.backend.sessions, core.backend.config
+        )
         self._tokens: AccessTokens | None = None
-        self._door: ScimRoutes | None = None
+        self._scim_routes: ScimRoutes | None = None
         self._sso: object = (None, None)
         self._scim: Scim | None = None
 
-    def follow(self) -> None:
+    def apply_config(self) -> None:
         config, client_secret = self._live.config, self._live.secrets.client_secret
         if config.jwt != (self._tokens and self._tokens.settings):
-            self._follow_jwt(config)
+            self._apply_jwt(config)
         if (config.sso, client_secret) != self._sso:
             self._sso = (config.sso, client_secret)
-            self._follow_sso(config, client_secret)
+            self._apply_sso(config, client_secret)
         if config.scim != self._scim:
             self._scim = config.scim
             self._tasks.repeat(
@@ -78,17 +81,17 @@ class _Identity:
         settings, token = self._scim, self._live.secrets.scim_token
         if settings is None or token is None:
             raise ApiError(404, "no_route", "This gateway has no SCIM provisioning.")
-        if self._door is None:
+        if self._scim_routes is None:
             from fairgate.tenancy.identity.scim.service import ScimRoutes
 
-            self._door = ScimRoutes(self._backend.db, self._backend.authenticator)
-        return await self._door.serve(request, path, settings, token)
+            self._scim_routes = ScimRoutes(self._backend.db, self._backend.authenticator)
+        return await self._scim_routes.serve(request, path, settings, token)
 
     async def close(self) -> None:
-        if self._door is not None:
-            await self._door.close()
+        if self._scim_routes is not None:
+            await self._scim_routes.close()
 
-    def _follow_jwt(self, config: Config) -> None:
+    def _apply_jwt(self, config: Config) -> None:
         authenticator, earlier, self._tokens = self._backend.authenticator, self._tokens, None
         if config.jwt:
             from fairgate.tenancy.identity.access_tokens import AccessTokens
@@ -98,18 +101,18 @@ class _Identity:
             authenticator.verify_token = self._tokens.verify if self._tokens else None
         self._watch_keys()
 
-    def _follow_sso(self, config: Config, client_secret: str | None) -> None:
+    def _apply_sso(self, config: Config, client_secret: str | None) -> None:
         backend, sign_on = self._backend, None
         if config.sso:
             from fairgate.tenancy.identity.sign_on import SignOn
 
             sign_on = SignOn(backend.db, backend.authenticator, config.sso, client_secret)
-        self.entrance.sign_on = backend.sessions.sign_on = sign_on
+        self.sign_in_routes.sign_on = backend.sessions.sign_on = sign_on
         self._watch_keys()
 
     def _watch_keys(self) -> None:
         providers = [self._tokens.provider] if self._tokens else []
-        if sign_on := self.entrance.sign_on:
+        if sign_on := self.sign_in_routes.sign_on:
             providers.append(sign_on.party.provider)
         self._tasks.repeat(
             "reading the providers' keys",
@@ -118,5 +121,5 @@ class _Identity:
         )
 
     async def _reconcile(self) -> None:
-        if self._scim and (losers := await reconcile(self._backend.db, self._scim)):
-            self._backend.authenticator.changed(lambda caller: caller.user_id in losers)
+        if self._scim and (demoted := await reconcile(self._backend.db, self._scim)):
+            self._backend.authenticator.changed(lambda caller: caller.user_id in demoted)

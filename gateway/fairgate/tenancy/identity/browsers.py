@@ -28,13 +28,14 @@ def own_origin(request: Request) -> str:
 
 
 def origin_of(url: str) -> str:
-    """As a browser writes it: in lower case, and without the scheme's own port."""
+    """A URL's origin as a browser writes it: in lower case, without the default port."""
     parts = urlsplit(url.lower())
     usual = ":443" if parts.scheme == "https" else ":80"
     return f"{parts.scheme}://{parts.netloc.removesuffix(usual)}"
 
 
 def read_cookie(request: Request, purpose: str) -> str:
+    """The value of one of the gateway's cookies, or ""."""
     value = request.cookies.get(_secure_name(purpose))
     if not value and is_plain(request):
         value = request.cookies.get(_plain_name(request, purpose))
@@ -50,6 +51,7 @@ def cookie_header(request: Request, purpose: str, value: str, seconds: int, orig
 
 
 def refuse_other_sites(request: Request, origin: str) -> None:
+    """Raises a 403 if the browser says that another origin caused the request."""
     site = request.headers.getone("sec-fetch-site", "")
     sender = request.headers.getone("origin", origin)
     # Under "Referrer-Policy: no-referrer", browsers hide the origin even of a page's own forms.

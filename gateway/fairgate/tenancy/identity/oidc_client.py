@@ -1,9 +1,7 @@
-"""The gateway as a client of an OpenID provider.
+"""The OpenID Connect client: the authorization code flow with PKCE, and token renewal.
 
-A sign-in between its start and the provider's answer.
-
-Starting one stores nothing. The browser keeps a secret in a cookie, and the state, the nonce and
-the PKCE verifier all follow from it, so any replica can finish what another began.
+Starting a sign-in stores nothing. The browser keeps a secret in a cookie, and the state, the nonce
+and the PKCE verifier are all derived from it, so any replica can finish what another began.
 """
 
 import hmac
@@ -36,8 +34,15 @@ _SECRET = re.compile(r"[A-Za-z0-9_-]{43}")
 # Replicas' clocks differ.
 _SLACK_SECONDS = 60
 
+CLOCK_SKEW = 60.0
+MIN_REFRESH = 10.0
+
+log = logging.getLogger("fairgate.identity")
+
 
 class Login(Struct, frozen=True):
+    """A sign-in between its start and the provider's answer."""
+
     secret: str
     stem: str
     ends: int
@@ -56,14 +61,14 @@ class Login(Struct, frozen=True):
 
 
 def begin(cookie: str, landing: str) -> Login:
-    """A browser keeps its secret, so that its tabs can sign in side by side."""
+    """Starts a sign-in. A browser keeps its secret, so that its tabs can sign in side by side."""
     secret = cookie if _SECRET.fullmatch(cookie) else secrets.token_urlsafe(32)
     ends = int(time()) + LOGIN_SECONDS
     return Login(secret, f"{ends}.{landing}.{secrets.token_hex(16)}", ends, landing)
 
 
 def resume(cookie: str, state: str) -> Login | None:
-    """None unless this browser began it, and recently."""
+    """Rebuilds a sign-in from its state. None unless this browser began it, and recently."""
     parts = _STATE.fullmatch(state)
     if not parts or not _SECRET.fullmatch(cookie):
         return None
@@ -72,8 +77,8 @@ def resume(cookie: str, state: str) -> Login | None:
     return login if in_time and hmac.compare_digest(login.state, state) else None
 
 
-async def use_up(db: Database, login: Login) -> bool:
-    """False if it has been used before."""
+async def mark_used(db: Database, login: Login) -> bool:
+    """Records that a sign-in's state has been used. False if it was used before."""
     async with db.transaction() as store:
         await store.execute("DELETE FROM used_states WHERE expires_ms < $1", now_ms())
         rows = await store.fetch(
@@ -89,12 +94,6 @@ def _text(raw: bytes) -> str:
     return urlsafe_b64encode(raw).decode().rstrip("=")
 
 
-CLOCK_SKEW = 60.0
-MIN_REFRESH = 10.0
-
-log = logging.getLogger("fairgate.identity")
-
-
 class TokenGrant(Struct, frozen=True):
     claims: Claims | None  # a renewal need not bring any
     refresh_token: str
@@ -107,7 +106,7 @@ class _Answer(Struct):
 
 
 class RelyingParty:
-    """Its methods raise `Refused` when the provider says no, and `ProviderDown` otherwise."""
+    """Calls the provider. Methods raise `Refused` if it says no, else `ProviderDown`."""
 
     def __init__(self, settings: Sso, client_secret: str | None) -> None:
         self.provider = OpenIdProvider(settings.issuer, settings.ca_file, MIN_REFRESH)
@@ -117,7 +116,7 @@ class RelyingParty:
     async def authorization_url(self, login: Login) -> str:
         settings = self._settings
         return _with_query(
-            self._needed((await self.provider.endpoints()).authorization_endpoint),
+            self._require_endpoint((await self.provider.endpoints()).authorization_endpoint),
             response_type="code",
             client_id=settings.client_id,
             redirect_uri=settings.redirect_url,
@@ -136,7 +135,7 @@ class RelyingParty:
         return url and _with_query(url, client_id=self._settings.client_id)
 
     async def exchange(self, login: Login, code: str) -> tuple[Claims, str]:
-        """The claims, and the refresh token if there is one."""
+        """Trades the code for the claims, and a refresh token if there is one."""
         grant = await self._grant(
             grant_type="authorization_code",
             code=code,
@@ -160,7 +159,7 @@ class RelyingParty:
         else:
             form |= {"client_id": client_id, "client_secret": self._client_secret}
         try:
-            url = self._needed(endpoints.token_endpoint)
+            url = self._require_endpoint(endpoints.token_endpoint)
             status, body = await self.provider.call("POST", url, **options)
             answer = msgspec.json.decode(body, type=_Answer)
             if status != 200 and answer.error != "invalid_grant":
@@ -177,7 +176,7 @@ class RelyingParty:
             raise Refused("the ID token was issued to another client")
         return TokenGrant(claims, answer.refresh_token or "")
 
-    def _needed(self, endpoint: str | None) -> str:
+    def _require_endpoint(self, endpoint: str | None) -> str:
         if endpoint is None:
             log.warning("the provider %s names no endpoints for signing in", self.provider.issuer)
             raise ProviderDown

@@ -1,12 +1,12 @@
-"""Everything that the store holds about one person.
+"""Exports everything that the store holds about one person, or erases it.
 
-Takes a person's name off their random id. The id stays, and with it totals and the chain.
+Erasure removes what ties the person to their random id. The id stays, so no total changes and the
+audit chain still verifies.
 """
 
 import re
 import secrets
 from datetime import UTC, date, datetime, timedelta
-from decimal import Decimal
 from typing import Any, Literal
 
 import msgspec
@@ -14,10 +14,11 @@ from msgspec import Struct
 
 from fairgate.infra.config.schema import Config
 from fairgate.infra.store import Database, Session
-from fairgate.records.accounting.pricing import amount_text
+from fairgate.records.accounting.rollups import HALF
 from fairgate.records.audit.appending import ENTRIES
 from fairgate.records.audit.changes import change
 from fairgate.records.audit.formats import SEGMENTS
+from fairgate.records.budgets.book import exact
 from fairgate.tenancy.access import Reach, Role
 from fairgate.tenancy.allowlists import Allowlist, list_allowlists
 from fairgate.tenancy.identity.people import Identity, identities_of
@@ -38,6 +39,16 @@ _TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens")
 _RECORD = (*_WHAT, *_TOKENS, "id", "route", "status", "latency_ms", "tags")
 # The person's id, and those of their keys.
 ACTORS = "SELECT CAST($1 AS TEXT) UNION SELECT id FROM api_keys WHERE owner_id = $1"
+
+_ENTERPRISE = "urn:ietf:params:scim:schemas:extension:enterprise:2.0:User"
+_DAY = timedelta(days=1)
+# What is counted, and the statement that removes it. $1 is the user's id.
+_REMOVALS = {
+    "addresses": f"DELETE FROM audit_addresses WHERE actor IN ({ACTORS})",
+    "allowlists": f"DELETE FROM allowlists WHERE kind = 'key' AND name IN ({ACTORS})",
+    "identities": "DELETE FROM identities WHERE user_id = $1",
+}
+_LABELLED = {"api_keys": "owner_id", "admin_tokens": "user_id"}
 
 
 class SessionFacts(Struct):
@@ -65,7 +76,29 @@ class Dossier(Struct):
     next: str | None
 
 
+class Remnant(Struct):
+    """Objects that the gateway cannot change. `locked_until` is null if they have no lock."""
+
+    kind: Literal["audit", "request_log"]
+    export: str
+    prefix: str
+    holds: str
+    first_day: date
+    last_day: date
+    locked_until: date | None
+
+
+class Erasure(Struct):
+    """`name` is what the user is called from now on."""
+
+    id: str
+    name: str
+    removed: dict[str, int]
+    remains: list[Remnant]
+
+
 async def compile_dossier(db: Database, user: User, after: str | None) -> Dossier:
+    """Gathers a user's data, with one page of their requests and audit entries."""
     if (cursor := _CURSOR.fullmatch(after or "0.0.")) is None:
         raise invalid("after", "'after' must be the 'next' of an earlier answer.")
     seq, time_ms, request_id, me = int(cursor[1]), int(cursor[2]), cursor[3], user.id
@@ -76,7 +109,7 @@ async def compile_dossier(db: Database, user: User, after: str | None) -> Dossie
         *(me, time_ms, request_id),
     )
     requests = [
-        {"time": moment(ms), "cost": _amount(cost), **dict(zip(_RECORD, rest, strict=True))}
+        {"time": moment(ms), "cost": exact(cost), **dict(zip(_RECORD, rest, strict=True))}
         for ms, cost, *rest in records
     ]
     place = (records[-1][0], requests[-1]["id"]) if records else (time_ms, request_id)
@@ -140,9 +173,9 @@ async def _days(db: Database, user_id: str) -> list[dict[str, Any]]:
     )
     return [
         {
-            "day": _day(ms),
+            "day": moment(ms).date(),
             **dict(zip(names, rest, strict=True)),
-            "cost": _amount((high << 32) + low),
+            "cost": exact(high * HALF + low),
         }
         for ms, *rest, high, low in rows
     ]
@@ -167,47 +200,8 @@ async def _audit(db: Database, user_id: str, after: int) -> list[dict[str, Any]]
     return entries
 
 
-def _day(ms: int) -> date:
-    return moment(ms).date()
-
-
-def _amount(cost: int) -> Decimal:
-    return Decimal(amount_text(cost))
-
-
-_ENTERPRISE = "urn:ietf:params:scim:schemas:extension:enterprise:2.0:User"
-_DAY = timedelta(days=1)
-# What is counted, and the statement that removes it. $1 is the user's id.
-_REMOVALS = {
-    "addresses": f"DELETE FROM audit_addresses WHERE actor IN ({ACTORS})",
-    "allowlists": f"DELETE FROM allowlists WHERE kind = 'key' AND name IN ({ACTORS})",
-    "identities": "DELETE FROM identities WHERE user_id = $1",
-}
-_LABELLED = {"api_keys": "owner_id", "admin_tokens": "user_id"}
-
-
-class Remnant(Struct):
-    """Objects that the gateway cannot change. `locked_until` is null if they have no lock."""
-
-    kind: Literal["audit", "request_log"]
-    export: str
-    prefix: str
-    holds: str
-    first_day: date
-    last_day: date
-    locked_until: date | None
-
-
-class Erasure(Struct):
-    """`name` is what the user is called from now on."""
-
-    id: str
-    name: str
-    removed: dict[str, int]
-    remains: list[Remnant]
-
-
 async def erase(db: Database, actor: str, user: User, config: Config) -> Erasure:
+    """Disables and renames a user, and deletes what names them, in one transaction."""
     remains, name = await _remnants(db, user, config), f"erased-{secrets.token_hex(8)}"
     async with change(db, actor=actor, action="user.erased", target=user.id) as made:
         store = made.session
@@ -225,7 +219,7 @@ async def erase(db: Database, actor: str, user: User, config: Config) -> Erasure
 
 
 async def _erase_scim(store: Session, user_id: str) -> set[str] | None:
-    """Returns the other names that the provider had for the person."""
+    """Deletes the user's SCIM resource, and returns the other names that it had for them."""
     row = await find_row(
         store, "SELECT id, document FROM scim_resources WHERE user_id = $1", user_id
     )
@@ -248,7 +242,7 @@ async def _erase_scim(store: Session, user_id: str) -> set[str] | None:
 
 
 async def _erase_labels(store: Session, user_id: str, names: set[str]) -> int:
-    """Those of the person's own keys and tokens, and any other in which one of their names is."""
+    """Empties the labels of the user's keys and tokens, and any other that names them."""
     words = "|".join(map(re.escape, names | {name.partition("@")[0] or name for name in names}))
     naming, count = re.compile(rf"(?<![^\W_])(?:{words})(?![^\W_])", re.IGNORECASE), 0
     for table, owner in _LABELLED.items():
@@ -260,7 +254,7 @@ async def _erase_labels(store: Session, user_id: str, names: set[str]) -> int:
 
 
 async def _remnants(db: Database, user: User, config: Config) -> list[Remnant]:
-    """As the configuration has it now: an export that it no longer names is not known."""
+    """Lists the exported objects about the user, in the exports that are configured now."""
     exports, today, found = {each.name: each for each in config.export}, datetime.now(UTC), []
 
     def until(export: str, last: datetime) -> date | None:

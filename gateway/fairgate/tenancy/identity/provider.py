@@ -41,6 +41,8 @@ class Endpoints(Struct, frozen=True):
 
 
 class OpenIdProvider:
+    """Caches one issuer's discovery document and key set."""
+
     def __init__(
         self, issuer: str, ca_file: Path | None, min_refresh: float, jwks_url: str | None = None
     ) -> None:
@@ -54,21 +56,21 @@ class OpenIdProvider:
         self._next_fetch = 0.0
 
     async def endpoints(self) -> Endpoints:
-        return (await self._knowledge())[0]
+        return (await self._require_keys())[0]
 
     async def verify(
         self, token: str, audiences: set[str], kind: str | None, skew: float
     ) -> Claims:
-        """Raises `Refused` or `ProviderDown`."""
+        """Checks a token's signature and claims. Raises `Refused` or `ProviderDown`."""
         try:
-            claims = (await self._knowledge())[1].open(token, kind)
+            claims = (await self._require_keys())[1].open(token, kind)
         except UnknownKey:
             await self.refresh()
-            claims = (await self._knowledge())[1].open(token, kind)
+            claims = (await self._require_keys())[1].open(token, kind)
         return check_claims(claims, self.issuer, audiences, skew)
 
     async def refresh(self) -> None:
-        """Does nothing within `min_refresh` of the last time. After a failure the old keys stay."""
+        """Fetches the keys, at most once in `min_refresh`. After a failure the old ones stay."""
         if self._fetching is None and monotonic() >= self._next_fetch:
             # A task of its own, so that one client leaving does not fail the others who wait.
             self._fetching = asyncio.create_task(self._fetch())
@@ -76,7 +78,7 @@ class OpenIdProvider:
             await asyncio.shield(self._fetching)
 
     async def call(self, method: str, url: str, **options: Any) -> tuple[int, bytes]:
-        """Raises ValueError with the reason. Redirects are not followed."""
+        """Sends a request without following redirects. Raises ValueError with the reason."""
         try:
             if self._tls is None:
                 self._tls = await asyncio.to_thread(
@@ -106,7 +108,7 @@ class OpenIdProvider:
             self._fetching = None
             self._next_fetch = monotonic() + (self._min_refresh if self._known else RETRY_SECONDS)
 
-    async def _knowledge(self) -> tuple[Endpoints, KeyRing]:
+    async def _require_keys(self) -> tuple[Endpoints, KeyRing]:
         if self._known is None:
             await self.refresh()
         if self._known is None:

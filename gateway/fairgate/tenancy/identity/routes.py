@@ -1,6 +1,6 @@
-"""The routes by which a browser signs in and out. They take no bearer token, and no permission.
+"""The routes that take no bearer token: signing in and out, and OAuth metadata for `/mcp`.
 
-Tells an MCP client where to get a token for `/mcp` (RFC 9728).
+The metadata tells an MCP client where to get a token (RFC 9728).
 """
 
 import asyncio
@@ -20,37 +20,15 @@ from fairgate.infra.web.app import App, document, json_response
 from fairgate.infra.web.incoming import client_address
 from fairgate.tenancy.authenticator import FailureLimit
 from fairgate.tenancy.credentials import digest_of
-from fairgate.tenancy.identity import oidc_client as logins
+from fairgate.tenancy.identity import oidc_client
 from fairgate.tenancy.identity.browsers import cookie_header, origin_of, own_origin, read_cookie
 from fairgate.tenancy.identity.sessions import Sessions
 from fairgate.wire.errors import ApiError, invalid
 
-PATH = "/.well-known/oauth-protected-resource"
-
-
-def metadata(request: Request, jwt: Jwt) -> dict[str, object]:
-    document: dict[str, object] = {
-        "resource": jwt.resource_url or f"{_origin(request)}/mcp",
-        "authorization_servers": [jwt.issuer],
-        "bearer_methods_supported": ["header"],
-        "resource_name": "Fairgate",
-    }
-    return document | ({"scopes_supported": jwt.scopes} if jwt.scopes else {})
-
-
-def challenge(request: Request, jwt: Jwt) -> str:
-    """The `WWW-Authenticate` of a 401."""
-    origin = origin_of(jwt.resource_url) if jwt.resource_url else _origin(request)
-    scope = f', scope="{" ".join(jwt.scopes)}"' if jwt.scopes else ""
-    return f'Bearer resource_metadata="{origin}{PATH}/mcp"{scope}'
-
-
-def _origin(request: Request) -> str:
-    return quote(own_origin(request), safe=":/[]", errors="replace")
-
-
 if TYPE_CHECKING:
     from fairgate.tenancy.identity.sign_on import SignOn
+
+METADATA_PATH = "/.well-known/oauth-protected-resource"
 
 MAX_SECONDS = 60
 
@@ -60,6 +38,8 @@ log = logging.getLogger("fairgate.identity")
 
 
 class SignInRoutes:
+    """Serves these routes. `sign_on` is None while there is no `sso` block."""
+
     def __init__(self, db: Database, sessions: Sessions, config: Callable[[], Config]) -> None:
         self.sign_on: SignOn | None = None
         self._db = db
@@ -73,25 +53,27 @@ class SignInRoutes:
         _add(app, "GET", "/admin/session", self._describe)
         _add(app, "POST", "/admin/logout", self._logout)
         # Clients try the resource's own address first, and then the root.
-        _add(app, "GET", f"{PATH}/mcp", self._metadata)
-        _add(app, "GET", PATH, self._metadata)
+        _add(app, "GET", f"{METADATA_PATH}/mcp", self._metadata)
+        _add(app, "GET", METADATA_PATH, self._metadata)
 
     async def _login(self, request: Request) -> HTTPResponse:
         sign_on, landing = self._configured(), request.args.get("next", "session")
-        if landing not in logins.LANDINGS:
+        if landing not in oidc_client.LANDINGS:
             raise invalid("next", "'next' must be 'ui', or left out.")
-        login = logins.begin(read_cookie(request, _COOKIE), landing)
-        cookie = cookie_header(request, _COOKIE, login.secret, logins.LOGIN_SECONDS, sign_on.origin)
+        login = oidc_client.begin(read_cookie(request, _COOKIE), landing)
+        cookie = cookie_header(
+            request, _COOKIE, login.secret, oidc_client.LOGIN_SECONDS, sign_on.origin
+        )
         return _redirect(await sign_on.party.authorization_url(login), cookie)
 
     async def _callback(self, request: Request) -> HTTPResponse:
         sign_on, state = self._configured(), request.args.get("state", "")
-        login = logins.resume(read_cookie(request, _COOKIE), state)
+        login = oidc_client.resume(read_cookie(request, _COOKIE), state)
         if login is None:
             message = (
                 f"This sign-in has expired, or was not started in this browser at {sign_on.origin}."
             )
-            raise ApiError(400, "invalid_state", f"{message} {logins.AGAIN}")
+            raise ApiError(400, "invalid_state", f"{message} {oidc_client.AGAIN}")
         # Anyone can get this far, and the next steps cost a write and a call to the provider.
         address = client_address(request)
         self._failures.per_minute = self._config().auth_failures_per_minute
@@ -105,7 +87,7 @@ class SignInRoutes:
         except ApiError:
             self._failures.count(address, digest_of(state), monotonic())
             raise
-        return _redirect(logins.LANDINGS[login.landing], cookie)
+        return _redirect(oidc_client.LANDINGS[login.landing], cookie)
 
     async def _describe(self, request: Request) -> HTTPResponse:
         session = await self._sessions.require(request)
@@ -127,12 +109,33 @@ class SignInRoutes:
     async def _metadata(self, request: Request) -> HTTPResponse:
         if (jwt := self._config().jwt) is None:
             raise ApiError(404, "no_route", "This gateway takes no access tokens, only its keys.")
-        return json_response(metadata(request, jwt))
+        return json_response(_resource_metadata(request, jwt))
 
     def _configured(self) -> "SignOn":
         if self.sign_on is None:
             raise ApiError(404, "no_route", "This gateway has no single sign-on.")
         return self.sign_on
+
+
+def challenge(request: Request, jwt: Jwt) -> str:
+    """The `WWW-Authenticate` header of a 401 from `/mcp`, which points to the metadata."""
+    origin = origin_of(jwt.resource_url) if jwt.resource_url else _origin(request)
+    scope = f', scope="{" ".join(jwt.scopes)}"' if jwt.scopes else ""
+    return f'Bearer resource_metadata="{origin}{METADATA_PATH}/mcp"{scope}'
+
+
+def _resource_metadata(request: Request, jwt: Jwt) -> dict[str, object]:
+    fields: dict[str, object] = {
+        "resource": jwt.resource_url or f"{_origin(request)}/mcp",
+        "authorization_servers": [jwt.issuer],
+        "bearer_methods_supported": ["header"],
+        "resource_name": "Fairgate",
+    }
+    return fields | ({"scopes_supported": jwt.scopes} if jwt.scopes else {})
+
+
+def _origin(request: Request) -> str:
+    return quote(own_origin(request), safe=":/[]", errors="replace")
 
 
 def _add(

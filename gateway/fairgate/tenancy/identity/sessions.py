@@ -17,8 +17,6 @@ master key or an admin token, and answers `{"ticket", "expires_at"}`. The page t
 Such a session has the rights of what made the ticket, and ends when that token is revoked or the
 master key changes. With an `sso` block, send a browser to `/admin/login?next=ui` instead.
 Starting and ending a session are audited here. Every method may raise `StoreError`.
-
-The rows behind browser sessions and sign-in tickets.
 """
 
 import hmac
@@ -31,7 +29,7 @@ from sanic import Request
 
 from fairgate.infra.store import Database, Session
 from fairgate.infra.web.incoming import client_address
-from fairgate.records.audit.appending import append, draft
+from fairgate.records.audit.appending import append_event
 from fairgate.records.audit.events import Event
 from fairgate.tenancy.access import MASTER, Principal, Role
 from fairgate.tenancy.credentials import digest_of, new_secret
@@ -45,57 +43,8 @@ from fairgate.tenancy.roles import role_order, roles_of
 from fairgate.tenancy.rows import find_row, moment, now_ms
 from fairgate.wire.errors import ApiError
 
-# Of sessions, and of tickets. One more ends the oldest.
+# The most sessions, and the most tickets, that one actor has. One more ends the oldest.
 MAX_PER_ACTOR = 20
-
-_COLUMNS = "actor, expires_ms, token_id, master_proof, issuer, renewal, recheck_ms, claims_until_ms"
-
-
-class SessionRows(Struct, frozen=True):
-    """What a session or a ticket stands on: its row."""
-
-    actor: str
-    expires_ms: int
-    token_id: str = ""
-    master_proof: str = ""
-    issuer: str = ""
-    renewal: str = ""
-    recheck_ms: int = 0
-    claims_until_ms: int = 0
-
-
-async def find_grounds(db: Database, secret: str, *, is_ticket: bool) -> SessionRows | None:
-    rows = await db.fetch(
-        f"SELECT {_COLUMNS} FROM sessions WHERE sha256 = $1 AND is_ticket = $2 AND expires_ms > $3",
-        digest_of(secret).hex(),
-        is_ticket,
-        now_ms(),
-    )
-    return SessionRows(*rows[0]) if rows else None
-
-
-async def insert_grounds(
-    store: Session, secret: str, grounds: SessionRows, *, is_ticket: bool
-) -> None:
-    """Also prunes what has expired, and the actor's oldest beyond the limit."""
-    now = now_ms()
-    await store.execute("DELETE FROM sessions WHERE expires_ms <= $1", now)
-    theirs = "FROM sessions WHERE actor = $1 AND is_ticket = $2"
-    await store.execute(
-        f"DELETE {theirs} AND sha256 NOT IN"
-        f" (SELECT sha256 {theirs} ORDER BY created_ms DESC LIMIT {MAX_PER_ACTOR - 1})",
-        grounds.actor,
-        is_ticket,
-    )
-    await store.execute(
-        f"INSERT INTO sessions (sha256, is_ticket, created_ms, {_COLUMNS})"
-        " VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-        digest_of(secret).hex(),
-        is_ticket,
-        now,
-        *structs.astuple(grounds),
-    )
-
 
 TICKET_SECONDS = 300
 TICKET_SESSION_SECONDS = 8 * 3600
@@ -103,7 +52,25 @@ TICKET_SESSION_SECONDS = 8 * 3600
 _COOKIE = "session"
 
 
+class SessionRow(Struct, frozen=True):
+    """A session or a sign-in ticket, as the store has it."""
+
+    actor: str
+    expires_ms: int
+    token_id: str = ""
+    master_proof: str = ""
+    issuer: str = ""
+    renewal: str = ""  # the refresh token, encrypted with the cookie
+    recheck_ms: int = 0
+    claims_until_ms: int = 0
+
+
+_COLUMNS = ", ".join(SessionRow.__struct_fields__)
+
+
 class BrowserSession(Struct, frozen=True):
+    """A signed-in browser, with the roles that its user has now."""
+
     sha256: str
     principal: Principal
     csrf_token: str
@@ -129,11 +96,13 @@ class SignOn(Protocol):
     async def end_session_url(self) -> str | None:
         """Where a browser signs out of the provider."""
 
-    async def claimed_roles(self, secret: str, grounds: SessionRows) -> list[Role] | None:
-        """None when the provider no longer stands for this session."""
+    async def claimed_roles(self, secret: str, row: SessionRow) -> list[Role] | None:
+        """The roles from the session's claims, or None if the provider no longer confirms it."""
 
 
 class Sessions:
+    """Finds, starts and ends browser sessions, and issues sign-in tickets."""
+
     def __init__(self, db: Database, master_key: Callable[[], str]) -> None:
         self.sign_on: SignOn | None = None
         self._db = db
@@ -141,19 +110,19 @@ class Sessions:
 
     async def find(self, request: Request) -> BrowserSession | None:
         secret = read_cookie(request, _COOKIE)
-        grounds = await find_grounds(self._db, secret, is_ticket=False) if secret else None
-        if grounds is None:
+        row = await find_session_row(self._db, secret, is_ticket=False) if secret else None
+        if row is None:
             return None
         claimed, origin = list[Role](), own_origin(request)
-        if grounds.issuer:
+        if row.issuer:
             sign_on = self.sign_on
-            if not sign_on or (roles := await sign_on.claimed_roles(secret, grounds)) is None:
+            if not sign_on or (roles := await sign_on.claimed_roles(secret, row)) is None:
                 return None
             claimed, origin = roles, sign_on.origin
-        if (principal := await self._principal(secret, grounds, claimed)) is None:
+        if (principal := await self._principal(secret, row, claimed)) is None:
             return None
         csrf_token = hmac.digest(secret.encode(), b"csrf", "sha256").hex()
-        ends, by_sso = moment(grounds.expires_ms), bool(grounds.issuer)
+        ends, by_sso = moment(row.expires_ms), bool(row.issuer)
         return BrowserSession(digest_of(secret).hex(), principal, csrf_token, ends, origin, by_sso)
 
     async def require(self, request: Request) -> BrowserSession:
@@ -162,59 +131,62 @@ class Sessions:
         return session
 
     async def issue_ticket(self, principal: Principal, bearer: str) -> tuple[str, datetime]:
-        """`bearer` is the master key or admin token by which `principal` was authenticated."""
+        """Makes a one-time ticket.
+
+        `bearer` is the master key or admin token by which `principal` was authenticated.
+        """
         ticket, ends = new_secret("fgt-"), now_ms() + TICKET_SECONDS * 1000
         async with self._db.transaction() as store:
             query = "SELECT id FROM admin_tokens WHERE secret_sha256 = $1 AND user_id = $2"
             if token := await find_row(store, query, digest_of(bearer).hex(), principal.id):
-                grounds = SessionRows(principal.id, ends, token_id=token[0])
+                row = SessionRow(principal.id, ends, token_id=token[0])
             elif hmac.compare_digest(digest_of(bearer), digest_of(self._master_key())):
-                grounds = SessionRows(MASTER.id, ends, master_proof=self._proof(ticket))
+                row = SessionRow(MASTER.id, ends, master_proof=self._proof(ticket))
             else:
                 message = "A sign-in ticket takes the master key or an admin token, not a session."
                 raise ApiError(403, "forbidden", message)
-            await insert_grounds(store, ticket, grounds, is_ticket=True)
+            await _insert_row(store, ticket, row, is_ticket=True)
         return ticket, moment(ends)
 
     async def redeem(self, request: Request, ticket: str) -> str | None:
-        """Returns a `Set-Cookie` value."""
+        """Trades a ticket for a session's `Set-Cookie` value. None if it is not valid."""
         # Read first, so that wrong tickets never take the store's write lock.
-        grounds = await find_grounds(self._db, ticket, is_ticket=True)
-        if grounds is None or await self._principal(ticket, grounds, []) is None:
+        row = await find_session_row(self._db, ticket, is_ticket=True)
+        if row is None or await self._principal(ticket, row, []) is None:
             return None
         secret, ends = new_secret(""), now_ms() + TICKET_SESSION_SECONDS * 1000
-        proof = grounds.master_proof and self._proof(secret)
-        grounds = SessionRows(grounds.actor, ends, grounds.token_id, proof)
+        proof = row.master_proof and self._proof(secret)
+        row = SessionRow(row.actor, ends, row.token_id, proof)
         async with self._db.transaction() as store:
             query = "DELETE FROM sessions WHERE sha256 = $1 RETURNING 1"
             if not await store.fetch(query, digest_of(ticket).hex()):
                 return None
-            return await start_session(store, request, secret, grounds, own_origin(request))
+            return await start_session(store, request, secret, row, own_origin(request))
 
     async def end(self, request: Request, session: BrowserSession) -> str:
-        """Returns a `Set-Cookie` value."""
+        """Deletes the session, and returns the `Set-Cookie` value that removes its cookie."""
         async with self._db.transaction() as store:
             await store.execute("DELETE FROM sessions WHERE sha256 = $1", session.sha256)
-            await append(store, [draft(auth_event(request, "logout", session.principal.id))])
+            await append_event(store, auth_event(request, "logout", session.principal.id))
         return cookie_header(request, _COOKIE, "", 0, session.origin)
 
     async def _principal(
-        self, secret: str, grounds: SessionRows, claimed: list[Role]
+        self, secret: str, row: SessionRow, claimed: list[Role]
     ) -> Principal | None:
-        if grounds.master_proof:
-            current = hmac.compare_digest(grounds.master_proof, self._proof(secret))
+        if row.master_proof:
+            current = hmac.compare_digest(row.master_proof, self._proof(secret))
             return MASTER if current else None
         user = await find_row(
             self._db,
             "SELECT name FROM users WHERE id = $1 AND disabled_ms IS NULL AND ($2 = ''"
             " OR EXISTS (SELECT 1 FROM admin_tokens WHERE id = $2 AND revoked_ms IS NULL))",
-            grounds.actor,
-            grounds.token_id,
+            row.actor,
+            row.token_id,
         )
         if user is None:
             return None
-        roles = {*await roles_of(self._db, grounds.actor, in_force=True), *claimed}
-        return Principal(grounds.actor, user[0], tuple(sorted(roles, key=role_order)))
+        roles = {*await roles_of(self._db, row.actor, in_force=True), *claimed}
+        return Principal(row.actor, user[0], tuple(sorted(roles, key=role_order)))
 
     def _proof(self, secret: str) -> str:
         # Keyed with the cookie, so that the store holds nothing to guess the master key against.
@@ -237,15 +209,15 @@ async def token_holder(store: Session, request: Request) -> str | None:
 
 
 async def start_session(
-    store: Session, request: Request, secret: str, grounds: SessionRows, origin: str
+    store: Session, request: Request, secret: str, row: SessionRow, origin: str
 ) -> str:
-    """Replaces the session that the browser had. Returns a `Set-Cookie` value."""
+    """Stores a session in place of the browser's last, and returns its `Set-Cookie` value."""
     earlier = digest_of(read_cookie(request, _COOKIE)).hex()
     await store.execute("DELETE FROM sessions WHERE sha256 = $1", earlier)
-    await insert_grounds(store, secret, grounds, is_ticket=False)
-    detail = {"method": "sso" if grounds.issuer else "ticket"}
-    await append(store, [draft(auth_event(request, "login", grounds.actor, detail))])
-    seconds = -((now_ms() - grounds.expires_ms) // 1000)
+    await _insert_row(store, secret, row, is_ticket=False)
+    detail = {"method": "sso" if row.issuer else "ticket"}
+    await append_event(store, auth_event(request, "login", row.actor, detail))
+    seconds = -((now_ms() - row.expires_ms) // 1000)
     return cookie_header(request, _COOKIE, secret, seconds, origin)
 
 
@@ -260,4 +232,35 @@ def auth_event(
         address=address,
         status=status,
         detail=detail,
+    )
+
+
+async def find_session_row(db: Database, secret: str, *, is_ticket: bool) -> SessionRow | None:
+    rows = await db.fetch(
+        f"SELECT {_COLUMNS} FROM sessions WHERE sha256 = $1 AND is_ticket = $2 AND expires_ms > $3",
+        digest_of(secret).hex(),
+        is_ticket,
+        now_ms(),
+    )
+    return SessionRow(*rows[0]) if rows else None
+
+
+async def _insert_row(store: Session, secret: str, row: SessionRow, *, is_ticket: bool) -> None:
+    """Stores a row, and deletes the expired ones and the actor's oldest beyond the limit."""
+    now = now_ms()
+    await store.execute("DELETE FROM sessions WHERE expires_ms <= $1", now)
+    theirs = "FROM sessions WHERE actor = $1 AND is_ticket = $2"
+    await store.execute(
+        f"DELETE {theirs} AND sha256 NOT IN"
+        f" (SELECT sha256 {theirs} ORDER BY created_ms DESC LIMIT {MAX_PER_ACTOR - 1})",
+        row.actor,
+        is_ticket,
+    )
+    await store.execute(
+        f"INSERT INTO sessions (sha256, is_ticket, created_ms, {_COLUMNS})"
+        " VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        digest_of(secret).hex(),
+        is_ticket,
+        now,
+        *structs.astuple(row),
     )

@@ -1,4 +1,4 @@
-"""Whether a JSON Web Token is what it claims to be. No I/O."""
+"""Checks a JSON Web Token's signature and claims. No I/O."""
 
 import warnings
 from contextlib import suppress
@@ -33,11 +33,11 @@ _Moment = Annotated[float, Meta(ge=0, le=253_402_300_799)]  # up to the year 999
 
 
 class Refused(Exception):
-    """The reason is for the log, and holds nothing of the token."""
+    """A token is not accepted. The reason is for the log, and holds nothing of the token."""
 
 
 class UnknownKey(Refused):
-    pass
+    """No known key signed the token, so fetching the key set again may help."""
 
 
 class _Registered(Struct):
@@ -50,17 +50,20 @@ class _Registered(Struct):
 
 
 class Claims(Struct, frozen=True):
+    """The claims of a token that has been verified."""
+
     issuer: str
     subject: str
     deadline: float  # `exp`, with the skew
     values: dict[str, Any]
 
     def holds(self, claim: str, value: str) -> bool:
+        """Whether the claim equals `value`, or is a list that holds it."""
         found = self.get(claim)
         return value in found if isinstance(found, list) else value == found
 
     def get(self, claim: str) -> object:
-        """A name with dots that is not a claim itself is a path, as in `realm_access.roles`."""
+        """Reads a claim. A dotted name that is no claim is a path, as in `realm_access.roles`."""
         if claim in self.values:
             return self.values[claim]
         found: object = self.values
@@ -69,7 +72,10 @@ class Claims(Struct, frozen=True):
         return found
 
     def name(self, claim: str) -> str:
-        """An e-mail address that is not verified is nobody's name, in whichever claim it stands."""
+        """The person's name: `claim`, else a verified e-mail address, else the subject.
+
+        An address that is not verified is never used, in whichever claim it stands.
+        """
         email, verified = self.get("email"), self.get("email_verified")
         name = self.get(claim)
         if verified in (True, "true"):
@@ -84,6 +90,8 @@ class _KeySet(Struct):
 
 
 class KeyRing:
+    """A provider's signing keys, from its JWKS document."""
+
     def __init__(self, document: bytes) -> None:
         """Skips the keys that it cannot use, and raises ValueError if that leaves none."""
         self._keys: list[Key] = []
@@ -119,6 +127,7 @@ class KeyRing:
 
 
 def check_claims(values: dict[str, Any], issuer: str, audiences: set[str], skew: float) -> Claims:
+    """Checks the issuer, audience, times and subject, or raises `Refused`."""
     try:
         claims = msgspec.convert(values, _Registered)
     except msgspec.ValidationError as error:

@@ -36,7 +36,7 @@ def everything(office):
     return found
 
 
-def test_a_change_is_one_entry_with_all_about_it(office):
+def test_a_change_is_one_entry_with_its_request_and_both_states(office):
     admin, team = office.user("org_admin", org="north"), office.team()
     budget = {"kind": "team", "name": team, "max_cost": 10}
     office.ok("PUT /budgets", budget)
@@ -166,7 +166,7 @@ def test_a_client_that_leaves_is_recorded(office):
     assert (entry["actor"], entry["status"]) == ("master", 499)
 
 
-def test_filters_and_pages(office):
+def test_the_audit_listing_is_filtered_and_paged(office):
     key = office.key()
     office.ok(f"POST /keys/{key['id']}/rotate")
     created, rotated = office.ok("GET /audit", target=key["id"])

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from fairgate.infra.config.schema import SecretRef
 from fairgate.infra.config.signing_keys import SigningKey, read_signing_key
-from fairgate.records.audit import formats as segments
+from fairgate.records.audit import formats
 from fairgate.records.audit.formats import ORIGIN, Entry, entry_hash, sign
 from tests.e2e.records.audit import outsider
 from tests.e2e.records.audit.officer import (
@@ -162,7 +162,7 @@ def test_mended_hashes_contradict_the_checkpoint(copy, check):
     assert fault(check()) == ("history_rewritten", signed + 1)
 
 
-def test_a_log_signed_anew(log, copy, check):
+def test_a_log_signed_anew_is_exposed(log, copy, check):
     rewrite(copy, SigningKey(bytes(32)))
     assert fault(check()) == ("unknown_key", 1)
     rewrite(copy, log.stolen)
@@ -179,7 +179,7 @@ def test_a_log_stripped_of_its_signatures_is_not_called_intact(copy, check):
     assert "no checkpoint" in check("--anchor", "none")["error"]
 
 
-def test_a_cut_tail(log, copy, check):
+def test_a_log_whose_tail_was_cut_is_exposed(log, copy, check):
     copy.execute("DELETE FROM audit_entries WHERE seq > ?", (log.backup_end,))
     assert fault(check("--anchor", "none")) == ("log_cut_short", log.backup_end + 1)
     copy.execute("DELETE FROM audit_checkpoints WHERE seq > ?", (log.backup_end,))
@@ -192,12 +192,12 @@ def test_a_cut_start_is_not_taken_for_pruning(log, copy, check):
     assert fault(check()) == ("entries_missing", 1)
 
 
-def test_a_restored_backup(log, tmp_path, check):
+def test_a_restored_backup_contradicts_the_anchor(log, tmp_path, check):
     shutil.copy(log.backup, tmp_path / "fairgate.db")
     assert fault(check()) == ("log_cut_short", log.backup_end + 1)
 
 
-def test_an_emptied_database(copy, check):
+def test_an_emptied_database_is_exposed(copy, check):
     for table in ("audit_entries", "audit_checkpoints"):
         copy.execute(f"DELETE FROM {table}")
         assert fault(check()) == ("log_emptied", 1)
@@ -213,13 +213,13 @@ def test_an_emptied_database(copy, check):
         ("UPDATE audit_checkpoints SET seq = 'x' WHERE previous = 0", "malformed"),
     ],
 )
-def test_damaged_checkpoints(copy, check, script, reason):
+def test_damaged_checkpoints_are_exposed(copy, check, script, reason):
     copy.execute(script)
     assert fault(check())[0] == reason
 
 
-def test_an_anchor_kept_in_a_file_however_it_was_saved(log, copy, check, tmp_path):
-    text = msgspec.json.format(log.objects[segments.checkpoint_name(log.last)].decode())
+def test_an_anchor_file_is_read_in_any_encoding(log, copy, check, tmp_path):
+    text = msgspec.json.format(log.objects[formats.checkpoint_name(log.last)].decode())
     (tmp_path / "kept.json").write_text(text, "utf-16", newline="\r\n")
     assert check("--anchor", f"file:{tmp_path}/kept.json")["anchored"]
     rewrite(copy, log.stolen)
@@ -249,7 +249,7 @@ def export(log, minio):
 
 def segment_with(log, seq):
     for name in log.objects:
-        if (match := segments.SEGMENT_NAME.fullmatch(name)) and int(match[1]) <= seq <= int(
+        if (match := formats.SEGMENT_NAME.fullmatch(name)) and int(match[1]) <= seq <= int(
             match[2]
         ):
             return name, int(match[1])
@@ -275,25 +275,25 @@ def test_the_outsider_refuses_what_is_forged(log):
         outsider.verify(log.objects, SigningKey(bytes(32)).public)
 
 
-def test_an_overwritten_anchor_even_with_the_stolen_key(log, export):
+def test_an_overwritten_anchor_is_exposed_even_with_the_stolen_key(log, export):
     export.fill()
-    name = segments.checkpoint_name(log.last)
+    name = formats.checkpoint_name(log.last)
     export.put(name, log.objects[name])
     assert export.check()["verdict"] == "intact"
     export.put(name, sign(log.stolen, log.last, ORIGIN, 0, 0).encode())
     assert fault(export.check()) == ("object_overwritten", log.last)
 
 
-def test_an_overwritten_segment(log, export):
+def test_an_overwritten_segment_is_exposed(log, export):
     export.fill()
     name, first = segment_with(log, 5)
     export.put(name, edited(log.objects[name]))
     assert fault(export.check()) == ("object_overwritten", first)
 
 
-def test_a_delete_marker(log, export, minio, copy, check, tmp_path):
+def test_a_delete_marker_in_the_export_is_exposed(log, export, minio, copy, check, tmp_path):
     export.fill()
-    minio.s3.delete_object(Bucket=export.bucket, Key=segments.checkpoint_name(log.last))
+    minio.s3.delete_object(Bucket=export.bucket, Key=formats.checkpoint_name(log.last))
     assert fault(export.check()) == ("delete_marker", log.last)
     config = tmp_path / "gateway.hcl"
     config.write_text(
@@ -303,7 +303,7 @@ def test_a_delete_marker(log, export, minio, copy, check, tmp_path):
 
 
 @pytest.mark.parametrize("seq", [1, 5])
-def test_a_missing_segment(log, export, seq):
+def test_a_missing_segment_is_exposed(log, export, seq):
     name, first = segment_with(log, seq)
     export.fill(without=name)
     assert fault(export.check()) == ("segment_missing", first)
@@ -313,10 +313,10 @@ def test_a_thief_cannot_continue_the_export_with_another_history(log, export):
     export.fill()
     entry = Entry(log.last + 1, 0, "admin", "x", "", "", "", "", "", "", "", 0, "null")
     entry.hash = entry_hash("f" * 64, entry)
-    packer = segments.Packer()
+    packer = formats.Packer()
     export.put(*[*packer.add([entry]), *packer.finish()][0][:2])
     forged = sign(log.stolen, entry.seq, entry.hash, log.last, 0)
-    export.put(segments.checkpoint_name(entry.seq), forged.encode())
+    export.put(formats.checkpoint_name(entry.seq), forged.encode())
     assert fault(export.check()) == ("entry_altered", entry.seq)
 
 
@@ -335,7 +335,7 @@ def folder(log, tmp_path):
     return save(log.objects, tmp_path)
 
 
-def test_the_verdict_in_words(log, folder):
+def test_the_verdict_is_printed_in_words(log, folder):
     (folder / "key.txt").write_text(f"{log.public}\n", "utf-16", newline="\r\n")
     command = ("audit", "verify", "--export", folder, "--public-key", folder / "key.txt")
     lines = fairgate(*command).stdout.splitlines()
@@ -351,7 +351,7 @@ def test_the_verdict_in_words(log, folder):
 
 
 def test_a_stray_file_is_noted_whatever_its_name(log, folder):
-    (folder / segments.SEGMENTS / "caf\udce9.txt").touch()
+    (folder / formats.SEGMENTS / "caf\udce9.txt").touch()
     report = verify("--export", folder, "--public-key", log.public)
     assert (report["verdict"], "ignored" in report["notes"][1]) == ("intact", True)
 
@@ -368,7 +368,7 @@ def test_an_export_that_starts_later_passes_only_when_asked(log, folder):
 @pytest.mark.parametrize(
     "body", [b"", b"junk", gzip.compress(b"[]\n"), gzip.compress(bytes(50_000_000))], ids=len
 )
-def test_a_segment_that_is_none(log, folder, body):
+def test_a_malformed_segment_is_exposed(log, folder, body):
     name, first = segment_with(log, 5)
     (folder / name).write_bytes(body)
     assert fault(verify("--export", folder, "--public-key", log.public)) == ("malformed", first)

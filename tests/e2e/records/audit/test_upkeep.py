@@ -184,7 +184,7 @@ def test_two_replicas_write_one_chain_and_one_export(lab, site, postgres, valkey
     assert "ERROR" not in gateways[1].output()
 
 
-def test_a_key_is_private_and_never_overwritten(site):
+def test_a_new_signing_key_is_private_and_never_overwritten(site):
     assert site.key.stat().st_mode & 0o777 == 0o600
     assert fairgate("audit", "keygen", "-o", site.key).exit_code == 1
     assert fairgate("audit", "pubkey", site.key).stdout.strip() == site.public

@@ -87,7 +87,7 @@ def test_nobody_erases_themselves(campus):
     assert refusal(campus.call(f"GET /users/{admin['name']}/export", after="x")) == (400, "after")
 
 
-def test_the_verbs_for_access_tokens(campus):
+def test_the_cli_manages_a_users_access_tokens(campus):
     token = campus.token(name := unique("verbs"))
     assert campus.status(token) == [200]
     cli(campus.gateway, "revoke-jwt", name)

@@ -199,7 +199,7 @@ def test_nested_groups_count_even_in_a_circle(campus, scim):
 
 
 @on_each_store
-def test_what_entra_and_okta_send(campus, scim):
+def test_the_habits_of_entra_and_okta_are_accepted(campus, scim):
     name, boss = unique("O'Néil_x.org#EXT#") + "@tenant.onmicrosoft.com", person(scim)[1]
     assert scim.find("/Users", f'userName eq "{name}"') == []
     body = {
@@ -295,15 +295,15 @@ def test_requests_whose_bodies_are_still_to_come_count_as_waiting(gateway):
     until(lambda: scim.http.get("/Users").status_code == 200)
 
 
-def test_the_door_and_reconciliation(gateway):
+def test_scim_refuses_strangers_and_a_reload_reconciles_roles(gateway):
     scim = Directory(gateway)
 
-    def knock(address, token=SCIM_TOKEN):
+    def status_from(address, token=SCIM_TOKEN):
         headers = bearer(token) | {"x-forwarded-for": address}
         return scim.http.get("/Users", headers=headers).status_code
 
-    assert knock("192.0.2.1") == 403
-    assert [knock("127.0.0.2", t) for t in (MASTER_KEY, "b", "c", SCIM_TOKEN)] == [
+    assert status_from("192.0.2.1") == 403
+    assert [status_from("127.0.0.2", t) for t in (MASTER_KEY, "b", "c", SCIM_TOKEN)] == [
         401,
         401,
         429,

@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from fairgate.records.accounting import journal
-from fairgate.records.accounting import journal as disk
 from fairgate.records.accounting.journal import Journal, JournalLock
 
 
@@ -78,15 +77,15 @@ def test_a_deleted_folder_is_made_and_locked_again(own, folder):
 
 def test_lines_kept_aside_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "MAX_REJECTED_BYTES", 6)
-    journal.keep_aside(tmp_path / "a.rejected", [b"1", b"2"])
+    journal.write_rejected(tmp_path / "a.rejected", [b"1", b"2"])
     with pytest.raises(OSError, match="size limit"):
-        journal.keep_aside(tmp_path / "b.rejected", [b"3", b"4"])
+        journal.write_rejected(tmp_path / "b.rejected", [b"3", b"4"])
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"1\n2\n"]
 
 
 async def test_a_hung_disk_fails_calls_without_queueing_them(monkeypatch):
-    monkeypatch.setattr(disk, "DISK_TIMEOUT", 0.05)
-    thread, unstuck, ran = disk.Disk(), threading.Event(), []
+    monkeypatch.setattr(journal, "DISK_TIMEOUT", 0.05)
+    thread, unstuck, ran = journal.Disk(), threading.Event(), []
     try:
         while not ran:
             with pytest.raises(OSError, match="did not answer"):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fairgate.infra.config.schema import SecretRef
 from fairgate.infra.config.secrets import SecretError
 from fairgate.infra.config.signing_keys import SigningKey, parse_public_key, read_signing_key
-from fairgate.records.audit import formats as segments
+from fairgate.records.audit import formats
 from fairgate.records.audit.formats import ORIGIN, Entry, decode_checkpoint, entry_hash
 
 PAGE = (Path(__file__).parents[4] / "docs" / "audit.md").read_text("utf-8")
@@ -26,17 +26,17 @@ def entry(seq=1, actor="", target="", detail="null"):
 
 
 def pack(entries, page):
-    packer, pages = segments.Packer(), range(0, len(entries), page)
+    packer, pages = formats.Packer(), range(0, len(entries), page)
     return [*(one for n in pages for one in packer.add(entries[n : n + page])), *packer.finish()]
 
 
-def test_the_example_on_the_page():
+def test_the_documented_entry_and_checkpoint_match_the_code():
     line, signed = re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL)
-    ((_, packed, _),) = pack(segments.unpack(gzip.compress(line.encode())), 1)
+    ((_, packed, _),) = pack(formats.unpack(gzip.compress(line.encode())), 1)
     assert gzip.decompress(packed).decode() == line
     checkpoint = decode_checkpoint(signed)
     assert (checkpoint.is_genuine, checkpoint.encode().decode()) == (True, signed)
-    assert entry_hash(ORIGIN, segments.unpack(packed)[0]) == checkpoint.hash
+    assert entry_hash(ORIGIN, formats.unpack(packed)[0]) == checkpoint.hash
 
 
 @given(st.text(min_size=1), st.text())
@@ -50,7 +50,7 @@ def test_segments_are_bounded_and_the_same_however_they_were_read(count, size, p
     entries = [entry(seq, detail="x" * size) for seq in range(1, count + 1)]
     packed = pack(entries, 500)
     assert (len(packed), packed) == (pieces, pack(entries, 7))
-    assert [each for _, body, _ in packed for each in segments.unpack(body)] == entries
+    assert [each for _, body, _ in packed for each in formats.unpack(body)] == entries
     assert {body[4:8] for _, body, _ in packed} == {bytes(4)}  # gzip's time
 
 
@@ -58,20 +58,20 @@ def test_nothing_can_hide_behind_a_segment():
     ((_, body, _),) = pack([entry()], 1)
     for changed in (body + body, body[:-1]):
         with pytest.raises(ValueError, match="exactly one"):
-            segments.unpack(changed)
+            formats.unpack(changed)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text", [SEED.hex(), base64.b64encode(SEED).decode(), SigningKey(SEED).pem()]
 )
-def test_a_signing_key_in_each_form(tmp_path, text, encoding):
+def test_a_signing_key_is_read_in_each_form(tmp_path, text, encoding):
     (tmp_path / "key").write_text(text + "\n", encoding, newline="\r\n")
     key = read_signing_key(SecretRef("file", str(tmp_path / "key")))
     assert key.public == base64.b64encode(PUBLIC).decode()
 
 
-def test_a_public_key_in_each_form():
+def test_a_public_key_is_read_in_each_form():
     plain = base64.b64encode(PUBLIC).decode()
     pem = f"-----BEGIN PUBLIC KEY-----\r\nMCowBQYDK2VwAyEA{plain}\r\n-----END PUBLIC KEY-----\r\n"
     forms = (plain, f" {plain.rstrip('=')}\n", PUBLIC.hex().upper(), pem)

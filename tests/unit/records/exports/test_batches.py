@@ -12,7 +12,7 @@ from fairgate.infra.config.schema.records import Export, Logging
 from fairgate.infra.sidecars.client import SidecarClient
 from fairgate.records.accounting import request_logs
 from fairgate.records.accounting.request_logs import MAX_OBJECT_BYTES, Content, RequestLogs, line
-from fairgate.records.exports import client as backlog
+from fairgate.records.exports import client
 from fairgate.records.exports.client import Exports
 from tests.support.exporting import lines_of
 from tests.unit.records.accounting.samples import record
@@ -71,14 +71,12 @@ async def test_switching_content_off_covers_the_requests_that_are_running():
 
 
 async def test_without_an_exporter_batches_wait_within_a_bound(monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_BYTES", 10)
+    monkeypatch.setattr(client, "MAX_BYTES", 10)
     dropped = []
-    waiting = backlog.Backlog(
-        Exports(SidecarClient("exporter")), lambda p, _: dropped.append(p.key)
-    )
+    waiting = client.Backlog(Exports(SidecarClient("exporter")), lambda p, _: dropped.append(p.key))
     waiting.configure([Export(name="e", kind="file")])
     for key, size in [("a", 6), ("b", 6), ("c", 4)]:
-        waiting.add(backlog.PendingObject("e", key, bytes(size), False, 1))
+        waiting.add(client.PendingObject("e", key, bytes(size), False, 1))
     await waiting.drain(0.01)
     assert (dropped, waiting.sizes) == (["b"], {"e": 10})
     await waiting.close()

@@ -79,7 +79,7 @@ def test_an_anchor_without_a_lock_is_a_warning(tmp_path, lock):
     assert any("not locked" in str(warning) for warning in loaded.warnings) == (not lock)
 
 
-def test_the_page_s_example_loads_and_reaches_a_child_unchanged(tmp_path):
+def test_the_documented_exports_load_and_reach_a_sidecar_unchanged(tmp_path):
     page = (Path(__file__).parents[4] / "docs" / "audit.md").read_text()
     vault = 'vault {\n address = "https://vault.example.org"\n token_file = "env:TOKEN"\n}\n'
     blocks = "".join(re.findall(r"(?s)```hcl\n(.*?)```", page))

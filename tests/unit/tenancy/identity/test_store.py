@@ -13,9 +13,7 @@ from fairgate.infra.config.schema.records import Audit, Export, Logging
 from fairgate.infra.store import open_database
 from fairgate.tenancy import tokens, users
 from fairgate.tenancy.access import MASTER, Principal
-from fairgate.tenancy.identity import personal_data as dossier
-from fairgate.tenancy.identity import sessions
-from fairgate.tenancy.identity import sessions as grounds
+from fairgate.tenancy.identity import personal_data, sessions
 from fairgate.tenancy.identity.personal_data import erase
 from fairgate.tenancy.identity.sessions import Sessions
 from fairgate.tenancy.rows import now_ms
@@ -43,8 +41,7 @@ async def signed_in(keeper, principal=MASTER, bearer="m"):
 
 
 def skip_ahead(monkeypatch, ms):
-    for module in (grounds, sessions):
-        monkeypatch.setattr(module, "now_ms", lambda: now_ms() + ms)
+    monkeypatch.setattr(sessions, "now_ms", lambda: now_ms() + ms)
 
 
 async def test_a_ticket_is_good_once_and_briefly(db, monkeypatch):
@@ -76,8 +73,8 @@ async def test_a_session_ends_with_what_made_it(db):
 
 async def test_sessions_are_bounded_and_pruned(db, monkeypatch):
     keeper = Sessions(db, lambda: "m")
-    browsers = [await signed_in(keeper) for _ in range(grounds.MAX_PER_ACTOR + 3)]
-    assert sum([bool(await keeper.find(each)) for each in browsers]) == grounds.MAX_PER_ACTOR
+    browsers = [await signed_in(keeper) for _ in range(sessions.MAX_PER_ACTOR + 3)]
+    assert sum([bool(await keeper.find(each)) for each in browsers]) == sessions.MAX_PER_ACTOR
     skip_ahead(monkeypatch, DAY_MS)
     assert await keeper.find(browsers[-1]) is None
     await signed_in(keeper)
@@ -110,10 +107,10 @@ async def test_an_export_comes_in_pages(db, monkeypatch):
                 " FALSE, $2, 'o', 't', '', 'k', 'm', '', '', 'r', 'usd', $3, '')",
                 *(number // 3, f"req_{number}", user.id),
             )
-    monkeypatch.setattr(dossier, "PAGE_ROWS", 2)
-    pages = [await dossier.compile_dossier(db, user, None)]
+    monkeypatch.setattr(personal_data, "PAGE_ROWS", 2)
+    pages = [await personal_data.compile_dossier(db, user, None)]
     while pages[-1].next:
-        pages.append(await dossier.compile_dossier(db, user, pages[-1].next))
+        pages.append(await personal_data.compile_dossier(db, user, pages[-1].next))
     assert [row["id"] for page in pages for row in page.requests] == [f"req_{n}" for n in range(7)]
     assert [row["action"] for page in pages for row in page.audit] == ["user.created"]
 

@@ -23,6 +23,7 @@ _PARSABLE_SPECIAL = re.compile(r'[|%"\x00-\x1f\x7f\x85\u2028\u2029]')
 
 
 def render(report: Report, format: str) -> bytes:  # noqa: A002
+    """Encodes the report in one of `CONTENT_TYPES`."""
     if format == "json":
         return _json(report)
     rows = (list(map(str, _cells(line, str))) for line in report.rows)
@@ -30,7 +31,7 @@ def render(report: Report, format: str) -> bytes:  # noqa: A002
 
 
 def delimited(header: Sequence[str], rows: Iterable[Sequence[str]], form: str, names: int) -> bytes:
-    """As "csv" or "parsable2". The first `names` cells of a row may hold any text."""
+    """Encodes rows as "csv" or "parsable2". The first `names` cells of each are escaped."""
     delimiter, escape = {"csv": (",", _csv_cell), "parsable2": ("|", _parsable_cell)}[form]
     safe = ([*(escape(_as_text(name)) for name in row[:names]), *row[names:]] for row in rows)
     return "".join(delimiter.join(row) + "\n" for row in (header, *safe)).encode()
@@ -52,6 +53,7 @@ def _cells(line: Line, amount: Callable[[str], object]) -> tuple[object, ...]:
 
 
 def _as_text(name: str) -> str:
+    """Prefixes a name that a spreadsheet would run as a formula."""
     return "'" + name if _FORMULA.match(name) else name
 
 

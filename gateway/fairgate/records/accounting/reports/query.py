@@ -1,9 +1,7 @@
-"""What a report is asked for: a period, the groups and a format.
-
-Which usage a reader may see.
-"""
+"""Parses a report's period, groups and format, and restricts it to what its reader may see."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
@@ -32,12 +30,20 @@ _MOMENT = re.compile(
 
 
 class Query(Struct, frozen=True):
-    """`start` is included and `end` is not. Both are in UTC."""
+    """A report's parameters. `start` is included and `end` is not; both are in UTC."""
 
     start: datetime
     end: datetime
     group_by: tuple[str, ...]
     format: str
+
+
+class Visibility(Struct, frozen=True):
+    """The usage that a reader may see: requests that match any of the three sets."""
+
+    orgs: frozenset[str] = frozenset()
+    teams: frozenset[str] = frozenset()
+    user_ids: frozenset[str] = frozenset()
 
 
 def parse_query(
@@ -48,14 +54,27 @@ def parse_query(
     format: str | None,  # noqa: A002
     default_format: str = "json",
 ) -> Query:
-    """An empty value counts as absent."""
+    """Checks a report's parameters, or raises a 400. An empty value counts as absent."""
     first, last = _period(
         _moment("from", start) if start else None, _moment("to", end) if end else None
     )
-    chosen = format or default_format
-    if chosen not in FORMATS:
-        raise invalid("format", f"format is one of {', '.join(FORMATS)}, not {quoted(chosen)}.")
+    chosen = check_format(format or default_format, FORMATS)
     return Query(first, last, _groups(group_by or "org,team"), chosen)
+
+
+def check_format(chosen: str, formats: Sequence[str]) -> str:
+    if chosen not in formats:
+        raise invalid("format", f"format is one of {', '.join(formats)}, not {quoted(chosen)}.")
+    return chosen
+
+
+def restriction(visible: Visibility | None) -> tuple[str, list[list[str]]]:
+    """The SQL condition for `visible`, and its arguments from `$3` on."""
+    if visible is None:
+        return "TRUE", []
+    # Keys without an owner are recorded under "", which is nobody's id.
+    allowed = [visible.orgs, visible.teams, visible.user_ids - {""}]
+    return "(org = ANY($3) OR team = ANY($4) OR user_id = ANY($5))", list(map(sorted, allowed))
 
 
 def _period(start: datetime | None, end: datetime | None) -> tuple[datetime, datetime]:
@@ -90,7 +109,7 @@ def _moment(param: str, text: str) -> datetime:
 
 
 def _within_calendar(moment: datetime, param: str) -> datetime:
-    """The other end of the period is worked out from this one, so it needs a month of room."""
+    """Refuses a moment so near the calendar's ends that the other bound cannot be derived."""
     if param == "from" and (moment.year, moment.month) == (9999, 12):
         raise ValueError
     if param == "to" and moment == datetime.min.replace(tzinfo=UTC):
@@ -106,20 +125,3 @@ def _groups(text: str) -> tuple[str, ...]:
                 "group_by", f"group_by takes any of {', '.join(GROUPS)}, not {quoted(name)}."
             )
     return names
-
-
-class Visibility(Struct, frozen=True):
-    """A request is visible if it matches any of the three. With all of them empty, none is."""
-
-    orgs: frozenset[str] = frozenset()
-    teams: frozenset[str] = frozenset()
-    user_ids: frozenset[str] = frozenset()
-
-
-def restriction(visible: Visibility | None) -> tuple[str, list[list[str]]]:
-    """An SQL condition, and its arguments from `$3` on."""
-    if visible is None:
-        return "TRUE", []
-    # Keys without an owner are recorded under "", which is nobody's id.
-    allowed = [visible.orgs, visible.teams, visible.user_ids - {""}]
-    return "(org = ANY($3) OR team = ANY($4) OR user_id = ANY($5))", list(map(sorted, allowed))

@@ -1,8 +1,7 @@
-"""Adds up the usage of a period.
+"""Adds up the usage of a period: from roll-ups for whole days, and from records for the rest.
 
-The SQL of a report: over roll-ups for whole days, and over records for parts of a day.
-
-Both take the period as `$1` and `$2`, and give the groups followed by the same sums.
+Both queries take the period as `$1` and `$2`, and give the groups followed by the same sums. Rows
+are read by position, since a report has up to `MAX_ROWS` of them.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -38,6 +37,78 @@ _OF_RECORDS = ", ".join(
 )
 _SUM_NAMES = (*_COUNTS, "gpu_high", "gpu_low", "usd_high", "usd_low")
 _RECORD_COLUMNS = GROUPS | {"day": f"time_ms - time_ms % {DAY_MS}", "tag": "tags || ','"}
+
+MAX_ROWS = 50_000
+
+# For each group, the numbers of its `Line`.
+_Totals = dict[tuple[Any, ...], tuple[int, ...]]
+
+_LABELS: dict[str, Callable[[Any], str]] = {
+    "day": date_of,
+    "borrowed": lambda flag: "true" if flag else "false",
+}
+
+
+class Line(Struct, frozen=True, gc=False):
+    """One group's totals. `gpu_hours` and `usd` are in 10^-12 of their unit."""
+
+    group: tuple[str, ...]
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    gpu_hours: int
+    usd: int
+    estimated: int
+
+
+class Report(Struct, frozen=True):
+    query: Query
+    rows: list[Line]
+
+
+async def spend(db: Database, query: Query, visible: Visibility | None = None) -> Report:
+    """Totals the period by the query's groups.
+
+    Users appear by id; see `with_user_names`. With `visible=None` nothing is hidden.
+    """
+    start, end = ceiling_ms(query.start), ceiling_ms(query.end)
+    first_midnight = min(day_of(start + DAY_MS - 1), end)
+    last_midnight = max(day_of(end), first_midnight)
+    condition, arguments = restriction(visible)
+    totals: _Totals = {}
+    for source, since, until in [
+        (from_records, start, first_midnight),
+        (from_rollups, first_midnight, last_midnight),
+        (from_records, last_midnight, end),
+    ]:
+        if since < until:
+            sql = f"{source(query.group_by, condition)} LIMIT {MAX_ROWS + 1}"
+            _add(totals, await db.scan(sql, since, until, *arguments), len(query.group_by))
+    # Last, so that it also catches a day that was pruned while it was being read.
+    await _require_records(db, {"from": start, "to": end})
+    return _sorted(query, _lines(query, totals))
+
+
+def user_ids(report: Report) -> set[str]:
+    """The ids of the users in a report, whose names `with_user_names` needs."""
+    if "user" not in report.query.group_by:
+        return set()
+    position = report.query.group_by.index("user")
+    return {line.group[position] for line in report.rows} - {""}
+
+
+def with_user_names(report: Report, names: Mapping[str, str]) -> Report:
+    """Replaces users' ids with their names. One who has no name keeps the id."""
+
+    def named(line: Line) -> Line:
+        cells = zip(report.query.group_by, line.group, strict=True)
+        group = (names.get(cell, cell) if name == "user" else cell for name, cell in cells)
+        return replace(line, group=tuple(group))
+
+    if "user" not in report.query.group_by:
+        return report
+    return _sorted(report.query, map(named, report.rows))
 
 
 def from_rollups(group_by: Sequence[str], condition: str) -> str:
@@ -76,76 +147,6 @@ def _under_each_tag(by_tag_list: str, group_by: Sequence[str]) -> str:
     )
 
 
-MAX_ROWS = 50_000
-
-# For each group, the numbers of its `Line`.
-_Totals = dict[tuple[Any, ...], tuple[int, ...]]
-
-_LABELS: dict[str, Callable[[Any], str]] = {
-    "day": date_of,
-    "borrowed": lambda flag: "true" if flag else "false",
-}
-
-
-class Line(Struct, frozen=True, gc=False):
-    """One group's totals. `gpu_hours` and `usd` are in 10^-12 of their unit."""
-
-    group: tuple[str, ...]
-    requests: int
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    gpu_hours: int
-    usd: int
-    estimated: int
-
-
-class Report(Struct, frozen=True):
-    query: Query
-    rows: list[Line]
-
-
-async def spend(db: Database, query: Query, visible: Visibility | None = None) -> Report:
-    """Users appear by id; see `with_user_names`. With `visible=None` nothing is hidden."""
-    start, end = ceiling_ms(query.start), ceiling_ms(query.end)
-    first_midnight = min(day_of(start + DAY_MS - 1), end)
-    last_midnight = max(day_of(end), first_midnight)
-    condition, arguments = restriction(visible)
-    totals: _Totals = {}
-    for source, since, until in [
-        (from_records, start, first_midnight),
-        (from_rollups, first_midnight, last_midnight),
-        (from_records, last_midnight, end),
-    ]:
-        if since < until:
-            sql = f"{source(query.group_by, condition)} LIMIT {MAX_ROWS + 1}"
-            _add(totals, await db.scan(sql, since, until, *arguments), len(query.group_by))
-    # Last, so that it also catches a day that was pruned while it was being read.
-    await _require_records(db, {"from": start, "to": end})
-    return _sorted(query, _lines(query, totals))
-
-
-def user_ids(report: Report) -> set[str]:
-    """Whose names `with_user_names` needs."""
-    if "user" not in report.query.group_by:
-        return set()
-    position = report.query.group_by.index("user")
-    return {line.group[position] for line in report.rows} - {""}
-
-
-def with_user_names(report: Report, names: Mapping[str, str]) -> Report:
-    """Someone who has no name, such as a deleted user, stays under their id."""
-
-    def named(line: Line) -> Line:
-        cells = zip(report.query.group_by, line.group, strict=True)
-        group = (names.get(cell, cell) if name == "user" else cell for name, cell in cells)
-        return replace(line, group=tuple(group))
-
-    if "user" not in report.query.group_by:
-        return report
-    return _sorted(report.query, map(named, report.rows))
-
-
 def _add(totals: _Totals, rows: Iterable[Row], width: int) -> None:
     for row in rows:
         requests, estimated, prompt, completion, cached = map(int, row[width:-4])
@@ -160,6 +161,7 @@ def _add(totals: _Totals, rows: Iterable[Row], width: int) -> None:
 
 
 async def _require_records(db: Database, bounds: Mapping[str, int]) -> None:
+    """Refuses a bound inside a day whose records have been pruned."""
     inside_a_day = {param: moment for param, moment in bounds.items() if moment % DAY_MS}
     horizon = await horizon_ms(db) if inside_a_day else 0
     for param, moment in inside_a_day.items():

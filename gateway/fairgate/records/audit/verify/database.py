@@ -34,16 +34,17 @@ async def verify_database(
     *,
     kept: bool = False,
 ) -> Report:
-    """Read `anchor` first: the log may grow meanwhile. Raises `StoreError` and `Unchecked`.
+    """Checks the whole log. Raises `StoreError` and `Unchecked`.
 
-    `kept` says that the anchor is somebody's old copy, which pruning may have overtaken.
+    Read `anchor` before the call, since the log may grow meanwhile. `kept` says that the anchor is
+    somebody's old copy, which pruning may have overtaken.
     """
     for _ in range(ATTEMPTS):
         walk, failure, before = Walk(keys), None, await rows.extent(db)
         try:
-            await _follow(db, walk, progress)
+            await _walk_log(db, walk, progress)
             if anchor is not None:
-                await _compare(db, walk, anchor, kept)
+                await _compare_with_anchor(db, walk, anchor, kept)
         except rows.MalformedCheckpoint as error:
             failure = Tampered("malformed", walk.signed_through + 1, f"{error}.".capitalize())
         except Tampered as error:
@@ -62,7 +63,10 @@ async def verify_database(
 
 
 async def first_difference(db: Database, bucket: Bucket, first: int, last: int) -> Problem | None:
-    """Among these entries. Raises `Tampered`, `Unchecked` and `BucketError` for a bad segment."""
+    """Finds the first of these entries that differs between the database and the export.
+
+    Raises `Tampered`, `Unchecked` and `BucketError` for a bad segment.
+    """
     query = "SELECT seq, hash FROM audit_entries WHERE seq >= $1 AND seq <= $2"
     async with aclosing(listed(bucket, SEGMENTS, 0, [])) as segments:
         async for stored in segments:
@@ -79,7 +83,7 @@ async def first_difference(db: Database, bucket: Bucket, first: int, last: int) 
     return None
 
 
-async def _follow(db: Database, walk: Walk, progress: Progress) -> None:
+async def _walk_log(db: Database, walk: Walk, progress: Progress) -> None:
     # In this order, no checkpoint is newer than the last entry.
     ((newest,),) = await db.fetch("SELECT COALESCE(MAX(seq), 0) FROM audit_checkpoints")
     if not isinstance(newest, int):  # SQLite takes anything in any column
@@ -111,7 +115,7 @@ async def _follow(db: Database, walk: Walk, progress: Progress) -> None:
         raise missing(walk.pruned_through + 1, first - 1)
 
 
-async def _compare(db: Database, walk: Walk, anchor: Checkpoint, kept: bool) -> None:
+async def _compare_with_anchor(db: Database, walk: Walk, anchor: Checkpoint, kept: bool) -> None:
     seq = anchor.seq
     if not anchor.is_genuine:
         raise Tampered("bad_signature", seq, f"The signature of the anchor {seq} is wrong.")

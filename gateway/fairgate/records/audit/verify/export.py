@@ -20,7 +20,10 @@ _Content = Checkpoint | list[Entry]
 async def verify_export(
     bucket: Bucket, keys: Collection[str], start: int = 0, progress: Progress = lambda *_: None
 ) -> Report:
-    """From the first entry, or from the checkpoint `start`. Raises `BucketError`, `Unchecked`."""
+    """Checks the export from its first entry, or from the checkpoint `start`.
+
+    Raises `BucketError` and `Unchecked`.
+    """
     walk, newest, strays = Walk(keys), None, list[str]()
     try:
         async with aclosing(_read_ahead(bucket, _in_order(bucket, start, strays))) as objects:
@@ -74,6 +77,7 @@ async def _step(walk: Walk, stored: Stored, reading: "asyncio.Task[_Content]") -
 
 
 async def _in_order(bucket: Bucket, start: int, strays: list[str]) -> AsyncGenerator[Stored, None]:
+    """Yields each checkpoint after the segments that it covers."""
     # Listings are no snapshots. Segments are listed last, as each is written before its checkpoint.
     newest = 0
     async for stored in listed(bucket, CHECKPOINTS, start, strays):
@@ -98,6 +102,7 @@ async def _in_order(bucket: Bucket, start: int, strays: list[str]) -> AsyncGener
 async def _read_ahead(
     bucket: Bucket, objects: AsyncGenerator[Stored, None]
 ) -> AsyncGenerator[tuple[Stored, "asyncio.Task[_Content]"], None]:
+    """Yields each object with the task that reads it, keeping `READ_AHEAD` reads under way."""
     queue: deque[tuple[Stored, asyncio.Task[_Content]]] = deque()
 
     async def read(stored: Stored) -> _Content:

@@ -1,4 +1,4 @@
-"""An export's objects, with every version of each: a lock keeps a version, not what a key shows."""
+"""Lists and reads an export's objects, with all versions: a lock keeps a version, not a key."""
 
 import re
 from collections.abc import AsyncGenerator, Callable
@@ -6,8 +6,7 @@ from contextlib import aclosing
 from typing import NamedTuple, TypeVar
 
 from fairgate.infra.objects.bucket import Bucket, TooLarge, Version
-from fairgate.records.audit import formats as checkpoints
-from fairgate.records.audit import formats as segments
+from fairgate.records.audit import formats
 from fairgate.records.audit.formats import Checkpoint, Entry, decode_checkpoint
 from fairgate.records.audit.verify.verdict import Tampered, Unchecked
 
@@ -32,9 +31,9 @@ class Stored(NamedTuple):
 async def listed(
     bucket: Bucket, prefix: str, after: int, strays: list[str]
 ) -> AsyncGenerator[Stored, None]:
-    """Those under CHECKPOINTS or SEGMENTS from `after` on. `strays` gets the first other name."""
-    is_checkpoint = prefix == segments.CHECKPOINTS
-    pattern = segments.CHECKPOINT_NAME if is_checkpoint else segments.SEGMENT_NAME
+    """Yields the checkpoints or segments from `after` on. `strays` gets the first other name."""
+    is_checkpoint = prefix == formats.CHECKPOINTS
+    pattern = formats.CHECKPOINT_NAME if is_checkpoint else formats.SEGMENT_NAME
     held: Stored | None = None
     start = f"{prefix}{after:020}" if after else ""
     async with aclosing(bucket.versions(prefix, after=start)) as versions:
@@ -54,25 +53,28 @@ async def listed(
 
 
 async def read_checkpoint(bucket: Bucket, stored: Stored) -> Checkpoint:
-    checkpoint = await _read(bucket, stored, checkpoints.MAX_CHECKPOINT_BYTES, decode_checkpoint)
+    checkpoint = await _read(bucket, stored, formats.MAX_CHECKPOINT_BYTES, decode_checkpoint)
     if checkpoint.seq != stored.first:
         raise _malformed(stored, f"it is checkpoint {checkpoint.seq}")
     return checkpoint
 
 
 async def read_segment(bucket: Bucket, stored: Stored) -> list[Entry]:
-    return await _read(bucket, stored, segments.MAX_PACKED_BYTES, segments.unpack)
+    return await _read(bucket, stored, formats.MAX_PACKED_BYTES, formats.unpack)
 
 
 async def newest_checkpoint(bucket: Bucket) -> Checkpoint | None:
     newest = None
-    async for stored in listed(bucket, segments.CHECKPOINTS, 0, []):
+    async for stored in listed(bucket, formats.CHECKPOINTS, 0, []):
         newest = stored
     return None if newest is None else await read_checkpoint(bucket, newest)
 
 
 async def _read(bucket: Bucket, stored: Stored, max_bytes: int, decode: Callable[[bytes], T]) -> T:
-    """Versions that say the same are no fault: two replicas can write an object at once."""
+    """Decodes an object's oldest version, and raises `Tampered` if a later one differs.
+
+    Equal versions are no fault: two replicas can write an object at once.
+    """
     if any(version.deleted for version in stored.versions):
         message = f"{stored.name} has been hidden by a delete marker."
         raise Tampered("delete_marker", stored.first, message)

@@ -1,4 +1,4 @@
-"""What a verification comes to."""
+"""The result of a verification, and the exceptions that end one."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -55,13 +55,15 @@ class Report(Struct):
 
 
 class Tampered(Exception):
+    """The log is proven wrong."""
+
     def __init__(self, reason: Reason, seq: int, message: str) -> None:
         super().__init__(message)
         self.problem = Problem(reason, seq, message)
 
 
 class Unchecked(Exception):
-    """Nothing can be said either way."""
+    """The log could not be checked, so it is proven neither right nor wrong."""
 
 
 def span(first: int, last: int) -> str:

@@ -1,6 +1,6 @@
-"""Follows a log from its start: entries, the checkpoint that covers them, and so on. No I/O.
+"""Checks a log from its start: entries, the checkpoint that covers them, and so on. No I/O.
 
-Which keys may sign which checkpoints. No I/O.
+Which keys may sign:
 
 - A key that the verifier was given is trusted, and so is one that a trusted key hands over to.
 - A key is retired once it has handed over or another has signed. It never signs again.
@@ -22,9 +22,11 @@ MAX_KEYS = 1000
 
 
 class Trust:
+    """Applies the rules for keys to checkpoints, in order."""
+
     def __init__(self, keys: Collection[str]) -> None:
-        """With no key, only what needs none is checked."""
-        self.vouched = False
+        """With no keys, any signer is accepted, but signatures must still be valid."""
+        self.seen_trusted = False
         self._given = keys
         self._trusted = set(keys)
         self._retired: set[str] = set()
@@ -38,9 +40,9 @@ class Trust:
             message = f"Checkpoint {seq} is signed by {key}, which had been replaced by then."
             raise Tampered("retired_key", first, message)
         if key in self._trusted:
-            self.vouched = True
+            self.seen_trusted = True
             self._trusted.update(filter(None, [checkpoint.next_key]))
-        elif self.vouched or len(self._firsts) >= MAX_KEYS:
+        elif self.seen_trusted or len(self._firsts) >= MAX_KEYS:
             raise _unknown(checkpoint)
         if key not in self._firsts:
             self._retired.update(self._firsts)
@@ -49,7 +51,7 @@ class Trust:
             self._retired.add(key)
 
     def finish(self) -> None:
-        if self._given and self._firsts and not self.vouched:
+        if self._given and self._firsts and not self.seen_trusted:
             raise _unknown(next(iter(self._firsts.values())))
 
     def notes(self) -> Iterator[str]:
@@ -79,7 +81,7 @@ class _Prune(msgspec.Struct):
 
 
 class Walk:
-    """Methods raise `Tampered`."""
+    """How far a log has been checked. Its methods raise `Tampered`."""
 
     def __init__(self, keys: Collection[str]) -> None:
         self.trust = Trust(keys)
@@ -95,13 +97,13 @@ class Walk:
         return self._newest.seq if self._newest else 0
 
     def start_after(self, checkpoint: Checkpoint) -> None:
-        """For a log whose entries up to there are gone."""
+        """Starts after a checkpoint, for a log whose entries up to there are gone."""
         self.trust.check(checkpoint)
         self.start = self.last = checkpoint.seq
         self._hash, self._newest = checkpoint.hash, checkpoint
 
     def entries(self, entries: Sequence[Entry], count: int | None = None) -> None:
-        """Takes the first `count`. The rest only help to explain a fault."""
+        """Checks the first `count` entries. The rest only help to explain a fault."""
         for index, entry in enumerate(entries[:count]):
             if entry.seq != self.last + 1 or entry_hash(self._hash, entry) != entry.hash:
                 raise _diagnose(self.last + 1, self._hash, entries[index:])
@@ -111,6 +113,7 @@ class Walk:
                     self._announced = msgspec.json.decode(entry.detail, type=_Prune).through
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Checks that the checkpoint signs exactly the entries so far."""
         seq, first = checkpoint.seq, self.signed_through + 1
         self.trust.check(checkpoint)
         if seq > self.last:
@@ -135,7 +138,7 @@ class Walk:
             entries=entries,
             checkpoints=self._checkpoints,
             unsigned=self.last - self.signed_through,
-            signed=self.trust.vouched,
+            signed=self.trust.seen_trusted,
             signed_at=datetime.fromtimestamp(newest.time_ms / 1000, UTC) if newest else None,
             problems=[failure.problem] if failure else [],
             notes=[] if failure else list(self.trust.notes()),
@@ -147,7 +150,7 @@ def missing(first: int, last: int) -> Tampered:
 
 
 def _diagnose(seq: int, previous: str, entries: Sequence[Entry]) -> Tampered:
-    """`entries[0]` should be entry `seq` and is not. Those after it may show what was done."""
+    """Explains why `entries[0]` is not entry `seq`, from the entries after it."""
     odd = entries[0]
     displaced = any(_fits(entry, seq, previous) for entry in entries[1:])
     # Whether the odd one has a rightful place further on, whatever the numbers have been made.

@@ -1,4 +1,4 @@
-"""Makes the provisioned roles those that the groups say. Roles granted by hand are left alone."""
+"""Grants and removes team roles to match SCIM's groups. Roles granted by hand are left alone."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 from fairgate.infra.config.schema.identity import Scim
 from fairgate.infra.store import Database, Session, Table
-from fairgate.records.audit.appending import append, draft
+from fairgate.records.audit.appending import append_event
 from fairgate.records.audit.events import Event
 from fairgate.tenancy.revocation import revoke_stranded_keys
 
@@ -32,21 +32,21 @@ WHERE g.name_key = ANY($1)
 
 
 def name_key(name: str) -> str:
-    """As SCIM compares names."""
+    """Normalises a name as SCIM compares names."""
     return normalize("NFC", normalize("NFC", name).lower())
 
 
 async def reconcile(
     db: Database, settings: Scim, user_ids: Collection[str] | None = None
 ) -> set[str]:
-    """For these users, or all. Returns those who have lost a role."""
+    """Syncs the roles of these users, or of all. Returns those who have lost a role."""
     async with db.transaction() as store:
         await store.lock("changes")
         return await sync_roles(store, settings, user_ids)
 
 
 async def sync_roles(store: Session, settings: Scim, user_ids: Collection[str] | None) -> set[str]:
-    """The caller holds the lock "changes"."""
+    """Does the work of `reconcile` in a transaction that holds the lock "changes"."""
     only, args = ("", []) if user_ids is None else ("AND r.user_id = ANY($1)", [list(user_ids)])
     query = f"SELECT user_id, role, team FROM roles r WHERE provisioned {only}"
     held: set[Grant] = {(row[0], row[1], row[2]) for row in await store.fetch(query, *args)}
@@ -64,7 +64,7 @@ async def sync_roles(store: Session, settings: Scim, user_ids: Collection[str] |
             some = grants[start : start + ROLES_PER_ENTRY]
             detail = [{"user": user, "role": role, "team": team} for user, role, team in some]
             event = Event(kind="scim", action=action, actor=ACTOR, detail={"roles": detail})
-            await append(store, [draft(event)])
+            await append_event(store, event)
     return {user_id for user_id, _, _ in removed}
 
 

@@ -11,6 +11,8 @@ from fairgate.wire.errors import ApiError
 
 
 class Stored(Struct):
+    """A row of `scim_resources`. The fields are its columns, in order."""
+
     id: str
     kind: str
     name_key: str
@@ -50,6 +52,7 @@ async def get(source: Source, kind: str, resource_id: str) -> Stored:
 async def members_of(
     source: Source, group_ids: Sequence[str], among: Collection[str] | None = None
 ) -> dict[str, dict[str, str]]:
+    """The document of each member, by group and member id."""
     query = "SELECT group_id, member_id, document FROM scim_members WHERE group_id = ANY($1)"
     only, args = ("", []) if among is None else (" AND member_id = ANY($2)", [list(among)])
     found: dict[str, dict[str, str]] = defaultdict(dict)
@@ -59,6 +62,7 @@ async def members_of(
 
 
 async def drop(store: Session, resource_id: str) -> None:
+    """Deletes a resource, and takes it out of the groups that it was in."""
     await store.execute(
         "UPDATE scim_resources SET version = version + 1, modified_ms = $2"
         " WHERE id IN (SELECT group_id FROM scim_members WHERE member_id = $1)",

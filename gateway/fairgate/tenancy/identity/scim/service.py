@@ -1,7 +1,7 @@
-"""`/scim/v2`. scim2-server speaks the protocol, on a thread of its own: validating a large group
-takes seconds, and no stream may stall for that.
+"""Serves `/scim/v2` with scim2-server, adapted to what providers really send.
 
-scim2-server, set up for what providers really send.
+It runs on a thread of its own: validating a large group takes seconds, and no stream may stall for
+that.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ from fairgate.tenancy.identity.scim.storage import Storage, members_touched
 from fairgate.tenancy.identity.scim.writer import Writer
 from fairgate.wire.errors import ApiError
 
-# Of a write that another replica got in the way of.
+# Of a write that another replica's write overtook.
 ATTEMPTS = 5
 
 _MANAGER = "urn:ietf:params:scim:schemas:extension:enterprise:2.0:User:manager"
@@ -73,14 +73,20 @@ PROVIDER = ScimProvider.from_discovery(
     _POLICY,
 )
 
+MAX_BODY_BYTES = 8 * MIB
+MAX_WAITING = 32
+MAX_SECONDS = 60.0
+
 log = logging.getLogger("fairgate.identity")
 
 
 class Service(ScimService):
+    """scim2-server's parsing and errors, with Entra ID's habits and the gateway's failures."""
+
     def read_patch(
         self, resource_type: ResourceType, body: bytes, content_type: str | None
     ) -> "PatchOp[Any]":
-        """Entra ID gives a manager as a bare id."""
+        """Parses a PATCH, and accepts a manager as a bare id, as Entra ID sends it."""
         if b":manager" in body:
             patch = self.decode_body(body, content_type)
             operations = patch.get("Operations") if isinstance(patch, dict) else None
@@ -106,6 +112,8 @@ class Service(ScimService):
 
 
 class Handler(ScimHandler):
+    """Handles one request on SCIM's thread."""
+
     storage: Storage
     answers_in_full = False
 
@@ -116,7 +124,7 @@ class Handler(ScimHandler):
         patch_op: "PatchOp[Any]",
         conditions: Conditions,
     ) -> Resource[Any]:
-        """Adding one member to ten thousand reads and writes that one."""
+        """Applies a PATCH, reading and writing only the members that it names."""
         self.storage.among = members_touched(patch_op)
         try:
             patched = super().patch_resource(resource_type, resource_id, patch_op, conditions)
@@ -125,6 +133,7 @@ class Handler(ScimHandler):
         return self.storage.get(resource_type, resource_id) if self.answers_in_full else patched
 
     def answer(self, request: ScimRequest) -> ScimResponse:
+        """Handles the request, and repeats it if another replica changed the resource first."""
         self.answers_in_full = bool(request.query.keys() & {"attributes", "excludedAttributes"})
         for _ in range(1 if request.header("If-Match") else ATTEMPTS):
             try:
@@ -136,12 +145,9 @@ class Handler(ScimHandler):
         return response
 
 
-MAX_BODY_BYTES = 8 * MIB
-MAX_WAITING = 32
-MAX_SECONDS = 60.0
-
-
 class ScimRoutes:
+    """Authenticates SCIM requests, and queues them for SCIM's thread."""
+
     def __init__(self, db: Database, authenticator: Authenticator) -> None:
         self._db = db
         self._authenticator = authenticator
@@ -154,7 +160,7 @@ class ScimRoutes:
         writer = Writer(self._db, settings, new_request_id(), client_address(request))
         try:
             self._authenticator.check_token(credential(request), token, writer.address)
-            answer = await self._in_turn(request, path, writer)
+            answer = await self._enqueue(request, path, writer)
         except ApiError as error:
             leave_body_unsent(request)
             answer = self._service.error_response(error)
@@ -166,11 +172,11 @@ class ScimRoutes:
 
     async def close(self) -> None:
         for storage in self._running.values():
-            storage.ends = 0
+            storage.deadline = 0
         await asyncio.gather(*self._running, return_exceptions=True)
         self._thread.shutdown(wait=False)
 
-    async def _in_turn(self, request: Request, path: str, writer: Writer) -> ScimResponse:
+    async def _enqueue(self, request: Request, path: str, writer: Writer) -> ScimResponse:
         if self._reading + len(self._running) >= MAX_WAITING:
             message = "Too many SCIM requests are waiting."
             raise ApiError(429, "", message, headers={"Retry-After": "1"})
@@ -179,7 +185,7 @@ class ScimRoutes:
             body = await read_body(request, MAX_BODY_BYTES)
         finally:
             self._reading -= 1
-        asked = ScimRequest(
+        scim_request = ScimRequest(
             request.method,
             writer.settings.base_url,
             f"/{unquote(path)}",
@@ -189,15 +195,19 @@ class ScimRoutes:
         )
         storage = Storage(PROVIDER, writer, asyncio.get_running_loop(), monotonic() + MAX_SECONDS)
         # A task of its own: if the provider hangs up, a deactivation must still reach the caches.
-        task = asyncio.create_task(self._handle(asked, storage, writer))
+        task = asyncio.create_task(self._handle(scim_request, storage, writer))
         self._running[task] = storage
         task.add_done_callback(self._running.pop)
         return await asyncio.shield(task)
 
-    async def _handle(self, asked: ScimRequest, storage: Storage, writer: Writer) -> ScimResponse:
+    async def _handle(
+        self, scim_request: ScimRequest, storage: Storage, writer: Writer
+    ) -> ScimResponse:
         answer = Handler(self._service, storage).answer
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, answer, asked)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._thread, answer, scim_request
+            )
         finally:
             if writer.affected:
                 self._authenticator.changed(lambda caller: caller.user_id in writer.affected)

@@ -1,6 +1,7 @@
-"""scim2-server's storage, for one request. It runs on SCIM's thread, and the store on the loop.
+"""scim2-server's storage interface on the gateway's store.
 
-What a request can be about at most, so that the rest need not be loaded.
+It runs on SCIM's thread, and sends each query to the event loop. Filters and patches are inspected
+first, so that only the rows that they can concern are loaded.
 """
 
 import asyncio
@@ -36,57 +37,6 @@ _ID = re.compile(r"[0-9a-f-]{36}")
 _ONE_MEMBER = re.compile(rf'(?i:members\[value eq) "({_ID.pattern})"\]')
 _PLAIN = frozenset({"id", "displayname", "externalid"})
 
-
-def narrow(where: Where, kinds: list[str], wanted: "ScimFilter[Any]") -> None:
-    """Adds what an index can answer. The filter must still be applied to what comes back."""
-    node = wanted.ast
-    terms = node.terms if isinstance(node, LogicalExpr) and node.op == _AND else (node,)
-    for term in terms:
-        if not isinstance(term, Comparison) or term.op != CompareOperator.eq:
-            continue
-        attribute = str(term.attr_path).lower()
-        if not isinstance(term.value, str):
-            continue
-        if kinds == [_NAMES.get(attribute)]:
-            where.equal("name_key", name_key(term.value))
-        elif attribute in ("id", "externalid"):
-            where.equal("id" if attribute == "id" else "external_id", term.value)
-
-
-def shows_members(parameters: "ResponseParameters[Any] | None") -> bool:
-    if parameters is None:
-        return True
-    if parameters.attributes:
-        return any("members" in str(path).lower() for path in parameters.attributes)
-    return all(str(path).lower() != "members" for path in parameters.excluded_attributes or ())
-
-
-def members_touched(patch: "PatchOp[Any]") -> set[str] | None:
-    """The ids that a group's patch adds or removes. None if it may touch any other member."""
-    touched: set[str] = set()
-    for operation in patch.operations or ():
-        path, value = str(operation.path or ""), operation.value
-        verb = operation.op.value if operation.op else ""
-        names = value if not path and isinstance(value, dict) else [path]
-        if _PLAIN.issuperset(name.lower() for name in names):
-            continue
-        if verb == "remove" and (one := _ONE_MEMBER.fullmatch(path)):
-            touched.add(one[1])
-        elif verb != "replace" and path.lower() == "members" and (ids := _ids(value)):
-            touched |= ids
-        else:
-            return None
-    return touched
-
-
-def _ids(members: object) -> set[str] | None:
-    if not isinstance(members, list):
-        return None
-    ids = [member.get("value") if isinstance(member, dict) else None for member in members]
-    plain = {each for each in ids if isinstance(each, str) and _ID.fullmatch(each)}
-    return plain if all(isinstance(each, str) and each in plain for each in ids) else None
-
-
 T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 64 * 1024
@@ -99,12 +49,18 @@ _NOT_KEPT = {"id", "meta", "password", "members", "groups"}
 
 
 class Storage(ScimStorage):
+    """The storage for one request, which fails once `deadline` has passed."""
+
     def __init__(
-        self, provider: ScimProvider, writer: Writer, loop: asyncio.AbstractEventLoop, ends: float
+        self,
+        provider: ScimProvider,
+        writer: Writer,
+        loop: asyncio.AbstractEventLoop,
+        deadline: float,
     ) -> None:
         # While this is set, a group is read and written as if it had no other members.
         self.among: Collection[str] | None = None
-        self.ends = ends
+        self.deadline = deadline
         self._provider = provider
         self._writer = writer
         self._db = writer.db
@@ -203,10 +159,61 @@ class Storage(ScimStorage):
         return resource
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        if monotonic() >= self.ends:
+        if monotonic() >= self.deadline:
             work.close()
             raise ApiError(503, "", "The request took too long.")
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def narrow(where: Where, kinds: list[str], wanted: "ScimFilter[Any]") -> None:
+    """Adds the terms that an index can answer. The filter must still be applied to the rows."""
+    node = wanted.ast
+    terms = node.terms if isinstance(node, LogicalExpr) and node.op == _AND else (node,)
+    for term in terms:
+        if not isinstance(term, Comparison) or term.op != CompareOperator.eq:
+            continue
+        attribute = str(term.attr_path).lower()
+        if not isinstance(term.value, str):
+            continue
+        if kinds == [_NAMES.get(attribute)]:
+            where.equal("name_key", name_key(term.value))
+        elif attribute in ("id", "externalid"):
+            where.equal("id" if attribute == "id" else "external_id", term.value)
+
+
+def shows_members(parameters: "ResponseParameters[Any] | None") -> bool:
+    """Whether the answer includes a group's members."""
+    if parameters is None:
+        return True
+    if parameters.attributes:
+        return any("members" in str(path).lower() for path in parameters.attributes)
+    return all(str(path).lower() != "members" for path in parameters.excluded_attributes or ())
+
+
+def members_touched(patch: "PatchOp[Any]") -> set[str] | None:
+    """The ids that a group's patch adds or removes. None if it may touch any other member."""
+    touched: set[str] = set()
+    for operation in patch.operations or ():
+        path, value = str(operation.path or ""), operation.value
+        verb = operation.op.value if operation.op else ""
+        names = value if not path and isinstance(value, dict) else [path]
+        if _PLAIN.issuperset(name.lower() for name in names):
+            continue
+        if verb == "remove" and (one := _ONE_MEMBER.fullmatch(path)):
+            touched.add(one[1])
+        elif verb != "replace" and path.lower() == "members" and (ids := _ids(value)):
+            touched |= ids
+        else:
+            return None
+    return touched
+
+
+def _ids(members: object) -> set[str] | None:
+    if not isinstance(members, list):
+        return None
+    ids = [member.get("value") if isinstance(member, dict) else None for member in members]
+    plain = {each for each in ids if isinstance(each, str) and _ID.fullmatch(each)}
+    return plain if all(isinstance(each, str) and each in plain for each in ids) else None
 
 
 def _number(version: str | None) -> int | None:
@@ -214,6 +221,7 @@ def _number(version: str | None) -> int | None:
 
 
 def _pushed(kind: str, resource: dict[str, Any], among: Collection[str] | None) -> Pushed:
+    """Checks a resource against the limits, and prepares it for the `Writer`."""
     name = resource.get("userName" if kind == "User" else "displayName") or ""
     if kind == "User" and not _USER_NAME.fullmatch(name):
         raise _invalid("userName takes 1 to 128 letters, digits or _ . - @ + ' # ! ^ ~.")
