@@ -18,14 +18,14 @@ from fairgate.tenancy.identity.scim.entitlements import reconcile
 from fairgate.wire.errors import ApiError
 
 if TYPE_CHECKING:
-    from fairgate.tenancy.identity.access_tokens import AccessTokens
     from fairgate.tenancy.identity.scim.service import ScimRoutes
+    from fairgate.tenancy.identity.token_verifier import TokenVerifier
 
 # So that a key which the provider has withdrawn stops working.
 KEYS_SECONDS = 900.0
 RECONCILE_SECONDS = 3600.0
 
-_MODULES = {"jwt": "access_tokens", "sso": "sign_on", "scim": "scim.service"}
+_MODULES = {"jwt": "token_verifier", "sso": "sign_on", "scim": "scim.service"}
 
 
 async def add_identity(core: Core) -> None:
@@ -59,7 +59,7 @@ class _Identity:
         self.sign_in_routes = SignInRoutes(
             core.backend.db, core.backend.sessions, core.backend.config
         )
-        self._tokens: AccessTokens | None = None
+        self._tokens: TokenVerifier | None = None
         self._scim_routes: ScimRoutes | None = None
         self._sso: object = (None, None)
         self._scim: Scim | None = None
@@ -94,9 +94,9 @@ class _Identity:
     def _apply_jwt(self, config: Config) -> None:
         authenticator, earlier, self._tokens = self._backend.authenticator, self._tokens, None
         if config.jwt:
-            from fairgate.tenancy.identity.access_tokens import AccessTokens
+            from fairgate.tenancy.identity.token_verifier import TokenVerifier
 
-            self._tokens = AccessTokens(self._backend.db, config.jwt, earlier)
+            self._tokens = TokenVerifier(self._backend.db, config.jwt, earlier)
         with authenticator.changing(lambda caller: caller.key_id.startswith(JWT_KEY_PREFIX)):
             authenticator.verify_token = self._tokens.verify if self._tokens else None
         self._watch_keys()

@@ -20,7 +20,7 @@ from fairgate.infra.web.app import App, document, json_response
 from fairgate.infra.web.incoming import client_address
 from fairgate.tenancy.authenticator import FailureLimit
 from fairgate.tenancy.credentials import digest_of
-from fairgate.tenancy.identity import oidc_client
+from fairgate.tenancy.identity import logins
 from fairgate.tenancy.identity.browsers import cookie_header, origin_of, own_origin, read_cookie
 from fairgate.tenancy.identity.sessions import Sessions
 from fairgate.wire.errors import ApiError, invalid
@@ -58,22 +58,20 @@ class SignInRoutes:
 
     async def _login(self, request: Request) -> HTTPResponse:
         sign_on, landing = self._configured(), request.args.get("next", "session")
-        if landing not in oidc_client.LANDINGS:
+        if landing not in logins.LANDINGS:
             raise invalid("next", "'next' must be 'ui', or left out.")
-        login = oidc_client.begin(read_cookie(request, _COOKIE), landing)
-        cookie = cookie_header(
-            request, _COOKIE, login.secret, oidc_client.LOGIN_SECONDS, sign_on.origin
-        )
+        login = logins.begin(read_cookie(request, _COOKIE), landing)
+        cookie = cookie_header(request, _COOKIE, login.secret, logins.LOGIN_SECONDS, sign_on.origin)
         return _redirect(await sign_on.party.authorization_url(login), cookie)
 
     async def _callback(self, request: Request) -> HTTPResponse:
         sign_on, state = self._configured(), request.args.get("state", "")
-        login = oidc_client.resume(read_cookie(request, _COOKIE), state)
+        login = logins.resume(read_cookie(request, _COOKIE), state)
         if login is None:
             message = (
                 f"This sign-in has expired, or was not started in this browser at {sign_on.origin}."
             )
-            raise ApiError(400, "invalid_state", f"{message} {oidc_client.AGAIN}")
+            raise ApiError(400, "invalid_state", f"{message} {logins.AGAIN}")
         # Anyone can get this far, and the next steps cost a write and a call to the provider.
         address = client_address(request)
         self._failures.per_minute = self._config().auth_failures_per_minute
@@ -87,7 +85,7 @@ class SignInRoutes:
         except ApiError:
             self._failures.count(address, digest_of(state), monotonic())
             raise
-        return _redirect(oidc_client.LANDINGS[login.landing], cookie)
+        return _redirect(logins.LANDINGS[login.landing], cookie)
 
     async def _describe(self, request: Request) -> HTTPResponse:
         session = await self._sessions.require(request)

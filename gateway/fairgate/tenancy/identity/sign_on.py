@@ -24,7 +24,8 @@ from fairgate.tenancy.access import Role
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.credentials import digest_of, new_secret
 from fairgate.tenancy.identity.browsers import origin_of
-from fairgate.tenancy.identity.oidc_client import AGAIN, Login, RelyingParty, mark_used
+from fairgate.tenancy.identity.logins import AGAIN, Login, mark_used
+from fairgate.tenancy.identity.oidc_client import RelyingParty
 from fairgate.tenancy.identity.people import (
     bind,
     find_person,

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from fairgate.tenancy.identity import oidc_client
+from fairgate.tenancy.identity import logins
 from tests.e2e.admin.api.office import ORGS, refusal, unique
 from tests.e2e.tenancy.identity.campus import ROLES, Campus, on_each_store, reload
 from tests.support.oidc_scripted import ScriptedIssuer
@@ -80,8 +80,8 @@ def test_a_state_is_good_once_and_in_its_own_browser(campus):
 
 def test_a_state_expires(campus, monkeypatch):
     browser, _, _ = begin(campus, "late")
-    monkeypatch.setattr(oidc_client, "time", lambda: time.time() - 601)
-    old = oidc_client.begin(browser.cookies[f"fairgate-login-{campus.gateway.port}"], "ui")
+    monkeypatch.setattr(logins, "time", lambda: time.time() - 601)
+    old = logins.begin(browser.cookies[f"fairgate-login-{campus.gateway.port}"], "ui")
     answer = browser.get("/admin/callback", params={"state": old.state, "code": "c"})
     assert refusal(answer) == (400, "invalid_state")
 
