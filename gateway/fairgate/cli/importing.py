@@ -1,10 +1,11 @@
-"""`fairgate import`. Imports wait until it runs."""
+"""`fairgate import`, which writes a configuration from another gateway's."""
 
+import os
 from pathlib import Path
 
 import click
 
-from fairgate.cli.configuration import DEFAULT_CONFIG
+from fairgate.cli.configuration import DEFAULT_CONFIG, command_line, write_config
 
 
 @click.command("import")
@@ -21,6 +22,10 @@ from fairgate.cli.configuration import DEFAULT_CONFIG
 )
 def import_config(product: str, source: Path, output: Path) -> None:
     """Write a configuration from LiteLLM's or LLMGate's, and list what is not carried over."""
-    from fairgate.cli.importing_run import run
+    from fairgate.toolkit.importing.convert import convert
 
-    run(product, source, output)
+    if os.path.lexists(output):
+        raise click.ClickException(f"{output} already exists; name another file with -o")
+    done = convert(product, source, output.parent, lambda command: command_line(command, output))
+    write_config(output, done.text, done.secrets)
+    click.echo("\n".join([f"Wrote {output}", *done.report]))

@@ -1,9 +1,4 @@
-"""`fairgate doctor`.
-
-What `fairgate doctor` and `fairgate calibrate` share: both put load on real engines.
-
-`fairgate calibrate`.
-"""
+"""`fairgate doctor` and `fairgate calibrate`, which both put load on real engines."""
 
 from __future__ import annotations
 
@@ -19,12 +14,14 @@ from fairgate.cli.output import print_json
 from fairgate.infra.config.schema import Config
 
 if TYPE_CHECKING:
-    from fairgate.toolkit.probes.targets import Target
+    from fairgate.toolkit.probes.calibration import Calibration, Workload
+    from fairgate.toolkit.probes.doctor import Doctor, Examination
+    from fairgate.toolkit.probes.targets import Bounds, Target
 
 INTERRUPTED = 130
 
 
-def probe_options(*, seconds: int) -> Callable[[Command], Command]:
+def _probe_options(*, seconds: int) -> Callable[[Command], Command]:
     return together(
         config_option,
         click.option(
@@ -48,15 +45,15 @@ def probe_options(*, seconds: int) -> Callable[[Command], Command]:
     )
 
 
-def list_engines(engines: Iterable[list[Target]]) -> None:
+def _list_engines(engines: Iterable[list[Target]]) -> None:
     for targets in engines:
         models = ", ".join(dict.fromkeys(target.model.name for target in targets))
         click.echo(f"  {targets[0].url} ({models})", err=True)
     click.echo(err=True)
 
 
-def run_probes(probes: Callable[[], Awaitable[None]]) -> None:
-    """A signal cancels them, which aborts their requests, and then ends the command."""
+def _run_probes(probes: Callable[[], Awaitable[None]]) -> None:
+    """Runs the probes. A signal cancels them, which aborts their requests, and ends the command."""
     import asyncio
 
     from fairgate.infra.web.process import run_until_signalled
@@ -78,13 +75,8 @@ def run_probes(probes: Callable[[], Awaitable[None]]) -> None:
         raise SystemExit(INTERRUPTED)
 
 
-if TYPE_CHECKING:
-    from fairgate.toolkit.probes.doctor import Doctor, Examination
-    from fairgate.toolkit.probes.targets import Bounds
-
-
 @click.command()
-@probe_options(seconds=120)
+@_probe_options(seconds=120)
 @click.option("--no-load", is_flag=True, help="Leave out the checks that fill an engine.")
 def doctor(
     path: Path, max_concurrency: int, timeout: int, yes: bool, as_json: bool, no_load: bool
@@ -95,7 +87,8 @@ def doctor(
     preemption fills each idle engine for a few seconds.
     """
     from fairgate.toolkit.probes import reports
-    from fairgate.toolkit.probes.doctor import Doctor, check_state_dir
+    from fairgate.toolkit.probes.doctor import Doctor
+    from fairgate.toolkit.probes.state_dir import check_state_dir
     from fairgate.toolkit.probes.targets import Bounds
 
     bounds, config = Bounds(max_concurrency, timeout), load_or_exit(path)
@@ -111,7 +104,7 @@ def doctor(
             if not as_json:
                 click.echo("\n".join(reports.examination_lines(examination)))
 
-    run_probes(examine)
+    _run_probes(examine)
     findings = [*own, *(finding for each in done for finding in each.checks)]
     failed = any(finding.status == "failed" for finding in findings)
     if as_json:
@@ -122,7 +115,7 @@ def doctor(
 
 
 def _give_doctor_notice(examiner: Doctor, bounds: Bounds) -> bool:
-    """Whether any engine will be filled."""
+    """Says what the engines will be sent, and returns whether any will be filled."""
     click.echo("Each vLLM gets a few one-token requests at the lowest priority.", err=True)
     loaded = [targets for url, targets in examiner.engines.items() if examiner.will_load(url)]
     if loaded:
@@ -132,17 +125,12 @@ def _give_doctor_notice(examiner: Doctor, bounds: Bounds) -> bool:
             "Requests that arrive meanwhile may have to wait.",
             err=True,
         )
-    list_engines(loaded)
+    _list_engines(loaded)
     return bool(loaded)
 
 
-if TYPE_CHECKING:
-    from fairgate.toolkit.probes.calibration import Calibration, Workload
-    from fairgate.toolkit.probes.targets import Bounds
-
-
 @click.command()
-@probe_options(seconds=900)
+@_probe_options(seconds=900)
 @click.option("--pool", metavar="NAME", help="The pool to measure.  [default: all]")
 @click.option(
     "--prompt-tokens",
@@ -194,7 +182,7 @@ def calibrate(
             await calibration.measure(url)
         click.echo(err=True)
 
-    run_probes(measure)
+    _run_probes(measure)
     pools = calibration.results()
     ok = all(each.capacity for each in pools)
     if as_json:
@@ -212,7 +200,7 @@ def _require_pool(config: Config, name: str | None) -> None:
 
 
 def _give_calibrate_notice(calibration: Calibration, workload: Workload, bounds: Bounds) -> bool:
-    """Whether any engine will be loaded."""
+    """Says what the engines will be sent, and returns whether any will be loaded."""
     loaded = [
         group for group in calibration.engines.values() if any(t.takes_test_requests for t in group)
     ]
@@ -225,5 +213,5 @@ def _give_calibrate_notice(calibration: Calibration, workload: Workload, bounds:
             "may have to wait.",
             err=True,
         )
-        list_engines(loaded)
+        _list_engines(loaded)
     return bool(loaded)

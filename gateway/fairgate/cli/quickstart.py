@@ -41,7 +41,8 @@ def configure(
     capacity: int | None,
     state_dir: Path,
 ) -> schema.Config:
-    found = asyncio.run(_ask_all(urls, key) if urls else _look_around(key))
+    """Makes a configuration from the servers at `urls`, or else from one on this machine."""
+    found = asyncio.run(_ask_all(urls, key) if urls else _try_usual_urls(key))
     # Upstreams with the same models are interchangeable, which is what makes a pool.
     groups: dict[frozenset[str], list[schema.Upstream]] = {}
     for upstream, served in found:
@@ -72,6 +73,7 @@ def configure(
 
 
 async def welcome(config: schema.Config, gateway: Gateway) -> None:
+    """Makes sure that there is a first key, and prints how to use the gateway."""
     path = config.state_dir / "first.key"
     is_new = ensure_secret_file(path, new_secret)
     secret = read_secret(schema.SecretRef("file", str(path)))
@@ -98,7 +100,7 @@ async def _ask_all(urls: Sequence[schema.BaseUrl], key: schema.SecretRef | None)
     return found
 
 
-async def _look_around(key: schema.SecretRef | None) -> Found:
+async def _try_usual_urls(key: schema.SecretRef | None) -> Found:
     for url in USUAL_URLS:
         try:
             return [await _ask(url, key, timeout=2)]

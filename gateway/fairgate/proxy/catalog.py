@@ -19,6 +19,8 @@ _WINDOW_NAMES = ("context_window", "max_model_len", "context_length", "max_input
 
 
 class Model:
+    """A configured model with its upstreams, and all that requests need of it worked out once."""
+
     def __init__(self, settings: schema.Model, route: Route, config: schema.Config) -> None:
         pool = next((pool for pool in config.pool if pool.name == settings.pool), None)
         self.name = settings.name
@@ -47,11 +49,14 @@ class Model:
         )
 
     def has_open_breaker(self) -> bool:
-        """On its first upstream, without which they are not all open."""
+        """Whether the first upstream's breaker is open: a quick test of whether all may be."""
         return bool(self.engines and self.route[self.engines[0]].track.shut)
 
     def fallbacks_for(self, caller: Caller, *, fetches_media: bool) -> tuple["Model", ...]:
-        """Media URLs were checked against this model's hosts, so a fallback must allow as many."""
+        """The fallbacks that this caller may use.
+
+        Media URLs were checked against this model's hosts, so a fallback must allow them all.
+        """
         hosts = set(self.media_hosts if fetches_media else ())
         return tuple(
             model
@@ -61,6 +66,8 @@ class Model:
 
 
 class Catalog:
+    """Finds a model by its name or an alias, and lists those that a caller may use."""
+
     def __init__(self, config: schema.Config, routes: dict[str, Route]) -> None:
         self.models = {
             model.name: Model(model, routes[model.name], config) for model in config.model
@@ -81,7 +88,7 @@ class Catalog:
             model.marks_state = len({up.target.issuer for r in routes_taken for up in r}) > 1
 
     def find(self, name: str, caller: Caller) -> Model:
-        """A model that the caller's team may not use looks like one that does not exist."""
+        """Returns the model or raises a 404, also for one that the caller's team may not use."""
         model = self.models.get(name) or self._by_other_name(name, caller)
         if model is None or name == ANY_MODEL or not _is_offered(model, caller):
             message = f"The model {quoted(name)} does not exist. GET /v1/models lists the models."
@@ -97,13 +104,14 @@ class Catalog:
         return self.models.get(ANY_MODEL)
 
     def find_for(self, name: str, ticket: GuardTicket) -> Model:
+        """Returns the one model that a guard ticket is for, or raises a 404."""
         if name != ticket.model or name not in self.models:
             message = f"The guard ticket is not for the model {quoted(name)}."
             raise ApiError(404, "model_not_found", message, param="model")
         return self.models[name]
 
     def describe(self, name: str, caller: Caller) -> Object:
-        """One shape with the fields of both vendors, so that either SDK reads it."""
+        """A model's entry in /v1/models, with both vendors' fields so that either SDK reads it."""
         model = self.find(name, caller)
         name = name if model.takes_any_name else model.name
         limits = {
@@ -135,7 +143,10 @@ class Catalog:
 
 
 def _is_offered(model: Model, caller: Caller) -> bool:
-    """A team without a list has every model on site, so that no prompt leaves by accident."""
+    """Whether the caller may use the model.
+
+    A team without a list has only the models on site, so that no prompt leaves by accident.
+    """
     if model.is_guard:
         return False
     return model.name in caller.models or not (caller.models or model.hosted)

@@ -1,4 +1,4 @@
-"""What admission is told about a request."""
+"""Describes a request to admission: what it may cost, and what it needs of a pool."""
 
 from msgspec.json import decode
 
@@ -21,20 +21,22 @@ TEMPLATE_TOKENS = 64
 
 
 def scopes_of(caller: Caller, tags: tuple[str, ...]) -> tuple[Scope, ...]:
+    """Everything whose budgets a request counts toward."""
     scopes: tuple[Scope, ...] = (("org", caller.org), ("team", caller.team), ("key", caller.key_id))
     if caller.project:
         scopes += (("project", f"{caller.team}/{caller.project}"),)
     return (*scopes, *(("tag", tag) for tag in tags)) if tags else scopes
 
 
-def make_claim(flight: RequestState, config: Config) -> Claim:
-    caller, call, prices = flight.caller, flight.call, flight.model.prices
-    rates = None if flight.ticketed else rates_of(caller, config)
-    if flight.endpoint.usage is None:
-        return Claim(caller.key_id, rates, 0, (), flight.model.name, prices.unit, 0, 0)
+def make_claim(state: RequestState, config: Config) -> Claim:
+    """What the request holds of rate limits and budgets until its real usage is known."""
+    caller, call, prices = state.caller, state.call, state.model.prices
+    rates = None if state.ticketed else rates_of(caller, config)
+    if state.endpoint.usage is None:
+        return Claim(caller.key_id, rates, 0, (), state.model.name, prices.unit, 0, 0)
     prompt = 2 * call.prompt_estimate + TEMPLATE_TOKENS * (call.sequences // call.choices)
     longest = min(call.token_limit or config.budget_hold_tokens, config.budget_hold_tokens)
-    output = longest * call.sequences if flight.endpoint.reader else 0
+    output = longest * call.sequences if state.endpoint.reader else 0
     cost = prices.cost(Usage(prompt, output))
     if call.upload:
         cost += prices.cost(Usage(audio_seconds=prompt // AUDIO_TOKENS_PER_SECOND))
@@ -42,32 +44,33 @@ def make_claim(flight: RequestState, config: Config) -> Claim:
         caller.key_id,
         rates,
         call.prompt_estimate,
-        scopes_of(caller, flight.tags),
-        flight.model.name,
+        scopes_of(caller, state.tags),
+        state.model.name,
         prices.unit,
         prompt + output,
         cost,
     )
 
 
-def make_ask(flight: RequestState) -> Ask:
-    caller, call, model = flight.caller, flight.call, flight.model
+def make_ask(state: RequestState) -> Ask:
+    """What the request asks of fair share: its slots, the engines that can serve it, its prefix."""
+    caller, call, model = state.caller, state.call, state.model
     weight = call.sequences
     prefix: tuple[int, ...] = ()
-    if flight.endpoint.reader is None and model.capacity is not None:
+    if state.endpoint.reader is None and model.capacity is not None:
         # Libraries send inputs by the thousand, and each holds a slot for a single step.
         weight = min(weight, model.capacity)
-    if len(model.engines) > 1 and flight.endpoint.reader is not None and not call.upload:
+    if len(model.engines) > 1 and state.endpoint.reader is not None and not call.upload:
         public = encode(with_stable_prefix(decode(call.public))) if call.wide else call.public
-        prefix = prefix_hashes(f"{flight.scope.salt} {model.upstream_name}", public)
+        prefix = prefix_hashes(f"{state.scope.salt} {model.upstream_name}", public)
     return Ask(
-        flight.reply.request_id,
+        state.reply.request_id,
         caller.org,
         caller.team,
         caller.key_id,
-        _engines_with_route(flight) if flight.endpoint.kinds else model.engines,
+        _engines_with_route(state) if state.endpoint.kinds else model.engines,
         weight,
-        (model.batch or caller.batch or flight.lowered) and not flight.ticketed,
+        (model.batch or caller.batch or state.lowered) and not state.ticketed,
         call.stream,
         call.size,
         prefix,
@@ -75,9 +78,9 @@ def make_ask(flight: RequestState) -> Ask:
     )
 
 
-def _engines_with_route(flight: RequestState) -> tuple[str, ...]:
+def _engines_with_route(state: RequestState) -> tuple[str, ...]:
     """The model's engines that serve an endpoint which has no translation."""
-    route, endpoint, stream = flight.model.route, flight.endpoint, flight.call.stream
+    route, endpoint, stream = state.model.route, state.endpoint, state.call.stream
     engines = tuple(
         engine
         for engine, upstream in route.items()

@@ -1,4 +1,4 @@
-"""What one upstream is sent: the call as it stands, adjusted, or translated.
+"""Builds the request for one upstream: the call as it stands, adjusted, or translated.
 
 A call is encoded once, for vLLM. Only an upstream that needs something else has it decoded again.
 """
@@ -26,40 +26,42 @@ _RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
 
 class Outbound(Struct, gc=False):
+    """The bytes of one attempt, and the plan for its answer if it was translated."""
+
     pieces: list[Piece]  # the head, then the body
     dropped: list[str]  # beyond those of the call
     plan: translate.Plan | None = None
 
 
-def outbound(flight: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
-    """Raises `ApiError` for what this upstream cannot be asked."""
-    call, endpoint, provider = flight.call, flight.endpoint, upstream.provider
+def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
+    """Builds one attempt. Raises `ApiError` for what this upstream cannot be asked."""
+    call, endpoint, provider = state.call, state.endpoint, upstream.provider
     priority = grant.priority if endpoint.usage and provider.takes_priority else None
-    own, headers = _own_fields(flight, upstream, priority), None
+    own, headers = _own_fields(state, upstream, priority), None
     dropped: list[str] = []
-    placing = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
-    if placing and (slowdown := flight.model.max_slowdown):
-        org = flight.caller.org
-        placing += _label(
-            org, flight.model.shares.get(org, 0), grant.reserved, slowdown, grant.rank
+    scheduling = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
+    if scheduling and (slowdown := state.model.max_slowdown):
+        org = state.caller.org
+        scheduling += _label_headers(
+            org, state.model.shares.get(org, 0), grant.reserved, slowdown, grant.rank
         )
         if "session_id" in own:  # vLLM would take it for the label
             dropped.append("session_id")
     if not provider.takes_extras:
         dropped += call.extras
-    if flight.model is not flight.asked:
-        dropped += [name for name in call.opted_in if name not in flight.model.extra_fields]
+    if state.model is not state.asked:
+        dropped += [name for name in call.opted_in if name not in state.model.extra_fields]
         dropped = list(dict.fromkeys(dropped))
     for name in dropped:
         own.pop(name, None)
     if endpoint.name not in translate.APIS:
         if endpoint.name not in provider.routes:
             raise translate.route_not_served()
-    elif not provider.takes_calls_unchanged or _needs_adjusting(flight, upstream):
+    elif not provider.takes_calls_unchanged or _needs_adjusting(state, upstream):
         fields = decode(call.public)
         if not translate.is_native(endpoint.name, upstream.target, fields):
-            return _translated(flight, upstream, fields, own, placing)
-        fields = _adjusted(flight, upstream, fields, dropped)
+            return _translated(state, upstream, fields, own, scheduling)
+        fields = _adjusted(state, upstream, fields, dropped)
         dropped += [name for name in upstream.target.drop if own.pop(name, None) is not None]
         call = replace(call, public=encode(fields))
         headers = provider.version_headers
@@ -68,51 +70,51 @@ def outbound(flight: RequestState, upstream: Upstream, grant: Grant) -> Outbound
     if "think" in own and "think" in call.extras:
         dropped += _switch_thinking(own)
     if call.upload:
-        kind, form = form_body(call, call.upload, own)
-        size, name = sum(map(len, form)), flight.reply.request_id
-        return Outbound(
-            [upstream.head(endpoint.path, size, name, placing, None, kind), *form], dropped
-        )
+        content_type, form = form_body(call, call.upload, own)
+        size, request_id = sum(map(len, form)), state.reply.request_id
+        head = upstream.head(endpoint.path, size, request_id, scheduling, None, content_type)
+        return Outbound([head, *form], dropped)
     opening, rest = call.body(own)
     size = len(opening) + len(rest)
-    head = upstream.head(endpoint.path, size, flight.reply.request_id, placing, headers)
+    head = upstream.head(endpoint.path, size, state.reply.request_id, scheduling, headers)
     return Outbound([head, opening, rest], dropped)
 
 
 @lru_cache(maxsize=4096)
-def _label(org: str, share: float, reserved: int, slowdown: float, rank: int | None) -> str:
+def _label_headers(org: str, share: float, reserved: int, slowdown: float, rank: int | None) -> str:
     """The header lines that tell the scheduler class whose a request is, and pick its rank."""
     lines = f"{LABEL_HEADER}: {Label(org, share, reserved, slowdown).encode()}\r\n"
     return lines if rank is None else f"{lines}x-data-parallel-rank: {rank}\r\n"
 
 
-def _needs_adjusting(flight: RequestState, upstream: Upstream) -> bool:
-    call, target = flight.call, upstream.target
+def _needs_adjusting(state: RequestState, upstream: Upstream) -> bool:
+    """Whether a call must be decoded again even for the kind that it was encoded for."""
+    call, target = state.call, upstream.target
     if call.wide or call.needs_chat or target.drop or 0 < target.max_tokens < call.token_limit:
         return True
     # In the other APIs vLLM reads no signature, so a stray one does no harm.
-    may_be_marked = flight.asked.marks_state or flight.endpoint is RESPONSES
+    may_be_marked = state.asked.marks_state or state.endpoint is RESPONSES
     return may_be_marked and translate.has_marks(call.public)
 
 
-def _own_fields(flight: RequestState, upstream: Upstream, priority: int | None) -> Object:
+def _own_fields(state: RequestState, upstream: Upstream, priority: int | None) -> Object:
     """The part of the body that the gateway decides, or that depends on the upstream."""
-    call = flight.call
+    call = state.call
     fields = {**call.extras, **call.opted_in, "model": upstream.model or call.model}
-    if call.stream and flight.endpoint.usage_on_request:
+    if call.stream and state.endpoint.usage_on_request:
         fields["stream_options"] = (
             _RUNNING_USAGE if upstream.provider.reports_running_usage else _USAGE
         )
     if priority is not None:
         # Embeddings read only the body, Messages only the header: both are always sent.
         fields["priority"] = priority
-        if flight.scope.salt is not None:
-            fields["cache_salt"] = flight.scope.salt
+        if state.scope.salt is not None:
+            fields["cache_salt"] = state.scope.salt
     return fields
 
 
 def _switch_thinking(own: Object) -> list[str]:
-    """vLLM passes over `think`; its switch is the template's. Returns what was dropped."""
+    """Turns `think`, which vLLM ignores, into the template's switch. Returns what was dropped."""
     think = decode(own.pop("think"))
     if not isinstance(think, bool):
         return ["think"]
@@ -122,9 +124,10 @@ def _switch_thinking(own: Object) -> list[str]:
 
 
 def _adjusted(
-    flight: RequestState, upstream: Upstream, fields: Object, dropped: list[str]
+    state: RequestState, upstream: Upstream, fields: Object, dropped: list[str]
 ) -> Object:
-    call, endpoint, target = flight.call, flight.endpoint, upstream.target
+    """Returns the fields for an upstream of the same API, and adds to `dropped` what it omits."""
+    call, endpoint, target = state.call, state.endpoint, upstream.target
     if call.wide and not upstream.takes_unknown_fields:
         unknown = [name for name in fields if name not in endpoint.public and name != "stream"]
         dropped += unknown
@@ -142,16 +145,16 @@ def _adjusted(
 
 
 def _translated(
-    flight: RequestState, upstream: Upstream, fields: Object, own: Object, placing: str
+    state: RequestState, upstream: Upstream, fields: Object, own: Object, scheduling: str
 ) -> Outbound:
-    call, target = flight.call, replace(upstream.target, model=own["model"])
+    call, target = state.call, replace(upstream.target, model=own["model"])
     if not upstream.provider.takes_extras:
         fields |= as_plain(call.extras)  # some, such as top_k, have a counterpart
-    plan = translate.plan(flight.endpoint.name, fields, target)
+    plan = translate.plan(state.endpoint.name, fields, target)
     own.pop("stream_options", None)
     del own["model"]
     body = encode(own | plan.body)
     plan.body = {}  # the plan lasts as long as the answer does
-    head = upstream.head(plan.path, len(body), flight.reply.request_id, placing, plan.headers)
+    head = upstream.head(plan.path, len(body), state.reply.request_id, scheduling, plan.headers)
     withheld = [name for name in call.opted_in if name not in own]
     return Outbound([head, body], plan.dropped + withheld, plan)

@@ -433,8 +433,8 @@ def test_a_state_dir_on_a_network_file_system_is_flagged(tmp_path, kind, store, 
     point = str(tmp_path.resolve() / "shared disk").replace(" ", r"\040")
     mounts = [("/", "nfs"), (point, "autofs"), (point, kind), (f"{point}/sta", "cifs")]
     (tmp_path / "mounts").write_text("".join(f"a {at} {each} rw 0 0\n" for at, each in mounts))
-    script = "import pathlib, fairgate.cli, fairgate.probes.storage as storage\n"
-    script += "storage.MOUNTS = pathlib.Path('mounts')\nfairgate.cli.main()"
+    script = "import pathlib, fairgate.cli, fairgate.toolkit.probes.state_dir as state_dir\n"
+    script += "state_dir.MOUNTS = pathlib.Path('mounts')\nfairgate.cli.main()"
     command = [sys.executable, "-c", script, "doctor", "-c", config, "--json"]
     done = subprocess.run(command, capture_output=True, cwd=tmp_path)
     (finding,) = json.loads(done.stdout)["gateway"]

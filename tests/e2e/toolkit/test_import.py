@@ -47,7 +47,7 @@ def fairgate(*arguments):
 
 
 @pytest.mark.parametrize("product", ["litellm", "llmgate"])
-def test_it_serves_falls_back_and_charges(lab, monkeypatch, product):
+def test_an_imported_configuration_serves_falls_back_and_charges(lab, monkeypatch, product):
     monkeypatch.setenv("SECOND_KEY", "second-key")
     source, config = lab.path("config.yaml"), lab.path("site") / "gateway.hcl"
     with FakeOpenAI("first-key") as first, FakeAnthropic("second-key") as second:

@@ -168,7 +168,7 @@ UNSIGNED = {"type": "thinking", "thinking": "Hm", "signature": ""}
         ),
     ],
 )
-def test_refusals(fakes, clients, api, fields, refusal):
+def test_the_fakes_refuse_what_their_vendors_would(fakes, clients, api, fields, refusal):
     with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match=refusal):
         clients.ask(api, talk.hello(api, extra_body=fields), False)
 
@@ -181,7 +181,7 @@ def test_gemini_refuses_json_schema_in_its_openapi_field(fakes):
     assert (reply.status, b"propertyNames" in reply.body) == (400, True)
 
 
-def test_troubles(fakes, clients):
+def test_the_sdks_see_the_failures_that_a_fake_is_told_to_make(fakes, clients):
     fake, fields = fakes["anthropic"], talk.hello("messages")
     fake.will("fail", status=429, wait=3)
     with pytest.raises(anthropic.RateLimitError) as caught:

@@ -18,15 +18,17 @@ OnChange = Callable[[str, bool], None]  # the engine, and whether it is now heal
 log = logging.getLogger("fairgate")
 
 
-async def watch_health(upstreams: Iterable[Upstream], settings: Health, tell: OnChange) -> None:
-    """Runs until it is cancelled."""
+async def watch_health(
+    upstreams: Iterable[Upstream], settings: Health, on_change: OnChange
+) -> None:
+    """Checks each server, and reports when its health changes. Runs until it is cancelled."""
     one_per_server = {upstream.server: upstream for upstream in upstreams}
     async with asyncio.TaskGroup() as group:
         for upstream in one_per_server.values():
-            group.create_task(_watch(upstream, settings, tell))
+            group.create_task(_watch(upstream, settings, on_change))
 
 
-async def _watch(upstream: Upstream, settings: Health, tell: OnChange) -> None:
+async def _watch(upstream: Upstream, settings: Health, on_change: OnChange) -> None:
     hosted = upstream.settings.is_hosted
     path = upstream.provider.health_check_path(settings.path, hosted=hosted)
     timeout = max(settings.timeout, HOSTED_TIMEOUT) if hosted else settings.timeout
@@ -38,19 +40,19 @@ async def _watch(upstream: Upstream, settings: Health, tell: OnChange) -> None:
         except TimeoutError:
             # An engine under load misses a check now and then; two in a row is an outage.
             if was_slow:
-                _mark(upstream, f"{path} did not answer within {timeout:g} s", tell)
+                _mark(upstream, f"{path} did not answer within {timeout:g} s", on_change)
             was_slow = True
         except httpx.HTTPError as error:
-            _mark(upstream, str(error), tell)
+            _mark(upstream, str(error), on_change)
         else:
             was_slow = False
-            well = 200 <= status < 300 or (hosted and status in _ONLY_THE_LIST)
-            _mark(upstream, None if well else f"{path} answered {status}", tell)
-        at_ease = hosted and upstream.server.healthy and not was_slow
-        await asyncio.sleep(settings.hosted_interval if at_ease else settings.interval)
+            healthy = 200 <= status < 300 or (hosted and status in _ONLY_THE_LIST)
+            _mark(upstream, None if healthy else f"{path} answered {status}", on_change)
+        can_wait = hosted and upstream.server.healthy and not was_slow
+        await asyncio.sleep(settings.hosted_interval if can_wait else settings.interval)
 
 
-def _mark(upstream: Upstream, problem: str | None, tell: OnChange) -> None:
+def _mark(upstream: Upstream, problem: str | None, on_change: OnChange) -> None:
     server = upstream.server
     if server.healthy == (problem is None):
         return
@@ -59,4 +61,4 @@ def _mark(upstream: Upstream, problem: str | None, tell: OnChange) -> None:
         log.info("upstream %s (%s) is up", upstream.name, server.url)
     else:
         log.warning("upstream %s (%s) is down: %s", upstream.name, server.url, problem)
-    tell(server.engine, server.healthy)
+    on_change(server.engine, server.healthy)

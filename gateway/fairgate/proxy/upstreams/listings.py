@@ -1,4 +1,4 @@
-"""Upstreams that come and go with Slurm jobs or pods: a folder of URLs, or a DNS name.
+"""Discovers upstreams that come and go with Slurm jobs or pods, in a folder of URLs or by DNS.
 
 Whoever can write there gets prompts and the engines' key, so only addresses within the
 configured networks count, and the address that was checked is the one that is connected to.
@@ -22,6 +22,8 @@ _last_answers: dict[str, list[str]] = {}
 
 
 class DiscoveredUpstream(schema.Upstream, frozen=True, kw_only=True):
+    """An upstream that a `discover` block found, with the address that was checked."""
+
     address: str
 
     @property
@@ -30,9 +32,9 @@ class DiscoveredUpstream(schema.Upstream, frozen=True, kw_only=True):
 
 
 def look_up(settings: schema.Discover) -> tuple[list[DiscoveredUpstream], list[str]]:
-    """The upstreams, and what was passed over and why. Blocks.
+    """Returns the upstreams, and a message for each entry that was passed over. Blocks.
 
-    Raises OSError when there is no telling, so that a hiccup does not empty the list.
+    Raises OSError if the source cannot be read, so that a passing fault does not empty the list.
     """
     found: list[DiscoveredUpstream] = []
     problems: list[str] = []
@@ -40,12 +42,14 @@ def look_up(settings: schema.Discover) -> tuple[list[DiscoveredUpstream], list[s
         for address in _resolve(settings.dns):
             if _within(address, settings):
                 found.append(
-                    _listed(address.replace(":", "-").strip("-"), settings.dns, address, settings)
+                    _discovered(
+                        address.replace(":", "-").strip("-"), settings.dns, address, settings
+                    )
                 )
             else:
                 problems.append(f"{address} is outside the configured networks")
     for path in sorted(settings.folder.iterdir()) if settings.folder else ():
-        # Editors and atomic writes leave files that are not meant yet, and `.drain` ones no more.
+        # Editors and atomic writes leave unfinished files; `.drain` marks a server that is leaving.
         if NAME_PATTERN.fullmatch(path.name) and path.suffix not in (".tmp", ".swp", ".drain"):
             try:
                 found.append(_from_file(path, settings))
@@ -68,11 +72,14 @@ def _from_file(path: Path, settings: schema.Discover) -> DiscoveredUpstream:
         raise ValueError(
             "its host is " + ("outside the configured networks" if addresses else "unknown")
         )
-    return _listed(path.name.removesuffix(".url"), url, allowed[0], settings)
+    return _discovered(path.name.removesuffix(".url"), url, allowed[0], settings)
 
 
 def _resolve_or_recall(url: str) -> list[str]:
-    """A file left behind with a name that the resolver fails on must not hold up the others."""
+    """Resolves a URL's host, or gives its last addresses if the resolver fails.
+
+    A file left behind with such a name must not hold up the others.
+    """
     if len(_last_answers) > 4 * MAX_UPSTREAMS:
         _last_answers.clear()
     try:
@@ -96,7 +103,7 @@ def _within(address: str, settings: schema.Discover) -> bool:
     return any(ip_address(address) in ip_network(network) for network in settings.networks)
 
 
-def _listed(
+def _discovered(
     name: str, url: schema.BaseUrl, address: str, settings: schema.Discover
 ) -> DiscoveredUpstream:
     return DiscoveredUpstream(

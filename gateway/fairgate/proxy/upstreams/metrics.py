@@ -1,4 +1,4 @@
-"""The few figures of a vLLM's /metrics page that the gateway and its probes go by."""
+"""Parses the few figures of vLLM's /metrics page that the gateway and its probes use."""
 
 import math
 import re
@@ -32,7 +32,7 @@ class EngineMetrics:
 
 
 def parse_metrics(page: str) -> EngineMetrics | None:
-    """None unless the page has vLLM's queue gauges."""
+    """Returns the page's figures, or None if it lacks vLLM's queue gauges."""
     samples = _samples(page)
     if not {"num_requests_running", "num_requests_waiting"} <= samples.keys():
         return None

@@ -1,4 +1,4 @@
-"""Asks each engine of a pool how it stands: by the scheduler class's report, or else its gauges."""
+"""Reads each pooled engine's load, from the scheduler class's report or else from its gauges."""
 
 import asyncio
 from collections import Counter, deque
@@ -37,6 +37,8 @@ class RankReport(Struct):
 
 
 class EngineReport(Struct):
+    """What the scheduler class reports, for each data-parallel rank of an engine."""
+
     ranks: Annotated[list[RankReport], Meta(min_length=1, max_length=MAX_RANKS)]
 
     @property
@@ -61,7 +63,7 @@ class EngineReader:
         self._step_seconds: deque[tuple[float, Counter[str]]] = deque()  # when, and the totals
 
     async def read(self, upstream: Upstream) -> Reading:
-        """Raises `httpx.HTTPError` if the engine cannot be reached."""
+        """Takes one reading. Raises `httpx.HTTPError` if the engine cannot be reached."""
         if not upstream.provider.reports_load:
             return Reading()
         if monotonic() >= self._ask_again_at:
@@ -77,6 +79,7 @@ class EngineReader:
         return Reading(metrics.replicas, gauges=metrics.by_rank)
 
     def _uses(self, report: EngineReport) -> dict[str, Use]:
+        """Each organisation's use of the engine over all ranks, with only its recent step time."""
         uses: dict[str, Use] = {}
         now, history = monotonic(), self._step_seconds
         totals: Counter[str] = Counter()
@@ -98,11 +101,12 @@ async def watch_engines(
     upstreams: Iterable[Upstream],
     readers: dict[str, EngineReader],
     load: Callable[[str], tuple[int, int]],
-    tell: Callable[[Upstream, Reading], Awaitable[None]],
+    on_reading: Callable[[Upstream, Reading], Awaitable[None]],
 ) -> None:
-    """Runs until it is cancelled. `load` gives an engine's sequences, and how many are borrowed.
+    """Reads each engine until it is cancelled, often while the readings matter and else seldom.
 
-    `readers` keeps what is known of each engine from one call to the next.
+    `load` gives an engine's sequences, and how many are borrowed. `readers` keeps what is known of
+    each engine from one call to the next.
     """
     by_engine = {upstream.server.engine: upstream for upstream in upstreams}
     for gone in readers.keys() - by_engine.keys():
@@ -117,7 +121,7 @@ async def watch_engines(
             if not upstream.server.healthy:
                 if due:  # it may come back with another class, or other ranks
                     readers[engine], due = EngineReader(), 0.0
-                    await tell(upstream, Reading(failed=True))
+                    await on_reading(upstream, Reading(failed=True))
             elif busy or was_busy or monotonic() >= due:
                 due, was_busy = monotonic() + IDLE_SECONDS, busy
                 try:
@@ -126,7 +130,7 @@ async def watch_engines(
                 except (TimeoutError, httpx.HTTPError):
                     pass  # the health check judges that
                 else:
-                    await tell(upstream, reading)
+                    await on_reading(upstream, reading)
             await asyncio.sleep(READING_SECONDS)
 
     async with asyncio.TaskGroup() as group:

@@ -1,6 +1,6 @@
-"""Which upstreams there are just now: the configured and the discovered, less the drained.
+"""Keeps each model's current upstreams: the configured and the discovered, less the drained.
 
-Each model's upstreams. Which one gets a request is the scheduler's decision.
+Which of them gets a request is the scheduler's decision.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ def with_discovered(
 def build_routes(
     config: schema.Config, keys: Mapping[schema.SecretRef, str], known: Mapping[str, Server]
 ) -> dict[str, Route]:
-    """By model name. A server that is `known` keeps its connections, its load and its health."""
+    """Each model's route, by name. A `known` server keeps its connections, load and health."""
     servers = dict(known)
     routes: dict[str, Route] = {}
     for model in config.model:
@@ -57,22 +57,28 @@ class UpstreamState(Struct):
 
 
 class UpstreamControl(Protocol):
+    """What the admin API may do with upstreams."""
+
     def states(self) -> list[UpstreamState]: ...
 
     def drain(self, name: str, model: str | None, *, draining: bool) -> None: ...
 
 
 class Roster:
+    """The routes that requests take now, and the servers that are draining."""
+
     def __init__(self) -> None:
         self.routes: dict[str, Route] = {}  # without the draining
         self.listed: dict[schema.Discover, list[DiscoveredUpstream]] = {}
         self.drained: set[str] = set()  # engines
-        self._everyone: dict[str, Route] = {}
+        self._all_routes: dict[str, Route] = {}
 
     def update(self, config: schema.Config, keys: dict[schema.SecretRef, str]) -> schema.Config:
-        """Returns the configuration with an `upstream` block for each discovered one."""
+        """Rebuilds the routes, and returns the configuration with the discovered upstreams."""
         config = with_discovered(config, self.listed)
-        known = {up.server.engine: up.server for r in self._everyone.values() for up in r.values()}
+        known = {
+            up.server.engine: up.server for r in self._all_routes.values() for up in r.values()
+        }
         present = build_routes(config, keys, known)
         self.drained &= {engine for route in present.values() for engine in route}
         self.routes = {
@@ -80,27 +86,29 @@ class Roster:
             for model, route in present.items()
         }
         # One that has left stays in sight for as long as requests still run on it.
-        for model, route in self._everyone.items():
+        for model, route in self._all_routes.items():
             for engine, upstream in route.items():
                 if upstream.server.in_flight:
                     present.setdefault(model, {}).setdefault(engine, upstream)
-        self._everyone = present
+        self._all_routes = present
         return config
 
     def servers(self) -> set[Server]:
-        return {upstream.server for route in self._everyone.values() for upstream in route.values()}
+        return {
+            upstream.server for route in self._all_routes.values() for upstream in route.values()
+        }
 
     def upstreams(self) -> list[tuple[str, Upstream]]:
-        """Each with the name of its model."""
-        return [(model, up) for model, route in self._everyone.items() for up in route.values()]
+        """Every upstream, draining or not, with the name of its model."""
+        return [(model, up) for model, route in self._all_routes.items() for up in route.values()]
 
     def engines_named(self, name: str, model: str | None) -> set[str]:
-        routes = [route for each, route in self._everyone.items() if model in (None, each)]
+        routes = [route for each, route in self._all_routes.items() if model in (None, each)]
         return {engine for route in routes for engine, up in route.items() if up.name == name}
 
     def states(self) -> list[UpstreamState]:
         states = []
-        for model, route in self._everyone.items():
+        for model, route in self._all_routes.items():
             for engine, upstream in route.items():
                 server, draining = upstream.server, engine not in self.routes.get(model, ())
                 if server.in_flight or engine in self.drained or not draining:

@@ -12,6 +12,8 @@ from fairgate.wire.providers import PROVIDERS, Provider
 
 
 class ModelCard(Struct):
+    """One entry of a server's list of models."""
+
     id: str = ""
     name: str = ""
     owned_by: str | None = None
@@ -38,6 +40,8 @@ def read_listing(body: bytes) -> list[ModelCard] | None:
 
 
 class ListingError(Exception):
+    """Why a server gave no list of models. The message is fit to print."""
+
     def __init__(self, message: str, *, needs_key: bool = False) -> None:
         super().__init__(message)
         self.needs_key = needs_key

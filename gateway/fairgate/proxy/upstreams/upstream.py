@@ -1,4 +1,4 @@
-"""A model's way to one server."""
+"""A server that runs models, and the way in which one model calls it."""
 
 from collections import defaultdict
 from urllib.parse import urlsplit
@@ -21,6 +21,7 @@ _UNNAMED = schema.Model(name="")
 
 
 def open_origin(settings: schema.Upstream, connect_timeout: float) -> Origin | ProxiedOrigin:
+    """Connections to an upstream: through its proxy, to its discovered address, or to its URL."""
     url, ca_file = settings.base_url, settings.ca_file
     if proxy := settings.proxy_url:
         return ProxiedOrigin(url, proxy, connect_timeout=connect_timeout, ca_file=ca_file)
@@ -39,10 +40,12 @@ class Server:
         self.healthy = not isinstance(settings, DiscoveredUpstream)
         self.quiet_until = 0.0  # its failures are not logged again before then
         self.in_flight = 0
-        self.tracks: dict[str, Breaker] = defaultdict(Breaker)  # by model: one can fail alone
+        self.breakers: dict[str, Breaker] = defaultdict(Breaker)  # by model: one can fail alone
 
 
 class Upstream:
+    """One model on one server, with its key, its breaker and its rules for translation."""
+
     def __init__(
         self,
         settings: schema.Upstream,
@@ -55,7 +58,7 @@ class Upstream:
         self.kind = settings.kind
         self.provider = provider = PROVIDERS[settings.kind]
         self.server = server
-        self.track = server.tracks[model.name]
+        self.track = server.breakers[model.name]
         # Its own name for the model; empty if that is whatever the client asks for.
         self.model = "" if model.name == ANY_MODEL else model.upstream_model or model.name
         self.is_vllm = settings.kind == "vllm"
@@ -83,21 +86,22 @@ class Upstream:
         path: str,
         size: int,
         request_id: str,
-        placing: str,
+        scheduling: str,
         more: dict[str, str] | None = None,
         content_type: str = "application/json",
     ) -> bytes:
-        """Built from scratch: of the client's headers, only what `more` repeats gets there.
+        """Builds a request's head. Of the client's headers, only those in `more` get there.
 
-        `placing` holds the header lines that are for vLLM's scheduler.
+        `scheduling` holds the header lines that are for vLLM's scheduler.
         """
         return (
             f"POST {self._prefix}{path} HTTP/1.1\r\n{self._fixed}{_lines(more) if more else ''}"
-            f"{placing}content-type: {content_type}\r\n"
+            f"{scheduling}content-type: {content_type}\r\n"
             f"x-request-id: {request_id}\r\ncontent-length: {size}\r\n\r\n"
         ).encode()
 
     async def get(self, path: str) -> tuple[int, bytes]:
+        """Fetches a small page with the key, and returns its status and body."""
         headers = self._headers | self.provider.version_headers
         request = httpx.Request("GET", self.server.url + path, headers=headers)
         return await fetch(Transport(self.server.origin), request, MAX_PROBE_BYTES)

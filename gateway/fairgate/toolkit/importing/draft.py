@@ -1,4 +1,4 @@
-"""The configuration as it grows, and its text."""
+"""Builds the imported configuration block by block, and writes it as HCL."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -18,6 +18,8 @@ MAX_MODELS = 1000
 
 @dataclass
 class Block:
+    """An HCL block. One without content is not written."""
+
     kind: str
     label: str | None = None
     comment: str = ""
@@ -33,6 +35,7 @@ class Block:
         return self.blocks[-1]
 
     def one(self, kind: str) -> "Block":
+        """The block of this kind, which is added if there is none."""
         return next((block for block in self.blocks if block.kind == kind), None) or self.add(kind)
 
     def named(self, kind: str) -> "dict[str, Block]":
@@ -63,12 +66,13 @@ def _value(value: Any) -> str:
 
 
 def unused(name: str, taken: Collection[str]) -> str:
+    """The name, with a number added if it is taken."""
     names = (name if n == 1 else f"{name[:240]}-{n}" for n in range(1, len(taken) + 2))
     return next(each for each in names if each not in taken)
 
 
 def plain_name(text: str, taken: Collection[str] = ()) -> str:
-    """Fit for any label but a model's, and for a file."""
+    """An unused name that is fit for a file, and for any label but a model's."""
     return unused(re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-_")[:26] or "unnamed", taken)
 
 
@@ -81,6 +85,8 @@ def model_name(setting: Setting) -> str | None:
 
 
 class Draft(Block):
+    """The whole configuration, with the secrets, variables and commands that it needs."""
+
     def __init__(self, secrets_folder: str) -> None:
         super().__init__("")
         self._folder = secrets_folder
@@ -106,6 +112,7 @@ class Draft(Block):
         return value and self.keep(value, name)
 
     def keep(self, value: str, name: str) -> str:
+        """Returns the path of the key file that will hold this secret."""
         if value not in self.secrets:
             taken = [path.rpartition("/")[2][:-4] for path in self.secrets.values()]
             self.secrets[value] = f"{self._folder}/{plain_name(name.lower(), taken)}.key"

@@ -1,4 +1,4 @@
-"""LiteLLM's `model_list`. The deployments of one name become the upstreams of one model."""
+"""Converts LiteLLM's `model_list`. The deployments of one name become one model's upstreams."""
 
 import re
 from decimal import Decimal
@@ -29,6 +29,8 @@ _MODES = (None, "chat", "completion", "embedding", "responses", "rerank", "audio
 
 
 class Models:
+    """Adds the models of `model_list` to the draft, and keeps their blocks in `by_name`."""
+
     def __init__(self, file: Setting, draft: Draft, timeout: str | None) -> None:
         self._file, self._draft, self._timeout = file, draft, timeout
         self.by_name: dict[str, Block] = {}  # by what LiteLLM's clients ask for
@@ -139,7 +141,10 @@ def _provider_of_bare_name(name: str) -> str:
 
 
 def _address_variable(provider: str, absent: Setting) -> Setting:
-    """LiteLLM looks there before it calls the vendor, and prompts must not go elsewhere now."""
+    """Points an absent base URL at the environment variable that gives one, if any is set.
+
+    LiteLLM looks there before it calls the vendor, and prompts must not go elsewhere now.
+    """
     for suffix in ("API_BASE", "BASE_URL"):
         variable = f"{provider.removesuffix('_chat').upper()}_{suffix}"
         if absent.lookup(variable):
@@ -167,5 +172,6 @@ def _describe(model: Block, params: Setting, info: Setting) -> None:
 
 
 def _agree(block: Block, name: str, value: Decimal | int | None, source: Setting) -> None:
+    """Sets a value, or refuses it if an earlier deployment of the model gave another."""
     if value is not None and block.settings.setdefault(name, value) != value:
         source.refuse("a model has one value, and an earlier deployment gave another")

@@ -1,4 +1,4 @@
-"""LLMGate's file. An absent setting has LLMGate's default, so that behaviour stays the same."""
+"""Converts LLMGate's file. An absent setting gets LLMGate's default, to keep its behaviour."""
 
 import re
 from itertools import product
@@ -27,6 +27,7 @@ _BARE_VARIABLE = re.compile(r"\$([A-Za-z_][A-Za-z0-9_]*)")
 
 
 def convert(file: Setting, draft: Draft) -> None:
+    """Fills the draft from LLMGate's file."""
     _listen(file["addr"], draft)
     _guardrails(file, draft)
     providers = _providers(file[MODELS])
@@ -74,7 +75,7 @@ def _listen(setting: Setting, draft: Draft) -> None:
 
 
 def _providers(entries: Setting) -> dict[Setting, list[str]]:
-    """Those that are carried over, each with the names that it serves."""
+    """The providers that can be carried over, each with the names that it serves."""
     providers = {}
     for entry in entries.items():
         try:
@@ -87,7 +88,7 @@ def _providers(entries: Setting) -> dict[Setting, list[str]]:
 
 
 def _chain(file: Setting, draft: Draft, providers: dict[Setting, list[str]]) -> None:
-    """A model for each name of each provider, with the fallbacks in LLMGate's order."""
+    """Adds a model for each name of each provider, with fallbacks in LLMGate's order."""
     taken = {name for names in providers.values() for name in names}
     serving: dict[str, dict[Setting, Block]] = {}
     for entry, names in providers.items():
@@ -117,7 +118,7 @@ def _chain(file: Setting, draft: Draft, providers: dict[Setting, list[str]]) -> 
 
 
 def _names(entry: Setting) -> list[str]:
-    """Its own model first. Raises ValueError if the provider cannot be carried over."""
+    """The names that a provider serves, its own first. Raises ValueError if it is unusable."""
     base_url(entry["name"].text() or "", entry["base_url"])
     if (own := model_name(entry["model"])) in (None, ANY_MODEL):
         raise ValueError("it names no model")

@@ -1,4 +1,4 @@
-"""Providers by the names that both products give them."""
+"""Maps LiteLLM's and LLMGate's names for providers to upstream blocks."""
 
 import re
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from fairgate.wire.endpoints import CHAT
 
 
 class ImportedProvider(NamedTuple):
+    """A provider's kind, and the URL and key variable that apply if the file names none."""
+
     kind: str
     url: str | None = None
     key_variable: str | None = None
@@ -55,7 +57,7 @@ def refuse_key_in(url: str) -> None:
 
 
 def base_url(name: str, written: Setting) -> str:
-    """Raises ValueError with the reason why this provider cannot be reached."""
+    """The URL to call a provider at. Raises ValueError with the reason if there is none."""
     if name not in PROVIDERS:
         raise ValueError("Fairgate has no such provider")
     provider = PROVIDERS[name]
@@ -79,6 +81,7 @@ def base_url(name: str, written: Setting) -> str:
 def add_upstream(
     draft: Draft, model: Block, name: str, url: str, key: Setting, source: Setting
 ) -> Block:
+    """Adds an upstream block for this provider to the model, and returns it."""
     provider = PROVIDERS[name]
     # A vendor's key goes unasked only to the vendor.
     usual = provider.key_variable if url == provider.url else None

@@ -1,6 +1,7 @@
-"""A YAML file, read within bounds. No message from here quotes it, since it holds keys.
+"""Reads the YAML file to import, within bounds, and tracks which of its settings are used.
 
-A place in the imported file. Whatever no reader takes is reported, so nothing is lost unseen.
+Whatever no converter takes is reported, so nothing is lost unseen. No message from here quotes the
+file, since it holds keys.
 """
 
 import os
@@ -99,7 +100,11 @@ _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 
 
 class Setting:
-    """Each reader gives None for a setting that is absent, or that it refuses with a reason."""
+    """A place in the imported file.
+
+    Each method that reads a value marks it as taken. It returns None for one that is absent, or
+    that it refuses with a reason.
+    """
 
     def __init__(self, value: Any, path: str = "", root: "Setting | None" = None) -> None:
         self.value = value
@@ -132,14 +137,16 @@ class Setting:
         return [self._parts[index] for index in range(len(self.value))]
 
     def take(self) -> None:
+        """Marks it as carried over."""
         self._taken = True
 
     def refuse(self, reason: str) -> None:
+        """Marks it as left out, for the first reason that is given."""
         if self and self._reason is None:
             self._reason = reason
 
     def remark(self, text: str) -> None:
-        """It is carried over, with a difference."""
+        """Notes that it is carried over with a difference."""
         if text not in self._remarks:
             self._remarks.append(text)
 
@@ -161,7 +168,7 @@ class Setting:
         return os.environ.get(variable)
 
     def text(self) -> str | None:
-        """Variables are filled in, since HCL has none."""
+        """The value as text, with variables filled in, since HCL has none."""
         if not self:
             return None
         if not isinstance(self.value, str):
@@ -212,6 +219,7 @@ class Setting:
         return self._taken or self._reason is not None or any(parts)
 
     def left_out(self) -> Iterator[str]:
+        """Yields a line for each setting at or below this one that was not carried over."""
         if self._reason is not None:
             yield f"{self.path}: {self._reason}"
         elif self and not self._taken:

@@ -1,4 +1,4 @@
-"""Whether the gateway can use an upstream at all: its health, its key and its model."""
+"""Checks that the gateway can use an upstream at all: its health, its key and its model."""
 
 from difflib import get_close_matches
 
@@ -22,7 +22,7 @@ _READ_LOG = "Look in the engine's log, and at any proxy in front of it."
 
 
 async def check_access(engine: Engine, health_path: str | None) -> list[Finding]:
-    """Stops at the first check that leaves the later ones nothing to go on."""
+    """Runs the checks in order, and stops at one that leaves the later ones nothing to test."""
     provider = engine.target.provider
     path = provider.health_check_path(health_path, hosted=engine.target.upstream.is_hosted)
     try:
@@ -116,7 +116,7 @@ def _model(engine: Engine, listing: Answer) -> Finding:
 
 
 def _choose(engine: Engine, name: str, context: int | None) -> None:
-    """The model that the test requests go to."""
+    """Sets the model that the test requests go to."""
     engine.served_name = name
     engine.context = context if (context or 0) > 2 else None
 

@@ -1,4 +1,4 @@
-"""The prefix cache: one prompt, sent twice under one salt and once under another."""
+"""Checks the prefix cache with one prompt, sent twice under one salt and once under another."""
 
 from dataclasses import dataclass
 
@@ -53,6 +53,7 @@ async def check_cache(engine: Engine, *, isolated: bool) -> list[Finding]:
 
 
 def judge_reporting(repeated: Hits, caching: bool | None) -> Finding:
+    """Whether the engine reports cache hits. `caching` is what its metrics say, if anything."""
     if repeated.reported:
         detail = f"a repeated prompt was reported with {repeated.reported:,} cached tokens"
         return Finding("cached_tokens", "ok", detail)
@@ -72,6 +73,7 @@ def judge_reporting(repeated: Hits, caching: bool | None) -> Finding:
 
 
 def judge_salt(repeated: Hits, foreign: Hits | None, caching: bool | None) -> Finding:
+    """Whether a salt keeps one tenant's prompts from another's cache hits."""
     if foreign is None:
         return Finding("salt", "skipped", 'cache_isolation is "none"')
     if foreign.tokens:

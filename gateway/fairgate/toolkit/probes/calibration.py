@@ -1,10 +1,9 @@
-"""The capacity of pools: each engine is measured once, one after another.
+"""Measures the capacity of pools: how many typical requests each engine runs at once.
 
-How many typical requests one engine runs at once.
-
-Waves of requests grow until one meets a limit. A wave lasts until its first request ends, since
-KV blocks may run out only when the answers are nearly whole. Requests beyond the limit merely
-wait, so a wave may overshoot, and what was running meanwhile gives the figure.
+Each engine is measured once, one after another. Waves of requests grow until one meets a limit. A
+wave lasts until its first request ends, since KV blocks may run out only when the answers are
+nearly whole. Requests beyond the limit merely wait, so a wave may overshoot, and what was running
+meanwhile gives the figure.
 """
 
 from collections.abc import Awaitable, Callable
@@ -31,12 +30,16 @@ _GROWTH = 4
 
 @dataclass(frozen=True)
 class Workload:
+    """The size of a typical request."""
+
     prompt_tokens: int
     output_tokens: int
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """How many requests ran at once, and what kept it from being more."""
+
     requests: int
     limit: Cause
 
@@ -66,6 +69,7 @@ class Wave:
 
 
 async def search(run_wave: Callable[[int], Awaitable[Capacity]], most: int) -> Capacity:
+    """Runs growing waves, of at most `most` requests, and returns the capacity that they show."""
     held, size = 0, min(_FIRST_WAVE, most)
     while (outcome := await run_wave(size)).limit == "none" and size < most:
         held, size = size, min(size * _GROWTH, most)
@@ -80,6 +84,7 @@ async def search(run_wave: Callable[[int], Awaitable[Capacity]], most: int) -> C
 
 
 async def measure(engine: Engine, workload: Workload, bounds: Bounds) -> Capacity:
+    """Measures one idle engine. Raises `ProbeError` if that gives no figure."""
     length = workload.prompt_tokens + workload.output_tokens
     if engine.context and length > engine.context:
         raise ProbeError(
@@ -96,7 +101,7 @@ async def measure(engine: Engine, workload: Workload, bounds: Bounds) -> Capacit
             for _ in range(size):
                 load.send(workload.prompt_tokens, workload.output_tokens)
             while not any(stream.finished for stream in load.streams):
-                wave.feed(await load.look())
+                wave.feed(await load.read())
         return wave.outcome()
 
     try:
@@ -109,7 +114,9 @@ async def measure(engine: Engine, workload: Workload, bounds: Bounds) -> Capacit
     return Capacity(found.requests * replicas, found.limit)
 
 
-class Use(Struct, frozen=True):
+class UpstreamUse(Struct, frozen=True):
+    """A block of the configuration that leads to an engine."""
+
     model: str
     upstream: str
     stated: int | None  # the capacity that the upstream's block gives now
@@ -118,7 +125,7 @@ class Use(Struct, frozen=True):
 
 class EngineCapacity(Struct, frozen=True):
     url: str
-    upstreams: list[Use]
+    upstreams: list[UpstreamUse]
     other_pools: list[str]  # they draw on the same capacity
     capacity: int | None = None
     limit: Cause | None = None
@@ -133,6 +140,8 @@ class PoolCapacity(Struct, frozen=True):
 
 
 class Calibration:
+    """Measures the engines of all pools, or of `only` one, and adds up their figures."""
+
     def __init__(self, config: Config, only: str | None, work: Workload, bounds: Bounds) -> None:
         self._config = config
         self._workload = work
@@ -144,7 +153,7 @@ class Calibration:
         self.engines = by_engine(each for each in targets if each.pool in self._pools)
 
     async def measure(self, name: str) -> None:
-        """Through the first of the engine's models that generates text."""
+        """Measures one engine, through the first of its models that generates text."""
         for target in self.engines[name]:
             if not target.takes_test_requests:
                 why = target.problem or "it is not a vLLM, so it has no metrics to go by"
@@ -177,7 +186,7 @@ class Calibration:
 
     def _engine(self, name: str, targets: list[Target]) -> EngineCapacity:
         uses = [
-            Use(
+            UpstreamUse(
                 t.model.name,
                 t.upstream.name,
                 t.upstream.capacity,

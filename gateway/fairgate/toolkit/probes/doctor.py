@@ -1,14 +1,8 @@
-"""Every check on every upstream, one engine at a time, so that only one is ever under load.
+"""Runs every check on every upstream, one engine at a time, so that only one is under load."""
 
-Whether `state_dir` is on a file system whose locks and shared memory can be relied on.
-"""
-
-import os
-import re
 from collections.abc import AsyncIterator
 from contextlib import closing
 from itertools import chain
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -24,6 +18,8 @@ _SOURCE_FIX = "Check the discover block's folder or dns, what is listed there, a
 
 
 class Examination(Struct, frozen=True):
+    """The findings for one upstream of one model."""
+
     model: str
     upstream: str
     url: str
@@ -31,6 +27,8 @@ class Examination(Struct, frozen=True):
 
 
 class Doctor:
+    """Examines a configuration's upstreams. It fills engines only if `may_load`."""
+
     def __init__(self, config: Config, bounds: Bounds, *, may_load: bool) -> None:
         self._config = config
         self._bounds = bounds
@@ -81,6 +79,7 @@ class Doctor:
 
 
 def _cut_short(target: Target, found: list[Finding]) -> list[Finding]:
+    """The findings so far, with every later check marked as skipped."""
     return found + alike(CHECKS[len(found) :], "skipped", _why_no_more(target, found[-1]))
 
 
@@ -90,41 +89,3 @@ def _why_no_more(target: Target, last: Finding) -> str:
     if last.status == "failed" or target.takes_test_requests:
         return f"the {last.check} check must pass first"
     return f'kind = "{target.upstream.kind}" gets no salt or priority, and no test request'
-
-
-MOUNTS = Path("/proc/self/mounts")
-
-_NETWORKED = re.compile(
-    r"nfs4?|cifs|smb3?|smbfs|9p|afs|ceph|coda|davfs|virtiofs|vboxsf|gfs2|ocfs2"
-    r"|beegfs|gpfs|lustre|panfs|pvfs2|wekafs"
-    r"|fuse\.(.*(ceph|gluster|sshfs|s3|gcs|blobfuse|juicefs|rclone|daos|quobyte|mfs|seaweed).*)"
-)
-_FIX = "Put state_dir on a local disk or a block volume, one for each machine."
-
-
-def check_state_dir(config: Config) -> Finding:
-    folder = config.state_dir
-    try:
-        kind = _file_system(Path(os.path.realpath(folder)), os.fsdecode(MOUNTS.read_bytes()))
-    except OSError:
-        kind = None
-    if kind is None:
-        return Finding("state_dir", "unknown", f"the system does not say what holds {folder}")
-    if not _NETWORKED.fullmatch(kind):
-        return Finding("state_dir", "ok", f"{folder} is on {kind}")
-    where = f"{folder} is on a network file system ({kind})"
-    if config.store.kind == "sqlite":
-        return Finding("state_dir", "failed", f"{where}, where SQLite can be corrupted", _FIX)
-    risk = "the journal and the spool rely on its locks, and stall when it does"
-    return Finding("state_dir", "warning", f"{where}; {risk}", _FIX)
-
-
-def _file_system(folder: Path, mounts: str) -> str | None:
-    """That of the deepest mount above the folder; among equals the last, which hides the rest."""
-    depth, found = 0, None
-    for line in mounts.split("\n"):
-        if len(fields := line.split(" ")) > 2:
-            point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1]))
-            if folder.is_relative_to(point) and len(point.parts) >= depth:
-                depth, found = len(point.parts), fields[2]
-    return found

@@ -1,4 +1,4 @@
-"""Talking to one engine, with the URL, the key and the CA that the gateway would use."""
+"""Calls one engine with the URL, the key and the CA that the gateway would use."""
 
 import asyncio
 import random
@@ -31,7 +31,7 @@ class ProbeError(Exception):
 
 
 class NoAnswer(ProbeError):
-    pass
+    """The engine did not answer in time."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,17 @@ def new_salt() -> str:
 
 
 def new_prompt(tokens: int) -> list[int]:
-    """Token ids give an exact length. A block's hash covers all before it, so none is shared."""
+    """A prompt of exactly that many token ids, which shares no cache block with another.
+
+    Its start is random, and a block's hash covers all before it.
+    """
     start = random.choices(_TOKEN_IDS, k=min(tokens, _RANDOM_TOKENS))
     return (start * -(-tokens // len(start)))[:tokens]
 
 
 class Engine:
+    """A probe's client for one target."""
+
     def __init__(self, target: Target, connect_timeout: float) -> None:
         self.target = target
         self.served_name = target.model.upstream_model or target.model.name
@@ -136,7 +141,7 @@ class Engine:
 
 
 def error_message(body: bytes) -> str:
-    """Empty unless the body is an error in one of the shapes that engines use."""
+    """The message of an error body in one of the shapes that engines use, or else nothing."""
     try:
         error = msgspec.json.decode(body, type=dict[str, Any])
     except (ValueError, RecursionError):

@@ -25,6 +25,8 @@ POLICY_FIX = "Start vLLM with --scheduling-policy priority."
 
 
 class Finding(Struct, frozen=True):
+    """The result of one check, with what to do about it."""
+
     check: Check | Literal["state_dir"]
     status: Status
     detail: str
@@ -32,4 +34,5 @@ class Finding(Struct, frozen=True):
 
 
 def alike(checks: tuple[Check, ...], status: Status, detail: str) -> list[Finding]:
+    """The same finding for each of several checks."""
     return [Finding(check, status, detail) for check in checks]

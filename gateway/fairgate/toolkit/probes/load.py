@@ -1,11 +1,8 @@
-"""Streams held open on an engine that has no other traffic, and aborted on every way out.
+"""Holds streams open on an engine that has no other traffic, and finds what limits it.
 
-Telling a full engine from one that is merely reading prompts. No I/O, and no wall clock.
-
-Time is counted in the engine's own steps, one for each token of a running stream, so the same
-rules hold at 10 tokens a second and at 10,000.
-
-One streamed request of a probe. Only the number of its tokens is kept.
+The streams are aborted on every way out. `LimitFinder` tells a full engine from one that is merely
+reading prompts. It counts time in the engine's own steps, one for each token of a running stream,
+so the same rules hold at 10 tokens a second and at 10,000.
 """
 
 import asyncio
@@ -29,6 +26,16 @@ Limit = Literal["slots", "kv_blocks"]
 
 # Enough for anything admitted to show, even when speculative decoding yields several at a time.
 SETTLE_STEPS = 8
+_POLL_SECONDS = 0.02
+# The gauges trail the end of a request by up to a step.
+_IDLE_SECONDS = 2.0
+_DRAIN_SECONDS = 15.0
+# Gauges and counters are not read in one instant, so one excess request proves nothing.
+_EXCESS_READINGS = 3
+_NO_METRICS = (
+    "it has no vLLM metrics, which probes need; serve /metrics, and drop --disable-log-stats"
+)
+_QUEUE_LIMIT = "; a queue limit (--max-num-queued-reqs) turns owners away too"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +58,7 @@ class LoadReading:
 
     @property
     def preempted(self) -> bool:
-        """vLLM counts a preemption only when its victim resumes, so the streams are read too."""
+        """Whether a stream was preempted. vLLM counts that only once the stream resumes."""
         paused = self.stalled and self.started > self.running and self.adds_up
         return paused or self.preemptions > 0
 
@@ -70,6 +77,8 @@ class LoadReading:
 
 
 class LimitFinder:
+    """Tells from a series of readings whether slots or KV blocks have run out."""
+
     def __init__(self) -> None:
         self._blocked_since: LoadReading | None = None
 
@@ -87,9 +96,6 @@ class LimitFinder:
         return None
 
 
-_QUEUE_LIMIT = "; a queue limit (--max-num-queued-reqs) turns owners away too"
-
-
 class _Usage(msgspec.Struct):
     completion_tokens: int
 
@@ -102,15 +108,17 @@ class _Event(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class Clock:
+class StepClock:
     """The steps that the engine has taken, as far as the streams show."""
 
     step = 0
 
 
 class Stream:
+    """One streamed test request. Only the number of its tokens is kept."""
+
     def __init__(
-        self, engine: Engine, clock: Clock, prompt: list[int], tokens: int, priority: int
+        self, engine: Engine, clock: StepClock, prompt: list[int], tokens: int, priority: int
     ) -> None:
         self.tokens = 0
         self.finished = False
@@ -172,26 +180,17 @@ class Stream:
         raise ProbeError(f"a test request was refused: it {refusal}{hint}")
 
 
-_POLL_SECONDS = 0.02
-# The gauges trail the end of a request by up to a step.
-_IDLE_SECONDS = 2.0
-_DRAIN_SECONDS = 15.0
-# Gauges and counters are not read in one instant, so a single odd look proves nothing.
-_ODD_LOOKS = 3
-_NO_METRICS = (
-    "it has no vLLM metrics, which probes need; serve /metrics, and drop --disable-log-stats"
-)
-
-
 class Load:
+    """The test requests that are on one engine, and readings of how it copes."""
+
     def __init__(self, engine: Engine, baseline: EngineMetrics) -> None:
         self.engine = engine
         self.baseline = baseline
         self.streams: list[Stream] = []  # in the order they were sent, without the aborted
         self._tasks: list[asyncio.Task[None]] = []
-        self._clock = Clock()
+        self._clock = StepClock()
         self._pause = _POLL_SECONDS
-        self._odd_looks = 0
+        self._excess_readings = 0
 
     def send(self, prompt_tokens: int, tokens: int, priority: int = LOW_PRIORITY) -> Stream:
         stream = Stream(self.engine, self._clock, new_prompt(prompt_tokens), tokens, priority)
@@ -208,7 +207,7 @@ class Load:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def look(self) -> LoadReading:
+    async def read(self) -> LoadReading:
         """The next reading. Raises if a stream has failed, or other traffic has come."""
         await asyncio.sleep(self._pause)
         asked = monotonic()
@@ -218,7 +217,7 @@ class Load:
         for stream in self.streams:
             if stream.problem:
                 raise ProbeError(stream.problem)
-        self._refuse_company(metrics)
+        self._stop_on_other_traffic(metrics)
         still_open = [stream for stream in self.streams if not stream.finished]
         return LoadReading(
             step=self._clock.step,
@@ -232,28 +231,28 @@ class Load:
         )
 
     async def hold_until(self, condition: Callable[[LoadReading], object]) -> LoadReading:
-        """For streams that are meant to keep their places meanwhile."""
+        """Waits for a consistent reading that meets the condition. Raises if a stream ends."""
         while True:
-            reading = await self.look()
+            reading = await self.read()
             if reading.open < len(self.streams):
                 raise ProbeError("a test request ended too soon; its context or output is short")
-            if reading.adds_up and not self._odd_looks and condition(reading):
+            if reading.adds_up and not self._excess_readings and condition(reading):
                 return reading
 
     async def hold_for(self, steps: int = SETTLE_STEPS) -> LoadReading:
         end = self._clock.step + steps
         return await self.hold_until(lambda reading: reading.step >= end)
 
-    def _refuse_company(self, metrics: EngineMetrics) -> None:
+    def _stop_on_other_traffic(self, metrics: EngineMetrics) -> None:
         seen = metrics.present + metrics.finished - self.baseline.finished
-        self._odd_looks = self._odd_looks + 1 if seen > len(self._tasks) else 0
-        if self._odd_looks >= _ODD_LOOKS:
+        self._excess_readings = self._excess_readings + 1 if seen > len(self._tasks) else 0
+        if self._excess_readings >= _EXCESS_READINGS:
             raise ProbeError("other traffic reached the engine, so the probe made way for it")
 
 
 @asynccontextmanager
 async def loading(engine: Engine, seconds: float) -> AsyncIterator[Load]:
-    """Raises TimeoutError if the block outlasts `seconds`."""
+    """Gives a `Load` on an idle engine. Raises TimeoutError if the block outlasts `seconds`."""
     load = Load(engine, await _idle(engine, _IDLE_SECONDS))
     try:
         async with asyncio.timeout(seconds):

@@ -55,12 +55,12 @@ def _finding_lines(checks: list[Finding]) -> Iterator[str]:
 
 
 def summary(examinations: list[Examination], own: list[Finding]) -> str:
-    tally = Counter(finding.status for each in examinations for finding in each.checks)
-    tally.update(finding.status for finding in own if finding.status in ("warning", "failed"))
+    counts = Counter(finding.status for each in examinations for finding in each.checks)
+    counts.update(finding.status for finding in own if finding.status in ("warning", "failed"))
     return (
-        f"{counted(len(examinations), 'upstream')}: {tally['ok']} ok, "
-        f"{counted(tally['warning'], 'warning')}, {tally['failed']} failed, "
-        f"{tally['unknown']} unknown, {tally['skipped']} skipped"
+        f"{counted(len(examinations), 'upstream')}: {counts['ok']} ok, "
+        f"{counted(counts['warning'], 'warning')}, {counts['failed']} failed, "
+        f"{counts['unknown']} unknown, {counts['skipped']} skipped"
     )
 
 

@@ -1,4 +1,4 @@
-"""What there is to probe: each model's way to each of its engines."""
+"""Lists what there is to probe: each upstream of each model."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _MAX_PROBLEMS = 5
 
 @dataclass(frozen=True)
 class Target:
+    """One upstream of one model, with its pool."""
+
     model: schema.Model
     upstream: schema.Upstream
     pool: schema.Pool | None
@@ -29,7 +31,7 @@ class Target:
 
     @property
     def engine(self) -> str:
-        """One URL can lead to several engines: through proxies, or by the addresses of a name."""
+        """A name for the engine. One URL can lead to several, by proxies or by its addresses."""
         upstream = self.upstream
         if isinstance(upstream, DiscoveredUpstream):
             return f"{self.url} at {upstream.address}"
@@ -57,7 +59,7 @@ class Bounds:
 
 
 def list_targets(config: schema.Config) -> list[Target]:
-    """With the upstreams that a gateway would discover just now."""
+    """All targets, with the upstreams that a gateway would discover just now."""
     sources = {model.discover for model in config.model if model.discover}
     listings = {source: _look_up(source) for source in sources}
     config = with_discovered(config, {source: found for source, (found, _) in listings.items()})

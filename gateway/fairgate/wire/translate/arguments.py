@@ -1,4 +1,4 @@
-"""A tool call's arguments, as models and servers really write them."""
+"""Reads a tool call's arguments as models and servers really write them."""
 
 import json
 import re
@@ -45,9 +45,9 @@ def is_next_call(
 
 
 class FreeText:
-    """A custom tool takes raw text, which a function can only give as `{"input": "…"}`.
+    """Unwraps a custom tool's raw text, as it arrives, from a function's `{"input": "…"}`.
 
-    This unwraps it as it arrives. Whatever the model has failed to escape stays as it is.
+    Whatever the model has failed to escape stays as it is.
     """
 
     def __init__(self) -> None:

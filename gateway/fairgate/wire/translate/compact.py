@@ -8,8 +8,8 @@ from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import Object, encode
 from fairgate.wire.readers import Event
 from fairgate.wire.sse import frame
+from fairgate.wire.translate.assembly import ChatFolder
 from fairgate.wire.translate.events import as_plain
-from fairgate.wire.translate.folding.chat import ChatFolder
 from fairgate.wire.translate.providers.base import given
 from fairgate.wire.usage import Usage
 from fairgate.wire.writers import Writer
@@ -18,7 +18,7 @@ _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 
 
 def compact_request(fields: Object) -> Object:
-    """The chat request that it stands for."""
+    """Returns the chat request that a compact one stands for."""
     if fields.get("n") not in (None, 1):
         raise invalid("n", "'n' must be 1 on this route. Use /v1/chat/completions for more.")
     streamed = fields.get("stream") is True
@@ -26,7 +26,7 @@ def compact_request(fields: Object) -> Object:
 
 
 def compact_answer(answer: Object, provider: str) -> Object:
-    """From a chat answer."""
+    """Returns the compact form of a chat answer."""
     plain = as_plain(answer)
     choice = (plain["choices"] or [{}])[0]
     message, usage = choice.get("message") or {}, plain.get("usage") or {}
@@ -40,7 +40,7 @@ def compact_answer(answer: Object, provider: str) -> Object:
 
 
 class CompactWriter(Writer):
-    """Takes chat events. Text goes out as it comes; tool calls come whole, with the last event."""
+    """Writes chat events compactly: text as it comes, and tool calls whole in the last event."""
 
     provider = ""  # set it when an upstream is chosen
 

@@ -1,4 +1,7 @@
-"""`count_tokens` for upstreams without it. Claude Code would else count by running the model."""
+"""Estimates `count_tokens` for upstreams that lack it.
+
+Without an answer, Claude Code would count by running the model.
+"""
 
 from fairgate.wire.json import Object, encode
 from fairgate.wire.usage import BYTES_PER_TOKEN
@@ -9,7 +12,7 @@ BYTES_PER_DOCUMENT_TOKEN = 40
 
 
 def estimate_tokens(fields: Object) -> int:
-    """Takes a Messages request of any shape."""
+    """Estimates the prompt tokens of a Messages request, whatever its shape."""
     messages = fields.get("messages")
     turns = len(messages) if isinstance(messages, list) else 0
     size = _size(fields.get("system")) + _size(messages)
@@ -18,7 +21,7 @@ def estimate_tokens(fields: Object) -> int:
 
 
 def _size(node: object) -> int:
-    """In bytes of text, or what stands for as many tokens."""
+    """The bytes of text in a node. Media count as text of as many tokens."""
     if isinstance(node, str):
         return len(node.encode())
     if isinstance(node, list):

@@ -1,4 +1,4 @@
-"""Between plain events and the form in which `wire.readers` hands them on."""
+"""Converts between plain events and the partly raw form in which `wire.readers` gives them."""
 
 import msgspec
 
@@ -12,7 +12,7 @@ _decode = msgspec.json.Decoder(Object).decode
 
 
 def as_members(plain: Object) -> Object:
-    """Raw members, but for the model's name."""
+    """Encodes each member, except the model's name, which is replaced later."""
     members = decode_members(encode(plain))
     if "model" in plain:
         members["model"] = plain["model"]
@@ -28,5 +28,5 @@ def as_event(plain: Object) -> Event:
 
 
 def as_plain(members: Object) -> Object:
-    """A copy, whichever of its members are raw."""
+    """Returns a fully decoded copy, whichever of the members are raw."""
     return _decode(encode(members))

@@ -1,4 +1,4 @@
-"""A provider's errors: whether to try again, how long to wait, and whether the context is full."""
+"""Reads a provider's errors: whether to retry, how long to wait, and if the context is full."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -50,18 +50,18 @@ _BAD_PROMPT = re.compile(r"invalid_prompt|image|policy")
 
 
 def fault(api: str, status: int, headers: Mapping[bytes, bytes], body: bytes, now: float) -> Fault:
-    """For any upstream's status but 200. Header names are in lower case; `now` is Unix time."""
+    """Reads an answer whose status is not 200. Header names are lower case; `now` is Unix time."""
     return _in_clients_words(api, _from_status(status, headers, _detail(body), now))
 
 
 def stream_fault(api: str, event: bytes) -> Fault:
-    """For an error in a stream that passes through."""
+    """Reads an error event of a stream that passes through."""
     return _in_clients_words(api, in_stream(event))
 
 
 @contextmanager
 def translating(api: str) -> Iterator[None]:
-    """Whatever goes wrong with an answer leaves this block as a `Fault`."""
+    """Turns whatever goes wrong with an answer inside this block into a `Fault`."""
     try:
         yield
     except Fault as found:
@@ -76,7 +76,7 @@ def cut_short() -> Fault:
 
 
 def in_stream(data: bytes) -> Fault:
-    """For an error that arrives after a 200."""
+    """Reads an error that arrives after a 200."""
     detail = _detail(data)
     code = detail.get("code")
     if isinstance(code, int) and 400 <= code < 600:
@@ -117,7 +117,7 @@ def _not_again(found: Fault) -> Fault:
 
 
 def _in_clients_words(api: str, found: Fault) -> Fault:
-    """Claude Code knows an overflow by its wording, and reads from it how much to compact."""
+    """Rewords a full context for Claude Code, which reads from the words how much to compact."""
     said = found.error.message
     if api == "messages" and found.error.code == OVERFLOW and not said.startswith(_ANTHROPIC_WORDS):
         message = "prompt is too long for the model's context window"
@@ -128,6 +128,7 @@ def _in_clients_words(api: str, found: Fault) -> Fault:
 
 
 def _detail(body: bytes) -> Object:
+    """The error object in a body of any provider's shape; empty if there is none."""
     try:
         value = msgspec.json.decode(body)
     except (ValueError, RecursionError):
@@ -138,6 +139,7 @@ def _detail(body: bytes) -> Object:
 
 
 def _wait(headers: Mapping[bytes, bytes], detail: Object, now: float) -> float | None:
+    """The seconds that the provider asks to be left alone, if it says."""
     after = headers.get(b"retry-after", b"").decode("latin-1").strip()
     hints = [(headers.get(b"retry-after-ms", b"").decode("latin-1").strip(), 1000), (after, 1)]
     if isinstance(details := detail.get("details"), list):

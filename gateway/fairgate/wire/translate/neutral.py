@@ -1,15 +1,19 @@
 """The form in which a request and its answer cross from one API to another."""
 
+import re
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 from msgspec import Struct, field
 
+from fairgate.wire.errors import invalid, quoted
 from fairgate.wire.json import Object
-from fairgate.wire.translate.seals import Seal
-from fairgate.wire.translate.toolbox import Toolbox
+from fairgate.wire.translate.seals import Seal, digest
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 Role = Literal["system", "user", "assistant"]
+_VALID_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class Text(Struct):
@@ -30,6 +34,8 @@ class Media(Struct):
 
 
 class Thought(Struct):
+    """Reasoning from an earlier turn, with the seal that says who may be sent it."""
+
     text: str
     seal: Seal | None = None
 
@@ -52,7 +58,7 @@ class ToolResult(Struct):
         return joined(self.content)
 
     def report(self) -> str:
-        """For APIs that cannot say that a tool has failed."""
+        """The text with any failure spelled out, for APIs that have no flag for one."""
         return f"Error: {self.text()}" if self.is_error else self.text()
 
 
@@ -64,14 +70,80 @@ class Turn(Struct):
     parts: list[Part]
 
 
+class Tool(Struct):
+    """A tool as the client declared it. `form` says how its calls go back to the client."""
+
+    name: str
+    description: str = ""
+    schema: Object | None = None
+    strict: bool | None = None
+    namespace: str = ""
+    form: Literal["function", "custom", "search"] = "function"
+
+    def parameters(self) -> Object:
+        return {"type": "object", "properties": {}} | (self.schema or {})
+
+
+class Toolbox:
+    """A request's tools under aliases that every provider accepts, and the way back from them."""
+
+    def __init__(self) -> None:
+        self._aliases: dict[tuple[str, str], str] = {}
+        self._known: dict[str, Tool] = {}  # those in the history too
+        self.offered: dict[str, Tool] = {}
+
+    def __iter__(self) -> Iterator[tuple[str, Tool]]:
+        return iter(self.offered.items())
+
+    def __bool__(self) -> bool:
+        return bool(self.offered)
+
+    def add(self, tool: Tool) -> None:
+        alias = self.alias(tool.name, tool.namespace)
+        self.offered[alias] = self._known[alias] = tool
+
+    def alias(self, name: str, namespace: str = "") -> str:
+        """Returns the name that providers know a tool by: its own, if that is valid and free."""
+        if (alias := self._aliases.get((namespace, name))) is None:
+            alias = f"{namespace.removesuffix('__')}__{name}" if namespace else name
+            while alias in self._known or not _VALID_NAME.fullmatch(alias):
+                # The end of a long name says more than its start.
+                stem = _NOT_IN_NAMES.sub("_", alias[-54:])
+                stem = stem if _VALID_NAME.fullmatch(stem) else f"_{stem}"
+                alias = f"{stem}_{digest(f'{namespace} {alias}', 8)}"
+            self._aliases[namespace, name] = alias
+            self._known[alias] = Tool(name, namespace=namespace)
+        return alias
+
+    def chosen(self, name: str, namespace: str = "") -> str:
+        """The alias of a tool that `tool_choice` names."""
+        if (alias := self._aliases.get((namespace, name), "")) in self.offered:
+            return alias
+        matches = [alias for alias, tool in self if tool.name == name]
+        if len(matches) != 1:
+            message = f"'tool_choice' names {quoted(name)}, which is not one of 'tools'."
+            raise invalid("tool_choice", message)
+        return matches[0]
+
+    def keep(self, aliases: Collection[str | None]) -> None:
+        """Stops offering every tool but these."""
+        self.offered = {alias: tool for alias, tool in self if alias in aliases}
+
+    def find(self, alias: str) -> Tool:
+        """Returns the tool behind an alias. A name that the model made up is left to the client."""
+        return self._known.get(alias) or Tool(alias)
+
+
 class Format(Struct):
+    """The JSON that an answer must be."""
+
     schema: Object | None = None  # None: any JSON object
     name: str = "answer"
     strict: bool | None = None
 
 
 class Prompt(Struct):
-    """Only what the caller set: None and absence mean the provider's default."""
+    """A request in neutral form. None or absence means the provider's default."""
 
     turns: list[Turn] = []
     tools: Toolbox = field(default_factory=Toolbox)

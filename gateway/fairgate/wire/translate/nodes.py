@@ -1,4 +1,4 @@
-"""Reading a client's JSON, so that whatever is wrong with it is a 400 that says where."""
+"""Reads a client's JSON so that whatever is wrong with it is a 400 that says where."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -36,6 +36,7 @@ class Node:
         return f"{self.path}.{name}" if self.path else name
 
     def raw(self, name: str) -> Any:
+        """Returns a member unchecked, and notes it as read."""
         self._read.add(name)
         return self.value.get(name)
 
@@ -84,7 +85,7 @@ class Node:
         return self.children(name)
 
     def refuse(self, *names: str) -> None:
-        """For fields without which the answer would not be the one that was asked for."""
+        """Raises `ApiError` if one of these is set. Dropping it would change the answer."""
         for name in names:
             if self.raw(name):
                 raise untranslatable(self.at(name), f"'{name}'")
@@ -96,5 +97,6 @@ class Node:
         return invalid(self.at(name), f"'{self.at(name)}' must be {expected}.")
 
     def unread(self) -> list[str]:
+        """The paths of the members that nothing has read, which are thus dropped."""
         names = (name for name, value in self.value.items() if value is not None)
         return [self.at(name) for name in names if name not in self._read]

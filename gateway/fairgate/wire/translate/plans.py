@@ -1,4 +1,4 @@
-"""One request, translated for one upstream, and the way back for its answer."""
+"""Translates one request for one upstream, and that upstream's answer back."""
 
 import base64
 import struct
@@ -26,6 +26,7 @@ from fairgate.wire.translate.events import as_members
 from fairgate.wire.translate.neutral import Prompt
 from fairgate.wire.translate.nodes import Node, untranslatable
 from fairgate.wire.translate.providers.base import Codec, Request, Target
+from fairgate.wire.translate.rules import apply_prompt_rules
 from fairgate.wire.translate.seals import digest
 from fairgate.wire.translate.stream import Relay, Stream
 from fairgate.wire.translate.turns import arranged, split_billing_line
@@ -79,6 +80,7 @@ class Plan(ABC):
     def stream(
         self, heading: Heading, prompt_estimate: int, max_bytes: int, *, wants_usage: bool
     ) -> Stream:
+        """Returns the translator for a streamed answer."""
         raise TypeError(f"{self.api} does not stream")
 
     @abstractmethod
@@ -86,7 +88,10 @@ class Plan(ABC):
 
 
 def plan(api: str, fields: Object, target: Target) -> Plan:
-    """Leaves `fields` as they are. Raises `ApiError` for what is malformed or has no match."""
+    """Translates a request, leaving `fields` as they are.
+
+    Raises `ApiError` for what is malformed, or has no counterpart at the provider.
+    """
     if api == "embeddings":
         return _EmbeddingsPlan(Node(fields), target)
     return _TextPlan(api, Node(fields), target)
@@ -134,7 +139,7 @@ class _TextPlan(Plan):
         prompt = read(request)
         if prompt.choice == "required" and not prompt.tools:
             raise invalid("tool_choice", "'tool_choice' requires a call, but there are no 'tools'.")
-        _apply_rules(prompt, target)
+        apply_prompt_rules(prompt, target)
         split_billing_line(prompt.turns, keep=provider.reads_cache_markers)
         prompt.turns = arranged(prompt.turns, self._issuer, plain_ids=provider.needs_plain_call_ids)
         translated = codec.write(prompt, target, bool(request.get("stream", bool)))
@@ -159,22 +164,3 @@ class _TextPlan(Plan):
     def _relay(self, heading: Heading, estimate: int) -> Relay:
         encoder = self._encoder(heading, self._tools, thinking=self._thinking)
         return Relay(self._decoder(self._issuer), encoder, heading.request_id, estimate)
-
-
-def _apply_rules(prompt: Prompt, target: Target) -> None:
-    drop = target.drop
-    prompt.dropped += [name for name in prompt.options if name in drop]
-    prompt.options = {name: value for name, value in prompt.options.items() if name not in drop}
-    if "reasoning" in drop and (prompt.thinking is not None or prompt.effort):
-        prompt.thinking = prompt.effort = prompt.budget = None
-        prompt.dropped.append("reasoning")
-    if "parallel_tool_calls" in drop and prompt.parallel is not None:
-        prompt.parallel = None
-        prompt.dropped.append("parallel_tool_calls")
-    if "system_turns" in drop:
-        opening = True
-        for turn in prompt.turns:
-            opening &= turn.role == "system"
-            turn.role = "user" if turn.role == "system" and not opening else turn.role
-    if prompt.max_tokens and target.max_tokens:
-        prompt.max_tokens = min(prompt.max_tokens, target.max_tokens)

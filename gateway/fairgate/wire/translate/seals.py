@@ -24,6 +24,8 @@ _SEALED_ID = re.compile(rf"[\w-]{{1,64}}?{ID_MARK}[\w-]+", re.ASCII)
 
 
 class Seal(Struct, frozen=True, gc=False):
+    """A provider's signature, or other state of a thought, with who issued it."""
+
     issuer: str  # a digest, since the client sees it
     kind: str
     value: str
@@ -33,6 +35,7 @@ class Seal(Struct, frozen=True, gc=False):
         return f"{MARK}{self.issuer}.{self.kind}{self.check}.{self.value}"
 
     def covers(self, text: str) -> bool:
+        """Whether this is still the text that was signed."""
         return self.check in ("", checksum(text))
 
 
@@ -50,13 +53,14 @@ def read_seal(text: object) -> Seal | None:
 
 
 def join_id(call_id: str, seal: Seal | None) -> str:
-    """The id is the one thing that every chat client sends back."""
+    """Packs a seal into a call's id, which is the one thing that every chat client sends back."""
     if seal is None:
         return call_id
     return call_id + ID_MARK + base64.urlsafe_b64encode(str(seal).encode()).decode().rstrip("=")
 
 
 def split_id(text: str) -> tuple[str, Seal | None]:
+    """Undoes `join_id`."""
     call_id, mark, packed = text.partition(ID_MARK)
     if not mark:
         return text, None

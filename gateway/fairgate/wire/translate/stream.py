@@ -1,7 +1,4 @@
-"""A provider's bytes in, a client's events out.
-
-One answer on its way from a provider's decoder to a client's encoder.
-"""
+"""Turns a provider's streamed bytes into a client's events, through a decoder and an encoder."""
 
 from collections.abc import Iterable, Iterator
 
@@ -30,7 +27,10 @@ MAX_CALLS = 1024
 
 
 class Relay:
-    """Gives every call an id and arguments, and settles the stop reason and the usage."""
+    """Carries one answer's pieces from a provider's decoder to a client's encoder.
+
+    It gives every call an id and arguments, and settles the stop reason and the usage.
+    """
 
     def __init__(
         self, decoder: Decoder, encoder: Encoder, request_id: str, prompt_estimate: int
@@ -82,6 +82,7 @@ class Relay:
         yield from self._encoder.close(Ending(reason, self.usage(), self.decoder.reasoning_tokens))
 
     def usage(self) -> Usage:
+        """The provider's count, or until that is final an estimate from the bytes so far."""
         known = self.decoder.usage or Usage(self._prompt_estimate, estimated=True)
         if not known.estimated:
             return known
@@ -90,6 +91,7 @@ class Relay:
         )
 
     def _next(self) -> Iterator[Object]:
+        """Opens the answer if need be, and ends the current call; with `{}` if it is bare."""
         if not self.started:
             self.started = True
             yield from self._encoder.open()
@@ -107,7 +109,7 @@ class Relay:
 
 
 class LineSplitter:
-    """For JSON lines what `EventSplitter` is for server-sent events."""
+    """Splits a stream into JSON lines, with the interface of `EventSplitter`."""
 
     def __init__(self, max_line_bytes: int) -> None:
         self._max_line_bytes = max_line_bytes
@@ -125,7 +127,10 @@ class LineSplitter:
 
 
 class Stream:
-    """`feed` and `end` yield as they go, so events that precede a `Fault` are not lost."""
+    """Translates one streamed answer.
+
+    `feed` and `end` yield as they go, so events that precede a `Fault` are not lost.
+    """
 
     def __init__(self, api: str, relay: Relay, max_bytes: int, *, wants_usage: bool) -> None:
         self.finished = False
@@ -138,7 +143,7 @@ class Stream:
 
     @property
     def started(self) -> bool:
-        """No event is yielded before there is content."""
+        """Whether it has yielded an event, which it does not do before there is content."""
         return self._relay.started
 
     def usage(self) -> Usage:

@@ -1,4 +1,4 @@
-"""Putting a conversation into the order that providers insist on."""
+"""Puts a conversation into the order that providers insist on."""
 
 import re
 from collections import deque
@@ -12,7 +12,10 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 def arranged(turns: list[Turn], issuer: str, *, plain_ids: bool) -> list[Turn]:
-    """No foreign state or empty turn; like turns merged; each result right after its call."""
+    """Returns the turns without other issuers' reasoning, and with no turn empty.
+
+    Neighbours of one role are merged, and each tool result comes right after its call.
+    """
     merged: list[Turn] = []
     for turn in turns:
         parts = [part for part in turn.parts if _belongs(part, issuer)]
@@ -39,6 +42,7 @@ def _belongs(part: Part, issuer: str) -> bool:
 
 
 def _seal_calls(turn: Turn, issuer: str) -> None:
+    """Gives each call this issuer's seal, which some clients keep in the thought before it."""
     waiting = None
     for part in turn.parts:
         if isinstance(part, Thought) and part.seal and part.seal.kind == ON_CALL:
@@ -49,6 +53,7 @@ def _seal_calls(turn: Turn, issuer: str) -> None:
 
 
 def _pair_results(turns: list[Turn], *, plain_ids: bool) -> None:
+    """Moves each result behind its call, and replaces call ids that are repeated or not allowed."""
     waiting: dict[str, deque[tuple[int, int, ToolCall]]] = {}
     results: dict[int, dict[int, Part]] = {}  # by the turn and the place of their calls
     used: set[str] = set()
@@ -82,9 +87,10 @@ def _pair_results(turns: list[Turn], *, plain_ids: bool) -> None:
 
 
 def split_billing_line(turns: list[Turn], *, keep: bool) -> None:
-    """Only Anthropic's servers read it, and they discard any text that shares its block.
+    """Moves Claude Code's billing line to a block of its own if `keep`, and else removes it.
 
-    Anywhere else it defeats the prefix cache.
+    Only Anthropic's servers read it, and they discard any text that shares its block. Anywhere else
+    it defeats the prefix cache.
     """
     turn = next((turn for turn in turns if turn.parts not in ([], [Text("")])), None)
     if turn and turn.role == "system" and isinstance(first := turn.parts[0], Text):
@@ -95,7 +101,7 @@ def split_billing_line(turns: list[Turn], *, keep: bool) -> None:
 
 
 def split_system(turns: list[Turn]) -> tuple[list[Part], list[Turn]]:
-    """For providers that take the opening instructions apart, and then want a user's turn."""
+    """Returns the opening instructions, and the other turns beginning with a user's."""
     system = turns[0].parts if turns[0].role == "system" and len(turns) > 1 else []
     rest = turns[1:] if system else turns
     if rest[0].role == "assistant":
@@ -104,7 +110,7 @@ def split_system(turns: list[Turn]) -> tuple[list[Part], list[Turn]]:
 
 
 def attachments(turn: Turn) -> list[Text | Media]:
-    """A user's own parts, after the media of tool results, for providers whose results are text."""
+    """The media of a turn's tool results, then its own parts, for APIs whose results are text."""
     results = [part for part in turn.parts if isinstance(part, ToolResult)]
     media = [part for result in results for part in result.content if isinstance(part, Media)]
     return [*media, *(part for part in turn.parts if isinstance(part, Text | Media))]

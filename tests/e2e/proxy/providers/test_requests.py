@@ -49,7 +49,7 @@ def test_claude_code_reaches_anthropic_as_it_wrote(site):
 
 
 @pytest.mark.parametrize("model", ["engine-first", "openai", "ollama"])
-def test_others_are_spared_what_only_anthropic_reads(site, model):
+def test_cache_markers_and_the_billing_line_go_only_to_anthropic(site, model):
     site.scripted.always(replay("messages"))
     response = ask(site.gateway, "messages", model, headers=BETA, **CLAUDE_CODE)
     assert "context_management" in response.headers["x-fairgate-dropped-fields"]
@@ -103,7 +103,7 @@ def test_what_cannot_be_translated_is_named(site):
 
 
 @pytest.mark.parametrize("api", ["chat", "messages"])
-def test_a_models_rules(site, api):
+def test_a_models_rules_change_what_its_upstream_is_sent(site, api):
     fields = talk.opening(api) | {"model": "ruled", "temperature": 0.5, "max_tokens": 32_000}
     response = ask(site.gateway, api, **fields)
     assert "temperature" in response.headers["x-fairgate-dropped-fields"]

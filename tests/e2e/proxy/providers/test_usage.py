@@ -141,7 +141,7 @@ def test_an_upstream_that_bills_it_all_is_read_to_its_usage(site):
     assert (counts(row), row["estimated"]) == ((90, 7, 64), 0)
 
 
-def test_but_only_for_so_long(site):
+def test_a_stream_that_is_left_is_read_on_only_until_finish_within(site):
     site.scripted.will(stream_of(said(), hang))
     assert site.gateway.spent_by(leave(site, "billed", stream=True))["estimated"] == 1
     assert site.gateway.metric("upstream_inflight") == 0

@@ -67,5 +67,5 @@ def test_slots_that_were_not_all_seen(fill, status, words):
         ("chat", [], None),
     ],
 )
-def test_the_name_that_was_meant(wanted, names, guess):
+def test_the_closest_served_name_is_suggested(wanted, names, guess):
     assert closest_name(wanted, names) == guess

@@ -21,7 +21,7 @@ def fault_of(reply, api="chat"):
 
 
 @pytest.mark.parametrize("kind", FAKES)
-def test_statuses(kind):
+def test_a_providers_status_gives_the_blame_and_whether_to_retry(kind):
     fake = FAKES[kind]()
     for status, blame, retryable in (
         (400, Blame.REQUEST, False),
@@ -100,7 +100,7 @@ def test_compacting_would_not_cure_a_huge_max_tokens():
         "Input length (120) exceeds model's maximum context length (100).",
     ],
 )
-def test_other_wordings_also_in_a_stream(message):
+def test_each_wording_of_an_overflow_is_recognised_also_in_a_stream(message):
     made = translate.plan("messages", talk.hello("messages", stream=True), talk.target("ollama"))
     with pytest.raises(Fault) as caught:
         list(talk.open_stream(made).feed(encode({"error": message}) + b"\n"))

@@ -1,4 +1,4 @@
-"""Rules for a model: its settings, the names that lead to it, its fallbacks and its providers."""
+"""Checks each model: its settings, the names that lead to it, its fallbacks and its upstreams."""
 
 from decimal import Decimal
 
@@ -57,16 +57,16 @@ GATEWAY_FIELDS = frozenset(
 
 def check_models(config: Config, findings: Findings) -> None:
     for model in config.model:
-        _settings(model, findings)
-        _rules(model, findings)
-        _price(model, findings)
+        _check_settings(model, findings)
+        _check_rules(model, findings)
+        _check_price(model, findings)
         for upstream in model.upstream:
-            _provider(model, upstream, findings)
+            _check_provider(model, upstream, findings)
     if (models := declared(config, "model", findings)) is None:
         return
-    _aliases(models, findings)
+    _check_aliases(models, findings)
     for model in config.model:
-        _fallbacks(model, models, findings)
+        _check_fallbacks(model, models, findings)
     if config.default_model is not None:
         problem = _not_for_clients(config.default_model, models, findings)
         if config.default_model == ANY_MODEL:
@@ -75,15 +75,15 @@ def check_models(config: Config, findings: Findings) -> None:
             findings.error(config, "default_model", f"default_model: {problem}")
 
 
-def _settings(model: Model, findings: Findings) -> None:
+def _check_settings(model: Model, findings: Findings) -> None:
     if not is_model_name(model.name):
         findings.error(model, "name", f"invalid model name: use {MODEL_NAME_RULE}")
     if model.upstream_model is not None and not is_model_name(model.upstream_model):
         findings.error(model, "upstream_model", f"upstream_model: use {MODEL_NAME_RULE}")
     if model.cost is not None:
-        _price_limits(model.cost, findings)
+        _check_price_limits(model.cost, findings)
     if model.discover is not None:
-        _discover(model.discover, findings)
+        _check_discover(model.discover, findings)
     elif not model.upstream and findings.sure(model, "discover"):
         example = 'upstream "NAME" { base_url = "http://HOST:8000" }'
         message = f"a model needs at least one upstream: {example}, or a discover block"
@@ -99,14 +99,14 @@ def _settings(model: Model, findings: Findings) -> None:
             findings.error(model, "media_hosts", message, item=index)
 
 
-def _price_limits(cost: Cost, findings: Findings) -> None:
+def _check_price_limits(cost: Cost, findings: Findings) -> None:
     for _, field, price in walk_values(cost):
         if isinstance(price, Decimal) and price > MAX_PRICE:
             message = f"{field.key}: must be at most {MAX_PRICE}, which is one unit for each token"
             findings.error(cost, field.name, message)
 
 
-def _discover(discover: Discover, findings: Findings) -> None:
+def _check_discover(discover: Discover, findings: Findings) -> None:
     if findings.sure(discover, "folder", "dns"):
         if discover.folder is None and discover.dns is None:
             findings.error(discover, "folder", "the discover block needs folder or dns")
@@ -125,12 +125,13 @@ def _is_media_host(text: str) -> bool:
 
 
 def _not_for_clients(name: str, models: dict[str, Model], findings: Findings) -> str | None:
+    """Why clients cannot use the model of this name, or None if they can."""
     if name not in models:
         return f"unknown model {quote(name)}{did_you_mean(findings.report.closest(name, models))}"
     return f"{quote(name)} is a guard model" if models[name].class_ == "guard" else None
 
 
-def _aliases(models: dict[str, Model], findings: Findings) -> None:
+def _check_aliases(models: dict[str, Model], findings: Findings) -> None:
     for model in models.values():
         for index, alias in enumerate(model.aliases):
             if not is_model_name(alias):
@@ -140,7 +141,7 @@ def _aliases(models: dict[str, Model], findings: Findings) -> None:
                 findings.error(model, "aliases", message, item=index)
 
 
-def _fallbacks(model: Model, models: dict[str, Model], findings: Findings) -> None:
+def _check_fallbacks(model: Model, models: dict[str, Model], findings: Findings) -> None:
     if len(model.fallbacks) > MAX_FALLBACKS:
         findings.error(model, "fallbacks", f"fallbacks: at most {MAX_FALLBACKS} are allowed")
     for index, name in enumerate(model.fallbacks):
@@ -159,7 +160,7 @@ def _fallbacks(model: Model, models: dict[str, Model], findings: Findings) -> No
             findings.error(model, "fallback_after", message)
 
 
-def _rules(model: Model, findings: Findings) -> None:
+def _check_rules(model: Model, findings: Findings) -> None:
     if model.class_ == "guard":
         for name in ("aliases", "fallbacks"):
             if getattr(model, name):
@@ -177,7 +178,7 @@ def _rules(model: Model, findings: Findings) -> None:
         findings.error(model, "max_tokens", "max_tokens: must not exceed context_window")
 
 
-def _price(model: Model, findings: Findings) -> None:
+def _check_price(model: Model, findings: Findings) -> None:
     if not all(findings.usable(upstream) for upstream in model.upstream) or not model.is_hosted:
         return
     if (cost := model.cost) is None:
@@ -190,7 +191,7 @@ def _price(model: Model, findings: Findings) -> None:
         findings.warn(cost, "unit", message)
 
 
-def _provider(model: Model, upstream: Upstream, findings: Findings) -> None:
+def _check_provider(model: Model, upstream: Upstream, findings: Findings) -> None:
     if not (findings.usable(upstream) and findings.sure(model, "key_file")):
         return
     provider, key = PROVIDERS[upstream.kind], upstream.key_file or model.key_file

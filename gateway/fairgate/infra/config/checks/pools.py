@@ -1,4 +1,4 @@
-"""A pool is a set of interchangeable upstreams. These checks say where one is not."""
+"""Checks that each pool's upstreams are interchangeable, and that their capacities add up."""
 
 from fairgate.infra.config.diagnostics import quote
 from fairgate.infra.config.findings import Findings
@@ -13,21 +13,21 @@ def check_pools(config: Config, findings: Findings) -> None:
     sources = [model.discover for model in config.model if model.discover is not None]
     if not all(findings.sure(each, "folder", "dns", "capacity", "kind") for each in sources):
         return
-    _one_use_per_engine(config, findings)
+    _check_one_pool_per_engine(config, findings)
     for pool in config.pool:
         models = [model for model in config.model if model.pool == pool.name]
         if models and findings.sure(pool, "capacity"):
-            _same_engines(pool, models, findings)
+            _check_same_engines(pool, models, findings)
             stated = _stated_capacities(models, findings)
             if any(model.discover for model in models):
-                _discovered_capacities(pool, models, findings)
+                _check_discovered_capacities(pool, models, findings)
             elif all(findings.sure(model, "discover") for model in models):
-                _fixed_capacities(pool, models, stated, findings)
-            _overcommit(pool, models, findings)
+                _check_fixed_capacities(pool, models, stated, findings)
+            _check_overcommit(pool, models, findings)
 
 
 def _sources(model: Model) -> dict[str, tuple[Upstream | Discover, str]]:
-    """Its servers and the place where it finds more, each with the setting that names it."""
+    """A model's upstream and discover blocks by what they reach, each with the setting for it."""
     sources: dict[str, tuple[Upstream | Discover, str]] = {
         upstream.engine: (upstream, "base_url") for upstream in model.upstream
     }
@@ -40,7 +40,7 @@ def _place(discover: Discover) -> str:
     return f"discover {discover.dns or discover.folder} {discover.ca_file}"
 
 
-def _one_use_per_engine(config: Config, findings: Findings) -> None:
+def _check_one_pool_per_engine(config: Config, findings: Findings) -> None:
     first_use: dict[str, Model] = {}
     for model in config.model:
         for source, (block, setting) in _sources(model).items():
@@ -56,7 +56,7 @@ def _one_use_per_engine(config: Config, findings: Findings) -> None:
                 findings.warn(block, setting, message)
 
 
-def _same_engines(pool: Pool, models: list[Model], findings: Findings) -> None:
+def _check_same_engines(pool: Pool, models: list[Model], findings: Findings) -> None:
     first, *others = models
     for model in others:
         if _sources(model).keys() != _sources(first).keys():
@@ -79,8 +79,8 @@ def _stated_capacities(models: list[Model], findings: Findings) -> dict[str, int
     return stated
 
 
-def _discovered_capacities(pool: Pool, models: list[Model], findings: Findings) -> None:
-    """With a changing number of servers, the pool has their sum, up to its own capacity."""
+def _check_discovered_capacities(pool: Pool, models: list[Model], findings: Findings) -> None:
+    """Requires a capacity in every block, since a pool that discovers servers adds them up."""
     why = f"since pool {quote(pool.name)} discovers upstreams and adds up their capacities"
     stated: dict[str, int] = {}
     for model in models:
@@ -94,7 +94,7 @@ def _discovered_capacities(pool: Pool, models: list[Model], findings: Findings) 
                 findings.error(discover, "capacity", message)
 
 
-def _fixed_capacities(
+def _check_fixed_capacities(
     pool: Pool, models: list[Model], stated: dict[str, int], findings: Findings
 ) -> None:
     total = sum(stated.values())
@@ -107,7 +107,7 @@ def _fixed_capacities(
         findings.warn(pool, "capacity", message)
 
 
-def _overcommit(pool: Pool, models: list[Model], findings: Findings) -> None:
+def _check_overcommit(pool: Pool, models: list[Model], findings: Findings) -> None:
     kinds = {block.kind for model in models for block, _ in _sources(model).values()}
     if pool.overcommit > 1 and not all(PROVIDERS[kind].takes_priority for kind in kinds):
         message = "overcommit: a server other than vLLM queues owners behind the extra borrowers"

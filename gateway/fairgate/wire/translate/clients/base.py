@@ -9,9 +9,17 @@ from msgspec import Struct
 
 from fairgate.wire.errors import ApiError, invalid
 from fairgate.wire.json import Object, decode_request
-from fairgate.wire.translate.neutral import EFFORTS, Format, Media, Piece, Prompt, Text
+from fairgate.wire.translate.neutral import (
+    EFFORTS,
+    Format,
+    Media,
+    Piece,
+    Prompt,
+    Text,
+    Tool,
+    Toolbox,
+)
 from fairgate.wire.translate.nodes import Node, untranslatable
-from fairgate.wire.translate.toolbox import Tool, Toolbox
 from fairgate.wire.usage import Usage
 
 _OPTIONS: dict[str, type] = {
@@ -23,7 +31,7 @@ _OPTIONS: dict[str, type] = {
 
 
 class Heading(Struct, frozen=True):
-    """What an answer says about itself."""
+    """The model, id and time that an answer gives as its own."""
 
     model: str
     request_id: str
@@ -31,6 +39,8 @@ class Heading(Struct, frozen=True):
 
 
 class Ending(Struct, frozen=True):
+    """Why an answer stopped, and what it used."""
+
     reason: str  # stop, tool_calls, length, content_filter, or a provider's word that has no match
     usage: Usage
     reasoning_tokens: int = 0
@@ -55,6 +65,7 @@ class Encoder(ABC):
 
 
 def new_prompt(request: Node, stop: str = "stop") -> Prompt:
+    """Starts a prompt with the sampling options, which all client APIs name alike."""
     for name in ("model", "stream", "stream_options"):
         request.raw(name)
     if request.get("n", int) not in (None, 1):
@@ -84,6 +95,7 @@ def read_format(node: Node, details: Node) -> Format | None:
 
 
 def read_arguments(call: Node) -> Object | None:
+    """A call's arguments, or None if they are not a JSON object."""
     text = call.text("arguments")
     try:
         return decode_request(text.strip().encode() or b"{}")
@@ -94,6 +106,7 @@ def read_arguments(call: Node) -> Object | None:
 def read_media(
     kind: Literal["image", "document"], url: str, where: str, name: str = ""
 ) -> Text | Media:
+    """Reads an image or a document from its URL. An inline text document becomes text."""
     if url[:5].lower() != "data:":
         if not url.lower().startswith(("http://", "https://")):
             raise invalid(where, f"'{where}' must hold a data:, http: or https: URL.")

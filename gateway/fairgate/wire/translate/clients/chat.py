@@ -1,7 +1,4 @@
-"""Requests of the chat and completions APIs.
-
-Answers of the chat and completions APIs.
-"""
+"""The chat and completions APIs as a client speaks them: reads requests, and writes answers."""
 
 from collections.abc import Iterator
 
@@ -54,7 +51,7 @@ def read_chat(request: Node) -> Prompt:
 
 
 def read_completions(request: Node) -> Prompt:
-    """These providers continue no raw text, so the prompt becomes a user's message."""
+    """Reads the prompt as one user's message, since these providers do not continue raw text."""
     prompt = base.new_prompt(request)
     request.refuse("suffix", "echo", "logprobs")
     text = request.raw("prompt")
@@ -108,7 +105,7 @@ def _turn(prompt: Prompt, message: Node) -> Turn:
 
 
 def _thoughts(message: Node) -> list[Thought]:
-    """Each seal says how much of the reasoning is its own."""
+    """Splits a message's reasoning among its seals, each of which says how much it covers."""
     text = message.text("reasoning_content") or message.text("reasoning")
     thoughts, start = [], 0
     for detail in message.children("reasoning_details"):

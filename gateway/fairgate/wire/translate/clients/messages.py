@@ -1,7 +1,4 @@
-"""Requests of the Messages API.
-
-Answers of the Messages API.
-"""
+"""The Messages API as a client speaks it: reads requests, and writes answers."""
 
 import re
 from collections.abc import Iterator
@@ -70,15 +67,17 @@ def _turn(prompt: Prompt, message: Node) -> Turn:
     blocks = message.blocks("content")
     match message.need("role", str):
         case "user":
-            return Turn("user", [part for block in blocks for part in _heard(prompt, block)])
+            return Turn("user", [part for block in blocks for part in _user_parts(prompt, block)])
         case "assistant":
-            return Turn("assistant", [part for block in blocks for part in _said(prompt, block)])
+            return Turn(
+                "assistant", [part for block in blocks for part in _assistant_parts(prompt, block)]
+            )
         case "system":
             return Turn("system", [*map(base.only_text, _content(prompt, blocks))])
     raise message.wrong("role", "one of user, assistant, system")
 
 
-def _heard(prompt: Prompt, block: Node) -> Iterator[Part]:
+def _user_parts(prompt: Prompt, block: Node) -> Iterator[Part]:
     if block.text("type") == "tool_result":
         content = [*_content(prompt, block.blocks("content"))]
         failed = bool(block.get("is_error", bool))
@@ -87,7 +86,7 @@ def _heard(prompt: Prompt, block: Node) -> Iterator[Part]:
         yield from _content(prompt, [block])
 
 
-def _said(prompt: Prompt, block: Node) -> Iterator[Part]:
+def _assistant_parts(prompt: Prompt, block: Node) -> Iterator[Part]:
     match block.text("type"):
         case "tool_use":
             name = prompt.tools.alias(block.need("name", str))
@@ -177,7 +176,7 @@ class MessagesEncoder(Encoder):
             case ThoughtDelta(text):
                 yield from self._enter("thinking", thinking="", signature="")
                 yield self._delta("thinking_delta", thinking=text)
-            case SignatureDelta(seal) if seal.kind != ON_TEXT or self._has_room_for_thought():
+            case SignatureDelta(seal) if seal.kind != ON_TEXT or self._may_add_thought():
                 yield from self._sign(seal)
             case CallStart(call_id, name, seal):
                 if seal:
@@ -202,10 +201,10 @@ class MessagesEncoder(Encoder):
         yield {"type": "message_delta", "delta": delta, "usage": counts}
         yield {"type": "message_stop"}
 
-    def _has_room_for_thought(self) -> bool:
-        """Agents take the last block for the reply, and other programs the first.
+    def _may_add_thought(self) -> bool:
+        """Whether a thinking block can go here, to carry Gemini's optional signature of a text.
 
-        Gemini does without the signature of a text.
+        Agents take the last block for the reply, and other programs the first.
         """
         return self._open == "thinking" or (self._thinking and self._open != "text")
 

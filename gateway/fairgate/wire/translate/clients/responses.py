@@ -1,12 +1,20 @@
-"""Requests of the Responses API. Every kind of tool that the client runs becomes a function."""
+"""Reads requests of the Responses API. Every tool that the client runs becomes a function."""
 
 from fairgate.wire.json import Object
 from fairgate.wire.translate.arguments import INVALID_JSON
 from fairgate.wire.translate.clients import base
-from fairgate.wire.translate.neutral import Media, Prompt, Text, Thought, ToolCall, ToolResult, Turn
+from fairgate.wire.translate.neutral import (
+    Media,
+    Prompt,
+    Text,
+    Thought,
+    Tool,
+    ToolCall,
+    ToolResult,
+    Turn,
+)
 from fairgate.wire.translate.nodes import Node, untranslatable
 from fairgate.wire.translate.seals import read_seal
-from fairgate.wire.translate.toolbox import Tool
 
 _SEARCH = "tool_search"
 _FREE_TEXT = {
@@ -58,7 +66,7 @@ def read_responses(request: Node) -> Prompt:
 
 
 def _add_tools(prompt: Prompt, holder: Node, namespace: str = "") -> list[str]:
-    """Returns their aliases."""
+    """Adds the holder's tools to the prompt, and returns their aliases."""
     aliases = []
     for node in holder.children("tools"):
         kind = node.need("type", str)

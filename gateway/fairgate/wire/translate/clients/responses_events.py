@@ -1,7 +1,4 @@
-"""Answers of the Responses API.
-
-The events that open, fill and close one output item of the Responses API.
-"""
+"""Writes answers of the Responses API, as events that open, fill and close each output item."""
 
 from collections.abc import Iterator
 
@@ -15,9 +12,9 @@ from fairgate.wire.translate.neutral import (
     SignatureDelta,
     TextDelta,
     ThoughtDelta,
+    Toolbox,
 )
 from fairgate.wire.translate.seals import Seal
-from fairgate.wire.translate.toolbox import Toolbox
 from fairgate.wire.usage import Usage
 
 # By the type of a part or an item: the family of its events, and the member that they fill.
@@ -30,6 +27,7 @@ _TEXTS = {
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
 _PARTS = {"summary": "reasoning_summary_part", "content": "content_part"}
+_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 
 
 def item_added(item: Object, index: int) -> Object:
@@ -45,16 +43,16 @@ def item_done(item: Object, index: int) -> Object:
     return {"type": "response.output_item.done", "output_index": index, "item": item}
 
 
-class Slot:
-    """One text of an item: a part in its list `shelf`, or else the item's own."""
+class _ItemText:
+    """Writes the events of one text: a part in the item's list `list_name`, or the item's own."""
 
-    def __init__(self, item: Object, index: int, shelf: str = "", place: int = 0) -> None:
-        self._holder: Object = item[shelf][place] if shelf else item
+    def __init__(self, item: Object, index: int, list_name: str = "", place: int = 0) -> None:
+        self._holder: Object = item[list_name][place] if list_name else item
         self._family, self._member = _TEXTS.get(self._holder["type"], ("", ""))
-        self._part = _PARTS.get(shelf)
+        self._part = _PARTS.get(list_name)
         self._address = {"item_id": item.get("id"), "output_index": index}
-        if shelf:
-            self._address[f"{shelf}_index"] = place
+        if list_name:
+            self._address[f"{list_name}_index"] = place
         self._more: Object = {"logprobs": []} if self._family == "output_text" else {}
 
     @property
@@ -84,17 +82,15 @@ class Slot:
 
 
 def item_events(item: Object, index: int) -> Iterator[Object]:
+    """Yields all the events of an item that is already whole."""
     yield item_added(item, index)
-    places = [(shelf, n) for shelf in _PARTS for n in range(len(item.get(shelf) or ()))]
-    for shelf, place in places or [("", 0)]:
-        slot = Slot(item, index, shelf, place)
-        yield from slot.open()
-        yield from slot.delta(slot.text)
-        yield from slot.close()
+    places = [(list_name, n) for list_name in _PARTS for n in range(len(item.get(list_name) or ()))]
+    for list_name, place in places or [("", 0)]:
+        text = _ItemText(item, index, list_name, place)
+        yield from text.open()
+        yield from text.delta(text.text)
+        yield from text.close()
     yield item_done(item, index)
-
-
-_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 
 
 def response_object(heading: Heading, status: str, **members: object) -> Object:
@@ -131,8 +127,8 @@ class ResponsesEncoder(Encoder):
         super().__init__(heading, tools, thinking=thinking)
         self._output: list[Object] = []
         self._open = ""  # the type of the item that is open
-        self._slot: Slot | None = None
-        self._texts: list[str] = []
+        self._text: _ItemText | None = None
+        self._pieces: list[str] = []
         self._free_text: FreeText | None = None
 
     def open(self) -> Iterator[Object]:
@@ -194,32 +190,32 @@ class ResponsesEncoder(Encoder):
                 "tool_search_call", call_id=call.id, execution="client", arguments={}
             )
 
-    def _enter(self, kind: str, shelf: str = "", **members: object) -> Iterator[Object]:
+    def _enter(self, kind: str, list_name: str = "", **members: object) -> Iterator[Object]:
         yield from self._leave()
         index = len(self._output)
         item_id = f"{_PREFIXES.get(kind, 'tsc')}_{self._heading.request_id}_{index}"
         item = {"id": item_id, "type": kind, "status": "in_progress", **members}
         self._output.append(item)
-        self._open, self._slot = kind, Slot(item, index, shelf)
+        self._open, self._text = kind, _ItemText(item, index, list_name)
         yield item_added(item, index)
-        yield from self._slot.open()
+        yield from self._text.open()
 
     def _add(self, text: str) -> Iterator[Object]:
-        assert self._slot is not None
-        self._texts.append(text)
-        yield from self._slot.delta(text)
+        assert self._text is not None
+        self._pieces.append(text)
+        yield from self._text.delta(text)
 
     def _leave(self, status: str = "completed") -> Iterator[Object]:
-        if self._slot is None:
+        if self._text is None:
             return
         if self._free_text:
             yield from self._add(self._free_text.rest())
-        item, text = self._output[-1], "".join(self._texts)
+        item, text = self._output[-1], "".join(self._pieces)
         if self._open == "tool_search_call":
             item["arguments"] = as_object(text) or {}
         elif text:
-            self._slot.fill(text)
+            self._text.fill(text)
         item["status"] = status
-        yield from self._slot.close()
+        yield from self._text.close()
         yield item_done(item, len(self._output) - 1)
-        self._open, self._slot, self._texts, self._free_text = "", None, [], None
+        self._open, self._text, self._pieces, self._free_text = "", None, [], None

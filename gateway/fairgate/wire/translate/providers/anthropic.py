@@ -1,7 +1,4 @@
-"""Requests to Anthropic's Messages API.
-
-Answers of Anthropic's Messages API.
-"""
+"""The codec for Anthropic's Messages API."""
 
 from collections.abc import Iterator
 
@@ -106,7 +103,10 @@ def _think(body: Object, prompt: Prompt, target: Target) -> None:
 
 
 def can_think(messages: list[Object]) -> bool:
-    """Not once the assistant's turn, with all its tool calls, has begun without a thought."""
+    """Whether thinking may be on: not if the assistant's current turn began without a thought.
+
+    A turn lasts through all its tool calls.
+    """
     opens_with_thought = True
     for message in reversed(messages):
         content = message.get("content")

@@ -9,10 +9,16 @@ from msgspec import Raw, Struct
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
 from fairgate.wire.providers import PROVIDERS, Provider
-from fairgate.wire.translate.neutral import Media, Piece, Prompt, SignatureDelta, ThoughtDelta
+from fairgate.wire.translate.neutral import (
+    Media,
+    Piece,
+    Prompt,
+    SignatureDelta,
+    ThoughtDelta,
+    Toolbox,
+)
 from fairgate.wire.translate.nodes import untranslatable
 from fairgate.wire.translate.seals import UNSIGNED, Seal
-from fairgate.wire.translate.toolbox import Toolbox
 from fairgate.wire.usage import Count, Usage
 
 PIECE_BYTES = 256  # what a call or a seal is taken to occupy, beside its text
@@ -22,7 +28,7 @@ MIN_BUDGET = BUDGETS["minimal"]  # Anthropic takes no less
 
 
 class Target(Struct, frozen=True):
-    """An upstream, as far as translation has to know it."""
+    """An upstream and its model's rules, as far as translation has to know them."""
 
     kind: str
     model: str  # the upstream's name for it
@@ -59,13 +65,15 @@ class Decoder(ABC):
         self._unsigned: Seal | None = None  # for the thought that is under way
 
     @abstractmethod
-    def event(self, data: bytes) -> Iterator[Piece]: ...
+    def event(self, data: bytes) -> Iterator[Piece]:
+        """Reads one event of a streamed answer."""
 
     def whole(self, body: bytes) -> Iterator[Piece]:
+        """Reads an answer that was not streamed."""
         return self.event(body)
 
-    def _muse(self, text: str, field: str = "") -> ThoughtDelta:
-        """Of a thought that the provider may not sign. It gets a seal to say whose it is."""
+    def _unsigned_thought(self, text: str, field: str = "") -> ThoughtDelta:
+        """A piece of a thought that may stay unsigned. `_end_thought` seals it with its issuer."""
         self._unsigned = Seal(self._issuer, UNSIGNED, field)
         return ThoughtDelta(text)
 
@@ -102,7 +110,7 @@ _decode_details = msgspec.json.Decoder(_Details).decode
 
 
 def reasoning_tokens(usage: Raw) -> int:
-    """From OpenAI's counts or Anthropic's. Nothing is charged by it, so it fails no answer."""
+    """The count in OpenAI's usage or Anthropic's. It sets no charge, so rubbish counts as 0."""
     try:
         counts = _decode_details(usage)
     except msgspec.DecodeError:
@@ -119,6 +127,7 @@ def options(prompt: Prompt, target: Target) -> Object:
 
 
 def given(**members: object) -> Object:
+    """An object of those members that are neither None nor empty."""
     return {name: value for name, value in members.items() if value not in (None, "", [], {})}
 
 
@@ -133,7 +142,7 @@ def budget_of(prompt: Prompt) -> int:
 
 
 def functions(tools: Toolbox, *, strict: bool) -> list[Object]:
-    """In the shape of OpenAI's chat, which Ollama shares."""
+    """The tools in the shape of OpenAI's chat, which Ollama shares."""
     return [
         {
             "type": "function",
@@ -149,7 +158,7 @@ def functions(tools: Toolbox, *, strict: bool) -> list[Object]:
 
 
 def drop_tool_hints(prompt: Prompt) -> None:
-    """For providers that neither enforce a schema nor limit the number of calls."""
+    """Notes strict tools and single calls as dropped, for providers that enforce neither."""
     if any(tool.strict for _, tool in prompt.tools):
         prompt.dropped.append("tools.strict")
     if prompt.tools and prompt.parallel is False:

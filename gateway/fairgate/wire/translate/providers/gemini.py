@@ -1,7 +1,4 @@
-"""Requests to the Gemini API.
-
-Answers of the Gemini API. A chunk of a stream has the shape of a whole answer.
-"""
+"""The codec for the Gemini API. A chunk of its stream has the shape of a whole answer."""
 
 from collections.abc import Iterator
 from urllib.parse import quote
@@ -102,7 +99,7 @@ def _contents(turns: list[Turn]) -> list[Object]:
     contents: list[Object] = []
     for turn in turns:
         role = "model" if turn.role == "assistant" else "user"
-        parts = _said(turn) if role == "model" else _heard(turn)
+        parts = _assistant_parts(turn) if role == "model" else _user_parts(turn)
         if contents and contents[-1]["role"] == role:
             contents[-1]["parts"] += parts
         elif parts:
@@ -110,7 +107,7 @@ def _contents(turns: list[Turn]) -> list[Object]:
     return contents
 
 
-def _said(turn: Turn) -> list[Object]:
+def _assistant_parts(turn: Turn) -> list[Object]:
     parts: list[Object] = []
     signature, first_call = None, True
     for part in turn.parts:
@@ -131,7 +128,7 @@ def _said(turn: Turn) -> list[Object]:
     return parts
 
 
-def _heard(turn: Turn) -> list[Object]:
+def _user_parts(turn: Turn) -> list[Object]:
     results = [
         {
             "functionResponse": {
@@ -239,7 +236,7 @@ class GeminiDecoder(Decoder):
         if part.inline_data:
             raise faults.broken("it answered with media, which this API cannot carry")
         if part.thought and part.text:
-            yield self._muse(part.text)
+            yield self._unsigned_thought(part.text)
         if call := part.function_call:
             yield from self._end_thought()
             seal = Seal(self._issuer, ON_CALL, signature) if signature else None

@@ -1,4 +1,4 @@
-"""Ollama's own chat API, which unlike its copy of OpenAI's can set the context's size."""
+"""The codec for Ollama's own API, which unlike its copy of OpenAI's can set the context's size."""
 
 from collections.abc import Iterator
 
@@ -122,7 +122,7 @@ class OllamaDecoder(Decoder):
             raise failures.in_stream(data)
         message = line.message or _Message()
         if message.thinking:
-            yield self._muse(message.thinking)
+            yield self._unsigned_thought(message.thinking)
         if message.content or message.tool_calls or line.done:
             yield from self._end_thought()
         if message.content:

@@ -1,7 +1,4 @@
-"""Requests to OpenAI's chat API, to servers that copy it, and to vLLM.
-
-Answers of OpenAI's chat API, and of servers that copy it.
-"""
+"""The codec for OpenAI's chat API, which vLLM and other servers copy."""
 
 from collections.abc import Iterator
 
@@ -83,7 +80,10 @@ def _format(prompt: Prompt) -> Object | None:
 
 
 def _is_closed(schema: object) -> bool:
-    """OpenAI enforces a schema only if its objects require all of their properties, and no more."""
+    """Whether all objects of a schema require all their properties, and allow no others.
+
+    OpenAI enforces only such a schema.
+    """
     if isinstance(schema, list):
         return all(map(_is_closed, schema))
     if not isinstance(schema, dict):
@@ -189,7 +189,7 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class OpenAIDecoder(Decoder):
-    """Calls may interleave. One is relayed as it comes; others wait until it is whole."""
+    """Reads chat chunks, whose calls may interleave: one is relayed, and the others wait for it."""
 
     def __init__(self, issuer: str) -> None:
         super().__init__(issuer)
@@ -233,7 +233,7 @@ class OpenAIDecoder(Decoder):
         thought = message.reasoning_content or message.reasoning
         if thought and not self._by_index:
             field = "reasoning_content" if message.reasoning_content else "reasoning"
-            yield self._muse(thought, field)
+            yield self._unsigned_thought(thought, field)
         text = message.content or message.refusal
         self._refused |= bool(message.refusal)
         if text or message.tool_calls:

@@ -1,13 +1,13 @@
-"""Reads, converts, checks and only then writes."""
+"""Converts another gateway's file, and reports what was left out and what to do next."""
 
-import os
 import shlex
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
-from fairgate.cli.configuration import DEFAULT_CONFIG, command_line, write_config
 from fairgate.infra.config.diagnostics import ConfigError
 from fairgate.infra.config.load import load_config
 from fairgate.infra.config.schema import Config
@@ -26,27 +26,36 @@ _HEAD = """\
 """
 
 
-def run(product: str, source: Path, output: Path) -> None:
-    if os.path.lexists(output):
-        raise click.ClickException(f"{output} already exists; name another file with -o")
-    title, models, convert = _PRODUCTS[product]
+class Converted(NamedTuple):
+    text: str  # the configuration, with the report in comments at its end
+    secrets: dict[str, str]  # the content of each key file that it names
+    report: list[str]
+
+
+def convert(
+    product: str, source: Path, folder: Path, command_line: Callable[[str], str]
+) -> Converted:
+    """Makes a checked configuration that is meant for `folder`, and writes nothing there.
+
+    `command_line` spells out a `fairgate` command for the report's next steps.
+    """
+    title, models, fill = _PRODUCTS[product]
     file = Setting(read_document(source))
     if not 0 < len(file[models].items()) <= MAX_MODELS:
         message = f"{source}: {title}'s file has `{models}`, with 1 to {MAX_MODELS:,} entries"
         raise click.ClickException(message)
-    earlier = [path.name for path in output.parent.glob(".fairgate/imported*")]
+    earlier = [path.name for path in folder.glob(".fairgate/imported*")]
     draft = Draft(f".fairgate/{unused('imported', earlier)}")
-    convert(file, draft)
+    fill(file, draft)
     report = _section("Not carried over", [*file.left_out()])
     if not draft.named("model"):
         raise click.ClickException("\n".join(["no model can be carried over", *report]))
     report += _section("Carried over with a difference", [*file.remarks()])
     body = "\n".join([_HEAD.format(title=title), *draft.lines(), ""])
     config = _checked(body)
-    report += _next_steps(config, draft, output)
+    report += _next_steps(config, draft, command_line)
     text = body + "".join(f"# {line}\n" if line else "\n" for line in report)
-    write_config(output, text, {name: value for value, name in draft.secrets.items()})
-    click.echo("\n".join([f"Wrote {output}", *report]))
+    return Converted(text, {name: value for value, name in draft.secrets.items()}, report)
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
@@ -55,7 +64,7 @@ def _section(title: str, lines: list[str]) -> list[str]:
 
 def _checked(text: str) -> Config:
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, DEFAULT_CONFIG)).write_text(text, encoding="utf-8")
+        (path := Path(folder, "gateway.hcl")).write_text(text, encoding="utf-8")
         try:
             return load_config(path, check_secrets=False).config
         except ConfigError as error:
@@ -63,7 +72,7 @@ def _checked(text: str) -> Config:
             raise click.ClickException(f"the result would not be valid:\n{problems}") from None
 
 
-def _next_steps(config: Config, draft: Draft, output: Path) -> list[str]:
+def _next_steps(config: Config, draft: Draft, command_line: Callable[[str], str]) -> list[str]:
     commands = ["check-config", "serve", *draft.commands]
     offered = [model for model in config.model if model.class_ != "guard"]
     if any(model.is_hosted for model in offered):
@@ -75,5 +84,5 @@ def _next_steps(config: Config, draft: Draft, output: Path) -> list[str]:
         *_section("Hosted models that need a cost block, as Fairgate knows no prices", unpriced),
         *_section("Keys that were in the file, now with mode 0600", [*draft.secrets.values()]),
         *_section("Environment variables to set", sorted(draft.variables)),
-        *_section("Next", [command_line(command, output) for command in commands]),
+        *_section("Next", [command_line(command) for command in commands]),
     ]

@@ -1,1 +1,0 @@
-"""From an API's events to its whole answer, and back."""
