@@ -224,7 +224,7 @@ def test_a_cancelled_borrower_with_no_content_runs_again_unnoticed_and_uncharged
     assert gateway.metric("reclaims_total", outcome="requeued") >= 1
 
 
-def test_it_is_queued_again_only_so_often(cancelling, background):
+def test_a_cancelled_borrower_is_queued_again_only_so_often(cancelling, background):
     gateway, upstream = cancelling
     key = gateway.new_key("b1")
     for turn in range(4):

@@ -1,9 +1,9 @@
-"""The tree of a pool's users (organisation, team, key), with what each holds and has used.
+"""The accounts of a pool's organisations, teams and keys, and the slots reserved for them.
 
-Whole slots from fractional shares, by largest remainder (Hamilton's method).
+An account has a share, a count of sequences in flight, and usage that decays over time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from math import exp2, floor, inf, log2
@@ -16,12 +16,14 @@ MAX_RANK = 9
 
 
 class Account:
+    """The share, load and past usage of one organisation, team or key."""
+
     __slots__ = ("_at", "_half_life", "_used", "in_flight", "round", "share")
 
     def __init__(self, share: float, half_life: float) -> None:
         self.share = max(share, TINY_SHARE)
         self.in_flight = 0
-        self.round = 0  # see `WaitingLine`
+        self.round = 0  # see `WaitQueue`
         self._half_life = half_life
         self._used = 0.0
         self._at = 0.0
@@ -31,20 +33,25 @@ class Account:
         return self._used * exp2(min(self._at - now, 0.0) / self._half_life)
 
     def charge(self, amount: float, now: float) -> None:
-        if now > self._at:
-            self._used *= exp2((self._at - now) / self._half_life)
-        self._used += amount
-        self._at = now
+        charge_accounts((self,), amount, now)
 
     def served(self) -> float:
-        """Orders siblings as usage over share does, the inverse of Fair Tree's level fairshare.
+        """Returns a sort key that orders siblings by usage over share, as Fair Tree does.
 
         All usage decays alike, so on a log scale the order needs no update as time passes.
         """
         return log2(self._used / self.share) + self._at / self._half_life if self._used else -inf
 
 
+def charge_accounts(accounts: Iterable[Account], amount: float, now: float) -> None:
+    """Adds `amount` to the usage of each account."""
+    for account in accounts:
+        account._used, account._at = account.usage(now) + amount, now
+
+
 class OrgAccount(Account):
+    """An organisation's account, with its reservation and its teams' accounts."""
+
     __slots__ = (
         "has_team_shares",
         "name",
@@ -85,6 +92,8 @@ Path = tuple[OrgAccount, Account, Account]  # organisation, team, key
 
 
 class Accounts:
+    """All accounts of one pool."""
+
     def __init__(self, half_life: float) -> None:
         self._half_life = half_life
         self.orgs: dict[str, OrgAccount] = {}
@@ -101,7 +110,7 @@ class Accounts:
         return self.orgs[name]
 
     def path(self, org_name: str, team_name: str, key: str) -> Path:
-        """Whoever the policy does not name gets an account with no share."""
+        """Returns a key's three accounts. Those that the policy does not name get no share."""
         if (path := self._paths.get((org_name, team_name, key))) is None:
             org = self._org(org_name)
             path = (org, org.team(team_name), Account(1, self._half_life))
@@ -109,12 +118,13 @@ class Accounts:
         return path
 
     def rank(self, org: OrgAccount) -> int:
-        """0 for the organisations that have used least for their share."""
+        """Returns 0 for the organisations that have used least for their share, and at most 9."""
         own = org.served()
         ahead = {level for other in self.orgs.values() if (level := other.served()) < own}
         return min(len(ahead), MAX_RANK)
 
     def level_fairshare(self, org: OrgAccount, now: float) -> float | None:
+        """Returns its part of the shares over its part of the usage, or None if it used nothing."""
         usage = org.usage(now)
         if not usage:
             return None
@@ -139,7 +149,10 @@ class Accounts:
 
 
 def apportion(capacity: int, shares: Mapping[str, Decimal]) -> dict[str, int]:
-    """Never hands out more than the shares add up to, so the rest of a pool is only ever lent."""
+    """Turns shares into whole slots, by largest remainder (Hamilton's method).
+
+    It never hands out more than the shares add up to, so the rest of a pool is only ever lent.
+    """
     quotas = {name: Fraction(share) * capacity for name, share in shares.items()}
     slots = {name: floor(quota) for name, quota in quotas.items()}
     left = floor(sum(quotas.values())) - sum(slots.values())
@@ -151,13 +164,19 @@ def apportion(capacity: int, shares: Mapping[str, Decimal]) -> dict[str, int]:
 
 
 def deal(slots: int, part: tuple[int, int], first: int = 0) -> int:
-    """One hand's count when the slots numbered from `first` are dealt out like cards."""
-    hand, hands = part
-    return len(range(first + (hand - first) % hands, first + slots, hands))
+    """Counts one scheduler's slots, when those numbered from `first` go round all in turn.
+
+    `part` is the scheduler's index and the number of schedulers that split the pool.
+    """
+    index, parts = part
+    return len(range(first + (index - first) % parts, first + slots, parts))
 
 
 def deal_reservations(reserved: Mapping[str, int], part: tuple[int, int]) -> dict[str, int]:
-    """All hands add up to each reservation, and each hand's fit in its part of the pool."""
+    """Returns one scheduler's part of each reservation.
+
+    All parts add up to the reservation, and each scheduler's fit in its part of the pool.
+    """
     mine, first = {}, 0
     for name in sorted(reserved):
         mine[name] = deal(reserved[name], part, first)

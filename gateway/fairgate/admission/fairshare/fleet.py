@@ -8,8 +8,6 @@ Each data-parallel rank of an engine has its own slots and cache, so here it is 
 
 An opening that many prompts share counts for nothing. It costs each engine one reading, whereas
 following it would keep all new conversations on a few engines and leave the other caches empty.
-
-Which prompts an engine has probably cached, judged by what was sent to it.
 """
 
 from bisect import bisect_left
@@ -26,6 +24,9 @@ MAX_REMEMBERED_BLOCKS = 32_768
 MIN_BLOCK_BYTES = 256
 # A conversation only grows, so where this many prompts part ways, a common opening ends.
 COMMON_FORKS = 8
+# An engine is clearly busier above this many times the mean load, plus the slack.
+BUSY_FACTOR = 1.25
+BUSY_SLACK = 2
 
 
 def prefix_hashes(seed: str, prompt: bytes) -> tuple[int, ...]:
@@ -43,6 +44,8 @@ def prefix_hashes(seed: str, prompt: bytes) -> tuple[int, ...]:
 
 
 class PrefixMemory:
+    """Which prompts an engine has probably cached, judged by what was sent to it."""
+
     def __init__(self) -> None:
         # Least recently sent first, each with how often a new block has followed it.
         self._blocks: OrderedDict[int, int] = OrderedDict()
@@ -69,16 +72,13 @@ class PrefixMemory:
         self._blocks.clear()
 
 
-# An engine is clearly busier above this many times the mean load, plus the slack.
-BUSY_FACTOR = 1.25
-BUSY_SLACK = 2
-
-
 def engine_key(name: str, rank: int | None) -> str:
     return f"{name} #{rank}" if rank else name
 
 
 class Engine:
+    """One upstream, or one data-parallel rank of it, with its size and its load."""
+
     def __init__(self, name: str, rank: int = 0) -> None:
         self.name = name
         self.rank = rank
@@ -103,6 +103,7 @@ class Engine:
         return self.load / self.size
 
     def crowding(self, weight: int, *, owner: bool) -> int:
+        """Returns 0 if the request fits, 1 if it does not, and 2 for an owner behind owners."""
         if not owner:
             return self.load + self.held + weight > self.slots
         if self.load + weight <= self.slots:
@@ -112,6 +113,8 @@ class Engine:
 
 
 class Fleet:
+    """The engines of one pool."""
+
     def __init__(self, capacities: Mapping[str, int | None], capacity: int | None) -> None:
         self.engines: dict[str, Engine] = {}  # by key
         self.ranks: dict[str, int] = {}  # of the engines that have several. Call `resize` after
@@ -119,9 +122,13 @@ class Fleet:
         self.resize(capacities, capacity)
 
     def resize(
-        self, capacities: Mapping[str, int | None], capacity: int | None, hands: int = 1
+        self, capacities: Mapping[str, int | None], capacity: int | None, parts: int = 1
     ) -> None:
-        """Engines that state no capacity split what the others leave. `capacity` may be none."""
+        """Gives each engine its part of the pool. Without a `capacity`, slots are unlimited.
+
+        Engines that state no capacity split what the others leave. `parts` is the number of
+        schedulers that split the pool.
+        """
         self._capacity = capacity or 0
         stated = [slots for slots in capacities.values() if slots is not None]
         unstated = len(capacities) - len(stated)
@@ -139,10 +146,10 @@ class Fleet:
         for name, slots in capacities.items():
             part = (slots or rest) / total / self.ranks.get(name, 1)
             for engine in self.ranks_of(name):
-                engine.resize(part, max(1, ceil(part * capacity) // hands) if capacity else inf)
+                engine.resize(part, max(1, ceil(part * capacity) // parts) if capacity else inf)
 
     def include(self, name: str, rank: int | None) -> Engine:
-        """One that is not known is taken for one that has left."""
+        """Returns an engine. An unknown one is added as one that has left the pool."""
         if (engine := self.engines.get(engine_key(name, rank))) is None:
             engine = Engine(name, rank or 0)
             engine.healthy = self.engines.get(name, engine).healthy
@@ -153,7 +160,7 @@ class Fleet:
         return [self.include(name, rank) for rank in range(self.ranks.get(name, 1))]
 
     def in_service(self) -> list[Engine]:
-        """When every check fails, the checks are the likelier fault, and nothing is scaled."""
+        """Returns the healthy engines, or all if none is: then the checks are likelier wrong."""
         engines = [engine for engine in self.engines.values() if engine.part]
         return [engine for engine in engines if engine.healthy] or engines
 
@@ -171,14 +178,15 @@ class Fleet:
                 engine.prefixes.clear()  # it will most likely come back restarted
 
     def choose(self, ask: Ask, now: float, *, owner: bool, tried: Collection[str] = ()) -> Engine:
+        """Picks the engine for a request, and notes that it will have the request's prompt."""
         if self.ranks:
             engines = [engine for name in ask.engines for engine in self.ranks_of(name)]
         else:
             engines = [self.engines[name] for name in ask.engines]
         if len(engines) == 1:
             return engines[0]
-        standings = [(not e.healthy, e.name in tried, e.cooling_until > now) for e in engines]
-        usable = _best(engines, standings)
+        drawbacks = [(not e.healthy, e.name in tried, e.cooling_until > now) for e in engines]
+        usable = _best(engines, drawbacks)
         roomy = _best(usable, [engine.crowding(ask.weight, owner=owner) for engine in usable])
         if ask.prefix and len(roomy) > 1:
             roomy = _holding_most(ask, roomy, usable)
@@ -190,11 +198,13 @@ class Fleet:
 
 
 def _best(engines: list[Engine], marks: list[int] | list[tuple[bool, bool, bool]]) -> list[Engine]:
+    """Returns the engines that have the lowest mark."""
     best = min(marks)
     return [engine for engine, mark in zip(engines, marks, strict=True) if mark == best]
 
 
 def _holding_most(ask: Ask, engines: list[Engine], peers: list[Engine]) -> list[Engine]:
+    """Narrows `engines` to those with the longest part of the prompt, if it is worth going by."""
     mean = sum(peer.load for peer in peers) / sum(peer.size for peer in peers)
     calm = [e for e in engines if e.load <= BUSY_FACTOR * mean * e.size + BUSY_SLACK]
     matches = [engine.prefixes.match(ask.prefix) for engine in calm]

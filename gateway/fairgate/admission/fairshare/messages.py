@@ -12,6 +12,8 @@ STALL_SECONDS = 1.0  # without a token, after which a stream counts as paused
 
 
 class PoolPolicy(Struct, frozen=True, kw_only=True):
+    """A pool's settings, as its scheduler takes them."""
+
     name: str
     capacity: int
     shares: dict[str, Decimal]  # by organisation
@@ -33,6 +35,8 @@ class PoolPolicy(Struct, frozen=True, kw_only=True):
 
 
 class Ask(Struct, frozen=True, gc=False):
+    """A request for slots."""
+
     id: str
     org: str
     team: str
@@ -48,6 +52,8 @@ class Ask(Struct, frozen=True, gc=False):
 
 
 class Grant(Struct, frozen=True, gc=False, tag=True):
+    """Lets a request run on an engine, at a priority."""
+
     id: str
     engine: str
     priority: int  # for vLLM: lower runs first
@@ -61,13 +67,15 @@ class Grant(Struct, frozen=True, gc=False, tag=True):
 
 
 class Refusal(Struct, frozen=True, gc=False, tag=True):
+    """Turns a request away. It holds no slot."""
+
     id: str
     reason: Literal["too_large", "queue_full", "queue_timeout", "no_engine"]
     retry_after: int
 
 
 class Reclaim(Struct, frozen=True, gc=False, tag=True):
-    """The grant is void, and its upstream call must be closed."""
+    """Withdraws a grant. Its upstream call must be closed."""
 
     id: str
 

@@ -10,7 +10,7 @@
 4. A freed reserved slot goes to the organisation's oldest borrower in flight, else to one of its
    waiters, else it is held for a moment.
 5. Capacity and reservations follow the healthy engines.
-6. Borrowers are cancelled for an owner only as the policy says; see `Seats`.
+6. Borrowers are cancelled for an owner only as the policy says; see `Reclaimer`.
 
 Every method takes the time, and returns the decisions that the event caused, for any request.
 Call `tick` at `next_deadline`.
@@ -27,9 +27,11 @@ from fairgate.admission.fairshare.accounts import (
     OrgAccount,
     Path,
     apportion,
+    charge_accounts,
     deal,
     deal_reservations,
 )
+from fairgate.admission.fairshare.entry import Entry
 from fairgate.admission.fairshare.fleet import Fleet
 from fairgate.admission.fairshare.messages import (
     AdoptedRequest,
@@ -44,19 +46,20 @@ from fairgate.admission.fairshare.messages import (
     Refusal,
 )
 from fairgate.admission.fairshare.running import Holds, Running
-from fairgate.admission.fairshare.ticket import Entry
-from fairgate.admission.fairshare.waiting import WaitingLine
+from fairgate.admission.fairshare.waiting import WaitQueue
 
 MAX_RETRY_AFTER = 60
 READING_LIFE_SECONDS = 30.0
 
 
 class Scheduler:
+    """Decides which requests of one pool run, wait or are cancelled."""
+
     def __init__(self, policy: PoolPolicy) -> None:
         self._accounts = Accounts(policy.half_life)
         self._fleet = Fleet({}, None)
-        self._floor = Running(self._accounts, self._fleet)
-        self._line = WaitingLine()
+        self._running = Running(self._accounts, self._fleet)
+        self._queue = WaitQueue()
         self._holds = Holds()
         self._readings: dict[str, tuple[float, Reading]] = {}  # by engine, with its time
         self._overdrawn: dict[OrgAccount, None] = {}
@@ -71,7 +74,7 @@ class Scheduler:
         gone: Iterable[str] = (),
         found: Iterable[AdoptedRequest] = (),
     ) -> list[Decision]:
-        """New shares, bounds or engines. `routes` gives each model's engines.
+        """Applies new shares, bounds or engines. `routes` gives each model's engines.
 
         The requests that are `gone` make way for those `found`, before anything is granted.
         """
@@ -84,59 +87,59 @@ class Scheduler:
             self._fleet.set_health(name, name not in down)
         self._readings = {n: each for n, each in self._readings.items() if n in policy.engines}
         self._apportion()
-        waiters = sorted((*self._line.tickets.values(), *joining), key=lambda each: each.since)
-        for ticket in (*self._floor.running.values(), *waiters):
-            ticket.ask = replace(ticket.ask, engines=routes.get(ticket.ask.model, ()))
-        self._floor.start_over(policy, now)
-        self._line = WaitingLine()
+        waiters = sorted((*self._queue.entries.values(), *joining), key=lambda each: each.since)
+        for entry in (*self._running.entries.values(), *waiters):
+            entry.ask = replace(entry.ask, engines=routes.get(entry.ask.model, ()))
+        self._running.start_over(policy, now)
+        self._queue = WaitQueue()
         decisions: list[Decision] = []
-        for ticket in waiters:
-            if ticket.ask.engines:
-                self._line.add(ticket)
+        for entry in waiters:
+            if entry.ask.engines:
+                self._queue.add(entry)
             else:
-                decisions.append(Refusal(ticket.ask.id, "no_engine", 0))
+                decisions.append(Refusal(entry.ask.id, "no_engine", 0))
         return decisions + self._fill(now) + self._shed(now)
 
     def arrive(self, ask: Ask, now: float) -> list[Decision]:
+        """Starts, queues or refuses a new request."""
         if ask.weight > self.policy.most_at_once:
             return [Refusal(ask.id, "too_large", 0)]
         path = self._accounts.path(ask.org, ask.team, ask.key)
-        ticket = Entry(ask, path, path[0], now)
-        if self._claims_reservation(ticket, now):
-            return [self._start(ticket, now)]
-        if not self._line.tickets and self._can_lend(now):
-            return [self._start(ticket, now)]
-        self._line.add(ticket)
+        entry = Entry(ask, path, path[0], now)
+        if self._claims_reservation(entry, now):
+            return [self._start(entry, now)]
+        if not self._queue.entries and self._can_lend(now):
+            return [self._start(entry, now)]
+        self._queue.add(entry)
         return self._lend(now) + self._shed(now)
 
     def leave(self, ask: Ask, used: float, now: float) -> list[Decision]:
-        """The request is over, wherever it stood. `used` counts toward its accounts' usage."""
-        if ticket := self._floor.running.get(ask.id):
-            for account in ticket.path if used else ():
-                account.charge(used, now)
-            grants = self._finish(ticket, now)
-            return grants + self._lend(now) if self._line.tickets else grants
+        """Ends a request, running or waiting. `used` counts toward its accounts' usage."""
+        if entry := self._running.entries.get(ask.id):
+            if used:
+                charge_accounts(entry.path, used, now)
+            grants = self._finish(entry, now)
+            return grants + self._lend(now) if self._queue.entries else grants
         if used:
             self.charge(ask.org, ask.team, ask.key, used, now)
-        if ticket := self._line.tickets.get(ask.id):
-            self._line.remove(ticket)
+        if entry := self._queue.entries.get(ask.id):
+            self._queue.remove(entry)
         return self._refill_overdrawn(now)
 
     def charge(self, org: str, team: str, key: str, used: float, now: float) -> None:
         path = self._accounts.path(org, team, key)
-        for account in path:
-            account.charge(used, now)
+        charge_accounts(path, used, now)
         self._reorder(path)
 
     def answering(self, ask: Ask) -> None:
-        """The request's client has received content."""
-        if ticket := self._floor.running.get(ask.id):
-            self._floor.answering(ticket)
+        """Notes that the request's client has received content."""
+        if entry := self._running.entries.get(ask.id):
+            self._running.answering(entry)
 
     def progress(self, ask: Ask, *, flowing: bool) -> None:
-        """The request's stream has begun to bring tokens, has stopped, or goes on."""
-        if ticket := self._floor.running.get(ask.id):
-            self._floor.progress(ticket, flowing)
+        """Notes whether the request's stream brings tokens."""
+        if entry := self._running.entries.get(ask.id):
+            self._running.progress(entry, flowing)
 
     def observe(self, engine: str, reading: Reading, now: float) -> list[Decision]:
         """Takes in an engine's reading. It may show new ranks, or an owner that is stuck."""
@@ -150,17 +153,16 @@ class Scheduler:
             fleet.ranks = {name: ranks for name, ranks in fleet.ranks.items() if ranks > 1}
             self._holds.expire(inf)
             fleet.resize(policy.engines, policy.capacity, policy.part[1])
-            self._floor.start_over(policy, now)
-            for ticket in self._floor.running.values():
-                self._reorder(ticket.path)
+            self._running.start_over(policy, now)
+            for entry in self._running.entries.values():
+                self._reorder(entry.path)
             decisions += self._fill(now)
-        if (seats := self._floor.seats) is None or reading.has_rules or reading.failed:
+        if (reclaimer := self._running.reclaimer) is None or reading.has_rules or reading.failed:
             return decisions
         for rank in fleet.ranks_of(engine):
             gauges = reading.gauges[rank.rank] if reading.gauges else None
-            for owner in seats.proven_stuck(rank, gauges, now):
-                while victim := seats.victim_for(owner):
-                    decisions += [Reclaim(victim.ask.id), *self._finish(victim, now)]
+            for victim in reclaimer.proven_victims(rank, gauges, now):
+                decisions += self._reclaim(victim, now)
             rank.preemptions = gauges.preemptions if gauges else None
         return decisions + self._lend(now)
 
@@ -171,10 +173,10 @@ class Scheduler:
         return load, load - sum(rank.own for rank in ranks)
 
     def move(self, ask: Ask, tried: Collection[str], now: float) -> Grant:
-        """Another engine for a running request whose attempt has failed."""
-        ticket = self._floor.running[ask.id]
-        grant = self._floor.move(ticket, tried, now)
-        self._reorder(ticket.path)
+        """Picks another engine for a running request whose attempt has failed."""
+        entry = self._running.entries[ask.id]
+        grant = self._running.move(entry, tried, now)
+        self._reorder(entry.path)
         return grant
 
     def cool(self, engine: str, until: float) -> None:
@@ -186,35 +188,43 @@ class Scheduler:
         self._fleet.set_health(engine, healthy)
         self._apportion()
         self._holds.expire(inf)
-        for ticket in self._floor.follow_service():
-            self._reorder(ticket.path)
+        for entry in self._running.follow_service():
+            self._reorder(entry.path)
         return self._fill(now)
 
     def tick(self, now: float) -> list[Decision]:
+        """Does what is due: cancels borrowers, lends held slots, and times out waiters."""
         decisions: list[Decision] = []
-        while self._floor.seats is not None and (victim := self._floor.seats.victim(now)):
-            decisions += [Reclaim(victim.ask.id), *self._finish(victim, now)]
+        while self._running.reclaimer is not None and (
+            victim := self._running.reclaimer.victim(now)
+        ):
+            decisions += self._reclaim(victim, now)
         decisions += self._lend(now)
-        while self._line.tickets and self._expiry() <= now:
-            ticket = self._line.oldest()
-            decisions.append(Refusal(ticket.ask.id, "queue_timeout", self._retry_after(now)))
-            self._line.remove(ticket)
+        while self._queue.entries and self._expiry() <= now:
+            entry = self._queue.oldest()
+            decisions.append(Refusal(entry.ask.id, "queue_timeout", self._retry_after(now)))
+            self._queue.remove(entry)
         return decisions + self._refill_overdrawn(now)
 
     def next_deadline(self) -> float | None:
-        grace = self._floor.seats.next_deadline() if self._floor.seats else None
-        if not self._line.tickets:
+        grace = self._running.reclaimer.next_deadline() if self._running.reclaimer else None
+        if not self._queue.entries:
             return grace
         deadlines = [grace, self._expiry(), self._holds.next_expiry()]
         deadlines += (org.overdrawn_until for org in self._overdrawn)
         return min(each for each in deadlines if each is not None)
 
     def state(self, now: float) -> PoolState:
-        line = self._line
-        orgs = self._accounts.states(line.by_org, now)
+        queue = self._queue
+        orgs = self._accounts.states(queue.by_org, now)
         self._add_readings(orgs, now)
         return PoolState(
-            self.policy.name, self._capacity, self._floor.load, len(line.tickets), line.size, orgs
+            self.policy.name,
+            self._capacity,
+            self._running.load,
+            len(queue.entries),
+            queue.size,
+            orgs,
         )
 
     def _add_readings(self, orgs: list[OrgState], now: float) -> None:
@@ -225,9 +235,9 @@ class Scheduler:
             if reading.has_rules and now < at + READING_LIFE_SECONDS
         }
         stalled: Counter[str] = Counter()
-        for ticket in self._floor.stalled:
-            if self._fleet.engines[ticket.engine].name not in reports:
-                stalled[ticket.org.name] += ticket.ask.weight * ticket.borrows
+        for entry in self._running.stalled:
+            if self._fleet.engines[entry.engine].name not in reports:
+                stalled[entry.org.name] += entry.ask.weight * entry.borrows
         size = sum(size for size, _ in reports.values())
         seconds = sum(use.step_seconds for _, uses in reports.values() for use in uses.values())
         for org in orgs:
@@ -240,33 +250,33 @@ class Scheduler:
     def _exchange(
         self, gone: Iterable[str], found: Iterable[AdoptedRequest], now: float
     ) -> list[Entry]:
-        """Returns those of the found that wait."""
+        """Drops the `gone` requests and adopts the `found`. Returns those of them that wait."""
         for request in gone:
-            if ticket := self._line.tickets.get(request):
-                self._line.remove(ticket)
-            elif ticket := self._floor.running.get(request):
-                self._floor.finish(ticket)
+            if entry := self._queue.entries.get(request):
+                self._queue.remove(entry)
+            elif entry := self._running.entries.get(request):
+                self._running.finish(entry)
         waiters = []
         for each in sorted(found, key=lambda each: -each.age):
             path = self._accounts.path(each.ask.org, each.ask.team, each.ask.key)
-            ticket = Entry(each.ask, path, path[0], now - each.age, answering=each.answering)
-            ticket.flowing = each.flowing
+            entry = Entry(each.ask, path, path[0], now - each.age, answering=each.answering)
+            entry.flowing = each.flowing
             if each.grant is None:
-                waiters.append(ticket)
+                waiters.append(entry)
             else:
-                self._floor.adopt(ticket, each.grant)
+                self._running.adopt(entry, each.grant)
         return waiters
 
     def _apportion(self) -> None:
         whole, part = min(self._fleet.capacity(), self.policy.most_at_once), self.policy.part
-        self._capacity = self._floor.capacity = max(1, deal(whole, part))
+        self._capacity = self._running.capacity = max(1, deal(whole, part))
         reserved = deal_reservations(apportion(whole, self.policy.shares), part)
         for name, org in self._accounts.orgs.items():
             org.reserved = reserved.get(name, 0)
 
     def _reorder(self, path: Path) -> None:
-        if self._line.tickets:
-            self._line.reorder(path)
+        if self._queue.entries:
+            self._queue.reorder(path)
 
     def _fill(self, now: float) -> list[Decision]:
         orgs = self._accounts.orgs.values()
@@ -274,72 +284,76 @@ class Scheduler:
 
     def _can_lend(self, now: float) -> bool:
         self._holds.expire(now)
-        return self._floor.load + self._holds.slots < self._capacity * self.policy.overcommit
+        return self._running.load + self._holds.slots < self._capacity * self.policy.overcommit
 
     def _lend(self, now: float) -> list[Decision]:
         grants: list[Decision] = []
-        while self._line.tickets and self._can_lend(now):
-            grants.append(self._start(self._line.take(), now))
+        while self._queue.entries and self._can_lend(now):
+            grants.append(self._start(self._queue.take(), now))
         return grants + self._refill_overdrawn(now)
 
     def _refill_overdrawn(self, now: float) -> list[Decision]:
-        """Their first waiter may have changed, or their wait be over."""
+        """Refills the overdrawn organisations, whose first waiter or debt may have changed."""
         grants = [grant for org in self._overdrawn for grant in self._refill(org, now)]
         self._overdrawn = {org: None for org in self._overdrawn if org.overdrawn_until > now}
         return grants
 
-    def _claims_reservation(self, ticket: Entry, now: float) -> bool:
+    def _claims_reservation(self, entry: Entry, now: float) -> bool:
         """Whether it starts at once on its organisation's free reserved slots (rules 1 and 3)."""
-        org = ticket.org
-        if (free := org.reserved - org.own) >= ticket.ask.weight or free <= 0:
+        org = entry.org
+        if (free := org.reserved - org.own) >= entry.ask.weight or free <= 0:
             return free > 0
-        if len(self._line.tickets) == self._line.by_org.get(org, 0):
+        if len(self._queue.entries) == self._queue.by_org.get(org, 0):
             return True  # it passes nobody else
         if now >= org.overdrawn_until:
-            ticket.jumped_at = now
-        return ticket.jumped_at is not None
+            entry.jumped_at = now
+        return entry.jumped_at is not None
 
     def _refill(self, org: OrgAccount, now: float) -> list[Decision]:
         """Gives an organisation's free reserved slots to its borrowers, then to its waiters."""
-        self._floor.promote(org)
+        self._running.promote(org)
         grants: list[Decision] = []
-        while org.own < org.reserved and self._line.by_org.get(org):
-            if not self._claims_reservation(self._line.first_of(org), now):
+        while org.own < org.reserved and self._queue.by_org.get(org):
+            if not self._claims_reservation(self._queue.first_of(org), now):
                 break
-            grants.append(self._start(self._line.take(org), now))
+            grants.append(self._start(self._queue.take(org), now))
         return grants
 
     def _shed(self, now: float) -> list[Decision]:
-        line, policy = self._line, self.policy
+        """Refuses waiters until the queue is within its bounds."""
+        queue, policy = self._queue, self.policy
         refusals: list[Decision] = []
-        while len(line.tickets) > policy.max_waiting or line.size > policy.max_waiting_bytes:
-            ticket = line.most_dispensable(by_bytes=line.size > policy.max_waiting_bytes)
-            refusals.append(Refusal(ticket.ask.id, "queue_full", self._retry_after(now)))
-            line.remove(ticket)
+        while len(queue.entries) > policy.max_waiting or queue.size > policy.max_waiting_bytes:
+            entry = queue.most_dispensable(by_bytes=queue.size > policy.max_waiting_bytes)
+            refusals.append(Refusal(entry.ask.id, "queue_full", self._retry_after(now)))
+            queue.remove(entry)
         return refusals + self._refill_overdrawn(now)
 
     def _expiry(self) -> float:
-        return self._line.oldest().since + self.policy.max_wait
+        return self._queue.oldest().since + self.policy.max_wait
 
     def _retry_after(self, now: float) -> int:
-        # How long the line has taken so far is the best guess of how long it will.
-        return min(max(ceil(now - self._line.oldest().since), 1), MAX_RETRY_AFTER)
+        # How long the queue has taken so far is the best guess of how long it will.
+        return min(max(ceil(now - self._queue.oldest().since), 1), MAX_RETRY_AFTER)
 
-    def _start(self, ticket: Entry, now: float) -> Grant:
-        grant = self._floor.start(ticket, now)
-        self._reorder(ticket.path)
-        self._holds.use(ticket.org, self._fleet.engines[ticket.engine], ticket.own)
+    def _start(self, entry: Entry, now: float) -> Grant:
+        grant = self._running.start(entry, now)
+        self._reorder(entry.path)
+        self._holds.use(entry.org, self._fleet.engines[entry.engine], entry.own)
         return grant
 
-    def _finish(self, ticket: Entry, now: float) -> list[Decision]:
-        org, freed = ticket.org, ticket.own
-        if ticket.jumped_at is not None and org.reserved:
-            slot_seconds = (ticket.ask.weight - freed) * (now - ticket.jumped_at)
+    def _reclaim(self, victim: Entry, now: float) -> list[Decision]:
+        return [Reclaim(victim.ask.id), *self._finish(victim, now)]
+
+    def _finish(self, entry: Entry, now: float) -> list[Decision]:
+        org, freed = entry.org, entry.own
+        if entry.jumped_at is not None and org.reserved:
+            slot_seconds = (entry.ask.weight - freed) * (now - entry.jumped_at)
             org.overdrawn_until = max(org.overdrawn_until, now) + slot_seconds / org.reserved
             self._overdrawn[org] = None
-        self._floor.finish(ticket)
-        self._reorder(ticket.path)
+        self._running.finish(entry)
+        self._reorder(entry.path)
         grants = self._refill(org, now) if freed else []
-        if (spare := min(freed, org.reserved - org.own)) > 0 and not self._line.by_org.get(org):
-            self._holds.add(org, self._fleet.engines[ticket.engine], spare, now)
+        if (spare := min(freed, org.reserved - org.own)) > 0 and not self._queue.by_org.get(org):
+            self._holds.add(org, self._fleet.engines[entry.engine], spare, now)
         return grants

@@ -1,4 +1,4 @@
-"""The scheduler of what is in no pool: nothing waits, and only an engine is chosen."""
+"""The scheduler for models that are in no pool: nothing waits, and it only picks an engine."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,6 +9,8 @@ from fairgate.admission.fairshare.messages import Ask, Decision, Grant
 
 
 class UnpooledScheduler:
+    """Has the methods of `Scheduler` that a lease calls, and grants every request at once."""
+
     def __init__(self) -> None:
         self._fleet = Fleet({}, None)
         self._routes: Mapping[str, tuple[str, ...]] = {}
@@ -43,10 +45,10 @@ class UnpooledScheduler:
         return []
 
     def answering(self, ask: Ask) -> None:
-        """Nobody is ever reclaimed here, so it makes no difference."""
+        """Does nothing, since no request is reclaimed here."""
 
     def progress(self, ask: Ask, *, flowing: bool) -> None:
-        """Nor does this."""
+        """Does nothing, since no request is reclaimed here."""
 
     def tick(self, now: float) -> list[Decision]:
         return []

@@ -11,8 +11,6 @@ in this round goes after those who were not.
 
 A request of n sequences counts as n turns. Its key, and its team if that has no share, then sit out
 until each waiting sibling could have started as many.
-
-A priority queue whose items can change their rank or leave, all in logarithmic time.
 """
 
 from collections import OrderedDict
@@ -22,14 +20,17 @@ from itertools import count
 from typing import Generic, TypeVar
 
 from fairgate.admission.fairshare.accounts import Account, OrgAccount, Path
-from fairgate.admission.fairshare.ticket import Entry
+from fairgate.admission.fairshare.entry import Entry
 
 T = TypeVar("T", bound=Hashable)
 Rank = tuple[float, ...]
 
 
 class Ranking(Generic[T]):
-    """The smallest rank is first; among equals, the one that has had its rank longest."""
+    """A priority queue whose items can change their rank or leave, all in logarithmic time.
+
+    The smallest rank is first; among equals, the one that has had its rank longest.
+    """
 
     def __init__(self) -> None:
         # An outdated entry stays in the heap until it surfaces or the heap is rebuilt.
@@ -74,13 +75,13 @@ class _Level:
         if child not in self.children:
             child.round = max(child.round, self.round + bool(child.in_flight))
 
-    def serve(self, child: Account, ticket: Entry) -> list[Path]:
+    def serve(self, child: Account, entry: Entry) -> list[Path]:
         """Notes a child's turn. Returns the paths of those that no longer sit out."""
         self.round = max(self.round, child.round)
         child.round = self.round + 1
-        self._served += ticket.ask.weight
-        if owed := (ticket.ask.weight - 1) * (len(self.children) - 1):
-            self._sitting_out[child] = self._served + owed, ticket.path
+        self._served += entry.ask.weight
+        if owed := (entry.ask.weight - 1) * (len(self.children) - 1):
+            self._sitting_out[child] = self._served + owed, entry.path
         back = [each for each, (until, _) in self._sitting_out.items() if until <= self._served]
         return [self._sitting_out.pop(each)[1] for each in back]
 
@@ -101,13 +102,15 @@ class _Requests:
         self.batch: OrderedDict[Entry, None] = OrderedDict()
         self.size = 0
 
-    def of_class(self, ticket: Entry) -> "OrderedDict[Entry, None]":
-        return self.batch if ticket.ask.batch else self.interactive
+    def of_class(self, entry: Entry) -> "OrderedDict[Entry, None]":
+        return self.batch if entry.ask.batch else self.interactive
 
 
-class WaitingLine:
+class WaitQueue:
+    """A pool's waiting requests, ordered by organisation, team and key."""
+
     def __init__(self) -> None:
-        self.tickets: OrderedDict[str, Entry] = OrderedDict()  # oldest first
+        self.entries: OrderedDict[str, Entry] = OrderedDict()  # oldest first
         self.size = 0
         self.by_org: dict[OrgAccount, int] = {}
         self._orgs: Ranking[OrgAccount] = Ranking()
@@ -116,34 +119,34 @@ class WaitingLine:
         self._most_requests: Ranking[Account] = Ranking()
         self._most_bytes: Ranking[Account] = Ranking()
 
-    def add(self, ticket: Entry) -> None:
-        org, team, key = ticket.path
+    def add(self, entry: Entry) -> None:
+        org, team, key = entry.path
         for parent, child in ((org, team), (team, key)):
             if parent not in self._levels:
                 self._levels[parent] = _Level()
             self._levels[parent].join(child)
         if key not in self._requests:
             self._requests[key] = _Requests()
-        requests = self._requests[key].of_class(ticket)
-        requests[ticket] = None
-        requests.move_to_end(ticket, last=not ticket.ask.resumed)
-        self.tickets[ticket.ask.id] = ticket
-        self._recount(ticket, 1)
+        requests = self._requests[key].of_class(entry)
+        requests[entry] = None
+        requests.move_to_end(entry, last=not entry.ask.resumed)
+        self.entries[entry.ask.id] = entry
+        self._recount(entry, 1)
 
-    def remove(self, ticket: Entry) -> None:
-        del self._requests[ticket.path[2]].of_class(ticket)[ticket]
-        del self.tickets[ticket.ask.id]
-        self._recount(ticket, -1)
+    def remove(self, entry: Entry) -> None:
+        del self._requests[entry.path[2]].of_class(entry)[entry]
+        del self.entries[entry.ask.id]
+        self._recount(entry, -1)
 
     def take(self, org: OrgAccount | None = None) -> Entry:
         """Removes the request whose turn it is, in the whole pool or in one organisation."""
-        ticket = self.first_of(org or self._orgs.first())
-        org, team, key = ticket.path
-        back = self._levels[org].serve(team, ticket) + self._levels[team].serve(key, ticket)
-        self.remove(ticket)
+        entry = self.first_of(org or self._orgs.first())
+        org, team, key = entry.path
+        back = self._levels[org].serve(team, entry) + self._levels[team].serve(key, entry)
+        self.remove(entry)
         for path in back:
             self.reorder(path)
-        return ticket
+        return entry
 
     def first_of(self, org: OrgAccount) -> Entry:
         team = self._levels[org].children.first()
@@ -151,7 +154,7 @@ class WaitingLine:
         return next(iter(requests.interactive or requests.batch))
 
     def oldest(self) -> Entry:
-        return next(iter(self.tickets.values()))
+        return next(iter(self.entries.values()))
 
     def most_dispensable(self, *, by_bytes: bool) -> Entry:
         """The newest request of the key that has the most waiting."""
@@ -159,7 +162,7 @@ class WaitingLine:
         return next(reversed(requests.batch or requests.interactive))
 
     def reorder(self, path: Path) -> None:
-        """Call when what these accounts hold, have used or have waiting has changed."""
+        """Ranks these accounts anew. Call it when their load, usage or waiters have changed."""
         org, team, key = path
         if org not in self._levels:
             return
@@ -179,20 +182,20 @@ class WaitingLine:
         else:
             self._orgs.discard(org)
 
-    def _recount(self, ticket: Entry, change: int) -> None:
-        org, _, key = ticket.path
+    def _recount(self, entry: Entry, change: int) -> None:
+        org, _, key = entry.path
         requests = self._requests[key]
-        requests.size += change * ticket.ask.size
-        self.size += change * ticket.ask.size
+        requests.size += change * entry.ask.size
+        self.size += change * entry.ask.size
         self.by_org[org] = self.by_org.get(org, 0) + change
         if count := len(requests.interactive) + len(requests.batch):
-            self._most_requests.put(key, (-count, -ticket.since))
-            self._most_bytes.put(key, (-requests.size, -ticket.since))
+            self._most_requests.put(key, (-count, -entry.since))
+            self._most_bytes.put(key, (-requests.size, -entry.since))
         else:
             del self._requests[key]
             self._most_requests.discard(key)
             self._most_bytes.discard(key)
-        self.reorder(ticket.path)
+        self.reorder(entry.path)
 
 
 def _fair_tree(account: Account) -> Rank:

@@ -19,6 +19,7 @@ log = logging.getLogger("fairgate")
 
 
 async def add_engine_watch(core: Core) -> None:
+    """Starts the tasks that read engines, watch streams and raise `reclaim_by_cancel`."""
     live, admission = core.live, core.backend.admission
     readers: dict[str, EngineReader] = {}
     pools: dict[str, str] = {}  # by engine
@@ -49,7 +50,7 @@ async def add_engine_watch(core: Core) -> None:
 
 
 def _alert(pool: str, upstream: Upstream) -> Alert:
-    """One a day for each upstream."""
+    """Builds the alert. Its key has the date, so that each upstream raises one a day."""
     return Alert(
         f"reclaim_by_cancel {upstream.server.url} {datetime.now(UTC):%Y-%m-%d}",
         "reclaim_by_cancel",
@@ -62,15 +63,17 @@ def _alert(pool: str, upstream: Upstream) -> Alert:
     )
 
 
-async def _watch_streams(flights: Iterable[RequestState], readers: dict[str, EngineReader]) -> None:
+async def _watch_streams(
+    requests: Iterable[RequestState], readers: dict[str, EngineReader]
+) -> None:
     """Tells each stream's lease whether tokens are coming, on engines that give no report."""
     seen: dict[Attempt, tuple[int, float, bool | None]] = {}  # tokens, since when, what was told
     while True:
         await asyncio.sleep(READING_SECONDS)
         now, before, seen = monotonic(), seen, {}
-        for flight in list(flights):
-            lease, attempt = flight.lease, flight.attempt
-            if not (lease and attempt and flight.pool and flight.call.stream):
+        for request in list(requests):
+            lease, attempt = request.lease, request.attempt
+            if not (lease and attempt and request.pool and request.call.stream):
                 continue
             reader = readers.get(attempt.upstream.server.engine)
             if attempt.outcome.done() or (reader and reader.has_rules):

@@ -105,6 +105,76 @@ def test_without_gauges_a_stream_must_be_silent_for_longer_than_its_prompt_takes
     assert read_for(pool, 0.5, Reading()) == bool(seconds)
 
 
+@pytest.mark.parametrize("mode", ["evidence_after", "cancel_after"])
+def test_a_reload_does_not_restart_an_owners_grace(mode):
+    pool = Pool(4, {"a": "1"}, **{mode: 5})
+    pool.many(4, "guest")
+    pool.ask("a")
+    for _ in range(4):
+        assert read_for(pool, 1, gauges(1)) == 0
+        pool.configure()
+    assert read_for(pool, 1, gauges(1)) == 1
+
+
+@pytest.mark.parametrize("mode", ["evidence_after", "cancel_after"])
+def test_a_reload_does_not_forget_that_an_owner_has_passed_a_queued_borrower(mode):
+    pool = Pool(4, {"a": "1"}, overcommit=1.25, **{mode: 5})
+    first, *_ = pool.many(5, "guest")
+    pool.ask("a")
+    pool.leave(first)
+    pool.configure()
+    assert read_for(pool, 60, gauges(1)) == 0
+
+
+def packed_borrower():
+    """A pool of 4 whose last slot went to the first of a borrower's four sequences."""
+    pool = Pool(4, {"a": "1"}, evidence_after=5)
+    singles = pool.many(3, "guest")
+    packed = pool.ask("guest", weight=4)
+    pool.ask("a")
+    return pool, singles[0], packed
+
+
+def test_a_borrowers_waiting_sequences_are_not_taken_for_an_owner_that_runs():
+    pool, single, _ = packed_borrower()
+    pool.leave(single)
+    assert read_for(pool, 60, gauges(3)) == 0
+
+
+def test_one_borrower_is_cancelled_for_one_owner_however_many_sequences_wait_behind_it():
+    pool, _, packed = packed_borrower()
+    pool.scheduler.answering(pool.asks[packed])  # which makes the others better victims
+    assert read_for(pool, 5, gauges(4)) == 1
+
+
+@pytest.mark.parametrize("first_streams", [True, False])
+def test_no_borrower_is_cancelled_for_an_owner_that_found_an_uncounted_slot(first_streams):
+    pool, _ = borrowed()
+    first = pool.ask("a", stream=first_streams)
+    if first_streams:
+        pool.scheduler.progress(pool.asks[first], flowing=True)
+    pool.ask("a")
+    assert read_for(pool, 5, gauges(1)) == 1
+    assert read_for(pool, 60, gauges(0)) == 1
+
+
+@pytest.mark.parametrize("weights", [[1, 1, 1], [3], [2, 1]])
+def test_owners_that_come_at_once_get_a_slot_for_each_sequence(weights):
+    pool, _ = borrowed()
+    for weight in weights:
+        pool.ask("a", weight=weight)
+    assert read_for(pool, 5, gauges(3)) == 3
+    assert read_for(pool, 60, gauges(0)) == 3
+
+
+def test_an_owner_of_several_sequences_gets_the_borrowed_slots_although_they_are_too_few():
+    pool = Pool(8, {"a": "1"}, engines=("e", "f"), evidence_after=5)
+    pool.many(2, "a")
+    pool.many(6, "guest")
+    assert pool.engine(pool.ask("a", weight=4)) == "e"
+    assert read_for(pool, 5, gauges(4)) == 3
+
+
 def test_an_owner_goes_to_the_rank_where_a_borrower_runs():
     pool = Pool(4, {"a": "1"})
     pool.observe("e", Reading(ranks=2))

@@ -7,6 +7,8 @@ from fairgate.admission.fairshare.messages import FIRST_BORROWER_PRIORITY, Ask
 
 
 class Entry(Struct, eq=False, gc=False):
+    """A request that waits or runs."""
+
     ask: Ask
     path: Path
     org: OrgAccount
@@ -23,4 +25,5 @@ class Entry(Struct, eq=False, gc=False):
 
     @property
     def borrows(self) -> bool:
+        """Whether it was sent as a borrower, and has not been wholly promoted since."""
         return self.priority >= FIRST_BORROWER_PRIORITY and self.own < self.ask.weight
