@@ -12,7 +12,8 @@ start, and how many prompt tokens each request may read:
 
 1. Slots. An owner that lacks a slot, or a place for its LoRA adapter, takes a borrower's.
 2. KV blocks. What an organisation holds beyond its share of them is borrowed, like a borrower's
-   blocks, and goes to an owner that is within its share.
+   blocks, and goes to an owner that is within its share. A request too large for the share gets
+   short turns ahead of everyone, so that it ends.
 3. Step time. Owners with work divide it by share. Borrowers read prompts only while no owner does,
    and then stretch the step by at most `max_slowdown`.
 
@@ -98,8 +99,8 @@ def read_label(text: str | None, priority: int) -> Label:
 # a borrower whose organisation has a reserved slot free again, so it is promoted here.
 OWNER, PROMOTED, BORROWER = range(3)
 # A claim to KV blocks, likewise. OVERSIZED is an organisation's first request, if that alone
-# exceeds its share.
-WITHIN_SHARE, OVERSIZED, BEYOND_SHARE, LENT = range(4)
+# exceeds its share. OVERDUE is a request of that size during its turn; see `_Turns`.
+OVERDUE, WITHIN_SHARE, OVERSIZED, BEYOND_SHARE, LENT = range(5)
 
 
 @dataclass(eq=False, slots=True)
@@ -241,6 +242,9 @@ def _is_one_party(running: list[Work], waiting: list[Work]) -> bool:
 HOLD_SECONDS = 0.05
 # Counting every block is slow, so the result serves this many steps unless requests come or go.
 _RECOUNT_STEPS = 16
+# A request larger than its organisation's share waits this long for a turn. The turn lasts while
+# its prompt is read and this long after, and all turns together take at most this part of the time.
+TURN_AFTER_SECONDS, TURN_SECONDS, TURNS_PART = 10.0, 5.0, 0.1
 
 
 class _Room:
@@ -307,6 +311,42 @@ class _Room:
         self._blocks = free
 
 
+class _Turns:
+    """Lets requests that are too large for their organisation's share run in turns.
+
+    Others who keep the cache busy within their own shares would otherwise shut such a request out
+    for ever. One at a time has the best claim to blocks. It keeps its output between turns.
+    """
+
+    def __init__(self) -> None:
+        self.holder: Any = None
+        self._shut_out_at: dict[Any, float] = {}
+        self._began = self._ends = self._next_at = 0.0
+
+    def advance(
+        self, running: list[Work], present: set[Any], shut_out: set[Any], now: float
+    ) -> bool:
+        """Ends or begins a turn, and returns whether it did."""
+        self._shut_out_at = {each: at for each, at in self._shut_out_at.items() if each in present}
+        for request in shut_out & present:
+            self._shut_out_at.setdefault(request, now)
+        if self.holder is not None:
+            if any(work.request is self.holder and work.unread for work in running):
+                self._ends = now + TURN_SECONDS
+            if self.holder in present and now < self._ends:
+                return False
+            self._shut_out_at.pop(self.holder, None)
+            self.holder, self._next_at = None, self._began + (now - self._began) / TURNS_PART
+            return True
+        if now < self._next_at:
+            return False
+        for request, since in self._shut_out_at.items():  # longest wait first
+            if request in shut_out and now >= since + TURN_AFTER_SECONDS:
+                self.holder, self._began, self._ends = request, now, now + TURN_SECONDS
+                return True
+        return False
+
+
 class _Admission:
     """Chooses who starts, and who pauses for them."""
 
@@ -319,9 +359,11 @@ class _Admission:
         self._promised: set[Any] = set()  # they still wait, and victims were chosen for them
         self._sizes: dict[Any, int] = {}  # the blocks that each owner counted for while it ran
         self._hopeless: set[Any] = set()  # no choice of victims would make room for them
+        self._too_large: set[Any] = set()  # each alone exceeds its organisation's share of blocks
+        self._turns = _Turns()
 
     def note_departures(self, running: list[Work], waiting: list[Work], now: float) -> None:
-        """Holds the slots of owners that have ended, and drops a count that may be outdated."""
+        """Holds the slots of owners that have ended, passes the turn on, and drops an old count."""
         present = {work.request for work in chain(running, waiting)}
         owners = {work.request for work in chain(running, waiting) if work.claim < BORROWER}
         self.holds.extend(now + HOLD_SECONDS for _ in self._owners - present)
@@ -330,7 +372,8 @@ class _Admission:
         while self.holds and (self.holds[0] <= now or not owners):
             self.holds.popleft()
         self._counted_steps_ago += 1
-        if present != self._present or self._counted_steps_ago > _RECOUNT_STEPS:
+        turn_changed = self._turns.advance(running, present, self._hopeless & self._too_large, now)
+        if turn_changed or present != self._present or self._counted_steps_ago > _RECOUNT_STEPS:
             self._recount()
         if len(self._sizes) > 4 * len(present) + 64:
             self._sizes = {each: self._sizes[each] for each in present & self._sizes.keys()}
@@ -445,7 +488,7 @@ class _Admission:
         if not victims:
             for work in ending:
                 room.add(work)
-        return shut_from != WITHIN_SHARE
+        return shut_from > WITHIN_SHARE
 
     def _find_victims(
         self, room: _Room, running: list[Work], worst_first: list[Work], work: Work
@@ -512,6 +555,7 @@ class _Admission:
 
     def _recount(self) -> None:
         self._counted_steps_ago, self._block_claims, self._hopeless = 0, {}, set()
+        self._too_large = set()
 
     def _count_blocks(self, room: _Room, running: list[Work], waiting: list[Work]) -> None:
         """Sets each owner's claim to blocks. An organisation's share goes to its oldest first."""
@@ -523,7 +567,7 @@ class _Admission:
         for work in chain(owners, waiting):
             org, is_first = work.label.org, work.label.org not in held
             known, needs = len(held[org]), room.needs(work)
-            held[org].update(room.engine.held_blocks(work))
+            held[org].update(blocks := room.engine.held_blocks(work))
             added = len(held[org]) - known
             if work in room.members:
                 self._sizes[work.request] = added + needs
@@ -532,7 +576,12 @@ class _Admission:
             share = work.label.share
             within = share == 1 or len(held[org]) + coming[org] <= share * room.limits.blocks
             claim = WITHIN_SHARE if within else OVERSIZED if is_first else BEYOND_SHARE
-            self._block_claims[work.request] = claim
+            self._block_claims[work.request] = (
+                OVERDUE if work.request is self._turns.holder else claim
+            )
+            size = max(len(blocks) + needs, self._sizes.get(work.request, 0))
+            if size > share * room.limits.blocks:
+                self._too_large.add(work.request)
 
     def _block_claim(self, work: Work) -> int:
         return (
@@ -713,6 +762,7 @@ class _StepTime:
         self._spent: dict[str, tuple[float, float]] = {}
         self._owed = 0.0  # seconds that borrowers lack of their least part
         self._borrowers_wait = False
+        self._owners_compete = False  # several have prompts to read
         self._saved: dict[_Queue, float] = {}  # tokens that were too few to use
         self._offered: dict[_Queue, float] = {}
         # Prompts with media that were offered all they could use, and those that then read none.
@@ -721,7 +771,7 @@ class _StepTime:
 
     def forget(self) -> None:
         self._saved, self._owed, self._borrowers_wait = {}, 0.0, False
-        self._stuck = set()
+        self._owners_compete, self._stuck = False, set()
 
     def divide(self, limits: Limits, running: list[Work], starts: list[Work]) -> dict[Work, int]:
         """Returns the most tokens for each request that has a prompt to read."""
@@ -753,6 +803,7 @@ class _StepTime:
         total = sum(shares.values())
         parts = {org: share / total for org, share in shares.items()}
         self._borrowers_wait = any(borrows for _, borrows in queues)
+        self._owners_compete = sum(not borrows for _, borrows in queues) > 1
         self._offered = {}
         if not queues:
             return {}
@@ -788,11 +839,14 @@ class _StepTime:
 
     def charge(self, batch: Batch, reading_seconds: float, seconds: float) -> None:
         each_token = reading_seconds / (batch.reading.total() or 1)
+        # Where owners compete, a share is of the reading alone. If it were of the whole step, a
+        # large owner's bursts could cover all the reading there is, and shut the others out.
+        shared = reading_seconds if self._owners_compete and batch.reading else seconds
         before, self._spent = self._spent, {}
         for org in before.keys() | batch.shares.keys():
             spent, share = before.get(org, (0.0, 0.0))
             share = batch.shares.get(org, share)
-            spent += batch.reading[org] * each_token - share * seconds
+            spent += batch.reading[org] * each_token - share * shared
             if spent > 0:
                 self._spent[org] = min(spent, share * BURST_SECONDS), share
         owed = self._owed + LEAST_PART * seconds - batch.borrowed.total() * each_token

@@ -333,7 +333,10 @@ class Scheduler:
     def _load(self, request, tokens, hits, reserve, plan):
         cache = self.kv_cache_manager
         reading = [r for r in self.running if r.is_prefill_chunk or r.request_id in plan]
-        reserve += sum(map(cache.missing, [*reading, *self.kv_holding_waiting]))
+        # Not by their queue, from which the class hides those that must wait.
+        waiting = [r for r in self.requests.values() if r.status is not Status.RUNNING]
+        holding = [r for r in waiting if r.num_computed_tokens]
+        reserve += sum(map(cache.missing, [*reading, *holding]))
         if not cache.fits(request, tokens, hits, reserve):
             return False
         cache.allocate(request, tokens, hits, publish=False)

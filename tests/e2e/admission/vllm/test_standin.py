@@ -90,8 +90,6 @@ def genuine(replayed, name):
 @pytest.mark.parametrize("name", SETUPS)
 def test_the_standin_takes_the_same_steps_as_vllm(genuine, name, monkeypatch):
     minor = int(genuine["version"].split(".")[1])
-    if name == "shares, loads" and minor < 36:
-        pytest.xfail("short of blocks, the stand-in begins a load that these versions put off")
     monkeypatch.setattr(standin.Scheduler, "stops_at_own_preemption", minor < 33)
     for seed, expected in enumerate(genuine["runs"]):
         steps = replay(Rig(standin, SETUPS[name]), seed)

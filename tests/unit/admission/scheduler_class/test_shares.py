@@ -95,6 +95,23 @@ def test_owners_that_both_read_divide_the_tokens_by_share():
     assert read_by(steps, "r0") / read_by(steps, "r") == pytest.approx(0.8, abs=0.01)
 
 
+def test_a_large_owners_many_short_prompts_leave_a_small_owner_its_share_of_reading():
+    """Each short prompt qualifies for full speed, and a third of a step is not reading at all."""
+    rig = engine(budget=128, token_seconds=0.0003)
+    rig.submit("decoding", OWNER, length=1000, label=LARGE)
+    rig.run(5)
+    steps = []
+    for serial in range(600):
+        present = [name.split()[0] for name in rig.scheduler.requests]
+        for number in range(2 - present.count("long")):
+            rig.submit(f"long {serial} {number}", OWNER, 4000, 1, label=SMALL)
+        for number in range(4 - present.count("short")):
+            rig.submit(f"short {serial} {number}", OWNER, 64, 1, label=LARGE)
+        steps.append(rig.step())
+    long, short = read_by(steps[300:], "long"), read_by(steps[300:], "short")
+    assert long / (long + short) == pytest.approx(0.2, abs=0.02)
+
+
 def test_a_borrower_within_its_organisations_reserved_slots_counts_as_an_owner():
     """Under a backlog the gateway promotes every request, so none has an owner's priority."""
     rig = engine(budget=256, token_seconds=0.001)
@@ -196,7 +213,7 @@ def test_blocks_beyond_a_share_are_given_back(size, victims, overlap):
     assert arrive(filled(5, 5, 5, 5, overlap=overlap), size) == (victims, ["new"])
 
 
-def test_blocks_within_a_share_are_never_taken():
+def test_blocks_within_a_share_are_not_taken_for_a_new_request():
     rig = filled(5, 5, 5, 5)
     assert arrive(rig, 11) == ([], [])
     assert arrive(rig, 2, label("third", 0.1, 1), name="behind it") == (["f3"], ["behind it"])
@@ -229,6 +246,44 @@ def test_a_request_larger_than_its_share_runs_while_there_is_room():
 
 def test_a_request_larger_than_its_share_may_take_what_others_hold_beyond_theirs():
     assert arrive(filled(5, 5, 5, 5), 5, label("small", 0.2, 2)) == (["f3"], ["new"])
+
+
+def crowd_out(rig, seconds, *others):
+    """Runs while each of `others` always has two small requests. Returns the steps."""
+    steps = []
+    while rig.now < seconds:
+        for number, whose in enumerate(others):
+            if sum(name.startswith(f"s{number} ") for name in rig.scheduler.requests) < 2:
+                rig.submit(f"s{number} {len(rig.jobs)}", OWNER, 3 * BLOCK + 1, 15, label=whose)
+        steps.append(rig.step())
+    return steps
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("priority", [OWNER, OWNER + 1], ids=["interactive", "batch"])
+@pytest.mark.parametrize("others", [[OTHER_HALF], [OTHER_HALF, HALF]], ids=["alone", "with peers"])
+def test_a_request_larger_than_its_share_ends_although_the_cache_stays_busy(
+    others, priority, overlap
+):
+    rig = engine(blocks=20, overlap=overlap)
+    crowd_out(rig, 1, *others)
+    rig.submit("large", priority, 17 * BLOCK, 30, label=HALF)
+    crowd_out(rig, plugin.TURN_AFTER_SECONDS, *others)
+    assert not rig.jobs["large"].said
+    crowd_out(rig, plugin.TURN_AFTER_SECONDS + 3, *others)
+    assert len(rig.jobs["large"].said) == 30
+
+
+def test_requests_larger_than_their_shares_take_a_tenth_of_the_time_in_short_turns():
+    rig = engine(blocks=24, step_seconds=0.2)
+    crowd_out(rig, 1, OTHER_HALF)
+    for number in range(2):
+        rig.submit(f"large {number}", OWNER, 19 * BLOCK, 60, label=label(f"org {number}", 0.25, 2))
+    steps = crowd_out(rig, 330, OTHER_HALF)
+    assert [len(rig.jobs[f"large {number}"].said) for number in range(2)] == [60, 60]
+    served = "".join("s" if any(n[0] == "s" for n in step.tokens) else " " for step in steps)
+    assert served.count(" ") <= plugin.TURNS_PART * len(steps)
+    assert " " * int(plugin.TURN_SECONDS / 0.2 + 3) not in served
 
 
 def test_requests_beyond_their_shares_do_not_displace_each_other():
@@ -321,7 +376,7 @@ def test_a_label_is_read_as_it_was_written(org):
         label("a", 1, 1, 0),
     ],
 )
-def test_anything_else_is_no_label(text):
+def test_a_session_id_that_is_no_valid_label_counts_as_none(text):
     assert [plugin.read_label(text, priority).share for priority in (OWNER, BORROWER)] == [1, 0]
 
 

@@ -378,7 +378,7 @@ def errors(caplog):
 @pytest.mark.parametrize(
     ("overlap", "stock"), [(False, standin.Scheduler), (True, standin.AsyncScheduler)]
 )
-def test_it_builds_on_the_class_that_vllm_would_use_and_logs_one_line(overlap, stock, caplog):
+def test_the_class_builds_on_vllms_own_choice_and_logs_one_line(overlap, stock, caplog):
     caplog.set_level(logging.INFO)
     scheduler = Rig(standin, Setup(overlap=overlap)).scheduler
     assert type(scheduler) is stock
@@ -427,14 +427,14 @@ def assert_stands_down(monkeypatch, caplog, change, reason, **setup):
         ("waiting.remove_requests", None, "other internals"),
     ],
 )
-def test_it_stands_down_on_what_it_does_not_know(monkeypatch, caplog, path, value, reason):
+def test_the_class_stands_down_on_what_it_does_not_know(monkeypatch, caplog, path, value, reason):
     assert_stands_down(monkeypatch, caplog, lambda it: setattr(*holder(it, path), value), reason)
 
 
 @pytest.mark.parametrize(
     "path", ["reset_preempted_req_ids", "connector", "kv_cache_manager.watermark_blocks"]
 )
-def test_it_stands_down_if_an_internal_is_missing(monkeypatch, caplog, path):
+def test_the_class_stands_down_if_an_internal_is_missing(monkeypatch, caplog, path):
     name = path.rpartition(".")[2]
     assert_stands_down(monkeypatch, caplog, lambda it: delattr(*holder(it, path)), name)
 
@@ -446,7 +446,7 @@ def test_it_stands_down_if_an_internal_is_missing(monkeypatch, caplog, path):
         ("scheduler_config.max_num_inflight_kv_loads", "--max-num-inflight-kv-loads"),
     ],
 )
-def test_it_stands_down_for_some_kinds_of_offloading(monkeypatch, caplog, path, reason):
+def test_the_class_stands_down_for_some_kinds_of_offloading(monkeypatch, caplog, path, reason):
     def change(scheduler):
         setattr(*holder(scheduler, path), 1)
 
