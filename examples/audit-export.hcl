@@ -1,5 +1,5 @@
 # A signed audit log with a copy outside the database, and one team's request log.
-# See docs/audit.md and docs/audit.md.
+# See docs/audit.md.
 #
 # To check this file, in this folder:
 #   mkdir -p -m 700 .fairgate

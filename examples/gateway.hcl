@@ -94,7 +94,7 @@ limits {
 #   audit-export.hcl      a signed and anchored audit log, and request logs
 #
 # Further blocks, each with its page in docs/:
-#   jwt, sso, scim        access tokens, single sign-on and provisioning (identity.md, identity.md)
+#   jwt, sso, scim        access tokens, single sign-on and provisioning (identity.md)
 #   store, valkey         PostgreSQL, and several gateways that act as one (replicas.md)
 #   cache                 answers to repeated requests (cache.md)
 #   tracing               OpenTelemetry (metrics.md)

@@ -13,7 +13,7 @@ from fairgate.infra.config.schema import Address
 def demo(listen: Address | None, seconds: float | None, traffic: bool) -> None:
     """Try Fairgate on a simulated engine. Needs no GPU, and keeps nothing."""
     from fairgate.cli.running import explain_failures
-    from fairgate.toolkit.demo.stage import play
+    from fairgate.toolkit.demo.run import run_demo
 
     with explain_failures():
-        play(listen, seconds, traffic)
+        run_demo(listen, seconds, traffic)

@@ -28,6 +28,8 @@ def run(
     path: Path | None = None,
     worker: Worker | None = None,
 ) -> None:
+    """Serves until a signal stops it. SIGHUP applies what `load_again` returns."""
+
     async def main(stop: asyncio.Event) -> None:
         hangup = asyncio.Event()
         on_hangup(hangup.set)  # before anything slow: unhandled, the signal would end the process
@@ -42,6 +44,8 @@ def run(
 
 
 def run_workers(config: Config, count: int, load_again: Callable[[], Config], path: Path) -> None:
+    """Serves from `count` processes that share the port."""
+
     async def stay_silent(config: Config, gateway: Gateway) -> None:
         """The supervisor speaks once all are ready."""
 
@@ -60,9 +64,9 @@ def run_workers(config: Config, count: int, load_again: Callable[[], Config], pa
 
 
 def load_again(path: Path) -> Config:
-    from fairgate.infra.config.load import (
-        load_config,  # slow, and of no use to a gateway without a file
-    )
+    """Reads the configuration for a reload, and logs its warnings."""
+    # Slow to import, and of no use to a gateway without a file.
+    from fairgate.infra.config.load import load_config
 
     loaded = load_config(path)
     for warning in loaded.warnings:
@@ -80,7 +84,7 @@ def _say_where(url: str) -> None:
 
 @contextmanager
 def explain_failures() -> Iterator[None]:
-    """What an operator can mend is a sentence, not a traceback."""
+    """Turns the errors that an operator can mend into one sentence, with no traceback."""
     try:
         yield
     except (SecretError, SidecarError, StoreError, ValkeyError) as error:

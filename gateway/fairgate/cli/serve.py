@@ -1,4 +1,4 @@
-"""`fairgate serve`."""
+"""`fairgate serve`: run the gateway, from a configuration file or from a few flags."""
 
 import gc
 from pathlib import Path

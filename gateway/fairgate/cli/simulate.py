@@ -107,7 +107,7 @@ def simulate(
     contacted.
     """
     from fairgate.toolkit.engine.sequence import Timing
-    from fairgate.toolkit.replay import cluster as choices
+    from fairgate.toolkit.replay import choices
     from fairgate.toolkit.replay.cluster import Cluster, Hardware
     from fairgate.toolkit.replay.report.page import render_page
     from fairgate.toolkit.replay.report.summary import summarise
@@ -133,7 +133,7 @@ def simulate(
 
 
 def _check_destination(html: Path, inputs: list[Path]) -> None:
-    """Before the replay, which can take minutes."""
+    """Refuses a bad `--html` before the replay, which can take minutes."""
     if not os.path.isdir(html.parent):  # noqa: PTH112 (pathlib would raise on a bad name)
         raise click.BadParameter(f"there is no folder {html.parent}", param_hint="--html")
     if os.path.realpath(html) in map(os.path.realpath, inputs):

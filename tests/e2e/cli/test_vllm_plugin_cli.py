@@ -21,7 +21,7 @@ def vllm_plugin(tmp_path):
     return run
 
 
-def test_it_writes_to_the_current_folder_and_only_when_the_file_differs(vllm_plugin, tmp_path):
+def test_the_class_is_written_to_the_current_folder_only_when_it_differs(vllm_plugin, tmp_path):
     file = tmp_path / "fairgate_scheduler.py"
     assert vllm_plugin().stdout.startswith(f"Wrote {file}.")
     written = file.stat()

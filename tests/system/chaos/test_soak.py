@@ -26,7 +26,7 @@ def measure(replica):
 
 
 @pytest.mark.timeout(0)  # each of its waits has a limit
-def test_soak(lab, stage, pytestconfig):
+def test_nothing_piles_up_under_clients_that_leave_or_stall(lab, stage, pytestconfig):
     minutes = pytestconfig.getoption("minutes")
     fifth = max(3, round(2 * minutes))  # samples
     rude, stop = Rude(lab), threading.Event()

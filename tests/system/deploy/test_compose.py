@@ -93,7 +93,7 @@ class Uncontained:
 
 
 @slow
-def test_its_services_work_together(lab, project, postgres):
+def test_the_compose_services_work_together(lab, project, postgres):
     stack = Uncontained(lab, project)
     ports, config = stack.ports, project / "gateway.hcl"
     engine = lab.scripted().url

@@ -56,7 +56,7 @@ class Example:
         return gateway
 
 
-def test_the_shared_cluster(lab):
+def test_the_shared_cluster_example_makes_its_engine_key(lab):
     Example(lab, "gateway.hcl")
     assert (lab.folder / ".fairgate" / "vllm.key").exists()
 
@@ -101,7 +101,7 @@ def test_the_export_verifies_and_has_the_request(lab):
 
 
 def test_some_test_names_each_example():
-    tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests" / "e2e").glob("*.py"))
+    tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     files = [path for path in (ROOT / "examples").rglob("*.*") if ".fairgate" not in path.parts]
     shipped = {path.name for path in files if path.suffix not in (".html", ".pub")}
     assert {name for name in shipped if name not in tests} == set()

@@ -125,7 +125,7 @@ def test_the_scheduler_class_is_written_out(installed, lab, clone):
     assert (lab.folder / name).read_bytes() == (clone / "deploy" / "vllm" / name).read_bytes()
 
 
-def test_it_migrates_and_serves_with_limits_in_valkey(installed, lab, valkey):
+def test_the_installed_gateway_migrates_and_serves_with_limits_in_valkey(installed, lab, valkey):
     write_config(lab.folder, model_block("m", lab.scripted().url) + valkey.block())
     installed.run(lab, "migrate")
     installed.run(lab, "migrate", "--check")

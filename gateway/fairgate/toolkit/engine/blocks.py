@@ -12,6 +12,8 @@ from fairgate.toolkit.engine.sequence import Sequence
 
 
 class BlockPool:
+    """The blocks of one KV cache, and who holds them."""
+
     def __init__(self, capacity: int, block_size: int) -> None:
         self.capacity = capacity
         self.block_size = block_size

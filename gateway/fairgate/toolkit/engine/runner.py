@@ -1,100 +1,23 @@
-"""Runs the scheduler against the clock: take a step, wait out its duration, hand over tokens.
-
-One HTTP request's sequences, and the tokens that the runner hands to its handler.
-
-Everything that can be chosen when the engine starts.
-"""
+"""Runs the scheduler against the clock: take a step, wait out its duration, hand over tokens."""
 
 import asyncio
 import time
-from collections import Counter, deque
-from collections.abc import AsyncIterator, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from fairgate.toolkit.engine.job import Choice, Job
 from fairgate.toolkit.engine.scheduler import Scheduler, SchedulerConfig
-from fairgate.toolkit.engine.script import Script
 from fairgate.toolkit.engine.sequence import Sequence, Step, Timing
-
-
-@dataclass(eq=False, slots=True)
-class Choice:
-    index: int
-    sequence: Sequence
-    script: Script
-    pays_for_prompt: bool  # only the first of a prompt's `n` choices does
-    generated: int = 0  # behind the sequence's own count while a step is taking its time
-
-
-class Token(NamedTuple):
-    choice: Choice
-    number: int  # within its choice, from 1
-
-    @property
-    def text(self) -> str:
-        return self.choice.script.token(self.number - 1)
-
-    @property
-    def last(self) -> bool:
-        return self.number == self.choice.script.length
-
-
-class Usage(NamedTuple):
-    prompt: int
-    output: int
-    cache_read: int
-    cache_written: int
-
-
-@dataclass(eq=False)
-class Job:
-    id: str
-    model: str
-    salt: str | None
-    block_size: int
-    choices: list[Choice]
-    created: int = field(default_factory=lambda: int(time.time()))
-
-    def __post_init__(self) -> None:
-        self._unfinished = len(self.choices)
-        self._unread: deque[Token] = deque()
-        self._changed = asyncio.Event()
-
-    def add_token(self, choice: Choice) -> None:
-        choice.generated += 1
-        self._unread.append(Token(choice, choice.generated))
-        self._changed.set()
-
-    def finish_choice(self) -> None:
-        self._unfinished -= 1
-        self._changed.set()
-
-    async def tokens(self) -> AsyncIterator[Token]:
-        while self._unread or self._unfinished:
-            if self._unread:
-                yield self._unread.popleft()
-            else:
-                self._changed.clear()
-                await self._changed.wait()
-
-    async def finished(self) -> None:
-        async for _ in self.tokens():
-            pass
-
-    def usage(self) -> Usage:
-        prompts = [choice.sequence for choice in self.choices if choice.pays_for_prompt]
-        total = sum(each.prompt_tokens for each in prompts)
-        read = sum(each.cached_tokens for each in prompts)
-        cacheable = total - sum(each.prompt_tokens % self.block_size for each in prompts)
-        return Usage(total, sum(each.generated for each in self.choices), read, cacheable - read)
-
 
 VERSION = "0.32.0+simulated"
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """Everything that can be chosen when the engine starts."""
+
     models: tuple[str, ...] = ("sim",)
     api_key: str | None = None
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
@@ -109,7 +32,7 @@ class Settings:
 
     @property
     def context_length(self) -> int:
-        """vLLM will not start with a context longer than its KV cache. Here it shrinks to fit."""
+        """The longest context, cut to the KV cache's size. vLLM would refuse to start instead."""
         return min(self.max_model_len, self.scheduler.kv_blocks * self.scheduler.block_size)
 
 
@@ -128,6 +51,8 @@ class Totals:
 
 
 class Runner:
+    """Drives the scheduler of one data-parallel rank."""
+
     def __init__(self, settings: Settings) -> None:
         self.scheduler = Scheduler(settings.scheduler, settings.timing)
         self.totals = Totals()

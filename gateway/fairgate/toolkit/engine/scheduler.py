@@ -27,6 +27,8 @@ _rank = attrgetter("rank")
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
+    """An engine's sizes and its policy."""
+
     slots: int = 16
     kv_blocks: int = 65_536
     block_size: int = 16
@@ -57,6 +59,8 @@ class _Batch:
 
 
 class Scheduler:
+    """The running and the waiting sequences of one rank, and its KV cache."""
+
     def __init__(self, config: SchedulerConfig, timing: Timing | None = None) -> None:
         self.config = config
         self.timing = timing or Timing()

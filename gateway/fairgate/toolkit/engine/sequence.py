@@ -1,7 +1,4 @@
-"""The unit that the scheduler works on. It has lengths and hashes, but no text.
-
-What a scheduler step did, and how long that takes.
-"""
+"""What the scheduler works on: sequences, steps and their duration. None of it has any text."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -103,7 +100,7 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Decoding is bound by memory, so its cost ignores the batch size. Prefill is paid by token."""
+    """How long steps take. Decoding is bound by memory, so its cost ignores the batch size."""
 
     step_seconds: float = 0.02
     prefill_seconds_per_token: float = 0.00002

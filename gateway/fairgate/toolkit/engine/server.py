@@ -1,4 +1,4 @@
-"""One process: the listener, the runners, and the ways to stop them."""
+"""The simulated engine's process: the listener, the runners, and the ways to stop them."""
 
 import asyncio
 import os
@@ -20,6 +20,7 @@ _IDLE_CHECK_SECONDS = 0.1
 
 
 async def serve(settings: Settings, listener: socket.socket, *, exit_with_stdin: bool) -> None:
+    """Serves on `listener` until a signal comes or, if asked, standard input closes."""
     stop = _stop_event(exit_with_stdin)
     runners = [Runner(settings) for _ in range(settings.ranks)]
     # Any, because the methods of Sanic's server have no types.

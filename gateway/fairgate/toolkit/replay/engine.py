@@ -1,9 +1,7 @@
-"""A simulated engine on the virtual clock.
+"""A virtual clock, and a simulated engine that runs on it.
 
-While it only decodes, it sleeps until its next finish and takes those steps all at once. If a
-request comes or goes before then, it takes the steps up to that moment instead.
-
-Virtual time: it jumps from one alarm to the next.
+While the engine only decodes, it sleeps until its next finish and takes those steps all at once.
+If a request comes or goes before then, it takes the steps up to that moment instead.
 """
 
 import sys
@@ -17,6 +15,8 @@ from fairgate.toolkit.engine.sequence import Sequence, Step, Timing
 
 
 class Alarm:
+    """An action that is due at a virtual time."""
+
     __slots__ = ("action", "at")
 
     def __init__(self, at: float, action: Callable[[], None]) -> None:
@@ -28,6 +28,8 @@ class Alarm:
 
 
 class Clock:
+    """Virtual time: it jumps from one alarm to the next."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._alarms: list[tuple[float, int, Alarm]] = []
@@ -52,6 +54,8 @@ Listener = Callable[[Step, float, float], None]
 
 
 class VirtualEngine:
+    """Steps an engine's scheduler on the clock, and tells the listener of each step."""
+
     def __init__(
         self, config: SchedulerConfig, timing: Timing, clock: Clock, listener: Listener
     ) -> None:

@@ -1,6 +1,6 @@
-"""What happened in a replay, request by request.
+"""What happened in a replay, request by request, and the figures that follow from it.
 
-Figures from a replay's history. Most are areas under a count of overlapping spans.
+Most figures are areas under a count of overlapping spans of time; see `Level`.
 """
 
 from bisect import bisect_right
@@ -21,6 +21,8 @@ Fate = Literal["answered", "too_large", "queue_full", "queue_timeout", "no_engin
 
 @dataclass(slots=True, eq=False)
 class Outcome:
+    """What became of one request."""
+
     client: Client
     request: Request
     arrived: float
@@ -53,6 +55,8 @@ class Outcome:
 
 @dataclass(slots=True)
 class History:
+    """The result of a replay."""
+
     capacity: int  # of the upstreams that are up
     reserved: dict[str, int]  # by organisation
     outcomes: list[Outcome] = field(default_factory=list)  # in order of arrival
@@ -125,11 +129,12 @@ def utilisation(history: History, window: Span) -> float:
 
 
 def waits(outcomes: Iterable[Outcome]) -> list[float]:
+    """Returns the times to first token, sorted."""
     return sorted(wait for each in outcomes if (wait := each.wait) is not None)
 
 
 def percentile(ordered: Sequence[float], rank: float) -> float | None:
-    """By nearest rank, so it is always a value that occurred."""
+    """Returns a percentile by nearest rank, so it is always a value that occurred."""
     return ordered[max(ceil(len(ordered) * rank / 100), 1) - 1] if ordered else None
 
 

@@ -1,7 +1,4 @@
-"""The server's part in a replay: it carries events to the scheduler and its decisions out.
-
-A trace has no text, so text is made up that is alike exactly where the block ids are.
-"""
+"""Plays the server's part in a replay: it carries events to the scheduler and its decisions out."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -31,30 +28,6 @@ from fairgate.toolkit.replay.workload import BLOCK_TOKENS, Client, Request
 from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
 
 _NAME_BYTES = 8
-
-
-def block_names(salt: str, request: Request) -> list[int]:
-    """What an engine's cache calls each block: by the salt and everything up to its end."""
-    name, names = crc32(salt.encode()), []
-    for block in request.blocks:
-        name = hash((name, block))  # of integers, so the same in every process
-        names.append(name)
-    return names
-
-
-def routing_prefix(salt: str, request: Request, serial: int) -> tuple[int, ...]:
-    """What the server would compute for routing. `serial` makes the unnamed rest unique."""
-    size = request.prompt * BYTES_PER_TOKEN
-    names = block_names(salt, request)
-    text = b"".join(_filler(name, BLOCK_TOKENS * BYTES_PER_TOKEN) for name in names)
-    text += _filler(serial, size - len(text))
-    return prefix_hashes(salt, text[:size])
-
-
-def _filler(name: int, size: int) -> bytes:
-    return name.to_bytes(_NAME_BYTES, signed=True) * -(-size // _NAME_BYTES)
-
-
 # How long a closed loop backs off after an error that names no time.
 _ERROR_PAUSE = 1.0
 
@@ -71,14 +44,16 @@ def replay(
 
 
 @dataclass(slots=True)
-class _Flight:
+class _RequestState:
+    """A request from its arrival to its end."""
+
     outcome: Outcome
     ask: Ask
     rest: Iterator[Request]  # its client's later requests
     asked_at: float = 0.0
     resumes: int = 0
     sequence: Sequence | None = None
-    seated_at: float | None = None
+    running_since: float | None = None
 
 
 class _Replay:
@@ -88,11 +63,11 @@ class _Replay:
         self._on_end = on_end
         self._clock = Clock()
         self._engines = {
-            name: VirtualEngine(config, cluster.hardware.timing, self._clock, self._hear)
+            name: VirtualEngine(config, cluster.hardware.timing, self._clock, self._after_step)
             for name, config in cluster.engines.items()
         }
-        self._flights: dict[str, _Flight] = {}
-        self._calls: dict[Sequence, _Flight] = {}
+        self._requests: dict[str, _RequestState] = {}
+        self._calls: dict[Sequence, _RequestState] = {}
         self._decisions: deque[Decision] = deque()
         self._timer: Alarm | None = None
         # The engines whose gauges the gateway would go by.
@@ -103,15 +78,15 @@ class _Replay:
         self._next_reading: Alarm | None = None
         for engine in cluster.down:
             scheduler.set_health(engine, False, 0.0)
-        state = scheduler.state(0.0)
-        self._history = History(state.capacity, {org.org: org.reserved for org in state.orgs})
+        pool = scheduler.state(0.0)
+        self._history = History(pool.capacity, {org.org: org.reserved for org in pool.orgs})
 
     def run(self, clients: Iterable[Client]) -> History:
         for client in clients:
             self._plan_next(client, iter(client.requests), client.start)
         self._clock.run()
-        if self._flights:
-            raise RuntimeError(f"{len(self._flights)} requests never ended")
+        if self._requests:
+            raise RuntimeError(f"{len(self._requests)} requests never ended")
         return self._history
 
     def _plan_next(self, client: Client, rest: Iterator[Request], origin: float) -> None:
@@ -120,14 +95,14 @@ class _Replay:
             self._clock.at(origin + request.at, partial(self._arrive, client, request, rest))
 
     def _arrive(self, client: Client, request: Request, rest: Iterator[Request]) -> None:
-        flight = _Flight(
+        state = _RequestState(
             Outcome(client, request, self._clock.now), self._ask(client, request), rest
         )
-        self._history.outcomes.append(flight.outcome)
-        self._flights[flight.ask.id] = flight
+        self._history.outcomes.append(state.outcome)
+        self._requests[state.ask.id] = state
         if not client.closed_loop:
             self._plan_next(client, rest, client.start)
-        self._enter(flight)
+        self._enter(state)
         self._carry_out()
         if self._watched and self._next_reading is None:
             self._take_readings()
@@ -140,7 +115,7 @@ class _Replay:
             self._decisions += self._scheduler.observe(name, reading, now)
             self._carry_out()
         due = now + READING_SECONDS
-        self._next_reading = self._clock.at(due, self._take_readings) if self._flights else None
+        self._next_reading = self._clock.at(due, self._take_readings) if self._requests else None
 
     def _ask(self, client: Client, request: Request) -> Ask:
         serial, cluster = len(self._history.outcomes), self._cluster
@@ -157,21 +132,21 @@ class _Replay:
             prefix=routing_prefix(cluster.salt(client), request, serial) if has_choice else (),
         )
 
-    def _enter(self, flight: _Flight) -> None:
-        flight.asked_at = self._clock.now
-        self._decisions += self._scheduler.arrive(flight.ask, self._clock.now)
+    def _enter(self, state: _RequestState) -> None:
+        state.asked_at = self._clock.now
+        self._decisions += self._scheduler.arrive(state.ask, self._clock.now)
 
     def _carry_out(self) -> None:
         while self._decisions:
             decision = self._decisions.popleft()
-            flight = self._flights[decision.id]
+            state = self._requests[decision.id]
             if isinstance(decision, Grant):
-                self._send(flight, decision)
+                self._send(state, decision)
             elif isinstance(decision, Refusal):
-                self._note_queueing(flight)
-                self._end(flight, decision.reason, max(decision.retry_after, _ERROR_PAUSE))
+                self._note_queueing(state)
+                self._end(state, decision.reason, max(decision.retry_after, _ERROR_PAUSE))
             else:
-                self._reclaim(flight)
+                self._reclaim(state)
         due = self._scheduler.next_deadline()
         if self._timer is not None and self._timer.at != due:
             self._timer.cancel()
@@ -184,19 +159,19 @@ class _Replay:
         self._decisions += self._scheduler.tick(self._clock.now)
         self._carry_out()
 
-    def _note_queueing(self, flight: _Flight) -> None:
-        if self._clock.now > flight.asked_at:
-            flight.outcome.queued += ((flight.asked_at, self._clock.now),)
+    def _note_queueing(self, state: _RequestState) -> None:
+        if self._clock.now > state.asked_at:
+            state.outcome.queued += ((state.asked_at, self._clock.now),)
 
-    def _send(self, flight: _Flight, grant: Grant) -> None:
-        outcome, request = flight.outcome, flight.outcome.request
-        self._note_queueing(flight)
+    def _send(self, state: _RequestState, grant: Grant) -> None:
+        outcome, request = state.outcome, state.outcome.request
+        self._note_queueing(state)
         outcome.granted, outcome.engine = self._clock.now, grant.engine
         outcome.borrowed = grant.borrowed
         names = block_names(self._cluster.salt(outcome.client), request)
-        org, pool = flight.ask.org, self._cluster.pool
+        org, pool = state.ask.org, self._cluster.pool
         share = float(self._cluster.policy.shares.get(org, 0))
-        flight.sequence = Sequence(
+        state.sequence = Sequence(
             request.prompt,
             request.output,
             priority=grant.priority,
@@ -204,101 +179,123 @@ class _Replay:
             session_id=Label(org, share, grant.reserved, pool.max_slowdown).encode(),
         )
         try:
-            self._engines[grant.engine].add(flight.sequence)
+            self._engines[grant.engine].add(state.sequence)
         except ValueError:
-            self._end(flight, "too_large", _ERROR_PAUSE)
+            self._end(state, "too_large", _ERROR_PAUSE)
         else:
-            self._calls[flight.sequence] = flight
+            self._calls[state.sequence] = state
 
-    def _hear(self, step: Step, began: float, recomputed: float) -> None:
-        """A call that was closed during the step is no longer in `_calls`."""
+    def _after_step(self, step: Step, began: float, recomputed: float) -> None:
+        """Records a step. A call that was closed during it is no longer in `_calls`."""
         if recomputed:
             self._history.recomputed.append((began, recomputed))
-        self._share_out(step)
-        for flight in self._flights_of(step.preempted):
-            flight.outcome.reclaims += 1
-            self._note_progress(flight, flowing=False)
-            self._unseat(flight, began)
-        for flight in self._flights_of(step.admitted):
-            flight.seated_at = began
-            self._note_progress(flight, flowing=True)
+        self._divide_step_time(step)
+        for state in self._states_of(step.preempted):
+            state.outcome.reclaims += 1
+            self._note_progress(state, flowing=False)
+            self._note_slot_lost(state, began)
+        for state in self._states_of(step.admitted):
+            state.running_since = began
+            self._note_progress(state, flowing=True)
         if step.prefill_tokens:  # no other step brings a first token
-            for flight in self._flights_of(step.produced):
-                self._note_token(flight)
+            for state in self._states_of(step.produced):
+                self._note_token(state)
         for sequence in step.finished:
             if finished := self._calls.pop(sequence, None):
                 self._note_token(finished)  # an empty answer has no other
-                self._unseat(finished, self._clock.now)
+                self._note_slot_lost(finished, self._clock.now)
                 self._charge(finished, sequence)
                 self._end(finished, "answered", 0.0)
         if step.finished:
             self._carry_out()
 
-    def _flights_of(self, sequences: list[Sequence]) -> list[_Flight]:
+    def _states_of(self, sequences: list[Sequence]) -> list[_RequestState]:
         return [self._calls[each] for each in sequences if each in self._calls]
 
-    def _note_token(self, flight: _Flight) -> None:
-        if flight.outcome.first_token is None:
-            flight.outcome.first_token = self._clock.now
-            if flight.ask.stream:
-                self._scheduler.answering(flight.ask)
-                self._note_progress(flight, flowing=True)
+    def _note_token(self, state: _RequestState) -> None:
+        if state.outcome.first_token is None:
+            state.outcome.first_token = self._clock.now
+            if state.ask.stream:
+                self._scheduler.answering(state.ask)
+                self._note_progress(state, flowing=True)
 
-    def _note_progress(self, flight: _Flight, *, flowing: bool) -> None:
-        outcome = flight.outcome
-        if (
-            outcome.engine in self._watched
-            and flight.ask.stream
-            and outcome.first_token is not None
-        ):
-            self._scheduler.progress(flight.ask, flowing=flowing)
+    def _note_progress(self, state: _RequestState, *, flowing: bool) -> None:
+        outcome = state.outcome
+        if outcome.engine in self._watched and state.ask.stream and outcome.first_token is not None:
+            self._scheduler.progress(state.ask, flowing=flowing)
 
-    def _share_out(self, step: Step) -> None:
+    def _divide_step_time(self, step: Step) -> None:
         """Gives a step's time to those who were in it: reading by token, and the rest evenly."""
         timing = self._cluster.hardware.timing
         present = step.produced or list(step.read)
-        for flight in self._flights_of(present):
-            flight.outcome.step_seconds += step.count * timing.step_seconds / len(present)
-        for flight in self._flights_of(list(step.read)):
-            assert flight.sequence is not None
-            tokens = step.read[flight.sequence]
-            flight.outcome.step_seconds += tokens * timing.prefill_seconds_per_token
+        for state in self._states_of(present):
+            state.outcome.step_seconds += step.count * timing.step_seconds / len(present)
+        for state in self._states_of(list(step.read)):
+            assert state.sequence is not None
+            tokens = step.read[state.sequence]
+            state.outcome.step_seconds += tokens * timing.prefill_seconds_per_token
 
-    def _unseat(self, flight: _Flight, at: float) -> None:
-        if flight.seated_at is not None:
-            flight.outcome.running += ((flight.seated_at, at),)
-            flight.seated_at = None
+    def _note_slot_lost(self, state: _RequestState, at: float) -> None:
+        if state.running_since is not None:
+            state.outcome.running += ((state.running_since, at),)
+            state.running_since = None
 
-    def _reclaim(self, flight: _Flight) -> None:
-        outcome, sequence = flight.outcome, flight.sequence
+    def _reclaim(self, state: _RequestState) -> None:
+        outcome, sequence = state.outcome, state.sequence
         assert sequence is not None
         assert outcome.engine is not None
         del self._calls[sequence]
         self._engines[outcome.engine].abort(sequence)
-        self._unseat(flight, self._clock.now)
+        self._note_slot_lost(state, self._clock.now)
         outcome.discarded, outcome.running = outcome.discarded + outcome.running, ()
         outcome.reclaims += 1
-        if flight.ask.stream and outcome.first_token is not None:
-            self._charge(flight, sequence)
-            return self._end(flight, "cut_off", _ERROR_PAUSE)
+        if state.ask.stream and outcome.first_token is not None:
+            self._charge(state, sequence)
+            return self._end(state, "cut_off", _ERROR_PAUSE)
         outcome.first_token = None
-        if flight.resumes == MAX_REQUEUES:
-            return self._end(flight, "cut_off", _ERROR_PAUSE)
-        flight.resumes += 1
-        flight.ask = replace(flight.ask, resumed=True)
-        self._enter(flight)
+        if state.resumes == MAX_REQUEUES:
+            return self._end(state, "cut_off", _ERROR_PAUSE)
+        state.resumes += 1
+        state.ask = replace(state.ask, resumed=True)
+        self._enter(state)
 
-    def _charge(self, flight: _Flight, sequence: Sequence) -> None:
+    def _charge(self, state: _RequestState, sequence: Sequence) -> None:
         usage = Usage(sequence.prompt_tokens, sequence.generated, sequence.cached_tokens)
         prices = self._cluster.prices
-        flight.outcome.cached_tokens = usage.cached
-        flight.outcome.usage = prices.share_usage(usage, prices.cost(usage))
+        state.outcome.cached_tokens = usage.cached
+        state.outcome.usage = prices.share_usage(usage, prices.cost(usage))
 
-    def _end(self, flight: _Flight, fate: Fate, pause: float) -> None:
-        outcome, now = flight.outcome, self._clock.now
+    def _end(self, state: _RequestState, fate: Fate, pause: float) -> None:
+        outcome, now = state.outcome, self._clock.now
         outcome.fate, outcome.ended = fate, now
-        del self._flights[flight.ask.id]
-        self._decisions += self._scheduler.leave(flight.ask, outcome.usage, now)
+        del self._requests[state.ask.id]
+        self._decisions += self._scheduler.leave(state.ask, outcome.usage, now)
         if outcome.client.closed_loop:
-            self._plan_next(outcome.client, flight.rest, now + pause)
+            self._plan_next(outcome.client, state.rest, now + pause)
         self._on_end()
+
+
+def block_names(salt: str, request: Request) -> list[int]:
+    """What an engine's cache calls each block: by the salt and everything up to its end."""
+    name, names = crc32(salt.encode()), []
+    for block in request.blocks:
+        name = hash((name, block))  # of integers, so the same in every process
+        names.append(name)
+    return names
+
+
+def routing_prefix(salt: str, request: Request, serial: int) -> tuple[int, ...]:
+    """Returns the hashes that the server would compute for routing.
+
+    A trace has no text, so text is made up that is alike exactly where the block ids are. `serial`
+    makes the unnamed rest unique.
+    """
+    size = request.prompt * BYTES_PER_TOKEN
+    names = block_names(salt, request)
+    text = b"".join(_filler(name, BLOCK_TOKENS * BYTES_PER_TOKEN) for name in names)
+    text += _filler(serial, size - len(text))
+    return prefix_hashes(salt, text[:size])
+
+
+def _filler(name: int, size: int) -> bytes:
+    return name.to_bytes(_NAME_BYTES, signed=True) * -(-size // _NAME_BYTES)

@@ -1,4 +1,4 @@
-"""Who sends what, and when."""
+"""A replay's input: which tenant sends which requests, and when."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Tenant(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Client:
-    """An open loop keeps to its timetable. A closed loop waits for each answer."""
+    """One key's requests. An open loop keeps to its timetable; a closed one awaits each answer."""
 
     tenant: Tenant
     key: str

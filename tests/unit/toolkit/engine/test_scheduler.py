@@ -169,13 +169,13 @@ class TestGrowth:
 
 
 class TestAbort:
-    def test_it_frees_the_slot_and_the_blocks(self):
+    def test_an_abort_frees_the_slot_and_the_blocks(self):
         scheduler = engine()
         assert scheduler.abort(start(scheduler, prompt=30, text=b"abcdefg"))
         assert scheduler.idle
         assert scheduler.pool.free == scheduler.pool.capacity
 
-    def test_it_takes_just_that_sequence_out_of_the_queue(self):
+    def test_an_abort_takes_just_that_sequence_out_of_the_queue(self):
         scheduler = engine()
         first, second, third = (add(scheduler) for _ in range(3))
         assert scheduler.abort(second)
@@ -251,7 +251,7 @@ class TestReclaim:
         add(scheduler, priority=waiting)
         assert scheduler.step().preempted == []
 
-    def test_it_is_off_without_the_priority_policy(self):
+    def test_reclaim_is_off_without_the_priority_policy(self):
         scheduler = engine(slots=1, reclaim=True, by_priority=False)
         start(scheduler, priority=100)
         add(scheduler)
@@ -308,14 +308,14 @@ class TestReclaim:
 
 
 class TestAdvance:
-    def test_it_stops_at_the_limit_and_then_at_the_first_finish(self):
+    def test_advancing_stops_at_the_limit_and_then_at_the_first_finish(self):
         scheduler = engine(slots=2)
         short, _, _ = (add(scheduler, output=size) for size in (50, 80, 80))
         steps = [scheduler.advance(limit) for limit in (1000, 20, 1000)]
         assert [step.count for step in steps] == [1, 20, 29]
         assert steps[-1].finished == [short]
 
-    def test_it_stops_just_before_blocks_run_out(self):
+    def test_advancing_stops_just_before_blocks_run_out(self):
         scheduler = engine(kv_blocks=10)
         _, late = add(scheduler, output=30), add(scheduler, output=30)
         steps = [scheduler.advance(1000) for _ in range(3)]

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from fairgate.toolkit.engine.prompts import plain_prompts, render_chat, tokenize
-from fairgate.toolkit.engine.script import TEXT, AnswerSpec, example, write_script
+from fairgate.toolkit.engine.schema_example import example
+from fairgate.toolkit.engine.script import TEXT, AnswerSpec, write_script
 
 CITY = {"properties": {"city": {"enum": ["Paris", "Lyon"]}}}
 

@@ -1,1 +1,1 @@
-"""vLLM 0.32's HTTP API, one module to a route. Shapes follow tests/captures, nulls included."""
+"""vLLM 0.32's HTTP API. Shapes follow the answers captured from a real one, nulls included."""

@@ -15,8 +15,8 @@ from fairgate.toolkit.engine.api.exchange import (
     random_id,
 )
 from fairgate.toolkit.engine.api.sampling import FINGERPRINT, SamplingBody, counts, heading, reply
+from fairgate.toolkit.engine.job import Choice, Job, Token
 from fairgate.toolkit.engine.prompts import render_chat
-from fairgate.toolkit.engine.runner import Choice, Job, Token
 from fairgate.toolkit.engine.script import AnswerSpec
 
 _NULL_IN_MESSAGE = dict.fromkeys(["refusal", "annotations", "audio", "function_call", "reasoning"])
@@ -59,7 +59,9 @@ async def chat(exchange: Exchange) -> HTTPResponse | None:
         raise Refusal("This engine does not trust a chat template sent with a request.")
     turns = [(each.role, [each.content, each.tool_calls]) for each in body.messages]
     prompt = render_chat(turns, body.tools)
-    job = exchange.job(body, [prompt], _wish(body), exchange.priority(body.priority), body.n or 1)
+    job = exchange.job(
+        body, [prompt], _answer_spec(body), exchange.priority(body.priority), body.n or 1
+    )
     answer = _Answer(job, body, exchange.settings.prompt_details)
     return await reply(
         exchange,
@@ -72,7 +74,7 @@ async def chat(exchange: Exchange) -> HTTPResponse | None:
     )
 
 
-def _wish(body: ChatBody) -> AnswerSpec:
+def _answer_spec(body: ChatBody) -> AnswerSpec:
     schemas = {tool.function.name: tool.function.parameters for tool in body.tools or ()}
     tool, schema = None, body.answer_schema()
     if isinstance(body.tool_choice, Tool):

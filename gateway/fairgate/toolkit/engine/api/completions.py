@@ -6,7 +6,7 @@ from sanic import HTTPResponse
 
 from fairgate.toolkit.engine.api.exchange import Exchange, Json, Positive, read_prompts
 from fairgate.toolkit.engine.api.sampling import FINGERPRINT, SamplingBody, counts, heading, reply
-from fairgate.toolkit.engine.runner import Choice, Job, Token
+from fairgate.toolkit.engine.job import Choice, Job, Token
 from fairgate.toolkit.engine.script import AnswerSpec
 
 _NULL_IN_CHOICE = dict.fromkeys(["logprobs", "stop_reason", "prompt_token_ids", "token_ids"])
@@ -25,8 +25,8 @@ class CompletionsBody(SamplingBody, kw_only=True):
 async def completions(exchange: Exchange) -> HTTPResponse | None:
     body = exchange.parse(CompletionsBody)
     prompts = read_prompts(body.prompt, "prompt")
-    wish = AnswerSpec(body.max_tokens, body.min_tokens, body.ignore_eos, body.answer_schema())
-    job = exchange.job(body, prompts, wish, exchange.priority(body.priority), body.n or 1)
+    spec = AnswerSpec(body.max_tokens, body.min_tokens, body.ignore_eos, body.answer_schema())
+    job = exchange.job(body, prompts, spec, exchange.priority(body.priority), body.n or 1)
     prompt_details = exchange.settings.prompt_details
     return await reply(
         exchange,

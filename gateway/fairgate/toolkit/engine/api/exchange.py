@@ -1,9 +1,4 @@
-"""What all inference routes do alike: read the body, check it, build a job and answer.
-
-The engine's refusals, and the shapes that vLLM gives them.
-
-Tool choices and answer formats, once each API's own spelling is taken off.
-"""
+"""What all inference routes do alike: check the body, build a job, and answer or refuse."""
 
 import re
 import secrets
@@ -15,16 +10,31 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from sanic import HTTPResponse, Request
 
+from fairgate.toolkit.engine.job import Choice, Job
 from fairgate.toolkit.engine.prompts import block_hashes, plain_prompts
-from fairgate.toolkit.engine.runner import Choice, Job, Runner, Settings
+from fairgate.toolkit.engine.runner import Runner, Settings
 from fairgate.toolkit.engine.script import AnswerSpec, Script, write_script
 from fairgate.toolkit.engine.sequence import Sequence
 
+Json = dict[str, Any]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+DONE = b"data: [DONE]\n\n"
+# Asked for JSON of no particular shape, the engine still says what it is.
+ANY_OBJECT: Json = {"properties": {"simulated": {"const": True}}}
+
 _MISSING = re.compile(r"missing required field `(\w+)`")
 _LOCATION = re.compile(r" - at `\$(.*)`$")
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
+_MAX_SEQUENCES = 16_384
+_TRUTH = dict.fromkeys(["yes", "y", "on", "t"], True) | dict.fromkeys(
+    ["no", "n", "off", "f"], False
+)
 
 
 class Refusal(Exception):
+    """An error answer, in the shapes that vLLM gives it."""
+
     def __init__(
         self,
         message: str,
@@ -59,20 +69,8 @@ class InvalidBody(Refusal):
         return self.openai_shape()
 
 
-Json = dict[str, Any]
-Positive = Annotated[int, msgspec.Meta(ge=1)]
-
-DONE = b"data: [DONE]\n\n"
-
-_EVENT_STREAM = "text/event-stream; charset=utf-8"
-_MAX_SEQUENCES = 16_384
-_TRUTH = dict.fromkeys(["yes", "y", "on", "t"], True) | dict.fromkeys(
-    ["no", "n", "off", "f"], False
-)
-
-
 class Body(msgspec.Struct, kw_only=True):
-    """Like vLLM, the engine passes over fields that it does not know."""
+    """The fields that every route reads. Like vLLM, the engine passes over unknown ones."""
 
     model: str | None = None
     cache_salt: str | None = None
@@ -105,8 +103,23 @@ def read_prompts(given: str | list[Any], param: str) -> list[list[str]]:
         raise Refusal(str(problem), param) from None
 
 
+def forced_call(schemas: dict[str, Json | None], name: object = None) -> tuple[str, Json]:
+    """The tool called `name`, or else the first, with the schema of its arguments."""
+    chosen = next(iter(schemas), None) if name is None else name
+    if not isinstance(chosen, str) or chosen not in schemas:
+        raise Refusal("tool_choice asks for a tool that is not in `tools`.", "tool_choice")
+    return chosen, schemas[chosen] or {}
+
+
+def format_schema(kind: str, schema: Json | None) -> Json | None:
+    """The schema that an answer format asks for, or None for prose."""
+    return schema or ANY_OBJECT if kind in ("json_object", "json_schema") else None
+
+
 @dataclass(frozen=True, slots=True)
 class Exchange:
+    """One HTTP request, with the engine that is to serve it."""
+
     request: Request
     settings: Settings
     runners: list[Runner]  # by rank
@@ -160,17 +173,17 @@ class Exchange:
         self,
         body: Body,
         prompts: list[list[str]],
-        wish: AnswerSpec | None,
+        spec: AnswerSpec | None,
         priority: int,
         n: int = 1,
     ) -> Job:
-        """`n` sequences for each prompt. Without a wish they generate nothing."""
+        """Builds `n` sequences for each prompt. Without a `spec` they generate nothing."""
         self._check_queue(len(prompts) * n)
         block_size = self.settings.scheduler.block_size
         salt = None if self.settings.ignore_salt else body.cache_salt
         choices: list[Choice] = []
         for prompt in prompts:
-            script = self._script(prompt, wish)
+            script = self._script(prompt, spec)
             hashes = block_hashes(prompt, salt, block_size)
             for copy in range(n):
                 sequence = Sequence(
@@ -187,12 +200,14 @@ class Exchange:
         )
 
     async def answer(self, job: Job, build: Callable[[], Json]) -> HTTPResponse:
+        """Runs the job to its end, and answers with what `build` then returns."""
         # Sanic cancels the handler when the client leaves, and leaving the block aborts the job.
         with self.runner.submit(job):
             await job.finished()
         return json_response(build())
 
     async def stream(self, job: Job, events: AsyncIterator[bytes]) -> None:
+        """Runs the job, and sends `events` as they come."""
         with self.runner.submit(job):
             response = await self.request.respond(content_type=_EVENT_STREAM)
             await response.send(b"", end_stream=False)  # headers do not wait for admission
@@ -219,41 +234,24 @@ class Exchange:
             self.runner.totals.rejected += 1
             raise Refusal("The engine's queue is full.", status=503, kind="Service Unavailable")
 
-    def _script(self, prompt: list[str], wish: AnswerSpec | None) -> Script:
+    def _script(self, prompt: list[str], spec: AnswerSpec | None) -> Script:
         context = self.settings.context_length
         limit = f"This model's maximum context length is {context} tokens"
         room = context - len(prompt)
         if not prompt:
             raise Refusal("The prompt is empty.", "prompt")
-        if room < (1 if wish else 0):
+        if room < (1 if spec else 0):
             raise Refusal(f"{limit}, and the prompt alone has {len(prompt)}.", "input_tokens")
-        if wish is None:
+        if spec is None:
             return Script(0)
-        if (wish.max_tokens or 0) > context:
-            raise Refusal(f"{limit}, so max_tokens cannot be {wish.max_tokens}.", "max_tokens")
-        if wish.min_tokens > (wish.max_tokens or room):
+        if (spec.max_tokens or 0) > context:
+            raise Refusal(f"{limit}, so max_tokens cannot be {spec.max_tokens}.", "max_tokens")
+        if spec.min_tokens > (spec.max_tokens or room):
             raise Refusal("min_tokens cannot be above max_tokens.", "min_tokens")
-        return write_script(wish, prompt, room)
+        return write_script(spec, prompt, room)
 
 
 def _check_salt(salt: str | None) -> None:
     if salt is not None and not (1 <= len(salt) <= 128 and set(salt).isdisjoint("@/\\\0")):
         message = "cache_salt takes 1 to 128 characters, none of them @, /, a backslash or NUL."
         raise Refusal(message, "cache_salt")
-
-
-# Asked for JSON of no particular shape, the engine still says what it is.
-ANY_OBJECT: Json = {"properties": {"simulated": {"const": True}}}
-
-
-def forced_call(schemas: dict[str, Json | None], name: object = None) -> tuple[str, Json]:
-    """The tool called `name`, or else the first, with the schema of its arguments."""
-    chosen = next(iter(schemas), None) if name is None else name
-    if not isinstance(chosen, str) or chosen not in schemas:
-        raise Refusal("tool_choice asks for a tool that is not in `tools`.", "tool_choice")
-    return chosen, schemas[chosen] or {}
-
-
-def format_schema(kind: str, schema: Json | None) -> Json | None:
-    """The schema that an answer format asks for, or None for prose."""
-    return schema or ANY_OBJECT if kind in ("json_object", "json_schema") else None

@@ -17,8 +17,8 @@ from fairgate.toolkit.engine.api.exchange import (
     named_event,
     random_id,
 )
+from fairgate.toolkit.engine.job import Job
 from fairgate.toolkit.engine.prompts import render_chat
-from fairgate.toolkit.engine.runner import Job
 from fairgate.toolkit.engine.script import AnswerSpec, Script
 
 
@@ -76,7 +76,7 @@ async def count_tokens(exchange: Exchange) -> HTTPResponse:
 async def messages(exchange: Exchange) -> HTTPResponse | None:
     body = exchange.parse(MessagesBody)
     # This body has no priority field in vLLM; only the header counts.
-    job = exchange.job(body, [body.prompt()], _wish(body), exchange.priority(0))
+    job = exchange.job(body, [body.prompt()], _answer_spec(body), exchange.priority(0))
     prompt_details = exchange.settings.prompt_details
     late_error = exchange.rank_error()
     if not body.stream:
@@ -91,7 +91,7 @@ async def messages(exchange: Exchange) -> HTTPResponse | None:
     return None
 
 
-def _wish(body: MessagesBody) -> AnswerSpec:
+def _answer_spec(body: MessagesBody) -> AnswerSpec:
     choice = body.tool_choice
     if choice and choice.type in ("any", "tool"):
         schemas = {tool.name: tool.input_schema for tool in body.tools or ()}

@@ -1,6 +1,7 @@
-"""POST /v1/embeddings. Equal inputs get equal unit vectors; nearness means nothing.
+"""The routes that read prompts and generate nothing: /v1/embeddings, /v1/rerank and /v2/rerank.
 
-POST /v1/rerank and /v2/rerank. A score is the number of words that a pair has in common.
+Equal inputs get equal unit vectors, and nearness means nothing. A rerank score is the number of
+words that a pair has in common.
 """
 
 import base64
@@ -14,8 +15,8 @@ from sanic import HTTPResponse
 
 from fairgate.toolkit.engine.api.exchange import Body, Exchange, Json, Refusal, read_prompts
 from fairgate.toolkit.engine.api.sampling import counts, heading
+from fairgate.toolkit.engine.job import Job
 from fairgate.toolkit.engine.prompts import content_tokens
-from fairgate.toolkit.engine.runner import Job
 
 _DIMENSIONS = 384
 _NULL_IN_USAGE = dict.fromkeys(["prompt_tokens_details", "completion_tokens_details"])

@@ -1,7 +1,4 @@
-"""POST /v1/responses, with vLLM's response store turned off.
-
-The two kinds of output item in the Responses API, whole and as events.
-"""
+"""POST /v1/responses, with vLLM's response store turned off."""
 
 from collections.abc import AsyncIterator
 from itertools import count
@@ -21,12 +18,14 @@ from fairgate.toolkit.engine.api.exchange import (
     named_event,
     random_id,
 )
+from fairgate.toolkit.engine.job import Job
 from fairgate.toolkit.engine.prompts import render_chat
-from fairgate.toolkit.engine.runner import Job
 from fairgate.toolkit.engine.script import AnswerSpec, Script
 
 
 class MessageItem:
+    """An output item of text, whole and as events."""
+
     def __init__(self, script: Script) -> None:
         self._script = script
         self._id = f"msg_{random_id()}"
@@ -60,6 +59,8 @@ class MessageItem:
 
 
 class CallItem:
+    """An output item that calls a function, whole and as events."""
+
     def __init__(self, script: Script) -> None:
         self._script = script
         self._id = f"fc_{random_id()}"
@@ -153,7 +154,7 @@ async def responses(exchange: Exchange) -> HTTPResponse | None:
     if body.previous_response_id is not None:
         message = f"No response is stored under the id '{body.previous_response_id}'."
         raise Refusal(message, "response_id", status=404, kind="invalid_request_error")
-    job = exchange.job(body, [_prompt(body)], _wish(body), exchange.priority(body.priority))
+    job = exchange.job(body, [_prompt(body)], _answer_spec(body), exchange.priority(body.priority))
     answer = _Answer(job, body, exchange.settings.context_length)
     if not body.stream:
         return await exchange.answer(job, answer.whole)
@@ -168,7 +169,7 @@ def _prompt(body: ResponsesBody) -> list[str]:
     return render_chat([*system, *turns], body.tools)
 
 
-def _wish(body: ResponsesBody) -> AnswerSpec:
+def _answer_spec(body: ResponsesBody) -> AnswerSpec:
     functions = [tool for tool in body.tools or () if tool.get("type") == "function"]
     schemas = {str(tool.get("name")): tool.get("parameters") for tool in functions}
     tool, schema = None, None

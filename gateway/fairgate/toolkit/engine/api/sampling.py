@@ -16,7 +16,8 @@ from fairgate.toolkit.engine.api.exchange import (
     data_event,
     format_schema,
 )
-from fairgate.toolkit.engine.runner import VERSION, Job, Token
+from fairgate.toolkit.engine.job import Job, Token
+from fairgate.toolkit.engine.runner import VERSION
 
 FINGERPRINT = f"vllm-{VERSION}"
 _VOCABULARY = 200_000

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fairgate.toolkit.engine.api.exchange import Json, random_id
-from fairgate.toolkit.engine.runner import Choice, Job, Runner, Settings
+from fairgate.toolkit.engine.job import Choice, Job
+from fairgate.toolkit.engine.runner import Runner, Settings
 
 _FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
 

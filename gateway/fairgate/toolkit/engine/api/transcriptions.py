@@ -18,8 +18,8 @@ from fairgate.toolkit.engine.api.exchange import (
     data_event,
 )
 from fairgate.toolkit.engine.api.sampling import counts, heading
+from fairgate.toolkit.engine.job import Job
 from fairgate.toolkit.engine.prompts import tokenize
-from fairgate.toolkit.engine.runner import Job
 from fairgate.toolkit.engine.script import AnswerSpec
 
 _TOKENS_PER_SECOND = 100

@@ -1,7 +1,4 @@
-"""The charts of a replay. Each tenant has one colour in all of them.
-
-A chart over time, as inline SVG. Its colours come from the page's style sheet.
-"""
+"""The charts of a replay, as inline SVG. Their colours come from the page's style sheet."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -13,6 +10,9 @@ from fairgate.toolkit.replay.history import History, Outcome
 from fairgate.toolkit.replay.report.summary import by_tenant
 from fairgate.toolkit.replay.workload import Tenant
 
+PERIODS = 180
+WAIT_PERIODS = 60  # fewer, so that most have some arrivals
+COLOURS = 8  # in the style sheet
 WIDTH = 960
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 132, 12, 28
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200)
@@ -22,7 +22,7 @@ Ticks = list[tuple[float, str]]
 
 
 class Chart:
-    """A series has one value for each of some equal periods that make up `seconds`."""
+    """One chart over time. A series has a value for each of some equal parts of `seconds`."""
 
     def __init__(self, seconds: float, ticks: Ticks, height: int, *, log: bool = False) -> None:
         self._seconds = seconds
@@ -121,12 +121,9 @@ def _text(x: float, y: float, text: str, style: str) -> str:
     return f'<text class="{style}" x="{x:.1f}" y="{y:.1f}">{escape(text)}</text>'
 
 
-PERIODS = 180
-WAIT_PERIODS = 60  # fewer, so that most have some arrivals
-COLOURS = 8  # in the style sheet
-
-
 class Charts:
+    """Draws the charts of one history. Each tenant has the same colour in all of them."""
+
     def __init__(self, history: History) -> None:
         self._history = history
         self._seconds = max(history.end, 1.0)

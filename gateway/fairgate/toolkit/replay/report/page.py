@@ -28,7 +28,7 @@ _SHARES = (
 
 
 def render_page(summary: Summary, history: History, inputs: Sequence[str]) -> str:
-    """`inputs` are sentences on what was replayed, and how."""
+    """Returns the page. `inputs` are sentences on what was replayed, and how."""
     title = escape(f"Simulation of pool {summary.pool}")
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     charts = Charts(history)

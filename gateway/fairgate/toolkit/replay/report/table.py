@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from fairgate.infra.config.diagnostics import counted
 from fairgate.toolkit.replay.report.summary import Figures, OrgFigures, Summary
 
@@ -22,6 +26,7 @@ _CAUSES = {
     "cut_off": "cut off for an owner",
 }
 _NOTHING = "-"
+_NO_WRAPPING = 100_000
 
 Cells = tuple[str, ...]
 
@@ -64,11 +69,16 @@ def notes(summary: Summary) -> Iterator[str]:
 
 
 def as_text(columns: Cells, rows: Iterable[Cells]) -> str:
-    lines = [columns, *rows]
-    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in lines
-    )
+    """Lays a table out for the terminal: names to the left, figures to the right, no wrapping."""
+    table = Table(box=None, pad_edge=False)
+    for number, heading in enumerate(columns):
+        table.add_column(heading, justify="right" if number else "left")
+    for cells in rows:
+        table.add_row(*map(Text, cells))
+    console = Console(width=_NO_WRAPPING, height=1, color_system=None)
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().removesuffix("\n")
 
 
 def duration(seconds: float | None) -> str:

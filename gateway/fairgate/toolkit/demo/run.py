@@ -1,4 +1,4 @@
-"""Setting the demo up: its engine, configuration, gateway and keys."""
+"""Starts the demo's engine and gateway in a temporary folder, and prints how to use them."""
 
 import asyncio
 import socket
@@ -25,7 +25,7 @@ from fairgate.server.gateway import Gateway, run_gateway
 from fairgate.server.live import read_secrets
 from fairgate.tenancy.authenticator import Caller
 from fairgate.tenancy.keys import NewKey
-from fairgate.toolkit.demo.story import CAPACITY, MODEL, Institution, tell
+from fairgate.toolkit.demo.traffic import CAPACITY, MODEL, Institution, play_traffic
 
 ORGS = (
     schema.Org(name="university", share=Decimal("0.8125"), team=(schema.Team(name="nlp-lab"),)),
@@ -33,13 +33,17 @@ ORGS = (
 )
 
 
-def play(listen: schema.Address | None, seconds: float | None, traffic: bool) -> None:
+def run_demo(listen: schema.Address | None, seconds: float | None, traffic: bool) -> None:
+    """Runs until a signal comes, or for `seconds`."""
+
     async def main(stop: asyncio.Event) -> None:
         async with run_gateway(config) as gateway:
-            institutions = await _introduce(config, gateway)
+            institutions = await _issue_keys(config, gateway)
             async with asyncio.TaskGroup() as group:
-                story = tell(gateway.url, engine_url, institutions) if traffic else stop.wait()
-                task = group.create_task(story)
+                work = (
+                    play_traffic(gateway.url, engine_url, institutions) if traffic else stop.wait()
+                )
+                task = group.create_task(work)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), seconds)
                 task.cancel()
@@ -94,7 +98,8 @@ def _configure(folder: Path, engine_url: str, listen: schema.Address) -> schema.
     )
 
 
-async def _introduce(config: schema.Config, gateway: Gateway) -> list[Institution]:
+async def _issue_keys(config: schema.Config, gateway: Gateway) -> list[Institution]:
+    """Creates a key for each institution, and prints the keys and example commands."""
     click.secho(f"Fairgate is listening on {gateway.url}", bold=True)
     click.echo("The gateway is real. Its engine is SIMULATED: it schedules as vLLM does,")
     click.echo(f"with {CAPACITY} slots, but runs no model. Ctrl-C stops both and keeps nothing.\n")
