@@ -7,6 +7,8 @@ from time import monotonic
 
 
 class Alarm:
+    """Calls `ring` no later than the earliest time that it was given."""
+
     def __init__(self, ring: Callable[[], None], least_delay: float = 0.001) -> None:
         self._ring = ring
         self._least_delay = least_delay
@@ -14,7 +16,7 @@ class Alarm:
         self._due = inf
 
     def ring_by(self, due: float) -> None:
-        """Ringing early only ticks for nothing, so it is moved only when it would be late."""
+        """Moves the timer forward to `due`, if it would ring later. An early ring is harmless."""
         if due < self._due:
             self.cancel()
             delay = max(due - monotonic(), self._least_delay)

@@ -1,7 +1,4 @@
-"""Slots, in a single process: this drives the schedulers directly.
-
-A pool's settings, as its scheduler takes them.
-"""
+"""Grants the pools' slots in a single process, by driving their schedulers directly."""
 
 import asyncio
 from collections import defaultdict
@@ -55,7 +52,7 @@ def pool_policy(config: Config, pool: Pool) -> PoolPolicy:
 
 
 def routes_by_pool(config: Config, drained: set[str]) -> dict[str | None, Routes]:
-    """Under None are all models, since a request that runs no model takes no slot."""
+    """Groups the models' routes by pool. None has them all, for requests that take no slot."""
     routes: dict[str | None, Routes] = defaultdict(dict)
     for model in config.model:
         listed = dict.fromkeys(upstream.engine for upstream in model.upstream)
@@ -65,6 +62,8 @@ def routes_by_pool(config: Config, drained: set[str]) -> dict[str | None, Routes
 
 
 class Grants:
+    """The pools' schedulers, and the leases that they have granted."""
+
     def __init__(self) -> None:
         self._unshared = UnpooledScheduler()
         self._drivers: dict[str | None, _Driver] = {None: _Driver(self._unshared)}
@@ -75,11 +74,11 @@ class Grants:
         self._past: list[ShareUsage] = []
 
     def restore(self, past: Iterable[ShareUsage]) -> None:
-        """Usage from before this process, for the pools of the next `configure`."""
+        """Takes in usage from before this process, for the pools of the next `configure`."""
         self._past = list(past)
 
     def configure(self, config: Config, down: set[str], drained: set[str]) -> None:
-        """Running requests keep their slots, and waiters their places.
+        """Applies a configuration. Running requests keep their slots, and waiters their places.
 
         A drained engine takes its part of the pool with it, as one that is down does.
         """

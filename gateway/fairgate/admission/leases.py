@@ -2,9 +2,7 @@
 
 A request enters with a `Claim` and gets a `Permit`; through that it takes a `Lease` on a slot,
 again if the first is revoked. Whatever gives something back is synchronous, so that cancellation
-cannot skip it.
-
-What a client is told when a pool or a budget will not take its request.
+cannot skip it. The errors at the end are what a refused client is told.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -30,6 +28,8 @@ from fairgate.wire.errors import ApiError
 
 
 class Claim(Struct, frozen=True, gc=False):
+    """What a request asks of its key's rate limits and budgets."""
+
     key: str
     rates: Rates | None
     prompt_estimate: int
@@ -41,46 +41,52 @@ class Claim(Struct, frozen=True, gc=False):
     hold_cost: int
 
     def redirected(self, to: "Claim") -> "Claim":
-        """What was taken is what must be given back, whatever a reload or a mask has changed."""
+        """Returns `to` with this claim's rates and estimate, since those were what it took."""
         return replace(to, rates=self.rates, prompt_estimate=self.prompt_estimate)
 
 
 class Lease(Protocol):
+    """A request's hold on a slot."""
+
     grant: Grant
     revoked: bool  # the slot is gone, and the upstream call must be closed
     on_revoke: Callable[[], None] | None
 
     def answering(self) -> None:
-        """The client has received content."""
+        """Notes that the client has received content."""
 
     def progress(self, *, flowing: bool) -> None:
-        """Its stream from the engine has begun to bring tokens, has stopped, or goes on."""
+        """Notes whether tokens are coming from the engine."""
 
     async def move(self, tried: Collection[str]) -> None:
-        """After a failed attempt: `grant` then names another engine, if there is one."""
+        """Moves the grant to an engine that has not been tried, if there is one."""
 
     def release(self, used: float) -> None:
-        """`used` counts toward the caller's fair-share usage."""
+        """Frees the slot, and adds `used` to the caller's fair-share usage."""
 
 
 class Permit(Protocol):
+    """A request's hold on its rate limits and budgets."""
+
     @property
     def headers(self) -> Mapping[str, str]:
-        """About its key's rate limits."""
+        """The answer's rate-limit headers."""
 
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
-        """Suspends only if the request must wait. Raises `ApiError` if it is refused."""
+        """Takes a slot, suspending only if it must wait. Raises `ApiError` if it is refused."""
 
     def redirect(self, claim: Claim) -> None:
-        """For a fallback: the same request and rates, under another model's budgets and prices."""
+        """Moves the request under a fallback model's budgets and prices."""
 
     def settle(self, tokens: int, cost: int) -> None:
         """Replaces the estimates and the hold by what was really used."""
 
 
 class Admission(Protocol):
+    """Keeps limits, budgets and pools, in one process or across replicas."""
+
     async def enter(self, claim: Claim) -> Permit:
-        """Raises `ApiError` if the key is over a limit."""
+        """Takes the key's rate limits. Raises `ApiError` if the key is over one."""
 
     def cool(self, engine: str, seconds: float) -> None: ...
 
@@ -96,7 +102,7 @@ class Admission(Protocol):
 
 
 class Configurable(Admission, Protocol):
-    """What the server needs of it, beyond what requests do."""
+    """An `Admission` with what the server needs to start and reload it."""
 
     def restore(self, past: Iterable[ShareUsage]) -> None: ...
 

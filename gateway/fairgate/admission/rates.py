@@ -17,7 +17,7 @@ _FIRST_SWEEP = 10_000
 
 
 class Rates(Struct, frozen=True, gc=False):
-    """Zero is no limit."""
+    """A key's limits. Zero is no limit."""
 
     rpm: int = 0
     burst: int = 0
@@ -33,6 +33,8 @@ def rates_of(caller: Caller, config: Config) -> Rates | None:
 
 
 class Buckets:
+    """One key's two token buckets, and its requests in flight."""
+
     __slots__ = ("at", "in_flight", "rates", "requests_taken", "tokens_taken")
 
     def __init__(self, rates: Rates, now: float) -> None:
@@ -77,7 +79,7 @@ class Buckets:
         return ApiError(429, "rate_limit_exceeded", message, headers=headers)
 
     def take(self, tokens: int, fold: int = 1) -> "Buckets":
-        """Returns itself, or raises a 429 and takes nothing.
+        """Takes one request and its tokens and returns itself, or raises a 429 and takes nothing.
 
         A request counts `fold` times, where that many processes split the limits.
         """
@@ -99,6 +101,8 @@ class Buckets:
 
 
 class RateLimiter:
+    """The buckets of every key that has been active lately."""
+
     def __init__(self) -> None:
         self.keys: dict[str, Buckets] = {}
         self._sweep_at = _FIRST_SWEEP

@@ -285,6 +285,8 @@ class Attempt:
 
 
 class TranslatedAttempt(Attempt):
+    """One call to an upstream that speaks another API than the client's."""
+
     plan: translate.Plan  # set before it starts
     _reader: translate.Stream | None
 

@@ -18,6 +18,8 @@ from fairgate.wire.usage import Usage
 
 @dataclass(slots=True, eq=False)
 class RequestState:
+    """One admitted request. Each step of the pipeline reads it and adds to it."""
+
     endpoint: Endpoint
     caller: Caller
     scope: CacheScope

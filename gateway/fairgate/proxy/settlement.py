@@ -13,6 +13,8 @@ MAX_FINISHING = 1024  # calls that run on without their clients
 
 
 class Settlement:
+    """Settles requests, and keeps the calls that run on after their clients have left."""
+
     def __init__(
         self, ledger: Ledger, instruments: RequestMetrics, on_record: Callable[[str], None]
     ) -> None:

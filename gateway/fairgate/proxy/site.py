@@ -31,6 +31,8 @@ class CacheScope:
 
 
 class Isolation:
+    """Finds each caller's cache scope: its organisation, team or key."""
+
     def __init__(self, level: str, key: bytes | None) -> None:
         self._level = level
         self._key = key
@@ -55,6 +57,8 @@ MAX_HEADER_TAGS = 8
 
 
 class RequestPolicy:
+    """The fields, tags and size limits that one `policy` block requires."""
+
     def __init__(self, settings: schema.Policy, limits: schema.Limits) -> None:
         self._settings = settings
         self.max_body_bytes = settings.max_body_bytes or limits.max_body_bytes
@@ -78,6 +82,8 @@ def _present(value: object, path: str) -> bool:
 
 
 class RequestPolicies:
+    """Finds each caller's policy, and checks a request's tags."""
+
     def __init__(self, config: schema.Config) -> None:
         self._named = {each.name: RequestPolicy(each, config.limits) for each in config.policy}
         self._of_team = {
@@ -88,7 +94,7 @@ class RequestPolicies:
         self._allowed_tags = frozenset(config.tags.allowed)
 
     def of(self, caller: Caller) -> RequestPolicy:
-        """A key whose own policy has left the configuration falls back to its team's."""
+        """Returns the key's policy or, if it has none that is still configured, its team's."""
         return self._named.get(caller.policy) or self._of_team.get(caller.team, self.none)
 
     def tags(self, caller: Caller, header_lines: list[str]) -> tuple[str, ...]:
@@ -106,6 +112,8 @@ class RequestPolicies:
 
 @dataclass(frozen=True, slots=True)
 class Site:
+    """Everything that a request reads of one configuration."""
+
     config: Config
     catalog: Catalog
     isolation: Isolation

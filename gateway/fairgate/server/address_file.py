@@ -1,7 +1,7 @@
-"""Where a gateway's admin API listens, noted in its state folder for as long as it runs.
+"""Notes a running gateway's admin address in its state folder, where admin commands find it.
 
-Each process locks a note of its own. The system drops the lock however the process ends, so a
-note without one is stale: its port may be anybody's by now.
+Each process locks a file of its own. The system drops the lock however the process ends, so a
+file without one is stale: its port may be anybody's by now.
 """
 
 import fcntl
@@ -21,6 +21,8 @@ _MAX_BYTES = 65_536
 
 
 class AddressFile(msgspec.Struct):
+    """The file's content."""
+
     url: str
     machine: str  # a state folder can be shared, and 127.0.0.1 is not
     config: str | None
@@ -28,6 +30,7 @@ class AddressFile(msgspec.Struct):
 
 @contextmanager
 def noted(state_dir: Path, url: str, config: Path | None) -> Iterator[None]:
+    """Keeps the address file for as long as the block lasts."""
     note = AddressFile(url.lower(), socket.gethostname(), _identity(config))
     path = state_dir / _NOTES.replace("*", token_hex(8))
     with ExitStack() as stack:
@@ -48,7 +51,7 @@ def noted(state_dir: Path, url: str, config: Path | None) -> Iterator[None]:
 
 
 def running_url(state_dir: Path, config: Path | None) -> str | None:
-    """Of a gateway that runs from this folder, and from `config` if one is given."""
+    """Returns the URL of a gateway that runs from this folder, and from `config` if it is given."""
     notes = (note for _, note in _notes(state_dir, locked=True))
     urls = (note.url for note in notes if config is None or note.config == _identity(config))
     return next(urls, None)

@@ -19,8 +19,11 @@ from fairgate.server.tasks import Tasks
 
 @dataclass(frozen=True)
 class Core:
-    """A feature is added before the first request. What it puts on `stack` is closed after the
-    last one, while the store, the sidecars and the features added before it still work."""
+    """What each feature is given when it is added, before the first request.
+
+    What a feature puts on `stack` is closed after the last request, while the store, the sidecars
+    and the features added before it still work.
+    """
 
     url: str
     app: App

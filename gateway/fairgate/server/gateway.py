@@ -58,6 +58,8 @@ GC_THRESHOLD = 2000  # Python's default since 3.13, and above what one long requ
 
 
 class Gateway:
+    """A running gateway."""
+
     def __init__(self, url: str, config: Config, secrets: Secrets, db: Database) -> None:
         self.url = url
         self.keys = Keys(db)
@@ -87,7 +89,7 @@ class Gateway:
         return self._live.config
 
     def reload_on(self, asked: asyncio.Event, load: Callable[[], Config]) -> None:
-        """`load` may block. If anything is wrong, the old configuration stays."""
+        """Reloads whenever the event is set. `load` may block. A failure keeps the old settings."""
         self._tasks.run("reloading", self._reloader.run(asked, load))
 
     async def serve(
@@ -235,7 +237,7 @@ class Gateway:
         return await self._workers.render() if self._workers else self._metrics.render()
 
     def _trouble(self) -> ApiError | None:
-        """Why no request can be served just now, if there is a reason."""
+        """Returns the error for every request, while usage or budgets are out of reach."""
         if not self._ledger.accepting:
             code, what = "accounting_unavailable", "Usage cannot be recorded"
         elif self._budgets.blind:

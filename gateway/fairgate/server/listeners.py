@@ -1,7 +1,4 @@
-"""The clients' listener and the operators', and the order in which they stop.
-
-Which networks may reach which class of route. It is checked before any key.
-"""
+"""The clients' listener and the operators', and who may reach which route on them."""
 
 import asyncio
 import logging
@@ -28,11 +25,13 @@ _CLASSES = {
 
 
 def route_class(first_part: str) -> str:
-    """As the `routes` block names them."""
+    """Returns a route's class, as the `routes` block names it, from its path's first part."""
     return _CLASSES.get(first_part, "inference")
 
 
 class Access:
+    """Refuses networks that may not reach a class of route. It runs before any key is checked."""
+
     def __init__(self, app: App, authenticator: Authenticator) -> None:
         self._app = app
         self._authenticator = authenticator
@@ -84,6 +83,8 @@ log = logging.getLogger("fairgate")
 
 
 class Listeners:
+    """Starts and stops the listeners together."""
+
     def __init__(self, config: Config) -> None:
         self._client = Listener(config.listen, config.tls)
         self._admin = Listener(config.admin_listen, config.tls) if config.admin_listen else None
@@ -105,7 +106,10 @@ class Listeners:
             listener.renew(tls)
 
     async def drain(self, limits: Limits, cut_short: Callable[[], None]) -> None:
-        """`cut_short` ends what outlasts the drain. Monitoring answers until the last request."""
+        """Lets running requests end, then has `cut_short` end those that outlast the drain.
+
+        Monitoring answers until the last request.
+        """
         self._app.ctx.draining = True
         try:
             await asyncio.sleep(limits.drain_delay or 0)

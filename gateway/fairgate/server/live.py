@@ -2,8 +2,6 @@
 
 A reload, a discovered upstream and a drain all end in `_apply`, which never awaits: a request
 sees all of a change or none of it.
-
-The secrets that serving needs, all read in one go so that a reload is all or nothing.
 """
 
 import asyncio
@@ -28,6 +26,8 @@ from fairgate.server.tasks import Tasks
 
 @dataclass(frozen=True, repr=False)
 class Secrets:
+    """The secrets that serving needs. They are read in one go, so a reload is all or nothing."""
+
     master_key: str
     metrics_token: str | None
     salt_key: bytes | None
@@ -40,7 +40,7 @@ class Secrets:
 
 
 def read_secrets(config: Config) -> Secrets:
-    """Blocks, and raises `SecretError`."""
+    """Reads every secret that the configuration names. Blocks, and may raise `SecretError`."""
     token, salt = config.metrics_token_file, config.cache_salt_key_file
     keys = {model.key_file for model in config.model}
     keys |= {upstream.key_file for model in config.model for upstream in model.upstream}
@@ -68,6 +68,8 @@ log = logging.getLogger("fairgate")
 
 
 class LiveConfig:
+    """Applies reloads, discovered upstreams and drains to a running gateway."""
+
     site: Site
 
     def __init__(
@@ -166,7 +168,7 @@ class LiveConfig:
         await asyncio.gather(*map(follow, sources))
 
     async def _look_up(self, source: Discover) -> bool:
-        """Whether the source's upstreams have changed."""
+        """Lists a source's upstreams again, and returns whether they have changed."""
         # A hung mount keeps its thread, so no second look-up is started beside it.
         if source not in self._looking:
             self._looking[source] = asyncio.ensure_future(asyncio.to_thread(look_up, source))
@@ -190,7 +192,7 @@ class LiveConfig:
 
 
 def keep_what_is_fixed(old: Config, config: Config) -> tuple[Config, list[str]]:
-    """Also names the settings whose changes that leaves out."""
+    """Returns the new configuration and the changed settings that need a restart."""
     # A certificate can be replaced, but TLS cannot be switched on or off.
     names = FIXED_AT_START if config.tls and old.tls else (*FIXED_AT_START, "tls")
     changed = [name for name in names if getattr(config, name) != getattr(old, name)]

@@ -1,7 +1,4 @@
-"""The health routes, `/metrics`, and the metrics that are read from live state at each scrape.
-
-`/status`, a summary of the metrics for people, and the metrics of each provider.
-"""
+"""The health routes, `/metrics` and `/status`, and the metrics that each scrape reads live."""
 
 import asyncio
 from collections import defaultdict
@@ -52,7 +49,10 @@ def add_monitoring_routes(
 
 
 def sample_pools(metrics: Metrics, admission: Admission, alone: Callable[[], bool]) -> None:
-    """A replica shows the whole pool. While it is `alone` it shows its part, and parts add up."""
+    """Adds the pools' gauges.
+
+    A replica shows the whole pool. While it is `alone` it shows its part, and the parts add up.
+    """
 
     def gauge(
         name: str, text: str, read: Callable[[OrgState], float | None], adds: bool = True

@@ -17,13 +17,15 @@ log = logging.getLogger("fairgate")
 
 
 class Reloader:
+    """Carries out reloads, one at a time, and audits each."""
+
     def __init__(self, core: Core, listeners: Listeners) -> None:
         self._core = core
         self._listeners = listeners
         self._outcomes = core.metrics.counter("reloads_total", "Reloads asked for.", "outcome")
 
     async def run(self, asked: asyncio.Event, load: Callable[[], Config]) -> None:
-        """`load` may block."""
+        """Reloads each time that `asked` is set. `load` may block."""
         while await asked.wait():
             asked.clear()
             await self._reload(load)

@@ -15,6 +15,8 @@ log = logging.getLogger("fairgate")
 
 
 class Tasks:
+    """The gateway's background tasks, by name."""
+
     def __init__(self, leads: Callable[[], bool] = lambda: True) -> None:
         """`leads` is true on one replica at a time."""
         self._leads = leads
@@ -22,7 +24,7 @@ class Tasks:
         self._all: set[asyncio.Task[None]] = set()
 
     def run(self, name: str, work: Coroutine[Any, Any, None]) -> None:
-        """Takes the place of the task of that name, if there is one."""
+        """Starts a task, in place of any that has the same name."""
         if name in self._named:
             self._named[name].cancel()
         task = self._named[name] = asyncio.create_task(work, name=name)
@@ -32,7 +34,7 @@ class Tasks:
     def repeat(
         self, name: str, interval: Callable[[], float | None], job: Callable[[], Awaitable[object]]
     ) -> None:
-        """Now and at every interval, which a reload may change; not while that is None."""
+        """Runs a job now and at every interval. A reload may change that, and None pauses it."""
 
         async def loop() -> None:
             last: float | None = None
@@ -51,7 +53,7 @@ class Tasks:
     def repeat_on_one(
         self, name: str, interval: Callable[[], float | None], job: Callable[[], Awaitable[object]]
     ) -> None:
-        """As `repeat`, on one replica. Runs can overlap when another takes over."""
+        """Repeats a job on one replica only. Runs can overlap when another takes over."""
         self.repeat(name, lambda: interval() if self._leads() else None, job)
 
     async def close(self) -> None:

@@ -1,10 +1,4 @@
-"""`serve --workers N`: replicas that are forked from one process and accept on its socket.
-
-One `/metrics` for all workers: whichever is asked collects from the others.
-
-A worker saves the counts that it reports, and its successor adds them to its own. So no counter
-ever falls, which Prometheus would take for a restart of them all.
-"""
+"""`serve --workers N`: replicas that are forked from one process and accept on its socket."""
 
 import asyncio
 import logging
@@ -61,6 +55,8 @@ class Worker:
 
 
 class Supervisor:
+    """Forks the workers, restarts those that end, and passes signals on."""
+
     def __init__(
         self,
         config: Config,
@@ -80,7 +76,7 @@ class Supervisor:
         self._pauses = dict.fromkeys(range(count), FIRST_PAUSE)
 
     def run(self, announce: Callable[[str], None]) -> bool:
-        """Until it is signalled. False if a worker could not start."""
+        """Supervises until it is signalled. Returns False if a worker could not start."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.append(number))
         os.set_blocking(self._readiness[0], False)
@@ -143,7 +139,7 @@ class Supervisor:
             os.kill(process, number)
 
     def _reap(self) -> list[tuple[int, float, int]]:
-        """Each ended worker's number, lifetime and status."""
+        """Returns each ended worker's number, lifetime and status."""
         ended = []
         # Any child: as a container's first process, it also inherits a dead worker's sidecars.
         while self._running and (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -181,6 +177,12 @@ _decode = msgspec.msgpack.Decoder(list[Family]).decode
 
 
 class WorkerMetrics:
+    """One `/metrics` for all workers: whichever is asked collects from the others.
+
+    A worker saves the counts that it reports, and its successor adds them to its own. So no counter
+    ever falls, which Prometheus would take for a restart of them all.
+    """
+
     def __init__(self, metrics: Metrics, worker: Worker) -> None:
         self._metrics = metrics
         self._worker = worker

@@ -33,7 +33,7 @@ _Seconds = Annotated[float, Meta(ge=0, lt=2**31 // AUDIO_TOKENS_PER_SECOND - 1)]
 
 
 def as_fields(texts: dict[str, list[str]]) -> Object:
-    """Of a repeated field the last counts, as in JSON."""
+    """Turns a form's text parts into typed fields. Of a repeated field the last counts."""
     fields: Object = {}
     for name, values in texts.items():
         if name.removesuffix("[]") == GRANULARITIES:
@@ -55,7 +55,7 @@ def _typed(name: str, text: str) -> object:
 
 
 def estimate_tokens(audio: bytes) -> int:
-    """For limits and holds, and for a call that reports nothing."""
+    """Estimates a recording's tokens from its size, for limits, holds and unreported usage."""
     rate = COMPRESSED_BYTES_PER_SECOND
     if audio[:4] == b"RIFF" and audio[8:16] == b"WAVEfmt " and len(audio) >= 36:
         hertz, _, frame_bytes = struct.unpack_from("<IIH", audio, 24)
@@ -65,7 +65,7 @@ def estimate_tokens(audio: bytes) -> int:
 
 
 def form_body(call: Call, upload: Upload, own: Object) -> tuple[str, list[bytes]]:
-    """As `Call.body`, with the content type."""
+    """Builds the upstream's form. Returns its content type and its pieces."""
     fields = msgspec.json.decode(b"".join(call.body(own)))
     for name in ("priority", "cache_salt"):
         fields.pop(name, None)  # vLLM has neither for audio
@@ -92,7 +92,7 @@ _decode_report = msgspec.json.Decoder(_Report | _Seconds, strict=False).decode
 
 
 def audio_usage(raw: Raw | None) -> Usage | None:
-    """From `usage`, or from the `duration` that `verbose_json` has instead."""
+    """Reads an answer's `usage`, or the `duration` that `verbose_json` has instead."""
     try:
         report = _decode_report(raw or b"")
     except (msgspec.DecodeError, RecursionError):
@@ -106,8 +106,11 @@ def audio_usage(raw: Raw | None) -> Usage | None:
 
 
 class TranscriptionReader(ChatReader):
-    """vLLM finishes each clip of a long recording by itself. Only the last ending is passed on, so
-    that guardrails read one text, and clients do not stop early."""
+    """Reads a streamed transcription.
+
+    vLLM finishes each clip of a long recording by itself. Only the last ending is passed on, so
+    that guardrails read one text, and clients do not stop early.
+    """
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)

@@ -7,6 +7,8 @@ from fairgate.wire.json import Object, encode
 
 
 class Call(Struct, gc=False):
+    """A request's encoded fields, and what the gateway has read from them."""
+
     model: str  # the client's name for it, which answers carry
     public: bytes  # the fields of the public API, encoded once as a JSON object
     extras: Object  # fields that only vLLM takes
@@ -27,13 +29,13 @@ class Call(Struct, gc=False):
 
     @property
     def size(self) -> int:
-        """The bytes that it occupies."""
+        """The bytes of memory that it occupies while it waits."""
         size = len(self.public) + (len(self.upload.data) if self.upload else 0)
         if self.extras or self.opted_in:
             size += sum(len(encode(fields)) for fields in (self.extras, self.opted_in) if fields)
         return size
 
     def body(self, own: Object) -> list[bytes | memoryview]:
-        """The upstream's body in two pieces, so that a retry never copies the large one."""
+        """Returns the upstream's body in two pieces, so a retry never copies the large one."""
         joint = b"," if len(self.public) > 2 else b""
         return [encode(own)[:-1] + joint, memoryview(self.public)[1:]]

@@ -1,6 +1,6 @@
-"""The one error that reaches clients, in a body that both vendors' SDKs understand.
+"""The one error that reaches clients, and the request id that goes with it.
 
-The request that is being served, whose id ties its answer, records and log lines together.
+Its body is one that both vendors' SDKs understand.
 """
 
 from collections.abc import Mapping
@@ -58,12 +58,15 @@ def invalid(param: str, message: str) -> ApiError:
 
 
 def quoted(text: str, limit: int = 80) -> str:
-    """A client's text, short and printable enough to stand in a message."""
+    """Shortens and escapes a client's text, so that it can stand in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "…")
 
 
 class Serving:
-    """Its id is cleared at its end, since tasks and sockets that it began live on."""
+    """Holds the id of the request being served.
+
+    The id is cleared when the request ends, since tasks and sockets that it began live on.
+    """
 
     __slots__ = ("id",)
 
@@ -75,6 +78,6 @@ serving: ContextVar[Serving | None] = ContextVar("serving", default=None)
 
 
 def serving_id() -> str:
-    """Empty outside a request."""
+    """Returns the id of the request being served. It is empty outside a request."""
     request = serving.get()
     return request.id if request else ""

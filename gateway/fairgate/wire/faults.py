@@ -13,6 +13,8 @@ _ABOUT_THE_REQUEST = (400, 413, 415, 422)
 
 
 class Blame(Enum):
+    """Who caused a failure, which decides what is tried next."""
+
     REQUEST = "request"  # any upstream would refuse it: final
     BUSY = "busy"  # the upstream is well but full: try another
     UPSTREAM = "upstream"  # try another, and avoid this one for a while
@@ -20,6 +22,8 @@ class Blame(Enum):
 
 
 class Fault(Exception):
+    """A failed upstream call, with the error that the client gets if nothing else serves it."""
+
     retryable = True  # on the same upstream; `blame` says whether another one can help
     wait: float | None = None  # in seconds, if the upstream said
     event: bytes | None = None  # the upstream's own report, if it came in a stream
@@ -31,7 +35,7 @@ class Fault(Exception):
 
     @property
     def is_final(self) -> bool:
-        """No other upstream or model is tried for it."""
+        """Whether no other upstream or model may be tried."""
         return self.blame in (Blame.REQUEST, Blame.RECLAIMED)
 
 
@@ -76,7 +80,10 @@ def _detail(body: bytes) -> _Detail:
 
 
 def from_status(status: int, body: bytes) -> Fault:
-    """Only a complaint about the request is quoted: other texts describe the site's insides."""
+    """Converts an upstream's error status and body.
+
+    Only a complaint about the request is quoted: other texts describe the site's insides.
+    """
     detail = _detail(body)
     if status in (429, 503, 529):
         message = "The model is busy. Try again shortly."
@@ -102,7 +109,7 @@ def from_status(status: int, body: bytes) -> Fault:
 
 
 def from_event(data: bytes) -> Fault:
-    """For an error that arrives in a stream, after a 200."""
+    """Converts an error that arrives in a stream, after a 200."""
     detail = _detail(data)
     if isinstance(detail.code, int) and 400 <= detail.code < 600:
         return from_status(detail.code, data)

@@ -25,6 +25,8 @@ logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 
 class Upload(Struct, frozen=True, gc=False):
+    """A form's file."""
+
     name: str
     media_type: str
     data: bytes
@@ -47,7 +49,7 @@ class _Part:
 def read_form(
     content_type: str, body: bytes, max_file_bytes: int
 ) -> tuple[dict[str, list[str]], Upload]:
-    """The text fields, and the one that is named `file`."""
+    """Parses a form into its text fields and the part named `file`."""
     from python_multipart.multipart import parse_options_header  # most gateways never need it
 
     kind, options = parse_options_header(content_type.encode(errors="replace"))
@@ -75,7 +77,7 @@ def read_form(
 
 
 def write_form(texts: Iterable[tuple[str, str]], upload: Upload) -> tuple[str, list[bytes]]:
-    """The content type and the body, in pieces so that the file is not copied."""
+    """Builds a form. Returns its content type, and its body in pieces to spare a copy."""
     boundary = token_hex(16)  # chosen after the client has spoken, so nothing in it can match
     opening = f"--{boundary}\r\nContent-Disposition: form-data; name="
     head = "".join(f'{opening}"{name}"\r\n\r\n{text}\r\n' for name, text in texts)

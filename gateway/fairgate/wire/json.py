@@ -114,7 +114,7 @@ def check_utf_8(data: bytes) -> None:
 
 
 def is_plain_text(messages: list[Any], keys: frozenset[str]) -> bool:
-    """Whether all are objects with no parts and none of `keys`. That spares a walk."""
+    """Whether all items are objects with no parts and none of `keys`, which need no walk."""
     try:
         kinds = map(type, map(dict.get, messages, repeat("content")))
         return _CONTAINERS.isdisjoint(kinds) and keys.isdisjoint(chain.from_iterable(messages))

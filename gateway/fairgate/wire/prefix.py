@@ -10,7 +10,7 @@ _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "promp
 
 
 def with_stable_prefix(fields: Object) -> Object:
-    """The same request with its prompt first, less what only Anthropic's servers read."""
+    """Returns the request with its prompt first, less what only Anthropic's servers read."""
     if "system" in fields:
         _drop_billing_line(fields, "system")
         _drop_cache_markers(fields["system"])
@@ -29,7 +29,7 @@ def with_prompt_first(fields: Object) -> Object:
 
 
 def may_be_unstable(body: bytes) -> bool:
-    """A quick test of an encoded request for what `with_stable_prefix` removes."""
+    """Tests an encoded request quickly for what `with_stable_prefix` removes."""
     return b'"cache_control"' in body or _BILLING_LINE.encode() in body
 
 

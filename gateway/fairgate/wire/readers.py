@@ -24,7 +24,7 @@ _EMPTY_LIST = Raw(b"[]")
 
 
 class Reader(ABC):
-    """`read` raises `Fault` for an error event and `ValueError` for rubbish."""
+    """Meters one upstream stream, and patches its events for the client."""
 
     def __init__(self, call: Call) -> None:
         self.started = False  # content has come; what precedes it can still be thrown away
@@ -34,13 +34,14 @@ class Reader(ABC):
         self._final: Usage | None = None
 
     @abstractmethod
-    def read(self, name: bytes, data: bytes) -> Event | None: ...
+    def read(self, name: bytes, data: bytes) -> Event | None:
+        """Returns the client's event. Raises `Fault` for an error, and `ValueError` for junk."""
 
     def usage(self) -> Usage:
         return self._final or self._so_far()
 
     def shortcut(self, write: Write, max_bytes: int) -> Splice | None:
-        """Takes an HTTP chunk straight to `write`, or says False if it must be `read`."""
+        """Returns a function that relays an HTTP chunk to `write`, or says that it needs `read`."""
         return None
 
     def _so_far(self) -> Usage:
@@ -68,7 +69,10 @@ _decode_choices = msgspec.json.Decoder(list[_Choice]).decode
 
 
 class CompletionsReader(Reader):
-    """vLLM is asked for running totals on every chunk, so an aborted stream has its counts."""
+    """Reads a completions stream.
+
+    vLLM is asked for running totals on every chunk, so an aborted stream has its counts.
+    """
 
     # A prompt of a list that has not started has no totals yet.
     running_totals_are_exact = False
@@ -146,6 +150,8 @@ class CompletionsReader(Reader):
 
 
 class ChatReader(CompletionsReader):
+    """Reads a chat stream, whose plain text events a `Splicer` can relay."""
+
     running_totals_are_exact = True
 
     _splicer: Splicer | None = None
@@ -165,7 +171,7 @@ class ChatReader(CompletionsReader):
         return super().usage()
 
     def _catch_up(self) -> None:
-        """Spliced events differ only in their totals, and a reader remembers no more than two."""
+        """Meters the events that were spliced, by reading the last one for its totals."""
         if (splicer := self._splicer) is not None and splicer.count:
             count, splicer.count = splicer.count, 0
             super().read(b"", splicer.latest.partition(b"data: ")[2])
@@ -183,6 +189,8 @@ def _event_type(name: bytes, members: Object) -> bytes:
 
 
 class MessagesReader(Reader):
+    """Reads a stream of Anthropic's Messages API."""
+
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self._counts = MessagesUsage()
@@ -217,6 +225,8 @@ class MessagesReader(Reader):
 
 
 class ResponsesReader(Reader):
+    """Reads a stream of OpenAI's Responses API."""
+
     def read(self, name: bytes, data: bytes) -> Event | None:
         members = decode_members(data)
         name = _event_type(name, members)

@@ -75,7 +75,7 @@ def rewrite(
     *,
     wide: bool = False,
 ) -> Call:
-    """Consumes `fields`. Raises `ApiError` for a request that cannot be served safely.
+    """Builds a `Call`, consuming `fields`. Raises `ApiError` for a request that is unsafe.
 
     A `wide` call keeps what only a provider of the same API takes.
     """
@@ -165,7 +165,7 @@ def _choices(n: object) -> int:
 
 
 def _token_limit(fields: Object) -> int:
-    """The largest that is given, since engines differ in which name wins."""
+    """Returns the largest token limit given, since engines differ in which name wins."""
     largest = 0
     for name in _TOKEN_LIMITS:
         if name in fields and (limit := fields[name]) is not None:

@@ -35,8 +35,10 @@ _match_rest = re.compile(
 
 
 class Splicer:
+    """Relays a chat stream's text events by cutting their bytes."""
+
     def __init__(self, model: bytes, write: Write, max_bytes: int) -> None:
-        """`model` is the client's name for it, as JSON."""
+        """`model` is the name that the client used, as JSON."""
         self.count = 0
         self.latest = b""
         self._model = model
@@ -46,7 +48,7 @@ class Splicer:
         self._opening, self._patched = b"\r\n", b""
 
     def splice(self, chunk: bytes) -> bool:
-        """Writes the client's event, or says False."""
+        """Writes the client's event. Returns False, and writes nothing, for any other chunk."""
         stated, _, rest = chunk.partition(self._opening)
         size = len(chunk) - len(stated) - 4
         if not self._patched or stated != b"%x" % size or (parts := _match_rest(rest)) is None:
@@ -59,7 +61,7 @@ class Splicer:
         return True
 
     def _learn(self, chunk: bytes) -> bool:
-        """Whether it has an opening other than the known one."""
+        """Remembers the chunk's opening. Returns whether it is a valid one, and new."""
         if (parts := _OPENING.match(chunk)) is None or parts[1] == self._opening:
             return False
         self._opening, self._patched = parts[1], parts[2] + self._model + parts[3]

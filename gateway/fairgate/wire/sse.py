@@ -5,7 +5,7 @@ _CR = ord("\r")
 
 
 class EventTooLarge(ValueError):
-    pass
+    """An event exceeds the size limit."""
 
 
 class EventSplitter:

@@ -9,12 +9,12 @@ from fairgate.wire.usage import Usage
 
 
 class Stage(Protocol):
-    """It gets one `answer`, or `events` until the last. Members may still be raw bytes."""
+    """Receives one `answer`, or `events` until the last. Members may still be raw bytes."""
 
     def answer(self, members: Object) -> None: ...
 
     def events(self, events: list[Event], *, last: bool) -> None:
-        """The list is the caller's, who may empty it."""
+        """Takes the next events. It must not keep the list, which the caller reuses."""
 
 
 class Source(Protocol):

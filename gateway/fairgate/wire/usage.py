@@ -15,7 +15,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class Usage(Struct, frozen=True, gc=False):
-    """`prompt` is the whole prompt: it includes `cached` and `cache_write`."""
+    """One call's token counts. `prompt` includes `cached` and `cache_write`."""
 
     prompt: int = 0
     completion: int = 0
@@ -83,7 +83,7 @@ T = TypeVar("T")
 
 
 def chat_usage(raw: Raw | None) -> Usage | None:
-    """For chat, completions and embeddings. None when it is missing or makes no sense."""
+    """Reads the usage of chat, completions or embeddings. None if it is missing or invalid."""
     if (counts := _read(_CHAT, raw)) is None:
         return None
     return _usage(counts.prompt_tokens, counts.completion_tokens or 0, counts.prompt_tokens_details)

@@ -29,11 +29,13 @@ class Writer:
         return frame(b"", error.body(self._request_id)) + self.end()
 
     def opening_for(self, error: ApiError) -> bytes:
-        """What opens the stream, if this error must come in one although nothing was sent."""
+        """Returns a stream's opening if this error must travel in a stream, or else nothing."""
         return b""
 
 
 class MessagesWriter(Writer):
+    """Frames a stream of Anthropic's Messages API."""
+
     def keep_alive(self) -> bytes:
         return frame(b"ping", b'{"type":"ping"}')
 
@@ -45,10 +47,11 @@ class MessagesWriter(Writer):
 
 
 class ResponsesWriter(Writer):
-    """Codex ignores comments, and the SDKs' helpers want `response.created` first.
+    """Frames a stream of OpenAI's Responses API.
 
-    So a keep-alive is a data event, and the first one may have to open the response itself.
-    Events are numbered here, since the upstream does not know of those that are added.
+    Codex ignores comments, and the SDKs' helpers want `response.created` first. So a keep-alive is
+    a data event, and the first one may have to open the response itself. Events are numbered here,
+    since the upstream does not know of those that are added.
     """
 
     def __init__(self, call: Call, request_id: str, created: int) -> None:

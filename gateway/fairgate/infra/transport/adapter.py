@@ -90,7 +90,7 @@ class _Answer(httpx.AsyncByteStream):
 
 
 async def read_bounded(response: httpx.Response, limit: int, too_large: Exception) -> bytes:
-    """The body as it was sent, so that a compressed one cannot swell. Closes the response."""
+    """Reads a body up to a limit, without decompressing it, and closes the response."""
     body = bytearray()
     try:
         async for chunk in response.aiter_raw():
@@ -103,7 +103,7 @@ async def read_bounded(response: httpx.Response, limit: int, too_large: Exceptio
 
 
 async def fetch(transport: Transport, request: httpx.Request, limit: int) -> tuple[int, bytes]:
-    """The status and body of a small answer."""
+    """Returns the status and body of a small answer."""
     response = await transport.handle_async_request(request)
     too_large = httpx.TransportError(f"its answer exceeds {limit} bytes")
     return response.status_code, await read_bounded(response, limit, too_large)

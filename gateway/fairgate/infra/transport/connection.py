@@ -30,11 +30,15 @@ class Receiver(Protocol):
 
 
 class Owner(Protocol):
+    """The pool that a connection belongs to."""
+
     def keep(self, connection: "Connection") -> None: ...
     def forget(self, connection: "Connection") -> None: ...
 
 
 class Connection(asyncio.Protocol):
+    """Writes a request, and parses its answer for a `Receiver`."""
+
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
         self._receiver: Receiver | None = None

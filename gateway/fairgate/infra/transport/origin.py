@@ -26,6 +26,8 @@ LINGER_SECONDS = 1.0
 
 
 class Origin:
+    """The open connections to one server."""
+
     def __init__(
         self,
         url: str,
@@ -141,7 +143,7 @@ class Exchange:
             self._connection.transport.resume_reading()
 
     def divert(self, shortcut: Shortcut | None) -> None:
-        """From `on_data`. Reads are offered to it unparsed, until it first says False."""
+        """Offers later reads, unparsed, to a shortcut until it says False. Call in `on_data`."""
         if self._connection is not None and self._connection.serves(self):
             self._connection.divert(shortcut)
 
@@ -153,7 +155,7 @@ class Exchange:
         self._close()
 
     def finish(self) -> None:
-        """Lets the answer run out unheard, so that the connection can be used again."""
+        """Discards the rest of the answer, so that the connection can be used again."""
         if self._receiver is not None:
             self._receiver = None
             self.divert(None)

@@ -16,7 +16,7 @@ MAX_IDLE_CONNECTIONS = 64
 
 
 class ProxiedOrigin:
-    """It is used as an `Origin` is. The first piece of a request must be its whole head."""
+    """An `Origin` behind a proxy. The first piece of a request must be its whole head."""
 
     def __init__(
         self, url: str, proxy_url: str, *, connect_timeout: float, ca_file: Path | None = None
@@ -54,6 +54,8 @@ class ProxiedOrigin:
 
 
 class ProxiedExchange:
+    """An `Exchange` through a proxy."""
+
     def __init__(
         self, transport: httpx.AsyncHTTPTransport, request: httpx.Request, receiver: Receiver
     ) -> None:
@@ -71,7 +73,7 @@ class ProxiedExchange:
         self._reading.set()
 
     def divert(self, shortcut: Shortcut | None) -> None:
-        """Declined: it would save little beside httpx's own cost."""
+        """Does nothing: a shortcut would save little beside httpx's own cost."""
 
     def abort(self) -> None:
         self._receiver = None

@@ -44,9 +44,10 @@ class Networks:
 
 
 def forwarded_client(peer: str, header_lines: list[str], proxies: Networks) -> str:
-    """Walks X-Forwarded-For from the right, since a client can write anything on the left.
+    """Returns the client's address from X-Forwarded-For.
 
-    What cannot be read stops the walk at the last trusted hop.
+    It walks from the right, since a client can write anything on the left. What cannot be read
+    stops the walk at the last trusted hop.
     """
     client = peer
     for entry in reversed(",".join(header_lines).split(",")[-MAX_HOPS:]):
@@ -84,7 +85,7 @@ def adopt_request_id(request: Request) -> str:
 
 
 def credential(request: Request) -> str:
-    """The bearer token if there is one, else `x-api-key`. Coding agents may send both."""
+    """Returns the bearer token if there is one, else `x-api-key`. Coding agents may send both."""
     given: str = request.headers.getone("authorization", "")
     scheme, _, token = given.partition(" ")
     if scheme.lower() == "bearer" and (token := token.strip()):
@@ -155,7 +156,7 @@ def _merge(chunks: list[bytes | bytearray]) -> None:
 
 
 def leave_body_unsent(request: Request) -> None:
-    """Before a refusal: a client that is waiting for `100 Continue` is not invited to send."""
+    """Withholds `100 Continue` from a client that is about to be refused."""
     http: Any = request.stream
     if http is not None and http.expecting_continue:
         http.expecting_continue = http.keep_alive = False

@@ -1,12 +1,4 @@
-"""One listening socket in this process, without Sanic's worker manager.
-
-Taking connections from a listening socket.
-
-libuv takes one for each turn of the loop. A busy process turns only a few times a second, so new
-clients would wait for seconds in its backlog.
-
-A server's TLS context, whose certificate can be replaced while it listens.
-"""
+"""One listening socket in this process, with its TLS certificate, without Sanic's workers."""
 
 import asyncio
 import logging
@@ -40,6 +32,12 @@ log = logging.getLogger("fairgate")
 
 
 class Acceptor:
+    """Takes all waiting connections from a listening socket at once.
+
+    libuv takes one for each turn of the loop. A busy process turns only a few times a second, so
+    new clients would wait for seconds in its backlog.
+    """
+
     def __init__(self, listening: socket.socket, app: App, tls: SSLContext | None) -> None:
         self.connections: set[ClientProtocol] = set()
         self.opening: set[asyncio.Task[None]] = set()  # accepted, and perhaps in a TLS handshake
@@ -54,7 +52,7 @@ class Acceptor:
         self._listen()
 
     def stop(self) -> None:
-        """Closes the socket. The connections stay."""
+        """Closes the listening socket, and leaves the connections open."""
         if self._pause is not None:
             self._pause.cancel()
         if self._socket.fileno() >= 0:
@@ -131,9 +129,10 @@ class Acceptor:
 
 
 class Certificates(ssl.SSLContext):
-    """Hands each new connection to the context of the newest good pair.
+    """A TLS context whose certificate can be replaced while it listens.
 
-    Loading into one context would not do: a bad key is noticed after its certificate is in use.
+    Each new connection is handed to the context of the newest good pair. Loading into one context
+    would not do: a bad key is noticed after its certificate is in use.
     """
 
     _current: ssl.SSLContext
@@ -168,7 +167,7 @@ LINGER_SECONDS = 0.25
 
 
 class Listener:
-    """Binds at once, so that a busy port is reported before anything else is started."""
+    """Serves an application on one address. It binds at once, so a busy port is reported early."""
 
     def __init__(self, address: Address, tls: Tls | None) -> None:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -191,7 +190,7 @@ class Listener:
             self._tls.renew(tls)
 
     async def start(self, app: App, *, beside: bool = False) -> None:
-        """With `beside`, another listener has started the application."""
+        """Starts to accept. Pass `beside` if another listener has started the application."""
         if not beside:
             # Sanic prepares an application only for a server of its own, which then gives way.
             own: Any = await app.create_server(

@@ -10,7 +10,7 @@ import uvloop
 
 
 def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
-    """The first SIGTERM or SIGINT sets the event. A second one cancels `main`, ending a drain."""
+    """Runs `main`. The first SIGTERM or SIGINT sets its event, and a second one cancels it."""
 
     async def supervise() -> None:
         stop = asyncio.Event()

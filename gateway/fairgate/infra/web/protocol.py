@@ -51,10 +51,14 @@ def log_access(request: Request, http: Any) -> None:
 
 
 class TooSlow(BadRequest):
+    """A client took longer than the limit to send."""
+
     status_code = 408
 
 
 class ClientProtocol(HttpProtocol):
+    """One client's connection."""
+
     HTTP_CLASS = ClientHttp
 
     __slots__ = (

@@ -1,4 +1,1 @@
-"""The response cache: what is the same request, where answers are kept, and sharing a call.
-
-`inference/caching.py` takes a request through it.
-"""
+"""The response cache. `lookup` takes a request through it, by its `keys`, to the `store`."""

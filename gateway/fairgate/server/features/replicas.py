@@ -1,7 +1,4 @@
-"""Replicas in a running gateway.
-
-Drains reach every replica, and each knows what the others have running on an upstream.
-"""
+"""Adds replicas to a running gateway."""
 
 import asyncio
 from collections import Counter
@@ -32,6 +29,8 @@ class _News(Struct):
 
 
 class SharedUpstreams:
+    """Tells every replica of drains, and of what the others have running on each upstream."""
+
     def __init__(self, link: Link, live: LiveConfig) -> None:
         self._link = link
         self._live = live
@@ -117,7 +116,7 @@ class Replication:
         return {**status, "replicas": self._link.part[1]}
 
     async def start(self, core: Core) -> None:
-        """Last before the first request, so that it leaves first after the last."""
+        """Joins the other replicas. It is started last, so that it is the first to leave."""
         link, admission = self._link, self._shared
         if link is None or admission is None:
             return
