@@ -3,7 +3,7 @@
 A detector is one function, whose signature follows from the descriptor's `kind`:
 
     finder   def finders(guardrail: Guardrail) -> Sequence[Finder]
-    matcher  def categories_in(text: str) -> list[str]
+    matcher  def match(guardrail: Guardrail, text: str) -> list[str]
     judge    async def judge(check: Check) -> Verdict
 
 Finders and matchers run in worker processes, where a deadline can stop them. Judges run on the

@@ -39,7 +39,8 @@ class GuardService:
             for each in config.guardrail
             if each.token_file
         }
-        await self._pool.configure([each for each in config.guardrail if each.masks])
+        in_workers = [each for each in config.guardrail if each.descriptor.kind != "judge"]
+        await self._pool.configure(in_workers)
         # Streams that began before the reload go on, but nothing more is sent to a removed service.
         self._removed = {name: each for name, each in self._current.items() if not each.url}
         self._current = {each.name: each for each in config.guardrail}
@@ -67,7 +68,7 @@ class GuardService:
 
     async def _match(self, check: Check) -> Verdict:
         async def ask(texts: list[str]) -> list[list[str]]:
-            job = MatchJob(check.guardrail.type, texts)
+            job = MatchJob(check.guardrail, texts)
             answer = await self._pool.run(job, check.request.tenant)
             return msgspec.json.decode(answer, type=list[list[str]])
 

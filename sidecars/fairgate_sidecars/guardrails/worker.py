@@ -17,7 +17,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from fairgate.infra.config.schema.guardrails import TYPES, Guardrail
+from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.wire.contracts.guardrails import FindReply, Text
 from fairgate_sidecars.guardrails.detectors import detector_for
 from fairgate_sidecars.guardrails.finders import find
@@ -35,9 +35,9 @@ class FindJob(Struct, tag=True):
 
 
 class MatchJob(Struct, tag=True):
-    """Runs the matcher of one type on each text."""
+    """Runs the matcher of one guardrail on each text."""
 
-    type_name: str
+    guardrail: Guardrail
     texts: list[str]
 
 
@@ -53,7 +53,8 @@ def framed(message: bytes) -> bytes:
 
 def perform(job: Job) -> bytes:
     if isinstance(job, MatchJob):
-        return msgspec.json.encode(list(map(detector_for(job.type_name), job.texts)))
+        match = detector_for(job.guardrail.type)
+        return msgspec.json.encode([match(job.guardrail, text) for text in job.texts])
     return msgspec.json.encode(FindReply([find(job.guardrails, text) for text in job.texts]))
 
 
@@ -85,14 +86,14 @@ def _fork_worker(control: socket.socket, connection: socket.socket) -> None:
 
 
 def _warm_up(control: socket.socket) -> None:
-    """Loads and compiles the detectors once, so that every worker inherits them."""
+    """Runs the first job's guardrails once, so that every worker inherits them compiled."""
     with control.makefile("rb") as stream:
         job = _next_job(stream)
-    if isinstance(job, FindJob):
-        perform(FindJob(job.guardrails, [Text(_SAMPLE), Text(_SAMPLE, growing=True)]))
-    for name, descriptor in TYPES.items():
-        if descriptor.kind == "matcher":
-            perform(MatchJob(name, [_SAMPLE]))
+    for guardrail in job.guardrails if isinstance(job, FindJob) else ():
+        if guardrail.masks:
+            perform(FindJob([guardrail], [Text(_SAMPLE), Text(_SAMPLE, growing=True)]))
+        else:
+            perform(MatchJob(guardrail, [_SAMPLE]))
     gc.freeze()  # or each worker's collector would copy all the fork server's pages
 
 

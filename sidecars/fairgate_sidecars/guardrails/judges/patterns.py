@@ -12,6 +12,7 @@ from typing import Any
 
 import re2
 
+from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate_sidecars.guardrails.folding import Folding
 
 # ruff: noqa: RUF001
@@ -298,3 +299,7 @@ def families_in(text: str) -> list[str]:
     """The families of which some phrase occurs in the text."""
     data = _REMINDER.sub("heed", plain(text)).encode()
     return [name for name, searches in _searches().items() if any(s(data) for s in searches)]
+
+
+def match(_: Guardrail, text: str) -> list[str]:
+    return families_in(text)

@@ -16,7 +16,9 @@ COMMON_SETTINGS = {
 @pytest.mark.parametrize("name", TYPES)
 def test_a_detector_has_the_signature_of_its_kind(name):
     detector = detector_for(name)
-    assert len(inspect.signature(detector).parameters) == 1
+    assert len(inspect.signature(detector).parameters) == (
+        2 if TYPES[name].kind == "matcher" else 1
+    )
     assert inspect.iscoroutinefunction(detector) == (TYPES[name].kind == "judge")
 
 

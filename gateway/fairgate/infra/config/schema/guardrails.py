@@ -86,7 +86,7 @@ TYPES = {
         method_doc="Patterns, checked by Presidio; your spaCy pipeline",
     ),
     "injection_patterns": GuardrailType(
-        detector="judges.patterns:families_in",
+        detector="judges.patterns:match",
         kind="matcher",
         categories=("override", "extraction", "jailbreak", "impersonation", "exfiltration"),
         settings=("tool_results",),
