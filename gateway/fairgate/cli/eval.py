@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +21,8 @@ from fairgate.infra.config.text import reason
 from fairgate.infra.config.values import parse_duration
 
 if TYPE_CHECKING:
+    from fractions import Fraction
+
     from fairgate.cli.admin.target import Target
     from fairgate.toolkit.evals.golden import Case
     from fairgate.toolkit.evals.results import Run
@@ -35,6 +35,8 @@ _EXITS = {"passed": 0, "failed": 1, "incomplete": Exit.UNAVAILABLE}
 
 
 def _rate(text: str) -> Fraction:
+    from fractions import Fraction
+
     try:
         if 0 <= (rate := float(text)) <= 1:
             return Fraction(str(rate))  # as it was written: 9 of 10 must meet 0.9
@@ -140,6 +142,8 @@ def _never_status_1() -> Iterator[None]:
     except KeyboardInterrupt:
         raise Failure("Interrupted.", Exit.UNAVAILABLE) from None
     except Exception:
+        import traceback
+
         traceback.print_exc()
         raise SystemExit(int(Exit.UNAVAILABLE)) from None
 
