@@ -1,4 +1,4 @@
-"""The health routes, `/metrics` and `/status`, and the metrics that each scrape reads live."""
+"""The health routes, `/metrics` and `/status`, and the metrics that are read at each scrape."""
 
 import asyncio
 from collections import defaultdict
@@ -18,6 +18,26 @@ from fairgate.records.accounting.ledger import Ledger
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
 
+_PROVIDER_METRICS: dict[str, tuple[str, Callable[[Breaker], float]]] = {
+    "calls_total": ("Calls to an upstream that have ended.", lambda breaker: breaker.calls),
+    "errors_total": ("Calls that failed through its fault.", lambda breaker: breaker.errors),
+    "skipped_total": (
+        "Requests that its open breaker turned away.",
+        lambda breaker: breaker.skipped,
+    ),
+    "latency_seconds_total": ("The time that those calls took.", lambda breaker: breaker.seconds),
+    "breaker_open": ("1 until a trial has succeeded.", lambda breaker: bool(breaker.shut)),
+}
+_TOTALS = {
+    "calls": "requests_total",
+    "fallbacks": "fallbacks_total",
+    "coalesced": "coalesced_total",
+    "upstream_flights": "upstream_flights_total",
+}
+_CACHE = ("hits", "misses", "evictions", "expired", "remote_hits", "remote_errors")
+_SUMMED = (*_TOTALS.values(), "tokens_total", "usd_total", "gpu_hours_total", "cache_", "provider_")
+_PREFIXES = tuple(f"fairgate_{name}" for name in _SUMMED)
+
 
 def add_monitoring_routes(
     app: App,
@@ -25,6 +45,11 @@ def add_monitoring_routes(
     trouble: Callable[[], ApiError | None],
     sharing: Callable[[], dict[str, object]],
 ) -> None:
+    """Adds the health routes and `/metrics`.
+
+    `trouble` says why the gateway cannot serve, and `sharing` how its replicas stand.
+    """
+
     @app.route("/healthz", methods=["GET", "HEAD"], ignore_body=True)
     async def healthz(request: Request) -> HTTPResponse:
         if error := trouble():
@@ -51,7 +76,7 @@ def add_monitoring_routes(
 def sample_pools(metrics: Metrics, admission: Admission, alone: Callable[[], bool]) -> None:
     """Adds the pools' gauges.
 
-    A replica shows the whole pool. While it is `alone` it shows its part, and the parts add up.
+    A replica shows the whole pool. While it is `alone` it shows its part, so workers are summed.
     """
 
     def gauge(
@@ -151,35 +176,19 @@ def sample_ledger(metrics: Metrics, ledger: Ledger) -> None:
     sample("dropped_total", "Records lost for lack of room.", lambda: ledger.stats().dropped)
 
 
-_OF_A_PROVIDER: dict[str, tuple[str, Callable[[Breaker], float]]] = {
-    "calls_total": ("Calls to an upstream that have ended.", lambda track: track.calls),
-    "errors_total": ("Calls that failed through its fault.", lambda track: track.errors),
-    "skipped_total": ("Requests that its open breaker turned away.", lambda track: track.skipped),
-    "latency_seconds_total": ("The time that those calls took.", lambda track: track.seconds),
-    "breaker_open": ("1 until a trial has succeeded.", lambda track: bool(track.shut)),
-}
-_TOTALS = {
-    "calls": "requests_total",
-    "fallbacks": "fallbacks_total",
-    "coalesced": "coalesced_total",
-    "upstream_flights": "upstream_flights_total",
-}
-_CACHE = ("hits", "misses", "evictions", "expired", "remote_hits", "remote_errors")
-_SUMMED = (*_TOTALS.values(), "tokens_total", "usd_total", "gpu_hours_total", "cache_", "provider_")
-_PREFIXES = tuple(f"fairgate_{name}" for name in _SUMMED)
-
-
 def add_status(
     app: App, metrics: Metrics, roster: Roster, render: Callable[[], Awaitable[bytes]]
 ) -> None:
+    """Adds each provider's metrics, and `/status`, which sums up the metrics for people."""
+
     def sample(name: str, text: str, read: Callable[[Breaker], float]) -> None:
         def samples() -> Iterator[tuple[Labels, float]]:
-            tracks = {(model, each.name): each.track for model, each in roster.upstreams()}
-            return ((labels, read(track)) for labels, track in tracks.items())
+            breakers = {(model, each.name): each.track for model, each in roster.upstreams()}
+            return ((labels, read(breaker)) for labels, breaker in breakers.items())
 
         metrics.sampled(f"provider_{name}", text, "model provider", samples)
 
-    for name, (text, read) in _OF_A_PROVIDER.items():
+    for name, (text, read) in _PROVIDER_METRICS.items():
         sample(name, text, read)
 
     @app.get("/status")

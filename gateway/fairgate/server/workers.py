@@ -1,4 +1,7 @@
-"""`serve --workers N`: replicas that are forked from one process and accept on its socket."""
+"""`serve --workers N`: replicas that are forked from one process and accept on its socket.
+
+The supervisor starts, restarts and signals them. Any worker answers `/metrics` for all.
+"""
 
 import asyncio
 import logging
@@ -24,20 +27,22 @@ from fairgate.server.live import keep_what_is_fixed
 
 POLL_SECONDS = 0.05
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 30.0
+ANSWER_SECONDS = 2.0  # for another worker's metrics
 
+_decode = msgspec.msgpack.Decoder(list[Family]).decode
 log = logging.getLogger("fairgate")
 
 
 @dataclass(frozen=True)
 class Worker:
-    """What a worker inherits."""
+    """What a forked worker gets from its supervisor."""
 
     number: int
     count: int
     listener: Listeners
     folder: Path  # where the workers find each other's metrics
-    lifeline: int  # ends when the supervisor stops, or dies
-    readiness: int
+    lifeline: int  # a pipe that closes when the supervisor stops, or dies
+    readiness: int  # a pipe to which it writes a byte once it serves
 
     async def serve_until(self, stop: asyncio.Event) -> None:
         """Says that it is ready, and returns when it is signalled or its lifeline ends."""
@@ -55,7 +60,7 @@ class Worker:
 
 
 class Supervisor:
-    """Forks the workers, restarts those that end, and passes signals on."""
+    """Forks the workers, restarts those that end, and passes signals on to them."""
 
     def __init__(
         self,
@@ -76,7 +81,7 @@ class Supervisor:
         self._pauses = dict.fromkeys(range(count), FIRST_PAUSE)
 
     def run(self, announce: Callable[[str], None]) -> bool:
-        """Supervises until it is signalled. Returns False if a worker could not start."""
+        """Supervises until it is signalled to stop. Returns False if a worker could not start."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.append(number))
         os.set_blocking(self._readiness[0], False)
@@ -139,7 +144,7 @@ class Supervisor:
             os.kill(process, number)
 
     def _reap(self) -> list[tuple[int, float, int]]:
-        """Returns each ended worker's number, lifetime and status."""
+        """Returns the number, lifetime and exit status of each worker that has ended."""
         ended = []
         # Any child: as a container's first process, it also inherits a dead worker's sidecars.
         while self._running and (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -169,11 +174,6 @@ class Supervisor:
             if os.getppid() != supervisor:
                 shutil.rmtree(self._folder, ignore_errors=True)
             os._exit(status)  # never back into the supervisor's code
-
-
-ANSWER_SECONDS = 2.0
-
-_decode = msgspec.msgpack.Decoder(list[Family]).decode
 
 
 class WorkerMetrics:

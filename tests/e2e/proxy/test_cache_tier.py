@@ -65,7 +65,7 @@ def test_rubbish_in_valkey_is_a_miss(replicas, server):
     assert other.metric("cache_remote_errors_total") > errors
 
 
-def test_it_fails_open_and_comes_back(replicas, server, valkey):  # noqa: F811
+def test_the_valkey_tier_fails_open_and_comes_back(replicas, server, valkey):  # noqa: F811
     one, other, _ = replicas
     body, _ = stored(one, server)
     errors = other.metric("cache_remote_errors_total")

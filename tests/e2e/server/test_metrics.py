@@ -75,7 +75,7 @@ def test_a_stream_is_timed_and_its_tokens_are_in_flight(gateway, upstream):
     assert (streams, 0.1 <= per_token * 10 <= whole - to_first) == (1, True)
 
 
-def test_the_totals_without_labels(gateway, upstream):
+def test_calls_refusals_and_cost_have_totals_without_labels(gateway, upstream):
     before, key = gateway.metric("calls_total"), gateway.new_key(rpm=2)["key"]
     upstream.will(says(CHAT, Said("Hello")), send(http_answer(400, b"{}")))
     asked = [gateway.post(CHAT, body_for(CHAT, model="paid"), key).status_code for _ in range(3)]

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from fairgate.admission.fairshare.messages import Ask
 from fairgate.admission.leases import Claim
 from fairgate.admission.rates import RateLimiter, Rates
-from fairgate.admission.replicas import limits as asking
 from fairgate.admission.replicas.admission import SharedAdmission
 from fairgate.admission.replicas.link import Link
 from fairgate.admission.replicas.peers import Peers
@@ -128,7 +127,7 @@ async def test_limits_answer_as_in_one_process(three, seed):
             permit, estimate = permits.pop()
             permit.settle(0, 0)
             alone.settle("k", -estimate, monotonic())
-            await asyncio.gather(*(asking.ask(r.link, "budgets", [], ["look"]) for r in three))
+            await asyncio.gather(*(r.link.call("budgets", [], ["look"]) for r in three))
             continue
         tokens = rng.randint(0, 2)
         got = await outcome(rng.choice(three).enter(rates, tokens))

@@ -1,9 +1,7 @@
-"""Admission for a replica, with the rules and the errors of admission/local.py.
+"""Admission for a replica, with the rules and the errors of `admission/local.py`.
 
 A request costs one round trip to Valkey if its key has rate limits, and one exchange with its
 pool's holder. Its budgets are held during that exchange, and let go again if it must queue.
-
-Slots, on a replica: its side of every shared pool.
 """
 
 import asyncio
@@ -27,8 +25,12 @@ from fairgate.records.accounting.shares import ShareUsage
 from fairgate.records.budgets.book import Meter
 from fairgate.records.budgets.keeper import BudgetKeeper
 
+REPORT_SECONDS = 0.1
+
 
 class SharedGrants:
+    """This replica's side of every pool, kept in step with its configuration and health checks."""
+
     def __init__(self, link: Link) -> None:
         self.unpooled = Grants()  # it only chooses engines, which needs no agreement
         # One that leaves the configuration stays here, for its running requests.
@@ -38,7 +40,7 @@ class SharedGrants:
         self._past: list[ShareUsage] = []
         self._drained: set[str] = set()
         self._cooling: dict[str, float] = {}
-        link.listen("cool", tuple[str, float], lambda _, wish: self._cool(*wish))
+        link.listen("cool", tuple[str, float], lambda _, cooling: self._cool(*cooling))
 
     def restore(self, past: Iterable[ShareUsage]) -> None:
         self._past = list(past)
@@ -56,7 +58,7 @@ class SharedGrants:
             since = pool.view.since if pool and same else time()
             view = View(policy, routes[name], frozenset(policy.engines) & (down | drained), since)
             if pool is not None:
-                pool.see(view)
+                pool.set_view(view)
                 continue
             pool = self.shared[name] = SharedPool(self._link, view, self._cooling)
             past = ((r.org, r.team, r.key_id, r.amount) for r in self._past if r.pool == name)
@@ -72,7 +74,7 @@ class SharedGrants:
         for pool in self.shared.values():
             if engine in pool.view.policy.engines and engine not in self._drained:
                 down = pool.view.down - {engine} if healthy else pool.view.down | {engine}
-                pool.see(replace(pool.view, down=down))
+                pool.set_view(replace(pool.view, down=down))
 
     def observe(self, engine: str, reading: Reading) -> bool:
         cancelled = [pool.observe(engine, reading) for pool in self.shared.values()]
@@ -97,14 +99,13 @@ class SharedGrants:
 
 
 def _settings(policy: PoolPolicy) -> PoolPolicy:
-    """Without what discovery changes."""
+    """Returns the policy without the parts that discovery changes."""
     return replace(policy, engines={}, capacity=policy.most_at_once)
 
 
-REPORT_SECONDS = 0.1
-
-
 class SharedAdmission(SharedGrants):
+    """Adds shared rate limits and budgets to the shared pools."""
+
     def __init__(self, link: Link, budgets: BudgetKeeper) -> None:
         super().__init__(link)
         self.budgets = budgets
@@ -119,7 +120,7 @@ class SharedAdmission(SharedGrants):
         return _SharedPermit(self, claim, headers)
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Reports spend and pools to the other replicas, until it is cancelled."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             self.holds.report()
@@ -133,6 +134,8 @@ class SharedAdmission(SharedGrants):
 
 
 class _SharedPermit:
+    """A request that has passed its rate limits, and what it holds of its budgets."""
+
     def __init__(self, admission: SharedAdmission, claim: Claim, headers: dict[str, str]) -> None:
         self.headers: Mapping[str, str] = headers
         self._admission = admission
@@ -174,19 +177,19 @@ class _SharedPermit:
         admission.holds.settle(held, {meter: each for meter, each in amounts.items() if each})
 
     async def _take_slot(self, pool: SharedPool, ask: Ask) -> SharedLease | Meter:
-        """Or a budget whose room is all held."""
+        """Returns the granted lease, or else a budget whose room is all held."""
         if not pool.view.routes.get(ask.model):
             raise no_upstream()
-        lease = pool.ask(ask)
+        lease = pool.request(ask)
         try:
             if not (blocker := await self._hold()):
                 while lease.answer is None:
-                    await lease.news()
+                    await lease.next_answer()
                 if isinstance(lease.answer, Queued):
                     self._queued = True
                     self._drop_holds()
                     while isinstance(lease.answer, Queued):
-                        await lease.news()
+                        await lease.next_answer()
                     if not isinstance(lease.answer, Refusal):
                         blocker = await self._hold()
             if blocker:

@@ -1,7 +1,7 @@
-"""Keeps a gateway that shares nothing from running beside any other on the same store.
+"""Keeps a gateway without Valkey from running beside any other on the same store.
 
-It takes a lock alone, and replicas take that lock together. The system, or PostgreSQL, lets go of
-it when a process ends in any way.
+Such a gateway takes an exclusive lock, and replicas take the same lock as a shared one. The
+system, or PostgreSQL, releases it when a process ends in any way.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ log = logging.getLogger("fairgate")
 
 @asynccontextmanager
 async def claim_store(config: Config) -> AsyncIterator[None]:
+    """Holds the store's lock for the block. Raises `StoreError` if it cannot be had."""
     shared = config.valkey is not None
     async with AsyncExitStack() as stack:
         if config.store.kind == "sqlite":
@@ -42,9 +43,9 @@ async def claim_store(config: Config) -> AsyncIterator[None]:
             lock = _DatabaseLock(config.store.dsn_file, shared)
             stack.callback(lock.release)
             await _wait_for(lock.take, "this database", shared)
-            keeper = asyncio.create_task(lock.keep())
-            stack.push_async_callback(asyncio.wait, [keeper])
-            stack.callback(keeper.cancel)
+            checking = asyncio.create_task(lock.keep())
+            stack.push_async_callback(asyncio.wait, [checking])
+            stack.callback(checking.cancel)
         yield
 
 
@@ -61,7 +62,7 @@ async def _wait_for(take: Callable[[], Awaitable[bool]], place: str, shared: boo
 
 
 def lock_file(descriptor: int, *, shared: bool) -> bool:
-    """False if another process is in the way."""
+    """Tries to lock the file. Returns False if another process is in the way."""
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -80,7 +81,7 @@ class _DatabaseLock:
         self._held = False
 
     async def take(self) -> bool:
-        """Or makes sure that it is still held."""
+        """Tries to take the lock, or checks that it is still held."""
         import asyncpg
 
         try:
@@ -97,7 +98,7 @@ class _DatabaseLock:
         return self._held
 
     async def keep(self) -> None:
-        """Takes it again after an outage."""
+        """Checks the lock regularly, and takes it again after an outage."""
         warned = False
         while True:
             await asyncio.sleep(CHECK_SECONDS)

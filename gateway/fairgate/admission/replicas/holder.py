@@ -1,17 +1,6 @@
-"""A pool's scheduler, fed by all replicas. Events and the time go in, answers come out.
+"""A pool's scheduler on the replica that holds its lease, fed by all replicas.
 
-A new holder knows nothing, so it decides nothing until each replica has told it all or is gone.
-
-A replica's copy of a pool's fair-share usage. Time is an argument.
-
-No copy is ever above the truth, so two are merged by taking the larger, any number of times.
-
-One pool out of the replicas' views of it, which differ during a rolling reload.
-
-- The settings are those that were read last.
-- The engines are all that any replica has, and a request gets only those of its own replica.
-- An engine is down when most of the replicas that have it say so. One that says so against the
-  others keeps its own requests away from it.
+There is no I/O here: events and the time go in, and answers come out.
 """
 
 from collections import Counter
@@ -46,21 +35,26 @@ from fairgate.admission.replicas.messages import (
     replica_of,
 )
 
-Who = tuple[str, str, str]  # organisation, team, key
+KeyPath = tuple[str, str, str]  # organisation, team, key
 
 
 class UsageCopy:
+    """A replica's copy of a pool's fair-share usage, by key.
+
+    No copy is ever above the truth, so two are merged by taking the larger, any number of times.
+    """
+
     def __init__(self, half_life: float) -> None:
         self._half_life = half_life
-        self._accounts: dict[Who, Account] = {}
+        self._accounts: dict[KeyPath, Account] = {}
 
-    def add(self, who: Who, amount: float, now: float) -> None:
-        if who not in self._accounts:
-            self._accounts[who] = Account(1, self._half_life)
-        self._accounts[who].charge(amount, now)
+    def add(self, path: KeyPath, amount: float, now: float) -> None:
+        if path not in self._accounts:
+            self._accounts[path] = Account(1, self._half_life)
+        self._accounts[path].charge(amount, now)
 
     def merge(self, rows: Iterable[Used], now: float) -> list[Used]:
-        """Returns what that added."""
+        """Raises each key's usage to that of its row. Returns the amounts that were added."""
         added = []
         for org, team, key, amount in rows:
             account = self._accounts.get((org, team, key))
@@ -69,16 +63,28 @@ class UsageCopy:
                 added.append((org, team, key, more))
         return added
 
-    def rows(self, now: float, only: Iterable[Who] | None = None) -> list[Used]:
+    def rows(self, now: float, only: Iterable[KeyPath] | None = None) -> list[Used]:
         accounts = self._accounts
-        return [(*who, accounts[who].usage(now)) for who in (accounts if only is None else only)]
+        return [(*path, accounts[path].usage(now)) for path in (accounts if only is None else only)]
 
 
 def route_name(replica: str, model: str) -> str:
+    """Names a model's route as one replica has it."""
     return f"{replica} {model}"
 
 
-def merge(views: Mapping[str, View], part: tuple[int, int]) -> tuple[PoolPolicy, Routes, set[str]]:
+def merge_views(
+    views: Mapping[str, View], part: tuple[int, int]
+) -> tuple[PoolPolicy, Routes, set[str]]:
+    """Returns one policy, the routes and the engines that are down, from the replicas' views.
+
+    Views differ during a rolling reload.
+
+    - The settings are those that were read last.
+    - The engines are all that any replica has, and a request gets only those of its own replica.
+    - An engine is down when most of the replicas that have it say so. One that says so against the
+      others keeps its own requests away from it.
+    """
     ordered = sorted(views.values(), key=lambda view: view.since)
     engines = {name: slots for view in ordered for name, slots in view.policy.engines.items()}
     policy = replace(ordered[-1].policy, engines=engines, part=part)
@@ -90,15 +96,21 @@ def merge(views: Mapping[str, View], part: tuple[int, int]) -> tuple[PoolPolicy,
     down = {name for name in engines if votes[name] > 0}
     routes = {}
     for replica, view in views.items():
-        shunned = view.down - down
+        avoided = view.down - down
         for model, route in view.routes.items():
             routes[route_name(replica, model)] = (
-                tuple(e for e in route if e not in shunned) or route
+                tuple(e for e in route if e not in avoided) or route
             )
     return policy, routes, down
 
 
 class Holder:
+    """Runs the scheduler for the requests of all replicas.
+
+    A new holder knows nothing, so it decides nothing until each replica has sent a `Sync` or is
+    gone.
+    """
+
     def __init__(
         self, replicas: set[str], cooling: Mapping[str, float], part: tuple[int, int] = (0, 1)
     ) -> None:
@@ -112,32 +124,32 @@ class Holder:
         self._routes: Routes = {}
         self._asks: dict[str, Ask] = {}
         self._running: set[str] = set()
-        self._charged: set[Who] = set()
+        self._charged: set[KeyPath] = set()
 
-    def hear(self, replica: str, event: Event, now: float) -> list[Answer]:
+    def receive(self, replica: str, event: Event, now: float) -> list[Answer]:
         if self.scheduler is None:
             if isinstance(event, Sync):
                 self._early[replica] = (event, [])
             elif replica in self._early:
                 self._early[replica][1].append(event)
-            return self._open(now)
+            return self._start_if_synced(now)
         if isinstance(event, Sync):
             return self._rebuild({replica: event}, set(), now)
         return self._apply(self.scheduler, replica, event, now) if replica in self._views else []
 
-    def keep(self, replicas: set[str], now: float) -> list[Answer]:
-        """These are now the pool's replicas. What the others held is free."""
+    def set_replicas(self, replicas: set[str], now: float) -> list[Answer]:
+        """Sets the pool's replicas, and frees what any other held."""
         self._replicas = replicas
         if self.scheduler is None:
-            return self._open(now)
+            return self._start_if_synced(now)
         gone = self._views.keys() - replicas
         return self._rebuild({}, gone, now) if gone else []
 
     def tick(self, now: float) -> list[Answer]:
-        return self._note(self.scheduler.tick(now)) if self.scheduler else []
+        return self._track(self.scheduler.tick(now)) if self.scheduler else []
 
     def observe(self, engine: str, reading: Reading, now: float) -> list[Answer]:
-        return self._note(self.scheduler.observe(engine, reading, now)) if self.scheduler else []
+        return self._track(self.scheduler.observe(engine, reading, now)) if self.scheduler else []
 
     def report(self, now: float) -> PoolReport | None:
         if self.scheduler is None:
@@ -145,7 +157,7 @@ class Holder:
         charged, self._charged = self._charged, set()
         return PoolReport(self.scheduler.state(now), self._usage.rows(now, charged))
 
-    def _open(self, now: float) -> list[Answer]:
+    def _start_if_synced(self, now: float) -> list[Answer]:
         if not self._replicas or self._replicas - self._early.keys():
             return []
         early, self._early = {each: self._early[each] for each in sorted(self._replicas)}, {}
@@ -154,10 +166,11 @@ class Holder:
         answers = self._rebuild({replica: sync for replica, (sync, _) in early.items()}, set(), now)
         for replica, (_, events) in early.items():
             for event in events:
-                answers += self.hear(replica, event, now)
+                answers += self.receive(replica, event, now)
         return answers
 
     def _rebuild(self, syncs: dict[str, Sync], left: set[str], now: float) -> list[Answer]:
+        """Replaces all that is known of the replicas in `syncs`, and forgets those that `left`."""
         scheduler, replaced = self.scheduler, left | syncs.keys()
         assert scheduler is not None
         gone = [request for request in self._asks if replica_of(request) in replaced]
@@ -167,7 +180,7 @@ class Holder:
             replica: view for replica, view in self._views.items() if replica not in left
         }
         self._views |= {replica: sync.view for replica, sync in syncs.items()}
-        policy, self._routes, down = merge(self._views, self._part)
+        policy, self._routes, down = merge_views(self._views, self._part)
         found: list[AdoptedRequest] = []
         answers: list[Answer] = []
         for sync in syncs.values():
@@ -181,7 +194,7 @@ class Holder:
                 self._asks[each.ask.id] = each.ask
                 if each.grant is not None:
                     self._running.add(each.ask.id)
-        answers += self._note(scheduler.configure(policy, self._routes, down, now, gone, found))
+        answers += self._track(scheduler.configure(policy, self._routes, down, now, gone, found))
         for engine, until in self._cooling.items():
             scheduler.cool(engine, until)
         return answers + [Queued(each.ask.id) for each in found if self._waits(each.ask.id)]
@@ -192,7 +205,7 @@ class Holder:
                 if not (engines := self._routes.get(ask.model)):
                     return [Refusal(ask.id, "no_engine", 0)]
                 ask = self._asks[ask.id] = replace(ask, engines=engines)
-                answers = self._note(scheduler.arrive(ask, now))
+                answers = self._track(scheduler.arrive(ask, now))
                 return [*answers, Queued(ask.id)] if self._waits(ask.id) else answers
             # Each of the next three may have crossed a refusal or a reclaim on its way.
             case Leave(request, used) if request in self._asks:
@@ -200,7 +213,7 @@ class Holder:
                 if used:
                     self._usage.add((ask.org, ask.team, ask.key), used, now)
                     self._charged.add((ask.org, ask.team, ask.key))
-                return self._note(scheduler.leave(ask, used, now))
+                return self._track(scheduler.leave(ask, used, now))
             case Answering(request, None) if request in self._running:
                 scheduler.answering(self._asks[request])
             case Answering(request, bool(flowing)) if request in self._running:
@@ -212,7 +225,7 @@ class Holder:
                 return self._rebuild({}, set(), now)
         return []
 
-    def _note(self, decisions: Iterable[Answer]) -> list[Answer]:
+    def _track(self, decisions: Iterable[Answer]) -> list[Answer]:
         answers = list(decisions)
         for answer in answers:
             if isinstance(answer, Grant):

@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 
 from fairgate.admission.leases import budget_spent, budget_split
-from fairgate.admission.replicas.limits import ask
 from fairgate.admission.replicas.link import Link
 from fairgate.infra.valkey import Argument
 from fairgate.records.budgets.book import Meter
@@ -26,6 +25,8 @@ Amounts = Mapping[Meter, int]
 
 
 class Spent(Struct):
+    """A message to the other replicas: what has been spent of a budget in one period."""
+
     budget: Identity
     daily_cap: bool
     starts: float
@@ -33,20 +34,24 @@ class Spent(Struct):
     amount: str  # too long for many readers of JSON
 
 
-class _Absence(Struct):
+class _SpentAlone(Struct):
+    """A budget's spend when this replica was cut off, and what it has added since."""
+
     starts: float
     spent_before: int
     spent_here: int = 0
 
 
 class SharedHolds:
+    """Holds and settles amounts of budgets, with `scripts/budgets.lua`."""
+
     def __init__(self, link: Link, budgets: BudgetKeeper) -> None:
         self._link = link
         self._budgets = budgets
         self._keys: WeakKeyDictionary[Meter, str] = WeakKeyDictionary()
         self._holding: set[Meter] = set()
         self._charged: set[Meter] = set()
-        self._absences: dict[Meter, _Absence] = {}
+        self._spent_alone: dict[Meter, _SpentAlone] = {}
         budgets.read_shared = self._read
         link.on_join.append(self._restore)
         link.listen("spent", list[Spent], self._on_spent)
@@ -61,8 +66,8 @@ class SharedHolds:
         meters = list(amounts)
         while await self._link.decided():
             command = self._command("if room", meters, hold=amounts)
-            if answer := await ask(self._link, "budgets", *command, undo):
-                blocker = self._learn(meters, answer)
+            if answer := await self._link.call("budgets", *command, undo):
+                blocker = self._update(meters, answer)
                 if blocker is not None:
                     self.require_unspent(meters)
                 break
@@ -83,7 +88,7 @@ class SharedHolds:
                 self._holding.discard(meter)
         for meter, amount in spent.items():
             if self._link.state != "shared":
-                self._absence(meter).spent_here += amount
+                self._alone(meter).spent_here += amount
             self._budgets.charge(meter, amount)
 
     def require_unspent(self, meters: Sequence[Meter]) -> None:
@@ -92,7 +97,7 @@ class SharedHolds:
                 raise budget_spent(meter.view(time()))
 
     def report(self) -> None:
-        """Keeps the others' meters fresh, for their answers and for the day they are alone."""
+        """Sends the others what is spent, for their answers and in case they are cut off."""
         charged, self._charged = self._charged, set()
         if charged:
             self._link.post("spent", [self._spent(meter) for meter in charged])
@@ -115,15 +120,15 @@ class SharedHolds:
             some = meters[start : start + METERS_PER_COMMAND]
             shared = await self._link.decided()
             if shared and (
-                answer := await ask(self._link, "budgets", *self._command("look", some))
+                answer := await self._link.call("budgets", *self._command("look", some))
             ):
-                self._learn(some, answer)
+                self._update(some, answer)
             else:
                 for meter in some:
                     meter.held_elsewhere = 0
 
     def _restore(self) -> None:
-        self._absences = {}
+        self._spent_alone = {}
         for meter in self._holding:
             self._change([meter], hold={meter: meter.held})
         self._budgets.attend()  # the store knows what all have spent meanwhile
@@ -131,7 +136,7 @@ class SharedHolds:
     def _change(self, meters: list[Meter], **amounts: Amounts) -> None:
         def learn(answer: bytes | None) -> None:
             if answer:
-                self._learn(meters, answer)
+                self._update(meters, answer)
                 self._charged.update(amounts.get("spend", ()))
 
         if self._link.shared():
@@ -146,15 +151,15 @@ class SharedHolds:
             meter.follow(now)
             args += (int(meter.starts), int(meter.ends), meter.spent, meter.limit(now))
             args += [change.get(meter, 0) for change in changes]
-        return [self._keys.get(meter) or self._name(meter) for meter in meters], args
+        return [self._keys.get(meter) or self._new_key(meter) for meter in meters], args
 
-    def _name(self, meter: Meter) -> str:
+    def _new_key(self, meter: Meter) -> str:
         period = "daily cap" if meter.daily_cap else meter.budget.period
         name = json.dumps([*meter.budget.identity, period], separators=(",", ":"))
         return self._keys.setdefault(meter, self._link.valkey.key(f"budget:{name}"))
 
-    def _learn(self, meters: Sequence[Meter], answer: bytes) -> Meter | None:
-        """Returns one that had no room."""
+    def _update(self, meters: Sequence[Meter], answer: bytes) -> Meter | None:
+        """Updates the meters from the script's answer. Returns one that had no room, if any."""
         blocker = None
         for meter, part in zip(meters, answer.split(b",")[1:], strict=True):
             starts, spent, meter.held_elsewhere, room = map(int, part.split())
@@ -166,19 +171,19 @@ class SharedHolds:
 
     def _blocker_alone(self, meters: list[Meter]) -> Meter | None:
         self.require_unspent(meters)
-        blocker, now, fold = None, time(), self._link.part[1]
+        blocker, now, replicas = None, time(), self._link.part[1]
         for meter in meters:
-            absence = self._absence(meter)
-            left = meter.limit(now) - absence.spent_before - fold * absence.spent_here
+            alone = self._alone(meter)
+            left = meter.limit(now) - alone.spent_before - replicas * alone.spent_here
             if left <= 0:
                 raise budget_split(meter.view(now))
-            if left <= fold * meter.held or meter.left(now) <= meter.held:
+            if left <= replicas * meter.held or meter.left(now) <= meter.held:
                 blocker = meter
         return blocker
 
-    def _absence(self, meter: Meter) -> _Absence:
+    def _alone(self, meter: Meter) -> _SpentAlone:
         meter.follow(time())
-        absence = self._absences.get(meter)
-        if absence is None or absence.starts != meter.starts:
-            absence = self._absences[meter] = _Absence(meter.starts, meter.spent)
-        return absence
+        alone = self._spent_alone.get(meter)
+        if alone is None or alone.starts != meter.starts:
+            alone = self._spent_alone[meter] = _SpentAlone(meter.starts, meter.spent)
+        return alone

@@ -2,51 +2,24 @@
 
 Valkey keeps the buckets. The replica keeps the last it saw of them, and its own requests in flight.
 Alone, it goes on from there, and each of its requests counts once for every replica.
-
-Waiting for a script that takes something, in a task that may be cancelled at any moment.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
 from time import monotonic
 
 from msgspec.structs import astuple
 
 from fairgate.admission.rates import Buckets, RateLimiter, Rates
 from fairgate.admission.replicas.link import Link
-from fairgate.infra.valkey import Argument
 
-
-async def ask(
-    link: Link,
-    script: str,
-    keys: Sequence[str],
-    args: Sequence[Argument],
-    undo: Callable[[bytes], None] | None = None,
-) -> bytes | None:
-    """None if the session has ended. If the caller is cancelled, `undo` gets the answer instead."""
-    future: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
-
-    def deliver(answer: bytes | None) -> None:
-        if not future.done():
-            future.set_result(answer)
-        elif answer and undo:
-            undo(answer)
-
-    link.run(script, keys, args, deliver)
-    try:
-        return await future
-    except asyncio.CancelledError:
-        if not future.cancelled():
-            deliver(future.result())
-        raise
-
-
-# A client can be quicker with its next request than another replica is with the end of its last.
-SECOND_LOOK_SECONDS = 0.02
+# A key at `max_inflight` is checked again after this long: a client's next request can arrive
+# before another replica has reported the end of its last.
+RECHECK_SECONDS = 0.02
 
 
 class SharedLimits:
+    """Takes from and gives back to the keys' buckets, with `scripts/rates.lua`."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._own = RateLimiter()
@@ -54,7 +27,7 @@ class SharedLimits:
 
     async def take(self, key: str, rates: Rates, tokens: int) -> dict[str, str]:
         """Returns the rate-limit headers, or raises a 429 and takes nothing."""
-        link, looked = self._link, False
+        link, rechecked = self._link, False
 
         def undo(answer: bytes) -> None:
             if answer.startswith(b"1"):
@@ -62,14 +35,14 @@ class SharedLimits:
 
         while await link.decided():
             args = ("take", *astuple(rates), 1, 1, tokens)
-            if (answer := await ask(link, "rates", [self._key(key)], args, undo)) is None:
+            if (answer := await link.call("rates", [self._key(key)], args, undo)) is None:
                 continue
             whole = Buckets(rates, 0)
             _, in_flight, whole.requests_taken, whole.tokens_taken = map(float, answer.split())
             whole.in_flight = int(in_flight)
-            if 0 < rates.max_inflight <= in_flight and not looked:
-                looked = True
-                await asyncio.sleep(SECOND_LOOK_SECONDS)
+            if 0 < rates.max_inflight <= in_flight and not rechecked:
+                rechecked = True
+                await asyncio.sleep(RECHECK_SECONDS)
                 continue
             own = self._own.of(key, rates, monotonic())
             try:
@@ -81,8 +54,8 @@ class SharedLimits:
         return self._own.of(key, rates, monotonic()).take(tokens, link.part[1]).headers()
 
     def settle(self, key: str, tokens_beyond_estimate: int) -> None:
-        fold = 1 if self._link.shared() else self._link.part[1]
-        self._own.settle(key, fold * tokens_beyond_estimate, monotonic())
+        weight = 1 if self._link.shared() else self._link.part[1]
+        self._own.settle(key, weight * tokens_beyond_estimate, monotonic())
         self._change(key, self._own.keys[key].rates, "add", -1, 0, tokens_beyond_estimate)
 
     def _restore(self) -> None:

@@ -1,4 +1,7 @@
-"""What replicas tell each other, as JSON. Two releases meet in an upgrade, so only add to it."""
+"""What replicas send each other, as JSON.
+
+Two releases meet in an upgrade, so only add to it. A tagged struct's class name is its tag.
+"""
 
 from msgspec import Raw, Struct
 
@@ -28,6 +31,8 @@ class Member(Struct):
 
 
 class Roster(Struct):
+    """The sessions, and which of them holds each pool's lease."""
+
     members: dict[str, Member] = {}  # by session
     leases: dict[str, str] = {}
 
@@ -36,13 +41,13 @@ class Roster(Struct):
         return {replica_of(session) for session, each in members if pool in each.pools.split()}
 
     def part(self, replica: str) -> tuple[int, int]:
-        """Which of how many replicas this one is."""
+        """Returns the replica's index, and the number of replicas."""
         replicas = sorted({replica, *map(replica_of, self.members)})
         return replicas.index(replica), len(replicas)
 
 
 def replica_of(name: str) -> str:
-    """Of a session or a request."""
+    """Returns the replica that a session or a request's id belongs to."""
     return name.partition(".")[0]
 
 
@@ -93,5 +98,7 @@ Answer = Grant | Refusal | Reclaim | Queued
 
 
 class PoolReport(Struct):
+    """What the holder regularly sends to all."""
+
     state: PoolState
     usage: list[Used]  # of the keys that were charged since the last one

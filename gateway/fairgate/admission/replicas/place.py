@@ -30,6 +30,8 @@ class Place(Struct):
 
 
 class PlaceFile:
+    """Locks the folder's first free file, and reads the place that a predecessor left in it."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for number in count():
@@ -44,7 +46,7 @@ class PlaceFile:
             self.place = msgspec.json.decode(path.read_bytes(), type=Place)
 
     def keep(self, place: Place, now: float) -> None:
-        """One among fewer replicas than before counts only once that has lasted."""
+        """Saves the place. One among fewer replicas is saved only after `SHRINK_SECONDS`."""
         old = self.place
         if old is not None and old.valkey == place.valkey and place.size < old.size:
             self._fewer_since = self._fewer_since or now

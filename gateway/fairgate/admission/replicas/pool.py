@@ -1,7 +1,4 @@
-"""One pool on one replica: its own requests' leases, and the way to whoever holds the scheduler.
-
-A request's place in a shared pool, as its own replica knows it.
-"""
+"""A shared pool as one replica has it: its own requests' leases, and the way to the holder."""
 
 import asyncio
 from collections import defaultdict
@@ -40,33 +37,40 @@ from fairgate.admission.replicas.messages import (
     replica_of,
 )
 
+MAX_SYNCED_KEYS = 10_000
+REPORT_SECONDS = 1.0  # when nothing happens; usage still decays
+
+# This replica's session and the holder's; or None while there is no holder.
+Term = tuple[str, str] | Literal["alone"] | None
+
 
 class SharedLease:
-    """Answers come in through `hear`, and events go out through `tell`."""
+    """A request's place in a shared pool. Answers come to `receive`, and events go to `send`."""
 
     grant: Grant
 
-    def __init__(self, ask: Ask, tell: Callable[[Answering | Move | Leave], None]) -> None:
+    def __init__(self, ask: Ask, send: Callable[[Answering | Move | Leave], None]) -> None:
         self.ask = ask
         self.answer: Grant | Refusal | Queued | None = None
         self.revoked = False
         self.on_revoke: Callable[[], None] | None = None
         self.moving: Move | None = None
-        self._tell = tell
+        self._send = send
         self._since = monotonic()
         self._answering = False
         self._flowing: bool | None = None
         self._woken: asyncio.Future[None] | None = None
 
-    def standing(self, now: float) -> AdoptedRequest:
+    def snapshot(self, now: float) -> AdoptedRequest:
+        """What a new holder must know of this request."""
         grant = self.answer if isinstance(self.answer, Grant) else None
         return AdoptedRequest(self.ask, now - self._since, grant, self._answering, self._flowing)
 
-    async def news(self) -> None:
+    async def next_answer(self) -> None:
         self._woken = asyncio.get_running_loop().create_future()
         await self._woken
 
-    def hear(self, answer: Answer) -> None:
+    def receive(self, answer: Answer) -> None:
         self.moving = None
         if isinstance(answer, Reclaim):
             self.revoked = True
@@ -81,32 +85,27 @@ class SharedLease:
 
     def answering(self) -> None:
         self._answering = True
-        self._tell(Answering(self.ask.id))
+        self._send(Answering(self.ask.id))
 
     def progress(self, *, flowing: bool) -> None:
         self._flowing = flowing
-        self._tell(Answering(self.ask.id, flowing))
+        self._send(Answering(self.ask.id, flowing))
 
     async def move(self, tried: Collection[str]) -> None:
         if not self.revoked:
             self.moving, self._flowing = Move(self.ask.id, tuple(tried)), None
-            self._tell(self.moving)
+            self._send(self.moving)
             while self.moving:
-                await self.news()
+                await self.next_answer()
 
     def release(self, used: float) -> None:
         self.on_revoke = None
-        self._tell(Leave(self.ask.id, used))
-
-
-MAX_SYNCED_KEYS = 10_000
-REPORT_SECONDS = 1.0  # when nothing happens; usage still decays
-
-# This replica's session and the holder's; or None while there is no holder.
-Term = tuple[str, str] | Literal["alone"] | None
+        self._send(Leave(self.ask.id, used))
 
 
 class SharedPool:
+    """Sends this replica's events to the pool's holder, and is the holder when it has the lease."""
+
     def __init__(self, link: Link, view: View, cooling: Mapping[str, float]) -> None:
         self.view = view
         self.usage = UsageCopy(view.policy.half_life)
@@ -125,16 +124,17 @@ class SharedPool:
         link.listen(self._topics["event"], Event, self._on_event)
         link.listen(self._topics["answers"], list[Answer], self._on_answers)
         link.listen(self._topics["report"], PoolReport, self._on_report)
-        link.on_change.append(self._follow)
+        link.on_change.append(self._on_link_change)
         link.serve(self._name)
-        self._follow()
+        self._on_link_change()
 
-    def see(self, view: View) -> None:
+    def set_view(self, view: View) -> None:
         if view != self.view:
             self.view = view
             self._send(view)
 
-    def ask(self, ask: Ask) -> SharedLease:
+    def request(self, ask: Ask) -> SharedLease:
+        """Asks the holder for a slot. The lease gets the answer."""
         # A new id each time, so that a late answer to a request's earlier ask finds nobody.
         replica = self._link.replica
         name, route = f"{replica}.{next(self._numbers)}", route_name(replica, ask.model)
@@ -152,7 +152,7 @@ class SharedPool:
         """Returns whether a borrower was cancelled. Only the holder's own readings count."""
         answers = self.holder.observe(engine, reading, monotonic()) if self.holder else []
         if answers:
-            self._carry_out(answers)
+            self._dispatch(answers)
         return any(isinstance(each, Reclaim) for each in answers)
 
     def report(self) -> None:
@@ -160,7 +160,7 @@ class SharedPool:
         if self.holder and now >= self._report_at and (report := self.holder.report(now)):
             self._report_at = now + REPORT_SECONDS
             self._link.post(self._topics["report"], report)
-            self._take(report)
+            self._store_report(report)
 
     def close(self) -> None:
         self.report()
@@ -168,14 +168,14 @@ class SharedPool:
         self._alarm.cancel()
 
     def _send(self, event: Event) -> None:
-        """With no holder it is dropped: the next one is told how things then stand."""
+        """Sends an event to the holder. With none it is dropped, as the next gets a `Sync`."""
         self._link.shared()
         if self.holder is not None:
-            self._carry_out(self.holder.hear(self._link.replica, event, monotonic()))
+            self._dispatch(self.holder.receive(self._link.replica, event, monotonic()))
         elif isinstance(self._term, tuple):
             self._link.post(self._topics["event"], event, self._term[1])
 
-    def _follow(self) -> None:
+    def _on_link_change(self) -> None:
         link = self._link
         term: Term = None
         if link.state == "alone":
@@ -183,16 +183,17 @@ class SharedPool:
         elif link.state == "shared" and (holder := link.roster.leases.get(self._name)):
             term = (link.session, holder)
         if term != self._term:
-            self._begin(term)
+            self._begin_term(term)
         elif self.holder is not None and term != "alone":
             replicas = link.roster.serving(self._name)
             self._sessions = {r: session for r, session in self._sessions.items() if r in replicas}
-            self._carry_out(self.holder.keep(replicas, monotonic()))
+            self._dispatch(self.holder.set_replicas(replicas, monotonic()))
 
-    def _begin(self, term: Term) -> None:
+    def _begin_term(self, term: Term) -> None:
+        """Starts over with a new holder or session, and sends the holder a `Sync`."""
         link, now = self._link, monotonic()
         if self.holder is not None and (report := self.holder.report(now)):
-            self._take(report)
+            self._store_report(report)
         self._term, self.holder, self._sessions = term, None, {}
         if term is None:
             return
@@ -205,7 +206,7 @@ class SharedPool:
             usage = nlargest(MAX_SYNCED_KEYS, usage, key=lambda row: row[3])
         leases = [lease for lease in self._leases.values() if not lease.revoked]
         moves = [lease.moving for lease in leases if lease.moving]
-        self._send(Sync(self.view, [lease.standing(now) for lease in leases], usage))
+        self._send(Sync(self.view, [lease.snapshot(now) for lease in leases], usage))
         for move in moves:
             self._send(move)
 
@@ -227,28 +228,29 @@ class SharedPool:
         if self.holder is not None:
             if isinstance(event, Sync):
                 self._sessions[replica_of(sender)] = sender
-            self._carry_out(self.holder.hear(replica_of(sender), event, monotonic()))
+            self._dispatch(self.holder.receive(replica_of(sender), event, monotonic()))
 
     def _on_answers(self, sender: str, answers: list[Answer]) -> None:
         if self._term == (self._link.session, sender):
-            self._hand_out(answers)
+            self._deliver(answers)
 
     def _on_report(self, sender: str, report: PoolReport) -> None:
         if self._term == (self._link.session, sender):
-            self._take(report)
+            self._store_report(report)
 
-    def _take(self, report: PoolReport) -> None:
+    def _store_report(self, report: PoolReport) -> None:
         self._state = report.state
         self.usage.merge(report.usage, monotonic())
 
-    def _hand_out(self, answers: list[Answer]) -> None:
+    def _deliver(self, answers: list[Answer]) -> None:
         for answer in answers:
             if lease := self._leases.get(answer.id):
                 if isinstance(answer, Refusal):
                     del self._leases[answer.id]
-                lease.hear(answer)
+                lease.receive(answer)
 
-    def _carry_out(self, answers: list[Answer]) -> None:
+    def _dispatch(self, answers: list[Answer]) -> None:
+        """Sends the holder's answers to their replicas, and sets an alarm for its deadline."""
         self._report_at = 0.0
         by_replica = defaultdict(list)
         for answer in answers:
@@ -257,7 +259,7 @@ class SharedPool:
         for replica, theirs in by_replica.items():
             # To the session that told of them: a newer one has moved on, and will say where to.
             self._link.post(self._topics["answers"], theirs, self._sessions[replica])
-        self._hand_out(own)
+        self._deliver(own)
         scheduler = self.holder and self.holder.scheduler
         if scheduler and (due := scheduler.next_deadline()) is not None:
             self._alarm.ring_by(due)
@@ -265,4 +267,4 @@ class SharedPool:
     def _tick(self) -> None:
         self._link.shared()
         if self.holder is not None:
-            self._carry_out(self.holder.tick(monotonic()))
+            self._dispatch(self.holder.tick(monotonic()))

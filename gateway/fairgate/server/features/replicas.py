@@ -1,4 +1,4 @@
-"""Adds replicas to a running gateway."""
+"""Sets a gateway up as a replica, if it has a `valkey` block, and shares its upstreams' state."""
 
 import asyncio
 from collections import Counter
@@ -20,16 +20,19 @@ from fairgate.records.budgets.keeper import BudgetKeeper
 from fairgate.server.core import Core
 from fairgate.server.live import LiveConfig
 
-TELL_SECONDS = 0.1
+PUBLISH_SECONDS = 0.1
+# While announcements cannot arrive, the store is asked this often instead.
+ALONE_POLL_SECONDS = 1.0
+KEEP_PLACE_SECONDS = 1.0
 
 
-class _News(Struct):
-    drains: dict[str, tuple[float, bool]]  # by engine: when it was last drained or resumed, which
+class _UpstreamsMessage(Struct):
+    drains: dict[str, tuple[float, bool]]  # by engine: when it last changed, and if it is drained
     inflight: dict[str, int]  # by URL
 
 
 class SharedUpstreams:
-    """Tells every replica of drains, and of what the others have running on each upstream."""
+    """Sends drains to every replica, and tracks what the others have running on each upstream."""
 
     def __init__(self, link: Link, live: LiveConfig) -> None:
         self._link = link
@@ -37,40 +40,42 @@ class SharedUpstreams:
         self._drains: dict[str, tuple[float, bool]] = {}
         self._present: set[str] = set()
         self._inflight: dict[str, dict[str, int]] = {}  # by session
-        self._told: _News | None = None
-        live.on_drain, live.inflight_elsewhere = self._mark, self._elsewhere
+        self._published: _UpstreamsMessage | None = None
+        live.on_drain, live.inflight_elsewhere = self._on_drain, self._elsewhere
         live.on_change.append(self._apply)
-        link.listen("upstreams", _News, self._hear)
-        link.on_change.append(self._meet)
+        link.listen("upstreams", _UpstreamsMessage, self._on_message)
+        link.on_change.append(self._on_roster)
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(TELL_SECONDS)
-            self._tell()
+            await asyncio.sleep(PUBLISH_SECONDS)
+            self._publish()
 
-    def _mark(self, engines: set[str], draining: bool) -> None:
+    def _on_drain(self, engines: set[str], draining: bool) -> None:
         for engine in engines:
             last, _ = self._drains.get(engine, (0, False))
             self._drains[engine] = (max(time(), last + 0.001), draining)
-        self._tell()
+        self._publish()
 
-    def _tell(self) -> None:
+    def _publish(self) -> None:
         inflight: Counter[str] = Counter()
         for server in self._live.roster.servers():
             inflight[server.url] += server.in_flight
-        if (news := _News(dict(self._drains), dict(+inflight))) != self._told:
-            self._told = news
-            self._link.post("upstreams", news)
+        if (message := _UpstreamsMessage(dict(self._drains), dict(+inflight))) != self._published:
+            self._published = message
+            self._link.post("upstreams", message)
 
-    def _meet(self) -> None:
+    def _on_roster(self) -> None:
         members = self._link.roster.members if self._link.state == "shared" else ()
         self._inflight = {each: load for each, load in self._inflight.items() if each in members}
-        self._told = None
-        self._tell()
+        self._published = None
+        self._publish()
 
-    def _hear(self, sender: str, news: _News) -> None:
-        self._inflight[sender] = news.inflight
-        newer = {e: d for e, d in news.drains.items() if d[0] > self._drains.get(e, (0, False))[0]}
+    def _on_message(self, sender: str, message: _UpstreamsMessage) -> None:
+        self._inflight[sender] = message.inflight
+        newer = {
+            e: d for e, d in message.drains.items() if d[0] > self._drains.get(e, (0, False))[0]
+        }
         if newer:
             self._drains |= newer
             self._apply()
@@ -88,11 +93,6 @@ class SharedUpstreams:
 
     def _elsewhere(self, url: str) -> int:
         return sum(load.get(url, 0) for load in self._inflight.values())
-
-
-# While announcements cannot arrive, the store is asked this often instead.
-ALONE_POLL_SECONDS = 1.0
-KEEP_PLACE_SECONDS = 1.0
 
 
 class Replication:
@@ -116,7 +116,7 @@ class Replication:
         return {**status, "replicas": self._link.part[1]}
 
     async def start(self, core: Core) -> None:
-        """Joins the other replicas. It is started last, so that it is the first to leave."""
+        """Joins the others. Call it last, so that at shutdown the replica leaves them first."""
         link, admission = self._link, self._shared
         if link is None or admission is None:
             return

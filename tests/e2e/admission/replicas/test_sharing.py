@@ -28,13 +28,13 @@ def three(request):
     return chosen
 
 
-def test_one_reservation(three, stack):
+def test_replicas_share_one_reservation(three, stack):
     three.occupy(stack, three, three[0].key("b1"), 5)
     until(lambda: len(three.priorities()) == 15)
     assert three.priorities().count(0) == 3 * three.times
 
 
-def test_one_rate_limit(three):
+def test_replicas_share_one_rate_limit(three):
     key = three[0].new_key(rpm=2)["key"]
     answers = [three[n].post(CHAT, body_for(CHAT), key) for n in range(12)]
     assert sum(answer.is_success for answer in answers) == 2 * three.times
@@ -43,20 +43,20 @@ def test_one_rate_limit(three):
     assert 1 <= int(answers[-1].headers["retry-after"]) <= 30
 
 
-def test_one_limit_on_requests_in_flight(three):
+def test_replicas_share_one_limit_on_requests_in_flight(three):
     key = three[0].new_key(max_inflight=2)["key"]
     codes = three.at_once(key, 9, lambda seen, calls: seen + sum(c.done() for c in calls) == 9)
     assert codes.count(None) == 2 * three.times
 
 
-def test_one_budget_for_calls_at_once(three):
+def test_replicas_share_one_budget_for_calls_at_once(three):
     key = three[0].new_key()
     three.budget(key, COST)
     codes = three.at_once(key["key"], 9, lambda seen, _: seen >= three.times)
     assert (codes.count(None), codes.count("insufficient_quota")) == (three.times, 9 - three.times)
 
 
-def test_one_budget_for_calls_in_turn(cluster):
+def test_replicas_share_one_budget_for_calls_in_turn(cluster):
     key = cluster[0].new_key()
     cluster.budget(key, 2 * COST)
     answers = [cluster[n].post(CHAT, body_for(CHAT), key["key"]) for n in range(6)]

@@ -18,7 +18,7 @@ from fairgate.admission.fairshare.messages import (
     Refusal,
 )
 from fairgate.admission.fairshare.scheduler import Scheduler
-from fairgate.admission.replicas.holder import Holder, UsageCopy, merge, route_name
+from fairgate.admission.replicas.holder import Holder, UsageCopy, merge_views, route_name
 from fairgate.admission.replicas.messages import (
     Answering,
     Arrive,
@@ -74,7 +74,7 @@ class Cluster:
             event = msgspec.json.decode(msgspec.json.encode(self.up[replica].pop(0)), type=Event)
             if isinstance(event, Sync):
                 self.down[replica] = []
-            self.post(self.holder.hear(replica, event, self.now))
+            self.post(self.holder.receive(replica, event, self.now))
 
     def to_replica(self, replica):
         if self.down[replica]:
@@ -122,7 +122,7 @@ def test_no_history_grants_a_reservation_twice_or_leaks_a_slot(seed):
             cluster.sync(replica)
         elif dice < 0.266 and len(cluster.books) > 1:
             del cluster.books[replica], cluster.up[replica], cluster.down[replica]
-            cluster.post(cluster.holder.keep(set(cluster.books), cluster.now))
+            cluster.post(cluster.holder.set_replicas(set(cluster.books), cluster.now))
         elif dice < 0.3:
             cluster.post(cluster.holder.tick(cluster.now))
         else:
@@ -141,7 +141,7 @@ def test_no_history_grants_a_reservation_twice_or_leaks_a_slot(seed):
 def test_three_replicas_get_the_decisions_of_one_process(seed):
     rng, alone, holder = random.Random(seed), Scheduler(POLICY), Holder(set(REPLICAS), {})
     for replica in REPLICAS:
-        holder.hear(replica, Sync(view(), [], []), 0)
+        holder.receive(replica, Sync(view(), [], []), 0)
     asks = {}
     for number in range(400):
         now = number / 10
@@ -152,7 +152,7 @@ def test_three_replicas_get_the_decisions_of_one_process(seed):
         else:
             request, used = rng.choice(list(asks)), rng.random()
             expected, event = alone.leave(asks.pop(request), used, now), Leave(request, used)
-        answers = holder.hear(replica_of(request), event, now)
+        answers = holder.receive(replica_of(request), event, now)
         assert [each for each in answers if not isinstance(each, Queued)] == expected
     assert holder.report(now).state == alone.state(now)
 
@@ -161,9 +161,9 @@ def test_a_successor_waits_for_all_and_keeps_the_queue_in_order():
     holder, policy = Holder({"x", "y", "z"}, {}), replace(POLICY, capacity=1)
     running = AdoptedRequest(ask("x", 0, "c"), 9, Grant("x.0", "gone", 10, 0))
     late, early = AdoptedRequest(ask("x", 1, "c"), 1), AdoptedRequest(ask("y", 2, "c"), 5)
-    assert holder.hear("x", Sync(view(policy), [running, late], []), 10) == []
-    assert holder.hear("y", Sync(view(policy), [early], [("c", "t", "k", 7.0)]), 10) == []
-    assert holder.keep({"x", "y"}, 10) == [Grant("y.2", "e", 20, 5), Queued("x.1")]
+    assert holder.receive("x", Sync(view(policy), [running, late], []), 10) == []
+    assert holder.receive("y", Sync(view(policy), [early], [("c", "t", "k", 7.0)]), 10) == []
+    assert holder.set_replicas({"x", "y"}, 10) == [Grant("y.2", "e", 20, 5), Queued("x.1")]
     assert [org.usage for org in holder.report(10).state.orgs] == [0, 0, 7]
 
 
@@ -183,7 +183,7 @@ def test_the_parts_of_a_pool_add_up_to_it(seed):
 def test_differing_views_take_the_newest_settings_and_keep_each_to_its_own_engines():
     new = replace(POLICY, capacity=20, engines={"f": None, "g": None})
     views = {"x": view(new, since=2), "y": view(down="ef"), "z": view(down="e")}
-    policy, routes, down = merge(views, (0, 1))
+    policy, routes, down = merge_views(views, (0, 1))
     assert (policy.capacity, set(policy.engines), down) == (20, {"e", "f", "g"}, {"e"})
     assert routes == {"x m": ("f", "g"), "y m": ("e",), "z m": ("e", "f")}
 
