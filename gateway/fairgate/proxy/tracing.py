@@ -15,7 +15,6 @@ from fairgate.wire.usage import Usage
 
 # Names from OpenTelemetry's conventions for generative AI, where they differ from ours.
 _OPERATIONS = {"completions": "text_completion", "messages": "chat", "responses": "chat"}
-_PROVIDERS = {"gemini": "gcp.gemini"}
 _MAX_INT = 2**63 - 1
 
 
@@ -26,27 +25,27 @@ def trace_caller(span: Context, caller: Caller) -> None:
         record_caller(span, caller.org, caller.team, caller.key_id)
 
 
-def trace_attempt(flight: RequestState, attempt: Attempt, head: bytes) -> bytes:
+def trace_attempt(state: RequestState, attempt: Attempt, head: bytes) -> bytes:
     """Starts an attempt's span. Returns its request's head, with the trace's headers for vLLM."""
-    span = flight.reply.span.child("upstream", "client")
+    span = state.reply.span.child("upstream", "client")
     if span.sampled:
-        _begin_attempt(span, flight, attempt)
+        _begin_attempt(span, state, attempt)
     if not attempt.upstream.is_vllm or attempt.upstream.settings.is_hosted:
         return head
     return b"%b%b\r\n" % (head.removesuffix(b"\r\n"), span.header_lines().encode())
 
 
-def _begin_attempt(span: Context, flight: RequestState, attempt: Attempt) -> None:
+def _begin_attempt(span: Context, state: RequestState, attempt: Attempt) -> None:
     upstream, url = attempt.upstream, urlsplit(attempt.upstream.server.url)
-    target = {"fairgate.model": flight.model.name, "fairgate.upstream": upstream.name}
-    before = flight.attempt
-    if (before.upstream is not upstream) if before else (flight.model is not flight.asked):
-        flight.reply.span.event("fallback", target)
+    target = {"fairgate.model": state.model.name, "fairgate.upstream": upstream.name}
+    before = state.attempt
+    if (before.upstream is not upstream) if before else (state.model is not state.asked):
+        state.reply.span.event("fallback", target)
     span.set(
         {
             **target,
-            "gen_ai.operation.name": _operation(flight),
-            "gen_ai.provider.name": _PROVIDERS.get(upstream.kind, upstream.kind),
+            "gen_ai.operation.name": _operation(state),
+            "gen_ai.provider.name": upstream.provider.trace_name or upstream.kind,
             "gen_ai.request.model": upstream.model,
             "server.address": url.hostname,
             "server.port": url.port or (443 if url.scheme == "https" else 80),
@@ -63,7 +62,7 @@ def _end_attempt(span: Context, attempt: Attempt, outcome: "asyncio.Future[Fault
     span.end()
 
 
-def end_trace(reply: Reply, flight: RequestState | None, code: str | None) -> None:
+def end_trace(reply: Reply, state: RequestState | None, code: str | None) -> None:
     """Ends the request's span. `code` is that of the error that the client got, if any."""
     if not (span := reply.span).sampled:
         return
@@ -72,32 +71,32 @@ def end_trace(reply: Reply, flight: RequestState | None, code: str | None) -> No
         auth = span.child("auth", backdated=True)
         auth.fail(code or "cancelled")
         auth.end()
-    if flight is not None:
-        span.set(_request(flight))
+    if state is not None:
+        span.set(_request(state))
     span.end()
 
 
-def _request(flight: RequestState) -> Attributes:
-    call, grant = flight.call, flight.lease.grant if flight.lease and flight.pool else None
-    first = flight.reply.first_content_at
+def _request(state: RequestState) -> Attributes:
+    call, grant = state.call, state.lease.grant if state.lease and state.pool else None
+    first = state.reply.first_content_at
     return {
-        "gen_ai.operation.name": _operation(flight),
-        "gen_ai.request.model": flight.asked.name,
-        "gen_ai.response.model": flight.model.name if flight.attempt else None,
+        "gen_ai.operation.name": _operation(state),
+        "gen_ai.request.model": state.asked.name,
+        "gen_ai.response.model": state.model.name if state.attempt else None,
         "gen_ai.request.stream": call.stream,
         "gen_ai.request.max_tokens": min(call.token_limit, _MAX_INT) or None,
         "gen_ai.request.choice.count": call.choices if call.choices > 1 else None,
-        "gen_ai.response.time_to_first_chunk": first - flight.received_at if first else None,
-        "fairgate.pool": flight.pool,
+        "gen_ai.response.time_to_first_chunk": first - state.received_at if first else None,
+        "fairgate.pool": state.pool,
         "fairgate.priority": grant.priority if grant else None,
         "fairgate.borrowed": grant.borrowed if grant else None,
-        "fairgate.cache": flight.reply.headers.get("x-fairgate-cache"),
-        **_usage(flight.used()[0]),
+        "fairgate.cache": state.reply.headers.get("x-fairgate-cache"),
+        **_usage(state.used()[0]),
     }
 
 
-def _operation(flight: RequestState) -> str:
-    return _OPERATIONS.get(flight.endpoint.name, flight.endpoint.name)
+def _operation(state: RequestState) -> str:
+    return _OPERATIONS.get(state.endpoint.name, state.endpoint.name)
 
 
 def _usage(usage: Usage) -> Attributes:
