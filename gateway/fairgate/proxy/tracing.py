@@ -30,7 +30,7 @@ def trace_attempt(state: RequestState, attempt: Attempt, head: bytes) -> bytes:
     span = state.reply.span.child("upstream", "client")
     if span.sampled:
         _begin_attempt(span, state, attempt)
-    if not attempt.upstream.is_vllm or attempt.upstream.settings.is_hosted:
+    if not attempt.upstream.provider.takes_trace_context or attempt.upstream.settings.is_hosted:
         return head
     return b"%b%b\r\n" % (head.removesuffix(b"\r\n"), span.header_lines().encode())
 
