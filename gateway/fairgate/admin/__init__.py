@@ -1,1 +1,5 @@
-"""The admin API. Every route is declared through `Desk.route`, which authenticates first."""
+"""The admin API's handlers, and the console.
+
+`wire.admin` declares the operations. `AdminRouter` serves each through the handler that is
+registered for it, and authenticates and audits first, so no route can forget either.
+"""

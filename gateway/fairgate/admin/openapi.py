@@ -1,4 +1,4 @@
-"""The OpenAPI 3.1 document, made from the routes' declarations."""
+"""Makes the OpenAPI 3.1 document from the operations and their handlers."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Struct, structs
 
 from fairgate.admin.calls import AdminCall
-from fairgate.admin.declarations import Route
-from fairgate.admin.router import AdminRouter
-from fairgate.tenancy.access import Permission
+from fairgate.admin.router import AdminRouter, Route
+from fairgate.wire.admin.gateway import GET_OPENAPI
+from fairgate.wire.admin.operation import Operation
 
 Json = dict[str, Any]
 
@@ -31,13 +31,12 @@ class Error(Struct):
     request_id: str
 
 
-def add_openapi_route(desk: AdminRouter) -> None:
+def add_openapi_route(router: AdminRouter) -> None:
     # Made at the first request, when every route has been declared.
-    described = cache(lambda: describe(list(desk.routes.values())))
+    described = cache(lambda: describe(list(router.routes.values())))
 
-    @desk.route("GET /admin/openapi.json", Permission.READ_SELF, scoped=True)
+    @router.handles(GET_OPENAPI)
     async def openapi(call: AdminCall) -> Json:
-        """This document."""
         return described()
 
 
@@ -47,9 +46,13 @@ def describe(routes: Sequence[Route]) -> Json:
         shapes, ref_template="#/components/schemas/{name}"
     )
     schemas = dict(zip(shapes, found, strict=True))
+    # A key's settings have defaults for the request's sake, but an answer has them all.
+    for name in ("Key", "CreatedKey"):
+        components[name]["required"] = list(components[name]["properties"])
     paths: Json = {}
     for route in routes:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+        methods = paths.setdefault(route.operation.path, {})
+        methods[route.operation.method.lower()] = _entry(route, schemas)
     bearer = {"type": "http", "scheme": "bearer", "description": "The master key or an admin token"}
     return {
         "openapi": "3.1.0",
@@ -61,36 +64,41 @@ def describe(routes: Sequence[Route]) -> Json:
 
 
 def _shapes(route: Route) -> Iterator[Any]:
-    yield from filter(None, (route.body, route.answer.json))
-    yield from (field.type for field in structs.fields(route.query))
+    yield from filter(None, (route.operation.body, route.answer.json))
+    yield from (field.type for field in _query_fields(route.operation))
 
 
-def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
+def _query_fields(operation: Operation) -> Sequence[structs.FieldInfo]:
+    return structs.fields(operation.query) if operation.query else ()
+
+
+def _entry(route: Route, schemas: dict[Any, Json]) -> Json:
+    operation = route.operation
     answers = {kind: {"schema": {"type": "string"}} for kind in route.answer.others}
     if route.answer.json:
         answers = _json(schemas[route.answer.json]) | answers
-    operation: Json = {
+    entry: Json = {
         "operationId": route.handler.__name__,
-        "summary": route.description.partition("\n")[0],
-        "description": route.description,
-        "tags": [route.handler.__module__.rpartition(".")[2]],
-        "x-permission": route.needs.name.lower(),
-        "parameters": list(_parameters(route, schemas)),
+        "summary": operation.summary,
+        "description": operation.description,
+        "tags": [operation.tag],
+        "x-permission": operation.needs.name.lower(),
+        "parameters": list(_parameters(operation, schemas)),
         "responses": {
-            str(route.status): {"description": "Success", "content": answers},
+            str(operation.status): {"description": "Success", "content": answers},
             "default": {"description": "A refusal or a failure", "content": _json(schemas[Error])},
         },
     }
-    if route.body:
-        required = any(field.required for field in structs.fields(route.body))
-        operation["requestBody"] = {"required": required, "content": _json(schemas[route.body])}
-    return operation
+    if operation.body:
+        required = any(field.required for field in operation.fields)
+        entry["requestBody"] = {"required": required, "content": _json(schemas[operation.body])}
+    return entry
 
 
-def _parameters(route: Route, schemas: dict[Any, Json]) -> Iterator[Json]:
-    for name in route.parts:
+def _parameters(operation: Operation, schemas: dict[Any, Json]) -> Iterator[Json]:
+    for name in operation.parts:
         yield {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-    for field in structs.fields(route.query):
+    for field in _query_fields(operation):
         name, schema = field.encode_name, schemas[field.type]
         yield {"name": name, "in": "query", "required": field.required, "schema": schema}
 

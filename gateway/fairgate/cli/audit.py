@@ -1,29 +1,39 @@
-"""`fairgate audit`. Commands import what they need when they run.
+"""`fairgate audit`: lists and verifies the log, and makes its signing key.
 
-`fairgate audit keygen` and `pubkey`.
-
-`fairgate audit list`.
-
-`fairgate audit verify`: its options.
+Commands import what they need when they run.
 """
 
 import os
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from fairgate.cli.admin.arguments import moment
-from fairgate.cli.admin.client import Client
-from fairgate.cli.admin.connection import admin_command
+from fairgate.cli.admin.client import Call
+from fairgate.cli.admin.commands import Custom, build_command
 from fairgate.cli.configuration import DEFAULT_CONFIG, load_or_exit
 from fairgate.cli.failures import explained
 from fairgate.cli.options import BASE_URL, SECRET_REF
 from fairgate.cli.output import Columns, Output, Record, json_option
 from fairgate.infra.config.schema import SecretRef
-from fairgate.infra.config.schema.records import Kind
-from fairgate.infra.config.values import parse_duration
+from fairgate.wire.admin.reports import LIST_AUDIT
+
+if TYPE_CHECKING:
+    from fairgate.records.audit.verify.verdict import Progress, Report
+
+
+PAGE = 200
+
+_COLUMNS: Columns = {
+    "seq": "seq",
+    "time": lambda entry: f"{str(entry.get('time'))[:19]}Z",
+    "actor": lambda entry: entry.get("actor_name") or entry.get("actor"),
+    "action": lambda entry: entry.get("change") or entry.get("action"),
+    "target": "target",
+    "status": lambda entry: entry.get("status") or None,
+    "org": "org",
+    "address": "address",
+}
 
 
 @click.command()
@@ -65,38 +75,6 @@ def pubkey(key: SecretRef | None, config: Path | None) -> None:
         click.echo(read_signing_key(key).public)
 
 
-PAGE = 200
-
-_COLUMNS: Columns = {
-    "seq": "seq",
-    "time": lambda entry: f"{str(entry.get('time'))[:19]}Z",
-    "actor": lambda entry: entry.get("actor_name") or entry.get("actor"),
-    "action": lambda entry: entry.get("change") or entry.get("action"),
-    "target": "target",
-    "status": lambda entry: entry.get("status") or None,
-    "org": "org",
-    "address": "address",
-}
-
-
-def _past(text: str) -> str:
-    """A date, a time, or how long ago."""
-    if text[4:5] == "-":
-        return moment(text)
-    return (datetime.now(UTC) - timedelta(seconds=parse_duration(text))).isoformat()
-
-
-@click.command("list")
-@click.option("--kind", type=click.Choice(get_args(Kind)))
-@click.option("--action", help='Such as key.rotated, or "PUT /admin/budgets".')
-@click.option("--actor", help="A user's name, or an id.")
-@click.option("--target", help="An id, or a part of the path.")
-@click.option("--org")
-@click.option("--team")
-@click.option("--request-id")
-@click.option("--status", type=int, metavar="CODE")
-@click.option("--since", type=_past, metavar="WHEN", help="A date, a time, or how long ago: 24h.")
-@click.option("--until", type=_past, metavar="WHEN")
 @click.option(
     "--from",
     "start",
@@ -105,14 +83,13 @@ def _past(text: str) -> str:
     help="Start at this entry.  [default: the newest ones]",
 )
 @click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True)
-@admin_command
-def list_entries(admin: Client, out: Output, start: int | None, limit: int, **only: object) -> None:
-    """List entries, oldest first. --json shows them in full."""
+def _list_entries(call: Call, out: Output, start: int | None, limit: int) -> None:
+    admin = call.admin
     order, step = ("desc", -1) if start is None else ("asc", 1)
     entries: list[Record] = []
     while size := min(PAGE, limit - len(entries)):
-        query = only | {"from": start, "order": order, "limit": size}
-        page = admin.decode(admin.download("/audit", **query), list[Record])
+        query = call.fields | {"from": start, "order": order, "limit": size}
+        page = admin.decode(admin.download(call.path, **query), list[Record])
         entries += page[:size]
         if len(page) < size:
             break
@@ -120,8 +97,7 @@ def list_entries(admin: Client, out: Output, start: int | None, limit: int, **on
     out.listing("entries", entries[::step], _COLUMNS)
 
 
-if TYPE_CHECKING:
-    from fairgate.records.audit.verify.verdict import Progress, Report
+list_entries = build_command(LIST_AUDIT, LIST_AUDIT.commands[0], Custom(_list_entries))
 
 
 def _public_key(given: str) -> str:
@@ -201,8 +177,7 @@ def verify(
     Exits with 0 if it is intact, 1 if it was tampered with, 2 on a wrong command line, and 3 if it
     could not be checked.
     """
-    from fairgate.cli import audit_verify as checks
-    from fairgate.cli import audit_verify as outcome
+    from fairgate.cli import audit_verify
 
     if export is not None and (config or state_dir or anchor):
         raise click.UsageError("--export takes no --config, --state-dir or --anchor.")
@@ -217,10 +192,10 @@ def verify(
 
     async def check(progress: "Progress") -> "Report":
         if export is None:
-            return await checks.check_database(config, state_dir, keys, anchor, progress)
-        return await checks.check_export(export, keys, start or 0, progress, **access)
+            return await audit_verify.check_database(config, state_dir, keys, anchor, progress)
+        return await audit_verify.check_export(export, keys, start or 0, progress, **access)
 
-    raise SystemExit(outcome.conclude(check, out))
+    raise SystemExit(audit_verify.conclude(check, out))
 
 
 @click.group(commands=[list_entries, verify, keygen, pubkey])

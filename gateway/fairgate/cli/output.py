@@ -1,4 +1,4 @@
-"""Answers as tables or JSON. What others wrote is shown as text, and never steers the terminal."""
+"""Prints answers as tables or JSON. Text that others wrote never steers the terminal."""
 
 import json
 import sys
@@ -28,21 +28,33 @@ class Number:
 
 @dataclass(frozen=True)
 class Output:
+    """Prints an answer for a person, or as JSON for a program."""
+
     as_json: bool
 
-    def listing(self, name: str, records: Sequence[Record], columns: Columns) -> None:
+    def listing(self, name: str, records: Sequence[Record], columns: Columns | None) -> None:
         self.table({name: records}, records, columns, empty=f"No {name}.")
 
-    def record(self, record: Record, columns: Columns) -> None:
-        self.table(record, [record], columns)
+    def record(self, record: Record, columns: Columns | None) -> None:
+        """Prints one row, or without `columns` a line for each field."""
+        if columns:
+            self.table(record, [record], columns)
+        else:
+            lines = [{"field": name, "value": _cell(value)} for name, value in record.items()]
+            self.table(record, lines)
 
     def table(
-        self, answer: Record, records: Sequence[Record], columns: Columns, empty: str = ""
+        self,
+        answer: Record,
+        records: Sequence[Record],
+        columns: Columns | None = None,
+        empty: str = "",
     ) -> None:
+        """Prints `records`, or as JSON the whole `answer`. By default each field is a column."""
         if self.as_json:
             print_json(answer)
         elif records:
-            click.echo(_table(records, columns))
+            click.echo(_table(records, columns or {name: name for name in records[0]}))
         elif empty:
             self.note(empty)
 
@@ -53,7 +65,7 @@ class Output:
             click.echo(plain(sentence))
 
     def secret(self, answer: Record, field: str, sentence: str) -> None:
-        """The secret is alone on standard output, so that `$(…)` captures it."""
+        """Prints the secret alone on standard output, so that `$(…)` captures it."""
         self.note(f"{sentence} The secret is shown only this once.")
         self.done(answer, answer[field])
 
@@ -72,17 +84,17 @@ json_option = click.option(
 
 
 def fields(names: str) -> dict[str, str]:
-    """Columns that are headed by their fields' names."""
+    """Returns columns that are headed by their fields' names."""
     return {name: name for name in names.split()}
 
 
 def plain(text: str) -> str:
-    """With control and invisible characters spelled out."""
+    """Spells out control and invisible characters."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def print_document(body: bytes) -> None:
-    """A file or a pipe gets every byte as it came."""
+    """Prints a document safely at a terminal. A file or a pipe gets every byte as it came."""
     if sys.stdout.isatty():
         click.echo("\n".join(map(plain, body.decode(errors="replace").splitlines())))
     else:
@@ -90,13 +102,8 @@ def print_document(body: bytes) -> None:
 
 
 def minute(moment: str | None) -> str:
-    """Of one of the API's times, which are in UTC."""
+    """Shortens one of the API's times, which are in UTC, to the minute."""
     return f"{moment[:16]}Z" if moment else ""
-
-
-def state(record: Record) -> str:
-    ended = (word for word in ("revoked", "disabled") if record.get(f"{word}_at"))
-    return next(ended, "active")
 
 
 def print_json(answer: object) -> None:
@@ -114,7 +121,7 @@ def _escaped_in_json(char: str) -> str:
 
 
 def _table(records: Sequence[Record], columns: Columns) -> str:
-    """Leaves out the columns that are empty throughout."""
+    """Lays out a table, without the columns that are empty throughout."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -139,4 +146,6 @@ def _cell(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, list):
         return ",".join(map(_cell, value))
+    if isinstance(value, dict):
+        return " ".join(f"{plain(name)}={_cell(each)}" for name, each in value.items())
     return "" if value is None else plain(str(value))

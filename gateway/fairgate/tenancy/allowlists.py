@@ -1,35 +1,18 @@
 """The networks from which the keys of an organisation, a team, or one key may be used."""
 
-from typing import Annotated, Literal
-
-from msgspec import Meta, Struct
-
 from fairgate.infra.config.values import parse_cidr
 from fairgate.infra.store import Database
 from fairgate.records.audit.changes import change
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.rows import Where, find_row, pack, unpack
+from fairgate.wire.admin.allowlists import Allowlist as Allowlist
 from fairgate.wire.errors import invalid, quoted
-
-MAX_CIDRS = 256
 
 _SELECT = (
     "SELECT a.kind, a.name, a.cidrs FROM allowlists a"
     " LEFT JOIN api_keys k ON a.kind = 'key' AND k.id = a.name"
     " LEFT JOIN teams t ON t.name = CASE a.kind WHEN 'team' THEN a.name ELSE k.team END"
 )
-
-
-class Allowlist(Struct, frozen=True, forbid_unknown_fields=True):
-    """A key is named by its id. An empty `cidrs` stands for no list."""
-
-    kind: Literal["org", "team", "key"]
-    name: str
-    cidrs: Annotated[tuple[str, ...], Meta(max_length=MAX_CIDRS)]
-
-    @property
-    def path(self) -> str:
-        return f"{self.kind}/{self.name}"
 
 
 async def list_allowlists(

@@ -1,9 +1,8 @@
 """Turns a presented secret into a caller, or into the right refusal.
 
-Limits how many different wrong secrets a client network may try in a minute.
-
-A secret counts once however often it comes, because many users can share an address, and one
-script with an old key must not lock out the rest. A network's minute starts at its first failure.
+`FailureLimit` bounds how many different wrong secrets a client network may try in a minute. A
+secret counts once however often it comes, because many users can share an address, and one script
+with an old key must not lock out the rest. A network's minute starts at its first failure.
 """
 
 import ipaddress
@@ -24,9 +23,22 @@ from fairgate.tenancy.key_cache import Finder, KeyCache
 from fairgate.tenancy.keys import Keys
 from fairgate.wire.errors import ApiError
 
+__all__ = ["Authenticator", "Caller"]
+
 WINDOW_SECONDS = 60.0
 # Over all networks. Past it the oldest network is forgotten early.
 MAX_REMEMBERED = 100_000
+
+
+_NO_KEY = "No API key was sent. Put it in the header 'Authorization: Bearer KEY'."
+_WRONG_KEY = "This API key is unknown, has expired or has been revoked."
+_WRONG_ADMIN = "This is neither the master key nor an admin token in force."
+# The same for every list: whoever holds a leaked key learns nothing about where to use it.
+_WRONG_NETWORK = "This API key may not be used from your network address."
+_MASTER_KEY = (
+    "The master key is for the admin API only."
+    " Create a virtual key with POST /admin/keys and send that one."
+)
 
 
 class _Window(Struct):
@@ -35,6 +47,8 @@ class _Window(Struct):
 
 
 class FailureLimit:
+    """Counts the different wrong secrets that each network has tried in its minute."""
+
     def __init__(self, per_minute: int) -> None:
         self.per_minute = per_minute
         # Oldest first, which is also the order in which they end.
@@ -42,13 +56,13 @@ class FailureLimit:
         self._remembered = 0
 
     def wait(self, address: str, now: float) -> float:
-        """Seconds until this address may try another secret; 0 when it may now."""
+        """Returns the seconds until this address may try another secret; 0 if it may now."""
         self._expire(now)
         window = self._windows.get(network_of(address)) if self._windows else None
         return window.ends - now if window and 0 < self.per_minute <= len(window.digests) else 0.0
 
     def count(self, address: str, digest: bytes, now: float) -> bool:
-        """Note a wrong secret. False if it is a new one and the network has none left."""
+        """Notes a wrong secret. Returns False if it is new and the network has no tries left."""
         if not self.per_minute:
             return True
         self._expire(now)
@@ -68,7 +82,7 @@ class FailureLimit:
 
 
 def network_of(address: str) -> str:
-    """An IPv4 address stands for itself. One IPv6 host commonly has a whole /64 to pick from."""
+    """Returns an IPv4 address itself, and for IPv6 its /64, which one host commonly has whole."""
     if ":" not in address:
         return address
     try:
@@ -78,20 +92,9 @@ def network_of(address: str) -> str:
     return str(parsed.ipv4_mapped) if parsed.ipv4_mapped else f"{int(parsed) >> 64:x}/64"
 
 
-__all__ = ["Authenticator", "Caller"]
-
-_NO_KEY = "No API key was sent. Put it in the header 'Authorization: Bearer KEY'."
-_WRONG_KEY = "This API key is unknown, has expired or has been revoked."
-_WRONG_ADMIN = "This is neither the master key nor an admin token in force."
-# The same for every list: whoever holds a leaked key learns nothing about where to use it.
-_WRONG_NETWORK = "This API key may not be used from your network address."
-_MASTER_KEY = (
-    "The master key is for the admin API only."
-    " Create a virtual key with POST /admin/keys and send that one."
-)
-
-
 class Authenticator:
+    """Checks keys, admin tokens and the master key, under one limit on wrong guesses."""
+
     def __init__(
         self, keys: Keys, *, master_key: str, cache_ttl: float, failures_per_minute: int
     ) -> None:
@@ -103,13 +106,13 @@ class Authenticator:
         self.verify_token: Callable[[str], Awaitable[Finder | None]] | None = None
 
     def reconfigure(self, *, master_key: str, cache_ttl: float, failures_per_minute: int) -> None:
-        """Cached keys and counted failures are kept."""
+        """Applies new settings, keeping cached keys and counted failures."""
         self._cache.set_ttl(cache_ttl)
         self._failures.per_minute = failures_per_minute
         self._master = digest_of(master_key)
 
     async def authenticate(self, secret: str, address: str) -> Caller:
-        """Does not suspend for a key that is cached and within its time to live."""
+        """Returns a key's caller, without suspending if the key is cached and fresh."""
         digest = digest_of(secret)
         entry = self._cache.valid.get(digest)
         if entry is not None and monotonic() < entry.fresh_until:
@@ -125,7 +128,7 @@ class Authenticator:
     async def authenticate_admin(
         self, secret: str, address: str, find: Callable[[bytes], Awaitable[Principal | None]]
     ) -> Principal:
-        """`find` looks a token up by its digest. The master key never needs it."""
+        """Returns whom a token or the master key stands for. `find` looks up a token's digest."""
         digest = digest_of(secret)
         if not secret.startswith(TOKEN_PREFIX) or compare_digest(digest, self._master):
             self._compare(secret, self._master, address, _WRONG_ADMIN)
@@ -153,11 +156,11 @@ class Authenticator:
         self.on_change()
 
     def outdate_all(self) -> None:
-        """After a change that another replica has made."""
+        """Sends each key's next request to the store, after a change by another replica."""
         self._cache.outdate(lambda _: True)
 
     def doubt_all(self) -> None:
-        """Each key is looked up again, but is still served if the store fails."""
+        """Has each key looked up again, but still serves it if the store fails."""
         self._cache.doubt()
 
     async def close(self) -> None:
@@ -181,7 +184,7 @@ class Authenticator:
         return credential
 
     def _screen(self, secret: str, digest: bytes, address: str) -> None:
-        """The refusals that need no look-up."""
+        """Raises the refusals that need no look-up."""
         if not secret:
             raise _unauthorized(_NO_KEY)
         if wait := self._failures.wait(address, monotonic()):

@@ -1,4 +1,4 @@
-"""The one query behind a key's requests."""
+"""Looks up who is behind a key's requests, and what limits them, in one query."""
 
 import math
 from collections.abc import Sequence
@@ -38,6 +38,8 @@ _BY_ID = _FIND.format(keys="api_keys k", chosen="k.id", secret_ends="NULL", team
 
 
 class Caller(Struct, frozen=True, gc=False):
+    """What a request needs to know about its key."""
+
     key_id: str
     org: str
     team: str
@@ -71,7 +73,7 @@ async def find_credential(db: Database, digest: bytes) -> Credential | None:
 async def find_key_credential(
     db: Database, key_id: str, team: str, project: str | None
 ) -> Credential | None:
-    """For an access token, which says itself where it belongs."""
+    """Looks up the key of an access token, whose claims give the team and the project."""
     return _credential(await db.fetch(_BY_ID, key_id, team, project))
 
 

@@ -19,6 +19,6 @@ def digest_of(secret: str) -> bytes:
 
 
 def prefix_of(secret: str) -> str:
-    """Enough of a secret for its holder to recognise it."""
+    """Returns enough of a secret for its holder to recognise it."""
     # A secret chosen elsewhere may be too short to give any of it away.
     return secret[:7] if len(secret) >= 32 and secret.isprintable() else ""

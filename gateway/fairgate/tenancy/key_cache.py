@@ -1,4 +1,4 @@
-"""What the store has said about keys, remembered by digest.
+"""Caches what the store has said about keys, by digest.
 
 Valid keys and misses are in separate maps, so no number of wrong keys can push out a right one.
 """
@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class Entry(Struct, gc=False):
-    """Neither time is past the credential's deadline, so a fresh entry needs no second clock."""
+    """A valid key.
+
+    Neither time is past the credential's deadline, so a fresh entry needs no second clock.
+    """
 
     credential: Credential
     fresh_until: float
@@ -41,6 +44,8 @@ class Entry(Struct, gc=False):
 
 
 class KeyCache:
+    """Looks each key up once at a time, and serves a known one for a while if the store fails."""
+
     def __init__(self, keys: Keys, ttl: float) -> None:
         self.valid: OrderedDict[bytes, Entry] = OrderedDict()
         # The time until which each miss is believed.
@@ -52,7 +57,7 @@ class KeyCache:
         self._suspect_until = 0.0
 
     async def resolve(self, digest: bytes, find: Finder | None = None) -> Credential | None:
-        """None for a wrong key. Raises `StoreError` when there is no telling.
+        """Returns the credential, or None for a wrong key. Raises `StoreError` if it cannot tell.
 
         `find` stands in for the look-up by digest. Its misses are not believed: they can end.
         """
@@ -71,13 +76,17 @@ class KeyCache:
             # The answer was outdated before this task had its turn.
 
     def outdate(self, affected: Callable[[Caller], bool]) -> None:
-        """The entries stay, so that their holders are not taken for guessers."""
+        """Makes the affected entries unusable until they are looked up again.
+
+        They stay in the map, so that their holders are not taken for guessers.
+        """
         self._changes += 1
         for entry in self.valid.values():
             if affected(entry.credential.caller):
                 entry.fresh_until = entry.usable_until = 0.0
 
     def doubt(self) -> None:
+        """Has every entry looked up again, but leaves it usable if the store fails."""
         for entry in self.valid.values():
             entry.fresh_until = 0.0
 

@@ -1,7 +1,12 @@
-"""A key as listings and changes show it."""
+"""A key as listings and changes show it, and its row in `api_keys`.
 
+The row follows `NewKey`: each of its fields is stored in, and read from, the column of its name.
+"""
+
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Literal
+from decimal import Decimal
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
@@ -16,14 +21,41 @@ from fairgate.tenancy.rows import (
     missing,
     moment,
     moment_or_none,
+    pack,
+    to_ms,
     unpack,
 )
+from fairgate.wire.admin.fields import Input, Kind, inputs_of
+from fairgate.wire.admin.keys import KeySettings, NewKey
 from fairgate.wire.errors import ApiError
 
+# For the kinds of field that a column does not hold as they are.
+_TO_COLUMN: dict[Kind, Callable[[Any], object]] = {
+    "list": lambda items: pack(sorted(set(items))),
+    "time": to_ms,
+    "amount": str,
+}
+_FROM_COLUMN: dict[Kind, Callable[[Any], object]] = {
+    "list": unpack,
+    "time": moment,
+    "amount": Decimal,
+    "switch": bool,  # SQLite gives 0 or 1
+}
+
+
+def _column(field: Input) -> str:
+    return f"{field.name.removesuffix('_at')}_ms" if field.kind == "time" else field.name
+
+
+# The owner is stored by id, so that their name can be erased.
+_STORED = {_column(field): field for field in inputs_of(NewKey) if field.name != "owner"}
+_SELECTED = (
+    *(f"k.{column}" for column in (*_STORED, "id", "owner_id", "prefix")),
+    *("k.created_ms", "k.revoked_ms", "t.org", "u.name"),
+    *("r.target", "r.every_ms", "r.grace_ms", "r.delivered_ms"),
+)
 SELECT_KEYS = (
-    "SELECT k.id, t.org, k.team, k.project, u.name, k.owner_id, k.name, k.prefix, k.class,"
-    " k.rpm, k.tpm, k.max_inflight, k.policy, k.tags, k.guardrails, k.created_ms, k.expires_ms,"
-    " k.revoked_ms, r.target, r.every_ms, r.grace_ms, r.delivered_ms"
+    f"SELECT {', '.join(_SELECTED)}"
     " FROM api_keys k JOIN teams t ON t.name = k.team LEFT JOIN users u ON u.id = k.owner_id"
     " LEFT JOIN key_schedules r ON r.key_id = k.id"
 )
@@ -38,26 +70,16 @@ class Schedule(Struct, frozen=True):
     delivered_at: datetime | None
 
 
-class Key(Struct, frozen=True, rename={"class_": "class"}):
+class Key(KeySettings, frozen=True):
     """`prefix` is the start of the secret: enough for its holder to recognise it."""
 
     id: str
     org: str
     team: str
-    project: str | None
-    owner: str | None
     owner_id: str | None
     name: str
     prefix: str
-    class_: str
-    rpm: int
-    tpm: int
-    max_inflight: int
-    policy: str | None
-    tags: tuple[str, ...]
-    guardrails: tuple[str, ...]
     created_at: datetime
-    expires_at: datetime | None
     revoked_at: datetime | None
     rotation: Schedule | None
 
@@ -67,7 +89,7 @@ class Key(Struct, frozen=True, rename={"class_": "class"}):
 
     @property
     def has_secret(self) -> bool:
-        """Otherwise it stands for its owner's access tokens."""
+        """False for the key that stands for its owner's access tokens."""
         return not self.id.startswith(JWT_KEY_PREFIX)
 
     @property
@@ -83,8 +105,10 @@ class Key(Struct, frozen=True, rename={"class_": "class"}):
             raise ApiError(409, "key_expired", "This key has expired.")
 
     def for_the_log(self) -> "Key":
-        """A change names people by id only, and a label often names one."""
-        return structs.replace(self, owner=None, name=self.name and WITHHELD)
+        """Returns a copy for the audit log, which names people by id only."""
+        personal = (each.attribute for each in inputs_of(NewKey) if each.personal)
+        withheld = {name: getattr(self, name) and WITHHELD for name in personal}
+        return structs.replace(self, **withheld | {"owner": None})
 
 
 async def find_key(source: Source, key_id: str) -> Key | None:
@@ -100,7 +124,7 @@ async def get_key(source: Source, key_id: str) -> Key:
 
 
 async def active_key(source: Source, key_id: str) -> Key:
-    """One whose secret can be replaced."""
+    """Returns the key, or refuses if its secret cannot be replaced."""
     key = await get_key(source, key_id)
     if not key.has_secret:
         raise ApiError(409, "key_has_no_secret", "This key stands for a person's access tokens.")
@@ -108,11 +132,49 @@ async def active_key(source: Source, key_id: str) -> Key:
     return key
 
 
+def columns_of(new: NewKey) -> dict[str, object]:
+    """Returns what is stored of a new key's fields, by column."""
+    columns = {}
+    for column, field in _STORED.items():
+        value = getattr(new, field.attribute)
+        if value == "" and field.default is None:
+            value = None
+        columns[column] = _converted(_TO_COLUMN, field, value)
+    return columns
+
+
 def key_of(row: Row) -> Key:
-    *plain, tags, guardrails, created, expires, revoked, target, every, grace, delivered = row
-    times = (moment(created), moment_or_none(expires), moment_or_none(revoked))
-    schedule = target and Schedule(
-        duration_text(every), duration_text(grace), target, moment_or_none(delivered)
+    """Reads a row of `SELECT_KEYS`.
+
+    Not through `msgspec.convert`, which would hold old rows to today's limits on new keys.
+    """
+    values = dict(zip(_SELECTED, row, strict=True))
+    fields = {
+        field.attribute: _converted(_FROM_COLUMN, field, values[f"k.{column}"])
+        for column, field in _STORED.items()
+    }
+    return Key(
+        id=values["k.id"],
+        org=values["t.org"],
+        owner=values["u.name"],
+        owner_id=values["k.owner_id"],
+        prefix=values["k.prefix"],
+        created_at=moment(values["k.created_ms"]),
+        revoked_at=moment_or_none(values["k.revoked_ms"]),
+        rotation=_schedule(values) if values["r.target"] else None,
+        **fields,
     )
-    values: Row = (*plain, unpack(tags), unpack(guardrails), *times, schedule)
-    return Key(*values)
+
+
+def _schedule(values: dict[str, Any]) -> Schedule:
+    return Schedule(
+        every=duration_text(values["r.every_ms"]),
+        grace_period=duration_text(values["r.grace_ms"]),
+        target=values["r.target"],
+        delivered_at=moment_or_none(values["r.delivered_ms"]),
+    )
+
+
+def _converted(table: dict[Kind, Callable[[Any], object]], field: Input, value: object) -> Any:
+    convert = table.get(field.kind)
+    return convert(value) if convert and value is not None else value

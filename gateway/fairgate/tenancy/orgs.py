@@ -1,4 +1,4 @@
-"""Organisations."""
+"""Finds, creates and disables organisations."""
 
 from datetime import datetime
 
@@ -35,7 +35,7 @@ async def find_org(source: Source, name: str) -> Org | None:
 
 
 async def active_org(source: Source, name: str) -> Org:
-    """The organisation that the field `org` names."""
+    """Returns the organisation that the field `org` names, or refuses if it is not enabled."""
     org = await find_org(source, name)
     if org is None:
         raise missing("organisation", name, "org")
@@ -51,7 +51,7 @@ async def list_orgs(db: Database, reach: Reach | None, after: str | None, limit:
 
 
 async def create_org(db: Database, actor: str, name: str) -> Org:
-    """A disabled one is enabled again, without its teams."""
+    """Creates an organisation, or enables a disabled one without its teams."""
     check_name("name", name)
     async with change(db, actor=actor, action="org.created", target=name) as made:
         made.before = known = await find_org(made.session, name)

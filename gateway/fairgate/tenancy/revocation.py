@@ -1,11 +1,12 @@
-"""Whatever ends takes along what belongs to it, in the same transaction."""
+"""Revokes the keys of whatever is disabled or loses a role, in the same transaction."""
 
 from typing import Literal
 
 from fairgate.infra.store import Session
-from fairgate.tenancy.access import PERMISSIONS, Permission
+from fairgate.tenancy.access import PERMISSIONS
 from fairgate.tenancy.credentials import JWT_KEY_PREFIX
 from fairgate.tenancy.rows import now_ms
+from fairgate.wire.admin.permissions import Permission
 
 # A role is held by grant or provisioning, or by a claim at the last sign-in.
 ROLE_TABLES = ("roles", "claimed_roles")
@@ -17,7 +18,7 @@ _KEY_HOLDERS = ", ".join(
 
 
 def may_own_keys(user_id: str, team: str) -> str:
-    """An SQL condition. The arguments are expressions."""
+    """Returns the SQL for "this user may own keys in this team". The arguments are expressions."""
     holds = (
         f"EXISTS (SELECT 1 FROM {table} r JOIN teams t ON t.name = {team}"
         f" WHERE r.user_id = {user_id} AND r.role IN ({_KEY_HOLDERS})"
@@ -28,7 +29,7 @@ def may_own_keys(user_id: str, team: str) -> str:
 
 
 async def revoke_keys(session: Session, condition: str, *args: object) -> None:
-    """`condition` selects from `api_keys`. Their targets in Vault become free.
+    """Revokes the `api_keys` that `condition` selects, and frees their targets in Vault.
 
     The key of a person's access tokens is spared: it follows them from team to team, and is of no
     use while its team or its owner is disabled.
@@ -46,7 +47,7 @@ async def revoke_keys(session: Session, condition: str, *args: object) -> None:
 
 
 async def revoke_stranded_keys(session: Session, condition: str, *args: object) -> None:
-    """Those of the selected keys whose owner could no longer create them."""
+    """Revokes those of the selected keys whose owner could no longer create them."""
     entitled = may_own_keys("api_keys.owner_id", "api_keys.team")
     await revoke_keys(session, f"({condition}) AND owner_id IS NOT NULL AND NOT {entitled}", *args)
 
@@ -54,7 +55,7 @@ async def revoke_stranded_keys(session: Session, condition: str, *args: object) 
 async def disable_teams(
     session: Session, column: Literal["name", "org"], value: str, now: int
 ) -> None:
-    """The teams whose `column` has this value, with their projects and keys."""
+    """Disables the teams whose `column` has this value, with their projects and keys."""
     theirs = f"team IN (SELECT name FROM teams WHERE {column} = $1)"
     for table, condition in (("teams", f"{column} = $1"), ("projects", theirs)):
         await session.execute(

@@ -1,4 +1,4 @@
-"""Which user holds which role."""
+"""Grants, lists and removes the roles of users."""
 
 from fairgate.infra.store import Database
 from fairgate.records.audit.changes import change
@@ -20,7 +20,7 @@ _IN_FORCE = " AND t.disabled_ms IS NULL AND o.disabled_ms IS NULL"
 
 
 def check_shape(role: Role) -> None:
-    """Each role fits one kind of scope, and a viewer two."""
+    """Refuses a role with the wrong kind of scope. Each fits one kind, and a viewer two."""
     if role.role in ("proxy_admin", "proxy_viewer") and (role.org or role.team):
         param = "team" if role.team else "org"
         raise invalid(param, f"The role {role.role} applies everywhere and takes no '{param}'.")
@@ -35,7 +35,7 @@ def check_shape(role: Role) -> None:
 
 
 async def roles_of(source: Source, user_id: str, *, in_force: bool = False) -> list[Role]:
-    """A role on a disabled organisation or team is kept, but is not in force."""
+    """Returns a user's granted roles. One on a disabled organisation or team is not in force."""
     rows = await source.fetch(_SELECT + (_IN_FORCE if in_force else ""), user_id)
     return sorted((Role(*row) for row in rows), key=role_order)
 
@@ -45,7 +45,7 @@ def role_order(role: Role) -> str:
 
 
 async def grant_role(db: Database, actor: str, user: User, role: Role) -> None:
-    """Granting a role again changes nothing."""
+    """Grants a role. Doing so again changes nothing."""
     check_shape(role)
     async with change(db, actor=actor, action="role.granted", target=user.id) as made:
         await check_enabled(made.session, user)
@@ -69,7 +69,7 @@ async def grant_role(db: Database, actor: str, user: User, role: Role) -> None:
 
 
 async def remove_role(db: Database, actor: str, user: User, role: Role) -> None:
-    """Also revokes the user's keys in the teams that they leave by this."""
+    """Removes a role, and revokes the user's keys in the teams that they leave by this."""
     async with change(db, actor=actor, action="role.removed", target=user.id) as made:
         if role not in await roles_of(made.session, user.id):
             raise ApiError(404, "role_not_found", "The user does not hold this role.")

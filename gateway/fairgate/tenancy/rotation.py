@@ -1,4 +1,6 @@
-"""Scheduled rotation. Wherever it stops, the secret that is in Vault works.
+"""Sets keys' schedules of rotation, and rotates the keys that are due.
+
+Wherever a rotation stops, the secret that is in Vault works:
 
 1. Claim the key, and stage a new secret: it works, and the current one gets no deadline yet.
 2. Write it to Vault.
@@ -6,8 +8,6 @@
 
 If Vault refuses the write, the staged secret is withdrawn. After a crash or a lost answer it may
 be in Vault, so it keeps working until a later rotation replaces it.
-
-Setting and clearing a key's scheduled rotation.
 """
 
 import asyncio
@@ -23,27 +23,32 @@ from fairgate.infra.config.vault import VaultField, parse_reference, write_field
 from fairgate.infra.config.vault.reference import VaultUnavailable
 from fairgate.infra.store import Database, Session
 from fairgate.records.audit.changes import Change, change
-from fairgate.tenancy import keys as key_secrets
+from fairgate.tenancy import key_secrets
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.credentials import new_secret, prefix_of
 from fairgate.tenancy.key_records import Key, active_key, get_key
-from fairgate.tenancy.keys import MAX_GRACE_HOURS
+from fairgate.tenancy.key_secrets import MAX_GRACE_HOURS
 from fairgate.tenancy.rows import HOUR_MS, duration_ms, find_row, now_ms
+from fairgate.wire.admin.keys import NewSchedule
 from fairgate.wire.errors import ApiError, invalid
 
 MAX_EVERY_HOURS = 8784
+ACTOR = "schedule"
+# Far longer than a write to Vault can take. After a crash, the key is retried once this is over.
+CLAIM_MS = 300_000
 
+_DUE = (
+    "FROM key_schedules r JOIN api_keys k ON k.id = r.key_id WHERE r.claimed_until_ms <= $1"
+    " AND (r.delivered_ms IS NULL OR r.delivered_ms + r.every_ms <= $1)"
+    " AND (k.expires_ms IS NULL OR k.expires_ms > $1)"
+)
+_CLAIM_UNTIL = "UPDATE key_schedules SET claimed_until_ms = $1 WHERE key_id = $2"
 
-class NewSchedule(Struct, frozen=True, forbid_unknown_fields=True):
-    """`every` of "0s" clears the schedule."""
-
-    every: str
-    grace_period: str = ""
-    target: str = ""
+log = logging.getLogger("fairgate")
 
 
 def target_field(target: str, team: str, settings: KeyRotation) -> VaultField:
-    """Raises ValueError unless this team may write there."""
+    """Parses a target in Vault. Raises ValueError unless this team may write there."""
     field = parse_reference(target)
     if field.version is not None:
         raise ValueError("a version cannot be written; remove ?version")
@@ -100,20 +105,6 @@ async def _save(session: Session, key_id: str, target: str, every: int, grace: i
     )
 
 
-ACTOR = "schedule"
-# Far longer than a write to Vault can take. After a crash, the key is retried once this is over.
-CLAIM_MS = 300_000
-
-_DUE = (
-    "FROM key_schedules r JOIN api_keys k ON k.id = r.key_id WHERE r.claimed_until_ms <= $1"
-    " AND (r.delivered_ms IS NULL OR r.delivered_ms + r.every_ms <= $1)"
-    " AND (k.expires_ms IS NULL OR k.expires_ms > $1)"
-)
-_CLAIM_UNTIL = "UPDATE key_schedules SET claimed_until_ms = $1 WHERE key_id = $2"
-
-log = logging.getLogger("fairgate")
-
-
 class _Delivery(Struct, frozen=True):
     key_id: str
     secret: str
@@ -123,7 +114,7 @@ class _Delivery(Struct, frozen=True):
 
 
 async def rotate_due_keys(db: Database, authenticator: Authenticator, config: Config) -> None:
-    """One pass. Vault's failures are logged and left for the next; raises `StoreError`."""
+    """Rotates each due key. Vault's failures are logged for the next pass; the store's raise."""
     if config.key_rotation is None or config.vault is None:
         return
     # The one that was tried last goes last, so that it cannot keep the others waiting.
@@ -151,7 +142,7 @@ async def _change(db: Database, action: str, key_id: str) -> AsyncIterator[Chang
 
 
 async def _claim(db: Database, key_id: str) -> _Delivery | None:
-    """None if another process has been quicker."""
+    """Claims a key and stages its new secret. Returns None if another process was quicker."""
     async with _change(db, "key.rotation_started", key_id) as made:
         rows = await made.session.fetch(
             f"SELECT k.team, r.target, r.grace_ms {_DUE} AND r.key_id = $2", now_ms(), key_id

@@ -1,6 +1,6 @@
-"""What this package's queries share: times, ids, lists and filters.
+"""What this package's queries share: times, ids, lists, filters, and refusals of bad input.
 
-Checks of what clients write, and the refusals that go with them. Each names its field.
+Each refusal names the field that is at fault.
 """
 
 import secrets
@@ -18,6 +18,10 @@ from fairgate.wire.errors import ApiError, invalid, quoted
 
 Source = Database | Session
 
+MAX_LABEL_LENGTH = 200
+HOUR_MS = 3_600_000
+
+_ZERO = ("", "0", "0s", "0m", "0h", "0h0m0s")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -38,7 +42,7 @@ def moment_or_none(ms: int | None) -> datetime | None:
 
 
 def ordered_id(kind: str) -> str:
-    """Starts with the time, so that the order of ids is the order of creation."""
+    """Makes an id that starts with the time, so that ids sort in the order of creation."""
     return f"{kind}_{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
 
 
@@ -51,13 +55,13 @@ def unpack(text: str) -> tuple[str, ...]:
 
 
 async def find_row(source: Source, sql: str, *texts: str) -> Row | None:
-    """A look-up by a client's text, which may be one that no row can hold."""
+    """Looks up one row by a client's text, which may be one that no row can hold."""
     rows = await source.fetch(sql, *texts) if all(map(storable, texts)) else []
     return rows[0] if rows else None
 
 
 async def rows_among(source: Source, select: str, column: str, texts: Collection[str]) -> list[Row]:
-    """The rows whose `column` is one of any number of texts."""
+    """Returns the rows whose `column` is one of any number of texts."""
     wanted = list(filter(storable, set(texts)))
     return list(await source.fetch(f"{select} WHERE {column} = ANY($1)", wanted)) if wanted else []
 
@@ -76,6 +80,7 @@ class Where:
         self._conditions.append(condition)
 
     def mark(self, value: object) -> str:
+        """Adds an argument, and returns its placeholder."""
         self.args.append(value)
         return f"${len(self.args)}"
 
@@ -83,12 +88,12 @@ class Where:
         return f"{column} IN ({', '.join(map(self.mark, values))})" if values else "FALSE"
 
     def equal(self, column: str, value: str | None) -> None:
-        """None leaves the column free."""
+        """Requires the column to have this value, unless that is None."""
         if value is not None:
             self.add(f"{column} = {self.mark(value)}" if storable(value) else "FALSE")
 
     def within(self, reach: Reach | None, *, org: str, team: str = "", owner: str = "") -> None:
-        """The arguments are the columns that say where a row belongs."""
+        """Keeps the rows within reach. The other arguments are the columns of a row's scope."""
         if reach is not None:
             choices = ((org, reach.orgs), (team, reach.teams), (owner, reach.user_ids))
             self.add(" OR ".join(self.among(column, names) for column, names in choices if column))
@@ -104,12 +109,6 @@ class Where:
         )
 
 
-MAX_LABEL_LENGTH = 200
-HOUR_MS = 3_600_000
-
-_ZERO = ("", "0", "0s", "0m", "0h", "0h0m0s")
-
-
 def check_name(param: str, text: str) -> None:
     if not NAME_PATTERN.fullmatch(text):
         raise invalid(param, f"'{param}' takes {NAME_RULE}, not {quoted(text)}.")
@@ -121,7 +120,7 @@ def check_label(param: str, text: str) -> None:
 
 
 def duration_ms(param: str, text: str, *, max_hours: int) -> int:
-    """Zero is allowed, and an empty text stands for it."""
+    """Parses a duration. Zero is allowed, and an empty text stands for it."""
     if text in _ZERO:
         return 0
     try:
@@ -139,7 +138,7 @@ def duration_text(ms: int) -> str:
 
 
 def missing(kind: str, name: str, param: str | None = None) -> ApiError:
-    """A 400 for what a field refers to, a 404 for what the path does."""
+    """Says that something does not exist: a 400 if a field names it, a 404 if the path does."""
     if param:
         return invalid(param, f"'{param}' is wrong: there is no {kind} {quoted(name)}.")
     return ApiError(404, f"{kind}_not_found", f"There is no {kind} {quoted(name)}.")

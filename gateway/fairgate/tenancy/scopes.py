@@ -24,7 +24,7 @@ _QUERIES = {
 
 
 async def locate(db: Database, kind: str, names: Collection[str]) -> dict[str, Scope]:
-    """What does not exist is left out. A tag exists as soon as it is named."""
+    """Returns the scope of each name that exists. A tag exists as soon as it is named."""
     if kind == "tag":
         return {name: EVERYWHERE for name in names if NAME_PATTERN.fullmatch(name)}
     return {name: Scope(*rest) for name, *rest in await rows_among(db, *_QUERIES[kind], names)}

@@ -1,8 +1,8 @@
-"""Teams and their model lists. A team's name is unique across organisations.
+"""Teams, with their model lists and their projects.
 
-An organisation's admins grant a team its models. The team's own admins choose among those.
-
-Projects: the parts of a team that keys, budgets and reports can name.
+A team's name is unique across organisations. An organisation's admins grant a team its models, and
+the team's own admins choose among those. A project is a part of a team that keys, budgets and
+reports can name.
 """
 
 from collections.abc import Collection, Sequence
@@ -33,6 +33,7 @@ from fairgate.tenancy.rows import (
 from fairgate.wire.errors import ApiError, quoted
 
 _SELECT = "SELECT name, org, models, COALESCE(granted_models, models), disabled_ms FROM teams"
+_SELECT_PROJECTS = "SELECT team, name, disabled_ms FROM projects"
 
 
 class Team(Struct, frozen=True):
@@ -52,7 +53,14 @@ class Team(Struct, frozen=True):
         return Scope(self.org, self.name)
 
 
+class Project(Struct, frozen=True):
+    team: str
+    name: str
+    disabled_at: datetime | None
+
+
 def covers(model_list: Sequence[str], model: str, hosted: bool) -> bool:
+    """Says whether a team's list allows a model. An empty one allows all that are not hosted."""
     return model in model_list if model_list else not hosted
 
 
@@ -80,7 +88,7 @@ async def list_teams(
 
 
 async def create_team(db: Database, actor: str, name: str, org: str) -> Team:
-    """A disabled team of the same organisation is enabled again, without its projects and keys."""
+    """Creates a team, or enables the organisation's disabled one without its projects and keys."""
     check_name("name", name)
     async with change(db, actor=actor, action="team.created", target=name) as made:
         await active_org(made.session, org)
@@ -121,7 +129,7 @@ async def set_models(db: Database, actor: str, name: str, models: Sequence[str])
 async def choose_models(
     db: Database, actor: str, name: str, models: Sequence[str], hosted: Collection[str]
 ) -> Team:
-    """For the team's own admins. An empty list goes back to all that was granted."""
+    """Narrows the list within the grant, as a team's admins may. An empty one restores it."""
     async with change(db, actor=actor, action="team.models_set", target=name) as made:
         made.before = known = await active_team(made.session, name)
         granted = known.granted_models
@@ -148,15 +156,6 @@ def _team(row: Row) -> Team:
     return Team(name, org, unpack(models), unpack(granted), moment_or_none(disabled_ms))
 
 
-_SELECT_PROJECTS = "SELECT team, name, disabled_ms FROM projects"
-
-
-class Project(Struct, frozen=True):
-    team: str
-    name: str
-    disabled_at: datetime | None
-
-
 async def find_project(source: Source, team: str, name: str) -> Project | None:
     row = await find_row(source, f"{_SELECT_PROJECTS} WHERE team = $1 AND name = $2", team, name)
     return _project(row) if row else None
@@ -169,7 +168,7 @@ async def list_projects(db: Database, team: str, after: str | None, limit: int) 
 
 
 async def create_project(db: Database, actor: str, team: str, name: str) -> Project:
-    """A disabled one is enabled again, without its keys."""
+    """Creates a project, or enables a disabled one without its keys."""
     check_name("name", name)
     async with change(db, actor=actor, action="project.created", target=f"{team}/{name}") as made:
         await active_team(made.session, team)

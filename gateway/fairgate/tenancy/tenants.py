@@ -31,7 +31,10 @@ class _Known(Struct, frozen=True):
 
 
 async def ensure_tenants(db: Database, orgs: tuple[schema.Org, ...]) -> None:
-    """Nothing is removed or enabled: a team that has left the configuration keeps its keys."""
+    """Adds the configured organisations and teams, and moves teams that have moved.
+
+    Nothing is removed or enabled: a team that has left the configuration keeps its keys.
+    """
     async with change(db, actor="configuration", action="tenants.synced", target="tenants") as made:
         session = made.session
         disabled_since = {row[0]: row[1] for row in await session.fetch(_ORGS)}
@@ -51,13 +54,13 @@ async def ensure_tenants(db: Database, orgs: tuple[schema.Org, ...]) -> None:
 
 
 def _teams(orgs: tuple[schema.Org, ...], known: dict[str, _Known]) -> dict[str, str]:
-    """Each team's organisation. An implied team yields to any other holder of its name."""
+    """Returns each team's organisation. An implied team yields to any other holder of its name."""
     implied = {org.name: org.name for org in orgs if not org.team and org.name not in known}
     return implied | {team.name: org.name for org in orgs for team in org.team}
 
 
 async def _place(session: Session, team: str, org: str, known: _Known | None) -> bool:
-    """Whether the team is new to this organisation."""
+    """Puts a team in an organisation if it may go there. Returns whether it is new there."""
     if known and known.org == org:
         if not known.declared:
             await session.execute("UPDATE teams SET declared = TRUE WHERE name = $1", team)

@@ -1,4 +1,7 @@
-"""People. A name is kept in one place, so that it can be erased; all else holds the random id."""
+"""Finds, creates, disables and enables users.
+
+A name is kept in one place, so that it can be erased; all else holds the random id.
+"""
 
 import secrets
 from collections.abc import Collection
@@ -38,14 +41,14 @@ class User(Struct, frozen=True):
 
 
 async def names_within(db: Database, ids: Collection[str], reach: Reach | None) -> dict[str, str]:
-    """For a few ids. Those of users who are out of reach are left out."""
+    """Returns the names for a few ids, leaving out the users who are out of reach."""
     where = _visible(reach)
     where.add(where.among("u.id", ids))
     return {row[0]: row[1] for row in await db.fetch(f"{_SELECT} WHERE {where}", *where.args)}
 
 
 async def names_of(db: Database, ids: Collection[str]) -> dict[str, str]:
-    """Unknown ids are left out."""
+    """Returns the names for any number of ids, leaving out unknown ones."""
     rows = await rows_among(db, "SELECT id, name FROM users", "id", ids)
     return {row[0]: row[1] for row in rows}
 
@@ -64,7 +67,7 @@ async def get_user(source: Source, name: str) -> User:
 
 
 async def check_enabled(source: Source, user: User) -> None:
-    """For use inside a change, since `user` was read before it began."""
+    """Refuses a disabled user. It reads anew, since `user` was read before the change began."""
     query = "SELECT 1 FROM users WHERE id = $1 AND disabled_ms IS NULL"
     if not await find_row(source, query, user.id):
         raise disabled("user", user.name)
@@ -77,7 +80,7 @@ async def list_users(
 
 
 async def create_user(db: Database, actor: str, name: str) -> User:
-    """Never touches an existing user, whether enabled or not."""
+    """Creates a user, or refuses if the name is taken, even by a disabled one."""
     check_name("name", name)
     user = _new_user(name)
     async with change(db, actor=actor, action="user.created", target=user.id) as made:
@@ -89,14 +92,14 @@ async def create_user(db: Database, actor: str, name: str) -> User:
 
 
 async def insert_user(session: Session, creator: str, name: str) -> User:
-    """For a provider's people, inside a transaction that records it."""
+    """Creates a user for an identity provider, inside a transaction that records it."""
     user = _new_user(name)
     await _insert(session, creator, user)
     return user
 
 
 async def enable_user(db: Database, actor: str, user: User) -> User:
-    """They start afresh: disabling took their roles, tokens and keys."""
+    """Enables a user, who starts afresh: disabling took their roles, tokens and keys."""
     async with change(db, actor=actor, action="user.enabled", target=user.id) as made:
         session = made.session
         made.before = {"disabled": (await _reread(session, user)).disabled_at is not None}
@@ -111,7 +114,7 @@ async def enable_user(db: Database, actor: str, user: User) -> User:
 
 
 async def disable_user(db: Database, actor: str, user: User) -> User:
-    """For a user whom provisioning has disabled, this keeps it from enabling them again."""
+    """Disables a user. If provisioning had done so, it can no longer enable them."""
     async with change(db, actor=actor, action="user.disabled", target=user.id) as made:
         session = made.session
         query = "SELECT 1 FROM users WHERE id = $1 AND (disabled_ms IS NULL OR deprovisioned)"
@@ -157,7 +160,7 @@ async def _reread(source: Source, user: User) -> User:
 
 
 def _visible(reach: Reach | None) -> Where:
-    """Oneself, the users one has created, and those with a role or a token's key within reach."""
+    """Selects oneself, the users one created, and those with a role or a token's key in reach."""
     where = Where()
     if reach is not None:
         places = [(table, "user_id", "COALESCE(t.org, r.org)") for table in ROLE_TABLES]

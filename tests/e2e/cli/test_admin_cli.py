@@ -22,7 +22,7 @@ from fairgate.cli.admin import COMMANDS, client, exchange
 from fairgate.cli.admin import target as local
 from fairgate.infra.config.schema import Address
 from fairgate.server.address_file import noted
-from tests.e2e.admin.api.office import open_office, unique, vault_blocks
+from tests.e2e.admin.api.office import GUARDRAIL, open_office, unique, vault_blocks
 from tests.support.processes import FAIRGATE, MASTER_KEY, model_block, write_config
 from tests.support.scripted import hang, http_answer, send
 
@@ -80,7 +80,7 @@ def _nothing_but_our_own(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def office(module_lab, vault):
-    return open_office(module_lab, vault_blocks(module_lab, vault, "cli"))
+    return open_office(module_lab, vault_blocks(module_lab, vault, "cli") + GUARDRAIL)
 
 
 @pytest.fixture
@@ -123,6 +123,37 @@ def test_a_keys_life(cli, office):
     assert cli(f"keys revoke {key['id']}") == f"Revoked {key['id']}.\n"
     assert office.status(third) == [401]
     assert "revoked" in cli(f"keys list --team {team}")
+
+
+def test_a_key_is_created_with_guardrails_and_shown_and_found(cli, office):
+    team = office.team()
+    key = cli.json(f"keys create --team {team} --name needle --guardrail judge --rpm 5")
+    other = office.key(team)
+    shown = rows(cli(f"keys show {key['id']}"))
+    assert ["guardrails", "judge"] in shown
+    assert ["rpm", "5"] in shown
+    assert key["key"] not in cli(f"keys show {key['id']} --json")
+
+    def found(options):
+        return [each["id"] for each in cli.json(f"keys list --team {team} {options}")["keys"]]
+
+    assert found("--search needle") == [key["id"]]
+    assert found("--order desc") == [other["id"], key["id"]]
+    assert found("--state ended") == []
+    cli(f"budgets set team {team} 10")
+    (left,) = rows(cli(f"keys budgets {key['id']}"))[1:]
+    assert left[:5] == ["team", team, "gpu_hours", "month", "10"]
+    assert len(cli.json(f"budgets list --kind team --name {team}")["budgets"]) == 1
+
+
+def test_teams_members_models_and_sidecars_are_shown(cli, office):
+    team = office.team()
+    user = office.user("member", team=team)["name"]
+    assert ["org", "north"] in rows(cli(f"teams show {team}"))
+    assert rows(cli(f"members list --team {team}"))[1:] == [[user, "member", "north", team]]
+    assert "m" in [row[0] for row in rows(cli("models list"))]
+    listed = [each["name"] for each in office.ok("GET /sidecars")["sidecars"]]
+    assert [row[0] for row in rows(cli("sidecars list"))[1:]] == listed
 
 
 def test_tenants_are_created_restricted_and_disabled(cli):
@@ -221,6 +252,7 @@ def test_an_upstream_is_drained_and_resumed(cli):
         ("keys create --team none", 2, "--team: "),
         ("keys create --team optics --max-inflight -1", 2, "--max-inflight: "),
         ("keys create --team optics --tag a,b", 2, "--tag: "),
+        ("keys create --team optics --guardrail none", 2, "--guardrail: "),
         ("keys create --team optics --expires-at 30d", 2, 'write "720h"'),
         ("keys create --team optics --expires-at 2999-02-30", 2, "--expires-at: "),
         ("keys create --team optics --name \udcff", 2, "UTF-8"),
@@ -251,6 +283,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(cli, office, line, status
     "line",
     [
         "keys revoke fg-SECRET",
+        f"keys list --search fg-{'SECRET':x<43}",
         "users tokens revoke ada fga-SECRET",
         "budgets delete key fg-SECRET",
         "whoami --token-file fga-SECRET",

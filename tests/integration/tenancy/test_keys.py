@@ -5,7 +5,8 @@ import re
 import msgspec
 import pytest
 
-from fairgate.admin.handlers.keys import KeyQuery, search_keys
+from fairgate.admin.handlers.keys import search_keys
+from fairgate.admin.paging import cut
 from fairgate.infra.config.schema import Org, Team
 from fairgate.proxy.mcp.allowlists import ToolAllowlists, patterns_of
 from fairgate.tenancy import keys as keys_module
@@ -13,11 +14,13 @@ from fairgate.tenancy import roles, tokens
 from fairgate.tenancy.access import Role
 from fairgate.tenancy.authenticator import Authenticator, Caller
 from fairgate.tenancy.credentials import digest_of, new_secret
-from fairgate.tenancy.keys import Keys, NewKey, rotate_key
+from fairgate.tenancy.key_secrets import rotate_key
+from fairgate.tenancy.keys import Keys
 from fairgate.tenancy.orgs import disable_org
 from fairgate.tenancy.teams import create_project, create_team, disable_team, set_models
 from fairgate.tenancy.tenants import ensure_tenants
 from fairgate.tenancy.users import create_user, names_of
+from fairgate.wire.admin.keys import KeyQuery, NewKey
 from fairgate.wire.errors import ApiError
 
 
@@ -50,7 +53,7 @@ async def user_with(db, role):
 
 async def listed(db, **fields):
     query = KeyQuery(**fields)
-    return query.cut(await search_keys(db, query, None), lambda key: key.id)[0]
+    return cut(query, await search_keys(db, query, None), lambda key: key.id)[0]
 
 
 async def test_tenants_follow_the_configuration(db):
@@ -136,7 +139,17 @@ async def test_one_look_up_gives_the_whole_caller_and_reads_every_flag(keys, db,
     user = await user_with(db, Role("member", "north", "optics"))
     await create_project(db, "ada", "optics", "lens")
     await set_models(db, "ada", "optics", ["m"])
-    new = NewKey("optics", "", "batch", "lens", "zoe", 1, 2, 3, ("x",), "strict")
+    new = NewKey(
+        "optics",
+        class_="batch",
+        project="lens",
+        owner="zoe",
+        rpm=1,
+        tpm=2,
+        max_inflight=3,
+        tags=("x",),
+        policy="strict",
+    )
     key, secret = await keys.create("ada", new)
     assert (await keys.find(digest_of(secret))).caller == Caller(
         key.id, "north", "optics", True, "lens", user.id, ("x",), "strict", {"m"}, 1, 2, 3

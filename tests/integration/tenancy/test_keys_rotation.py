@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from fairgate.infra.config import schema
 from fairgate.infra.config.vault import write_field
 from fairgate.infra.config.vault.reference import VaultUnavailable
-from fairgate.tenancy import callers, rotation
-from fairgate.tenancy import keys as key_secrets
+from fairgate.tenancy import callers, key_secrets, keys, rotation
 from fairgate.tenancy.authenticator import Authenticator
 from fairgate.tenancy.credentials import digest_of
-from fairgate.tenancy.keys import Keys, NewKey
-from fairgate.tenancy.rotation import NewSchedule, set_schedule
+from fairgate.tenancy.keys import Keys
+from fairgate.tenancy.rotation import set_schedule
 from fairgate.tenancy.rows import HOUR_MS
 from fairgate.tenancy.tenants import ensure_tenants
+from fairgate.wire.admin.keys import NewKey, NewSchedule
 from fairgate.wire.errors import ApiError
 
 
@@ -41,7 +41,7 @@ class Site:
             key_rotation=schema.KeyRotation(vault_prefix=f"secret/{self.folder}"),
         )
         self.auth = Authenticator(self.keys, master_key="m", cache_ttl=30, failures_per_minute=0)
-        for module in (callers, key_secrets, rotation):
+        for module in (callers, keys, key_secrets, rotation):
             monkeypatch.setattr(module, "now_ms", lambda: int(time.time() * 1000) + self.ahead_ms)
 
     def give_rights(self, *rights):

@@ -1,8 +1,8 @@
-"""The pages under /ui/. They hold no privilege: each calls admin routes as the signed-in person.
+"""The pages under /ui/. They hold no privilege: each calls operations as the signed-in person.
 
-`site` finds the page and the session, and guards forms. A page gets a `Visit`, asks the admin API
-through it, and renders a template. A form is shown by a GET and sent to the same path, so a refusal
-can show it again with its input.
+`site` finds the page and the session, and guards forms. A page gets a `PageContext`, calls the
+admin API through it, and renders a template. A form is shown by a GET and sent to the same path,
+so a refusal can show it again with its input. Its fields come from its operation's struct.
 """
 
 from urllib.parse import quote

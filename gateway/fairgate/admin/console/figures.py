@@ -1,7 +1,4 @@
-"""Amounts, times and names as pages write them.
-
-How fast a budget is being spent, and where that leads. No I/O.
-"""
+"""Writes amounts, times and names for the pages, and forecasts a budget's spend. No I/O."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +31,7 @@ ROLES = {
 
 
 def number(value: Number) -> str:
-    """Three significant digits at least, so that a small cost never reads as zero."""
+    """Writes three significant digits at least, so that a small cost never reads as zero."""
     size = abs(float(value))
     if not value or size >= 100 or value == int(value):
         return f"{value:,.0f}"
@@ -50,7 +47,7 @@ def short(value: Number) -> str:
 
 
 def figure(value: Number, unit: str) -> str:
-    """Without the unit's name, for a place where that is already said."""
+    """Writes an amount without its unit's name, for a place that already says it."""
     if unit == "usd":
         return f"${value:,.2f}" if not value or value >= 0.01 else f"${number(value)}"
     return number(value) if unit == "gpu_hours" else short(round(value))
@@ -76,7 +73,7 @@ def key_title(key: Key) -> str:
 
 
 def percent(part: Number, whole: Number) -> str:
-    """As a length in SVG."""
+    """Writes a proportion as a length in SVG."""
     return f"{min(100.0, max(0.0, 100 * float(part) / float(whole))) if whole else 0:.3f}%"
 
 
@@ -86,6 +83,8 @@ MIN_ELAPSED = 0.05
 
 @dataclass(frozen=True)
 class Burn:
+    """How fast a budget is being spent, and where that leads."""
+
     budget: BudgetView
     rate: float | None  # for each `step`; None while it is too early to say
     step: str
@@ -108,7 +107,7 @@ class Burn:
 
 
 def burn_of(budget: BudgetView, now: float) -> Burn:
-    """Assumes that the period goes on at its average rate so far."""
+    """Forecasts a budget, assuming that the period goes on at its average rate so far."""
     start, end = period_around(now, budget.period)
     step, seconds = ("hour", 3600) if budget.period == "day" else ("day", 86_400)
     if now - start < (end - start) * MIN_ELAPSED:

@@ -2,19 +2,31 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
+from typing import Any
 from urllib.parse import parse_qs
 
 from sanic import Request
 
 from fairgate.infra.web.incoming import read_body
+from fairgate.wire.admin.fields import Input, Kind
 from fairgate.wire.errors import ApiError, invalid
 
 MAX_FORM_BYTES = 16 * 1024
 MAX_FIELDS = 300
 
 _FORM_TYPE = "application/x-www-form-urlencoded"
+_CONTROLS: dict[Kind, str] = {
+    "text": "text",
+    "choice": "select",
+    "integer": "number",
+    "amount": "number",
+    "switch": "select",
+    "time": "date",
+    "list": "text",
+}
+_HOW_TO_WRITE: dict[Kind, str] = {"list": "With commas between.", "time": "Days are in UTC."}
 # What the API says to a program, and what a person is told instead.
 _PLAIN_WORDS = {
     r" GET /admin/whoami shows your roles\.": "",
@@ -29,6 +41,15 @@ _PLAIN_WORDS = {
 
 
 class Values(dict[str, list[str]]):
+    """What a form or a query string holds."""
+
+    def value(self, described: Input) -> object:
+        """Reads the field that `field_of` made."""
+        name = described.name
+        if described.kind == "list":
+            return self.words(name)
+        return self.end_of(name) if described.kind == "time" else self.text(name)
+
     def text(self, name: str) -> str:
         return self.get(name, [""])[0].strip()
 
@@ -36,7 +57,7 @@ class Values(dict[str, list[str]]):
         return {name: self.text(name) for name in names}
 
     def words(self, name: str) -> list[str]:
-        """A list that is written with commas, blanks or lines between."""
+        """Reads a list that is written with commas, blanks or lines between."""
         return self.text(name).replace(",", " ").split()
 
     def day(self, name: str) -> date | None:
@@ -49,13 +70,13 @@ class Values(dict[str, list[str]]):
         raise invalid(name, f"'{name}' must be a date such as 2026-10-01.")
 
     def end_of(self, name: str) -> str:
-        """The last second of a day, in UTC."""
+        """Reads a day, and returns its last second in UTC."""
         return f"{day}T23:59:59Z" if (day := self.day(name)) else ""
 
 
 @dataclass(frozen=True)
 class Field:
-    """`name` is the admin API's, so that a refusal's `param` finds it.
+    """A form's control. `name` is the admin API's, so that a refusal's `param` finds it.
 
     `kind` is text, number, date, search, lines, select, radios or checks.
     """
@@ -83,12 +104,30 @@ class Form:
     danger: bool = False
 
 
+def field_of(described: Input, **changes: Any) -> Field:
+    """Makes the control for an operation's input. `changes` replace attributes of it."""
+    is_switch = described.kind == "switch"
+    choices = {"True": "Yes", "False": "No"} if is_switch else options(described.choices)
+    if choices and described.default is None and not described.required:
+        choices = {"": "Not set"} | choices
+    plain = Field(
+        name=described.name,
+        label=described.title,
+        kind=_CONTROLS[described.kind],
+        hint=f"{described.description} {_HOW_TO_WRITE.get(described.kind, '')}".strip(),
+        choices=choices,
+        default=str(described.default) if choices else "",
+        required=described.required,
+    )
+    return replace(plain, **changes)
+
+
 def options(names: Iterable[str], none: str = "") -> dict[str, str]:
     return ({"": none} if none else {}) | {name: name for name in names}
 
 
 def explain(error: ApiError, label: str = "") -> str:
-    """`label` is what the page calls the field."""
+    """Puts a refusal in a person's words. `label` is what the page calls the field."""
     message = error.message
     for pattern, plain in _PLAIN_WORDS.items():
         message = re.sub(pattern, plain, message)

@@ -1,7 +1,4 @@
-"""The table of pages.
-
-The sections of the console, and who is offered which.
-"""
+"""The table of pages, and the sections of the navigation with who is offered which."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -11,7 +8,9 @@ from urllib.parse import unquote
 
 from sanic import HTTPResponse
 
-from fairgate.tenancy.access import Permission, Principal
+from fairgate.tenancy.access import Principal
+from fairgate.wire.admin.operation import Operation
+from fairgate.wire.admin.permissions import Permission
 from fairgate.wire.errors import ApiError
 
 Handler = Callable[..., Awaitable[HTTPResponse]]
@@ -33,7 +32,7 @@ PAGES: list[Page] = []
 def page(line: str, *, public: bool = False) -> Callable[[H], H]:
     """Declares a page such as "GET /ui/keys/{key_id}". The first that matches is taken.
 
-    The handler takes a `Visit` and the path's parts. A public one takes an `Arrival` instead.
+    The handler takes a `PageContext` and the path's parts. A public one takes a `PageRequest`.
     """
     method, path = line.split()
     pattern = re.compile(re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[^/]+)", re.escape(path)))
@@ -43,6 +42,16 @@ def page(line: str, *, public: bool = False) -> Callable[[H], H]:
         return handler
 
     return register
+
+
+def shows_form(operation: Operation) -> Callable[[H], H]:
+    """Declares the page that shows an operation's form."""
+    return page(f"GET {operation.form}")
+
+
+def takes_form(operation: Operation) -> Callable[[H], H]:
+    """Declares the page that an operation's form is sent to."""
+    return page(f"POST {operation.form}")
 
 
 def find_page(method: str, path: str) -> tuple[Page, dict[str, str]]:

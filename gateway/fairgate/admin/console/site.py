@@ -1,4 +1,4 @@
-"""A request to the console: its page, its session, and the rules that every form is under."""
+"""Serves the console: finds a request's page and session, and guards every form."""
 
 import re
 
@@ -20,41 +20,45 @@ _SIGNED_OUT = "Your session has ended, so nothing was changed. Sign in again."
 
 
 class Console:
+    """Serves everything under /ui."""
+
     def __init__(
-        self, desk: AdminRouter, sessions: Sessions, audit: AuditLog, client_url: str | None
+        self, router: AdminRouter, sessions: Sessions, audit: AuditLog, client_url: str | None
     ) -> None:
         """`client_url` is where inference is served, if elsewhere. `{host}` is the browser's."""
         self._client_url = client_url
-        self._desk = desk
+        self._router = router
         self._sessions = sessions
         self._audit = audit
         compile_templates()
 
     async def serve(self, request: Request) -> HTTPResponse:
         path = "/ui/" if request.path.rstrip("/") == "/ui" else request.path.rstrip("/")
-        at = PageRequest(request, path, self._sessions, Values())
+        ctx = PageRequest(request, path, self._sessions, Values())
         try:
             page, parts = find_page(request.method, path)
-            at.query = read_query(request)
+            ctx.query = read_query(request)
             if page.public:
-                return await page.handler(at, **parts)
+                return await page.handler(ctx, **parts)
             if page.method == "GET":
                 if (session := await self._sessions.find(request)) is None:
-                    return redirect(at.sign_in_url)
-                at = self._visit(at, session, None)
-                return await page.handler(at, **parts)
-            at = self._visit(at, *await self._accept_form(request))
-            return await self._submit(at, parts)
+                    return redirect(ctx.sign_in_url)
+                ctx = self._context(ctx, session, None)
+                return await page.handler(ctx, **parts)
+            ctx = self._context(ctx, *await self._accept_form(request))
+            return await self._submit(ctx, parts)
         except Exception as failure:
             leave_body_unsent(request)
-            return at.refuse(as_refusal(failure))
+            return ctx.refuse(as_refusal(failure))
 
-    def _visit(self, at: PageRequest, session: BrowserSession, form: Values | None) -> PageContext:
+    def _context(
+        self, ctx: PageRequest, session: BrowserSession, form: Values | None
+    ) -> PageContext:
         api_url = session.origin
         if self._client_url:
             api_url = self._client_url.format(host=_PORT.sub("", api_url.partition("//")[2]))
         return PageContext(
-            at.request, at.path, at.sessions, at.query, self._desk, session, api_url, form
+            ctx.request, ctx.path, ctx.sessions, ctx.query, self._router, session, api_url, form
         )
 
     async def _accept_form(self, request: Request) -> tuple[BrowserSession, Values]:
@@ -72,12 +76,12 @@ class Console:
         raise ApiError(401, "signed_out", _SIGNED_OUT)
 
     @staticmethod
-    async def _submit(visit: PageContext, parts: dict[str, str]) -> HTTPResponse:
+    async def _submit(ctx: PageContext, parts: dict[str, str]) -> HTTPResponse:
         """A refused form is shown again, with what was entered."""
-        action, _ = find_page("POST", visit.path)
+        action, _ = find_page("POST", ctx.path)
         try:
-            return await action.handler(visit, **parts)
+            return await action.handler(ctx, **parts)
         except ApiError as error:
-            visit.error = error
-        form, _ = find_page("GET", visit.path)
-        return await form.handler(visit, **parts)
+            ctx.error = error
+        form, _ = find_page("GET", ctx.path)
+        return await form.handler(ctx, **parts)

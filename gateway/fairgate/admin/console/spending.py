@@ -1,7 +1,4 @@
-"""Spend reports as pages need them.
-
-Daily columns, laid out for SVG. No I/O.
-"""
+"""Fetches spend reports for the pages, and lays them out as tables and daily charts."""
 
 import heapq
 import math
@@ -19,10 +16,14 @@ from fairgate.records.accounting.reports.totals import Line as Row
 from fairgate.records.accounting.reports.totals import Report
 from fairgate.records.budgets.definitions import BudgetView
 from fairgate.tenancy.key_records import Key
+from fairgate.wire.admin.keys import GET_KEY
+from fairgate.wire.admin.reports import GET_SPEND
 from fairgate.wire.errors import ApiError
 
 MAX_SERIES = 6
 OTHERS = "All others"
+# With more groups than this, a report by day and group is slow and its chart mostly "others".
+MAX_STACKED = 50
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Chart:
 
 
 def daily(points: Iterable[tuple[str, str, float]], first: date, last: date, unit: str) -> Chart:
-    """Each point is an ISO day, a series and a value. The smallest series are merged."""
+    """Charts points of an ISO day, a series and a value. The smallest series are merged."""
     cells = [point for point in points if point[2]]
     sizes: defaultdict[str, float] = defaultdict(float)
     for _, name, value in cells:
@@ -85,10 +86,6 @@ def _ticks(top: float, smallest: int) -> list[float]:
     power = 10.0 ** math.floor(math.log10(top / 4))
     step = max(smallest, next(power * m for m in (1, 2, 5, 10, 20) if power * m * 4 >= top))
     return [step * count for count in range(math.ceil(top / step) + 1)]
-
-
-# With more groups than this, a report by day and group is slow and its chart mostly "others".
-MAX_STACKED = 50
 
 
 @dataclass(frozen=True)
@@ -126,17 +123,20 @@ def this_month() -> Days:
 
 
 async def spending(
-    visit: PageContext, days: Days, group: str, top: int, measure: str = ""
+    ctx: PageContext, days: Days, group: str, top: int, measure: str = ""
 ) -> Spending:
-    """Without a `measure`, it is the first of `MEASURES` in which anything was spent."""
-    rows = await _report(visit, days, group)
+    """Returns a period's totals, its chart and its `top` largest groups.
+
+    Without a `measure`, it takes the first of `MEASURES` in which anything was spent.
+    """
+    rows = await _report(ctx, days, group)
     # A request can have several tags, so tags do not add up to the total.
     stacked = len(rows) <= MAX_STACKED and group != "tag"
-    by_day = await _report(visit, days, f"day,{group}" if stacked else "day")
+    by_day = await _report(ctx, days, f"day,{group}" if stacked else "day")
     totals = _totals(by_day)
     measure = measure or next((each for each in MEASURES if totals[each]), "gpu_hours")
     largest = heapq.nlargest(top, rows, key=lambda row: _parts(row, measure))
-    labels = {row.group[0]: await _label(visit, group, row.group[0]) for row in largest}
+    labels = {row.group[0]: await _label(ctx, group, row.group[0]) for row in largest}
     lines = [Line(labels[row.group[0]], _totals([row])) for row in largest]
     names = [labels.get(row.group[1], row.group[1]) if stacked else "Total" for row in by_day]
     points = (
@@ -147,31 +147,31 @@ async def spending(
     return Spending(totals, sum(row.estimated for row in by_day), measure, chart, lines, len(rows))
 
 
-async def own_totals(visit: PageContext) -> dict[str, Decimal]:
-    """This month's, of the keys that the signed-in person owns."""
-    rows = await _report(visit, this_month(), "user")
-    return _totals([row for row in rows if row.group == (visit.me.name,)])
+async def own_totals(ctx: PageContext) -> dict[str, Decimal]:
+    """Returns this month's totals of the keys that the signed-in person owns."""
+    rows = await _report(ctx, this_month(), "user")
+    return _totals([row for row in rows if row.group == (ctx.me.name,)])
 
 
-async def key_label(visit: PageContext, key_id: str) -> str:
+async def key_label(ctx: PageContext, key_id: str) -> str:
     with suppress(ApiError):  # a key that has moved to another team leaves its spend behind
-        key: Key = await visit.ask("GET /keys/{key_id}", key_id=key_id)
+        key: Key = await ctx.call(GET_KEY, key_id=key_id)
         return f"{key.name or key.team} ({key.prefix}…)" if key.has_secret else key_title(key)
     return key_id
 
 
-async def key_labels(visit: PageContext, budgets: Iterable[BudgetView]) -> dict[str, str]:
-    return {b.name: await key_label(visit, b.name) for b in budgets if b.kind == "key"}
+async def key_labels(ctx: PageContext, budgets: Iterable[BudgetView]) -> dict[str, str]:
+    return {b.name: await key_label(ctx, b.name) for b in budgets if b.kind == "key"}
 
 
-async def _label(visit: PageContext, group: str, name: str) -> str:
+async def _label(ctx: PageContext, group: str, name: str) -> str:
     if group == "borrowed":
         return "Borrowed" if name == "true" else "Not borrowed"
-    return await key_label(visit, name) if group == "key" else name or f"No {group}"
+    return await key_label(ctx, name) if group == "key" else name or f"No {group}"
 
 
-async def _report(visit: PageContext, days: Days, groups: str) -> list[Row]:
-    report: Report = await visit.ask("GET /spend", group_by=groups, **days.bounds)
+async def _report(ctx: PageContext, days: Days, groups: str) -> list[Row]:
+    report: Report = await ctx.call(GET_SPEND, group_by=groups, **days.bounds)
     return report.rows
 
 

@@ -1,15 +1,17 @@
-"""IP allow-lists."""
+"""Handlers for the lists of networks from which keys work."""
 
 from msgspec import Struct
 
-from fairgate.admin.calls import AdminCall, Backend, Page
+from fairgate.admin.calls import AdminCall, Backend
+from fairgate.admin.paging import cut, window
 from fairgate.admin.router import AdminRouter
 from fairgate.tenancy import allowlists
-from fairgate.tenancy.access import EVERYWHERE, Permission
-from fairgate.tenancy.allowlists import Allowlist
+from fairgate.tenancy.access import EVERYWHERE
 from fairgate.tenancy.callers import Caller
 from fairgate.tenancy.rows import missing
 from fairgate.tenancy.scopes import locate
+from fairgate.wire.admin.allowlists import LIST_ALLOWLISTS, SET_ALLOWLIST, Allowlist
+from fairgate.wire.admin.fields import Page
 
 
 class AllowlistPage(Struct):
@@ -17,18 +19,16 @@ class AllowlistPage(Struct):
     next: str | None
 
 
-def add_allowlist_routes(desk: AdminRouter, backend: Backend) -> None:
+def add_allowlist_routes(router: AdminRouter, backend: Backend) -> None:
     db = backend.db
 
-    @desk.route("GET /admin/allowlists", Permission.READ_ALLOWLISTS, scoped=True)
+    @router.handles(LIST_ALLOWLISTS)
     async def list_allowlists(call: AdminCall, query: Page) -> AllowlistPage:
-        """Lists the allow-lists of organisations, teams and keys."""
-        found = await allowlists.list_allowlists(db, call.reach, *query.window)
-        return AllowlistPage(*query.cut(found, lambda allowlist: allowlist.path))
+        found = await allowlists.list_allowlists(db, call.reach, *window(query))
+        return AllowlistPage(*cut(query, found, lambda allowlist: allowlist.path))
 
-    @desk.route("PUT /admin/allowlists", Permission.WRITE_ALLOWLISTS, scoped=True)
+    @router.handles(SET_ALLOWLIST)
     async def set_allowlist(call: AdminCall, body: Allowlist) -> Allowlist:
-        """Replaces an allow-list. An empty one removes it."""
         scope = (await locate(db, body.kind, [body.name])).get(body.name)
         call.require(scope or EVERYWHERE)
         if scope is None:

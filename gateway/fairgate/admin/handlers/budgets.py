@@ -2,25 +2,25 @@
 
 from msgspec import Struct
 
-from fairgate.admin.calls import AdminCall, Backend, Page
+from fairgate.admin.calls import AdminCall, Backend
+from fairgate.admin.paging import pick
 from fairgate.admin.router import AdminRouter
 from fairgate.infra.store import Database
-from fairgate.records.budgets.definitions import BudgetView, Increase, Kind, NewBudget, Unit
-from fairgate.tenancy.access import EVERYWHERE, Permission, Scope
+from fairgate.records.budgets.definitions import BudgetView
+from fairgate.tenancy.access import EVERYWHERE, Scope
 from fairgate.tenancy.rows import missing
 from fairgate.tenancy.scopes import locate
-
-
-class BudgetChoice(Struct, frozen=True):
-    kind: Kind
-    name: str
-    model: str = ""
-    unit: Unit | None = None
-
-
-class BudgetQuery(Page, frozen=True, kw_only=True):
-    kind: Kind | None = None
-    name: str | None = None
+from fairgate.wire.admin.budgets import (
+    DELETE_BUDGET,
+    INCREASE_BUDGET,
+    LIST_BUDGETS,
+    SET_BUDGET,
+    BudgetChoice,
+    BudgetQuery,
+    Increase,
+    Kind,
+    NewBudget,
+)
 
 
 class BudgetPage(Struct):
@@ -28,34 +28,30 @@ class BudgetPage(Struct):
     next: str | None
 
 
-def add_budget_routes(desk: AdminRouter, backend: Backend) -> None:
+def add_budget_routes(router: AdminRouter, backend: Backend) -> None:
     db = backend.db
 
-    @desk.route("GET /admin/budgets", Permission.READ_BUDGETS, scoped=True)
+    @router.handles(LIST_BUDGETS)
     async def list_budgets(call: AdminCall, query: BudgetQuery) -> BudgetPage:
-        """Lists budgets, with what is spent and the limit that is in effect."""
         views = await backend.budgets.views()
         wanted = [b for b in views if query.kind in (None, b.kind) and query.name in (None, b.name)]
         visible = await _visible(db, call, wanted)
-        return BudgetPage(*query.pick(visible, lambda budget: " ".join(budget.identity)))
+        return BudgetPage(*pick(query, visible, lambda budget: " ".join(budget.identity)))
 
-    @desk.route("PUT /admin/budgets", Permission.WRITE_BUDGETS, scoped=True)
+    @router.handles(SET_BUDGET)
     async def set_budget(call: AdminCall, body: NewBudget) -> BudgetView:
-        """Sets a budget."""
         await _require_setter(db, call, body.kind, body.name)
         if body.model and all(model.name != body.model for model in backend.config().model):
             raise missing("model", body.model, "model")
         return await backend.budgets.put(call.actor, body)
 
-    @desk.route("POST /admin/budgets/increase", Permission.WRITE_BUDGETS, scoped=True)
+    @router.handles(INCREASE_BUDGET)
     async def increase_budget(call: AdminCall, body: Increase) -> BudgetView:
-        """Raises a budget's limit for a while."""
         await _require_setter(db, call, body.kind, body.name)
         return await backend.budgets.increase(call.actor, body)
 
-    @desk.route("DELETE /admin/budgets", Permission.WRITE_BUDGETS, scoped=True)
+    @router.handles(DELETE_BUDGET)
     async def delete_budget(call: AdminCall, query: BudgetChoice) -> BudgetView:
-        """Removes a budget."""
         kind, name = query.kind, query.name
         await _require_setter(db, call, kind, name)
         return await backend.budgets.delete(call.actor, kind, name, query.model, query.unit)

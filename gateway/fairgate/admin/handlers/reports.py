@@ -1,6 +1,6 @@
-"""What was spent, and who holds what now.
+"""Handlers for spend, statements and the present state of fair share.
 
-The JSON that `accounting` renders by itself, described for the OpenAPI document.
+`accounting` renders its JSON by itself, so the structs here only describe it for OpenAPI.
 """
 
 import asyncio
@@ -11,13 +11,21 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from sanic import HTTPResponse
 
 from fairgate.admin.calls import AdminCall, Backend
-from fairgate.admin.declarations import Document
-from fairgate.admin.router import AdminRouter
+from fairgate.admin.router import AdminRouter, Document
 from fairgate.admission.fairshare.messages import PoolState
 from fairgate.infra.web.app import document
 from fairgate.records.accounting import reports, statement
-from fairgate.tenancy.access import Permission, Scope
+from fairgate.tenancy.access import Scope
 from fairgate.tenancy.users import names_of
+from fairgate.wire.admin.gateway import GET_FAIRSHARE
+from fairgate.wire.admin.reports import (
+    GET_SPEND,
+    GET_STATEMENT,
+    GET_USAGE_CSV,
+    PeriodQuery,
+    SpendQuery,
+    StatementQuery,
+)
 
 
 class SpendRow(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -84,49 +92,28 @@ _CSV = Document(None, ("text/csv",), render_spend)
 _STATEMENT = Document(Statement, ("text/csv", "text/plain"), _render_statement)
 
 
-class PeriodQuery(Struct, frozen=True, rename={"start": "from", "end": "to"}):
-    start: str | None = None
-    end: str | None = None
-
-
-class SpendQuery(PeriodQuery, frozen=True):
-    group_by: str | None = None
-    format: str | None = None
-
-
-class StatementQuery(Struct, frozen=True):
-    allocated: str
-    month: str | None = None
-    pool: str | None = None
-    format: str | None = None
-
-
 class FairShare(Struct):
     pools: list[PoolState]
 
 
-def add_report_routes(desk: AdminRouter, backend: Backend) -> None:
-    @desk.route("GET /admin/spend", Permission.READ_SPEND, scoped=True, answer=_SPEND)
+def add_report_routes(router: AdminRouter, backend: Backend) -> None:
+    @router.handles(GET_SPEND, answer=_SPEND)
     async def spend(call: AdminCall, query: SpendQuery) -> reports.Report:
-        """Adds up a period's requests, tokens and costs by the chosen groups."""
         return await _report(backend, call, query)
 
-    @desk.route("GET /admin/usage.csv", Permission.READ_SPEND, scoped=True, answer=_CSV)
+    @router.handles(GET_USAGE_CSV, answer=_CSV)
     async def usage_csv(call: AdminCall, query: PeriodQuery) -> reports.Report:
-        """Gives the spend by team and pool as CSV."""
         return await _report(backend, call, SpendQuery(query.start, query.end, "team,pool", "csv"))
 
-    @desk.route("GET /admin/statement", Permission.READ_GATEWAY, answer=_STATEMENT)
+    @router.handles(GET_STATEMENT, answer=_STATEMENT)
     async def get_statement(call: AdminCall, query: StatementQuery) -> statement.Statement:
-        """Splits a month's allocated GPU-hours into own use, borrowing and idle."""
-        wish = statement.parse_statement(**structs.asdict(query))
+        wanted = statement.parse_statement(**structs.asdict(query))
         await backend.ledger.flush()
         shares = {org.name: org.share for org in backend.config().org}
-        return await statement.statement(backend.db, wish, shares)
+        return await statement.statement(backend.db, wanted, shares)
 
-    @desk.route("GET /admin/fairshare", Permission.READ_FAIRSHARE, scoped=True)
+    @router.handles(GET_FAIRSHARE)
     async def fairshare(call: AdminCall) -> FairShare:
-        """Shows each pool's load, and each organisation's slots, step time, KV and rank."""
         if call.reach is not None and not call.reach.orgs:
             return FairShare([])
         return FairShare(

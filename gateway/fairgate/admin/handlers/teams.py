@@ -1,33 +1,38 @@
-"""Teams, their model lists and their projects.
+"""Handlers for teams: their projects, and the models and MCP tools that they may use."""
 
-The MCP tools that a team may call.
-"""
+from msgspec import Struct
 
-from typing import Annotated
-
-from msgspec import Meta, Struct
-
-from fairgate.admin.calls import AdminCall, Backend, Page
+from fairgate.admin.calls import AdminCall, Backend
+from fairgate.admin.paging import cut, window
 from fairgate.admin.router import AdminRouter
 from fairgate.infra.store import Database
-from fairgate.proxy.mcp.allowlists import MAX_PATTERNS, ToolAllowlists, check_pattern, patterns_of
+from fairgate.proxy.mcp.allowlists import ToolAllowlists, check_pattern, patterns_of
 from fairgate.tenancy import teams
-from fairgate.tenancy import teams as projects
-from fairgate.tenancy.access import Permission, Scope
+from fairgate.tenancy.access import Scope
 from fairgate.tenancy.orgs import find_org
 from fairgate.tenancy.rows import missing
 from fairgate.tenancy.teams import Project, Team
-
-MAX_MODELS = 256
-
-
-class NewTeam(Struct, frozen=True, forbid_unknown_fields=True):
-    name: str
-    org: str
-
-
-class TeamQuery(Page, frozen=True, kw_only=True):
-    org: str | None = None
+from fairgate.wire.admin.fields import Page
+from fairgate.wire.admin.permissions import Permission
+from fairgate.wire.admin.tenants import (
+    CREATE_PROJECT,
+    CREATE_TEAM,
+    DISABLE_PROJECT,
+    DISABLE_TEAM,
+    GET_MODELS,
+    GET_TEAM,
+    GET_TOOLS,
+    LIST_MODELS,
+    LIST_PROJECTS,
+    LIST_TEAMS,
+    SET_MODELS,
+    SET_TOOLS,
+    ModelList,
+    NewProject,
+    NewTeam,
+    TeamQuery,
+    ToolList,
+)
 
 
 class TeamPage(Struct):
@@ -35,61 +40,76 @@ class TeamPage(Struct):
     next: str | None
 
 
-class ModelList(Struct, frozen=True, forbid_unknown_fields=True):
-    """An empty list stands for every model that is not hosted."""
-
-    models: Annotated[tuple[str, ...], Meta(max_length=MAX_MODELS)]
-
-
-class NewProject(Struct, frozen=True, forbid_unknown_fields=True):
-    name: str
-
-
 class ProjectPage(Struct):
     projects: list[Project]
     next: str | None
 
 
+class ModelOffer(Struct, rename={"class_": "class"}):
+    name: str
+    class_: str
+    hosted: bool  # a team has it only if its list names it
+
+
+class ModelOffers(Struct):
+    models: list[ModelOffer]
+
+
+class TeamTools(Struct):
+    team: str
+    tools: tuple[str, ...]
+    servers: list[str]
+
+
 async def permitted_team(db: Database, call: AdminCall, name: str, param: str = "") -> Team:
+    """Returns the team if the caller may act on it. `param` is the field that names it."""
     return call.require_on(await teams.find_team(db, name), missing("team", name, param))
 
 
-def add_team_routes(desk: AdminRouter, backend: Backend) -> None:
+def add_team_routes(router: AdminRouter, backend: Backend) -> None:
     db = backend.db
 
-    @desk.route("GET /admin/teams", Permission.READ_TEAMS, scoped=True)
+    @router.handles(LIST_TEAMS)
     async def list_teams(call: AdminCall, query: TeamQuery) -> TeamPage:
-        """Lists teams."""
         if query.org and call.reach is None and not await find_org(db, query.org):
             raise missing("organisation", query.org, "org")
-        found = await teams.list_teams(db, call.reach, query.org, *query.window)
-        return TeamPage(*query.cut(found, lambda team: team.name))
+        found = await teams.list_teams(db, call.reach, query.org, *window(query))
+        return TeamPage(*cut(query, found, lambda team: team.name))
 
-    @desk.route("POST /admin/teams", Permission.WRITE_TEAMS, scoped=True, status=201)
+    @router.handles(GET_TEAM)
+    async def get_team(call: AdminCall, team: str) -> Team:
+        return await permitted_team(db, call, team)
+
+    @router.handles(CREATE_TEAM)
     async def create_team(call: AdminCall, body: NewTeam) -> Team:
-        """Creates a team, or enables a disabled one."""
         call.require(Scope(body.org))
         return await teams.create_team(db, call.actor, body.name, body.org)
 
-    @desk.route("DELETE /admin/teams/{team}", Permission.WRITE_TEAMS, scoped=True)
+    @router.handles(DISABLE_TEAM)
     async def disable_team(call: AdminCall, team: str) -> Team:
-        """Disables a team with its projects, and revokes its keys."""
         await permitted_team(db, call, team)
         with backend.authenticator.changing(lambda caller: caller.team == team):
             return await teams.disable_team(db, call.actor, team)
 
-    @desk.route("GET /admin/teams/{team}/models", Permission.READ_TEAMS, scoped=True)
+    @router.handles(LIST_MODELS)
+    async def list_model_offers(call: AdminCall) -> ModelOffers:
+        models, reach = list(backend.config().model), call.reach
+        if reach and not reach.orgs and not call.principal.may_somewhere(Permission.WRITE_MODELS):
+            theirs = await teams.list_teams(db, reach, None, None, len(reach.teams))
+            models = [
+                model
+                for model in models
+                if model.class_ != "guard"
+                and any(teams.covers(team.models, model.name, model.is_hosted) for team in theirs)
+            ]
+        return ModelOffers([ModelOffer(m.name, m.class_, m.is_hosted) for m in models])
+
+    @router.handles(GET_MODELS)
     async def get_models(call: AdminCall, team: str) -> ModelList:
-        """Shows which models a team may use."""
         return ModelList((await permitted_team(db, call, team)).models)
 
-    @desk.route("PUT /admin/teams/{team}/models", Permission.WRITE_MODELS, scoped=True)
+    @router.handles(SET_MODELS)
     async def set_models(call: AdminCall, team: str, body: ModelList) -> ModelList:
-        """Sets which models a team may use.
-
-        What the organisation's admins set is the team's grant. Its own admins choose within that,
-        and for them an empty list stands for the whole grant.
-        """
         known, configured = await permitted_team(db, call, team), backend.config().model
         if unknown := set(body.models) - {model.name for model in configured}:
             raise missing("model", min(unknown), "models")
@@ -102,57 +122,40 @@ def add_team_routes(desk: AdminRouter, backend: Backend) -> None:
         return ModelList(saved.models)
 
 
-def add_project_routes(desk: AdminRouter, backend: Backend) -> None:
-    db, path = backend.db, "/admin/teams/{team}/projects"
+def add_project_routes(router: AdminRouter, backend: Backend) -> None:
+    db = backend.db
 
-    @desk.route(f"GET {path}", Permission.READ_TEAMS, scoped=True)
+    @router.handles(LIST_PROJECTS)
     async def list_projects(call: AdminCall, team: str, query: Page) -> ProjectPage:
-        """Lists a team's projects."""
         await permitted_team(db, call, team)
-        found = await projects.list_projects(db, team, *query.window)
-        return ProjectPage(*query.cut(found, lambda project: project.name))
+        found = await teams.list_projects(db, team, *window(query))
+        return ProjectPage(*cut(query, found, lambda project: project.name))
 
-    @desk.route(f"POST {path}", Permission.WRITE_PROJECTS, scoped=True, status=201)
+    @router.handles(CREATE_PROJECT)
     async def create_project(call: AdminCall, team: str, body: NewProject) -> Project:
-        """Creates a project, or enables a disabled one."""
         await permitted_team(db, call, team)
-        return await projects.create_project(db, call.actor, team, body.name)
+        return await teams.create_project(db, call.actor, team, body.name)
 
-    @desk.route(f"DELETE {path}/{{project}}", Permission.WRITE_PROJECTS, scoped=True)
+    @router.handles(DISABLE_PROJECT)
     async def disable_project(call: AdminCall, team: str, project: str) -> Project:
-        """Disables a project and revokes its keys."""
         await permitted_team(db, call, team)
         with backend.authenticator.changing(lambda c: (c.team, c.project) == (team, project)):
-            return await projects.disable_project(db, call.actor, team, project)
+            return await teams.disable_project(db, call.actor, team, project)
 
 
-class ToolList(Struct, frozen=True, forbid_unknown_fields=True):
-    """Each is `*`, `server.*` or `server.tool`. An empty list allows no tool."""
-
-    tools: Annotated[tuple[str, ...], Meta(max_length=MAX_PATTERNS)]
-
-
-class TeamTools(Struct):
-    team: str
-    tools: tuple[str, ...]
-    servers: list[str]
-
-
-def add_tool_routes(desk: AdminRouter, backend: Backend, allowlists: ToolAllowlists) -> None:
+def add_tool_routes(router: AdminRouter, backend: Backend, allowlists: ToolAllowlists) -> None:
     db = backend.db
 
     def servers() -> list[str]:
         return sorted(server.name for server in backend.config().mcp_server)
 
-    @desk.route("GET /admin/teams/{team}/tools", Permission.READ_TEAMS, scoped=True)
+    @router.handles(GET_TOOLS)
     async def get_tools(call: AdminCall, team: str) -> TeamTools:
-        """Shows which MCP tools a team may call, and the configured servers."""
         await permitted_team(db, call, team)
         return TeamTools(team, await patterns_of(db, team), servers())
 
-    @desk.route("PUT /admin/teams/{team}/tools", Permission.WRITE_TEAMS, scoped=True)
+    @router.handles(SET_TOOLS)
     async def set_tools(call: AdminCall, team: str, body: ToolList) -> TeamTools:
-        """Sets which MCP tools a team may call."""
         await permitted_team(db, call, team)
         known = servers()
         for pattern in body.tools:

@@ -9,7 +9,6 @@ import click
 
 from fairgate.cli.admin.client import Client
 from fairgate.cli.options import SECRET_REF, ca_file_option, together, url_option
-from fairgate.cli.output import json_option
 from fairgate.infra.config.schema import SecretRef
 
 _options = together(
@@ -64,8 +63,3 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
         command(admin=Client(Connection(target, timeout)), **own)
 
     return _options(run)
-
-
-def admin_command(command: Callable[..., None]) -> Callable[..., None]:
-    """`connected`, with --json as `out`. Put it last, so that help lists its options last."""
-    return json_option(connected(command))

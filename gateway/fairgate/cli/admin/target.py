@@ -1,6 +1,7 @@
-"""Which gateway a command calls, with which token, and whose certificate it trusts.
+"""Finds which gateway a command calls, with which token, and whose certificate it trusts.
 
-The gateway that runs from this folder, or from a given configuration.
+Without a URL and a token, that is the local one: the gateway that runs from this folder, or from a
+given configuration. Its master key is sent nowhere else.
 """
 
 import os
@@ -21,6 +22,10 @@ from fairgate.server.address_file import running_url
 
 DEFAULT_LISTEN = Address("127.0.0.1", 8080)
 
+TOKEN_VARIABLE = "FAIRGATE_TOKEN"
+
+_GIVE_A_TOKEN = f"Give --token-file FILE, or set {TOKEN_VARIABLE}."
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 _EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -70,12 +75,6 @@ def _url(scheme: str, address: Address) -> str | None:
     return f"{scheme}://{host.lower()}:{address.port}" if address.port else None
 
 
-TOKEN_VARIABLE = "FAIRGATE_TOKEN"
-
-_GIVE_A_TOKEN = f"Give --token-file FILE, or set {TOKEN_VARIABLE}."
-_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
-
-
 @dataclass(frozen=True)
 class Target:
     url: str
@@ -120,7 +119,10 @@ def find_target(
 
 
 def _same_as_local(url: str | None, local: LocalGateway, *, has_token: bool) -> str:
-    """Another port on loopback is elsewhere too: it can be a tunnel, or another user's."""
+    """Returns the local gateway's URL, or refuses if `url` names another.
+
+    Another port on loopback is elsewhere too: it can be a tunnel, or another user's.
+    """
     if url is None and local.url is None:
         raise Failure("The configuration listens on port 0. Give --url and a token.", Exit.USAGE)
     if local.url is not None and url in (None, local.url):

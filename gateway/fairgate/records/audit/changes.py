@@ -1,4 +1,4 @@
-"""The one way to make an administrative change."""
+"""Makes an administrative change in one transaction with its audit entry."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -12,7 +12,7 @@ from fairgate.records.audit.events import Event
 
 
 class Change(Struct):
-    """The caller sets `before` and `after` to values that an `Event` may hold.
+    """A change in progress. The caller sets `before` and `after` to what an `Event` may hold.
 
     `org` and `team` say whose admins see the entry. A request knows them already.
     """
@@ -25,7 +25,7 @@ class Change(Struct):
 
 
 class Cause(Struct):
-    """A request, which describes itself with the given details added."""
+    """The admin request behind a change. `event` makes its entry, with details added."""
 
     event: Callable[[dict[str, object]], Event]
     recorded: bool = False

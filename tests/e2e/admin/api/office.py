@@ -32,6 +32,13 @@ policy "roomy" {
   max_body_bytes = 50000000
 }
 """
+# Applies only to a key that names it.
+GUARDRAIL = """
+guardrail "judge" {
+  type = "injection_judge"
+  model = "m"
+}
+"""
 
 _numbers = itertools.count()
 

@@ -11,7 +11,7 @@ from tests.support import processes
 TELLS_ITS_ROUTES = """
 import json
 from fairgate.cli import main
-from fairgate.web.listener import Listener
+from fairgate.infra.web.listener import Listener
 
 start = Listener.start
 

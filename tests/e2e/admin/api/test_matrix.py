@@ -14,7 +14,8 @@ from tests.support.oidc_scripted import ScriptedIssuer
 PLANTED = """
 from fairgate.cli import main
 from fairgate.tenancy import access, rows
-access.PERMISSIONS["member"].add(access.Permission.WRITE_KEYS)
+from fairgate.wire.admin.permissions import Permission
+access.PERMISSIONS["member"].add(Permission.WRITE_KEYS)
 rows.Where.within = lambda *_, **__: None
 main()
 """

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.admin.api.office import open_office, withheld_models
+from tests.e2e.admin.api.office import GUARDRAIL, open_office, withheld_models
 from tests.e2e.admin.console.visitor import Visitor
 from tests.e2e.tenancy.identity.campus import jwt_block
 from tests.support.oidc_scripted import ScriptedIssuer
@@ -11,7 +11,9 @@ from tests.support.oidc_scripted import ScriptedIssuer
 @pytest.fixture(scope="module")
 def _campus(module_lab):
     issuer = module_lab.own(ScriptedIssuer())
-    office = open_office(module_lab, jwt_block(issuer.url) + withheld_models(module_lab))
+    office = open_office(
+        module_lab, jwt_block(issuer.url) + withheld_models(module_lab) + GUARDRAIL
+    )
     office.issuer = issuer
     return SimpleNamespace(office=office, root=Visitor(office.gateway))
 

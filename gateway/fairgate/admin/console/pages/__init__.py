@@ -1,18 +1,27 @@
 """Importing a module declares its pages."""
 
-from fairgate.admin.console.pages import audit, budgets, keys, members, overview, own, spend, teams
-from fairgate.admin.console.pages import cluster as running
-from fairgate.admin.console.pages import sign_in as entrance
+from fairgate.admin.console.pages import (
+    audit,
+    budgets,
+    cluster,
+    keys,
+    members,
+    overview,
+    own,
+    sign_in,
+    spend,
+    teams,
+)
 
 __all__ = [
     "audit",
     "budgets",
-    "entrance",
+    "cluster",
     "keys",
     "members",
     "overview",
     "own",
-    "running",
+    "sign_in",
     "spend",
     "teams",
 ]

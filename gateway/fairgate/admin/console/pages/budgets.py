@@ -8,12 +8,19 @@ from sanic import HTTPResponse
 
 from fairgate.admin.console.context import PageContext
 from fairgate.admin.console.figures import KINDS, MEASURES, UNITS, amount, burn_of, minute
-from fairgate.admin.console.forms import Field, Form, options
+from fairgate.admin.console.forms import Form, options
 from fairgate.admin.console.pages.choices import model_offers, require
-from fairgate.admin.console.routing import page
+from fairgate.admin.console.routing import page, shows_form, takes_form
 from fairgate.admin.console.spending import key_label, key_labels
-from fairgate.records.budgets.definitions import BudgetView, Unit
+from fairgate.records.budgets.definitions import BudgetView
 from fairgate.tenancy.access import EVERYWHERE, Scope
+from fairgate.wire.admin.budgets import (
+    DELETE_BUDGET,
+    INCREASE_BUDGET,
+    LIST_BUDGETS,
+    SET_BUDGET,
+    Unit,
+)
 from fairgate.wire.errors import ApiError
 
 _LIST = "/ui/budgets"
@@ -24,108 +31,96 @@ _NAME_HINT = "A project is written team/project. A key goes by its id, which is 
 
 
 @page("GET /ui/budgets")
-async def list_budgets(visit: PageContext) -> HTTPResponse:
-    listing = await visit.ask("GET /budgets", kind=visit.query.text("kind"), **visit.window)
-    return visit.render(
+async def list_budgets(ctx: PageContext) -> HTTPResponse:
+    listing = await ctx.call(LIST_BUDGETS, kind=ctx.query.text("kind"), **ctx.window)
+    return ctx.render(
         "budgets.html",
         listing=listing,
         burns=[burn_of(budget, time()) for budget in listing.budgets],
-        labels=await key_labels(visit, listing.budgets),
-        settable=_settable(visit),
+        labels=await key_labels(ctx, listing.budgets),
+        settable=_settable(ctx),
     )
 
 
-@page("GET /ui/budgets/set")
-async def set_form(visit: PageContext) -> HTTPResponse:
-    require(visit, "WRITE_BUDGETS")
-    kinds = _settable(visit)
-    models = options((model.name for model in await model_offers(visit)), "All models")
-    fields = [
-        Field("kind", "Applies to", "select", "", kinds, "team" if "team" in kinds else "project"),
-        Field("name", "Name", hint=_NAME_HINT, required=True),
-        Field(
-            "max_cost", "Limit", "number", "Requests are refused past it.", required=True, half=True
-        ),
-        Field("soft_limit", "Soft limit", "number", "Passing it raises an alert.", half=True),
-        Field("unit", "Unit", "select", choices=_UNITS, half=True),
-        Field("period", "Starts afresh each", "select", choices=_PERIODS, half=True),
-        Field("model", "Model", "select", choices=models),
-    ]
+@shows_form(SET_BUDGET)
+async def set_form(ctx: PageContext) -> HTTPResponse:
+    require(ctx, "WRITE_BUDGETS")
+    kinds = _settable(ctx)
+    models = options((model.name for model in await model_offers(ctx)), "All models")
+    fields = ctx.fields(
+        SET_BUDGET,
+        kind={"choices": kinds, "default": "team" if "team" in kinds else "project"},
+        name={"hint": _NAME_HINT},
+        max_cost={"half": True},
+        soft_limit={"half": True},
+        unit={"choices": _UNITS, "half": True},
+        period={"label": "Starts afresh each", "choices": _PERIODS, "half": True},
+        model={"kind": "select", "choices": models, "hint": ""},
+    )
     lead = (
         "It counts what the period has already used, and replaces a budget for the same name,"
         " model and unit."
     )
-    return visit.show(Form("Set a budget", lead, "Set budget", _LIST, fields))
+    return ctx.show(Form("Set a budget", lead, "Set budget", _LIST, fields))
 
 
-@page("POST /ui/budgets/set")
-async def set_budget(visit: PageContext) -> HTTPResponse:
-    given = visit.form.texts(*_IDENTITY, "period", "max_cost", "soft_limit")
-    budget = await visit.ask("PUT /budgets", **given)
+@takes_form(SET_BUDGET)
+async def set_budget(ctx: PageContext) -> HTTPResponse:
+    budget = await ctx.submit(SET_BUDGET)
     limit = amount(budget.max_cost, budget.unit)
-    return visit.done(_LIST, f"The budget of {budget.label} is {limit} a {budget.period}.")
+    return ctx.done(_LIST, f"The budget of {budget.label} is {limit} a {budget.period}.")
 
 
-@page("GET /ui/budgets/raise")
-async def raise_form(visit: PageContext) -> HTTPResponse:
-    budget = await _chosen(visit)
+@shows_form(INCREASE_BUDGET)
+async def raise_form(ctx: PageContext) -> HTTPResponse:
+    budget = await _chosen(ctx)
     last_day = (budget.resets_at - timedelta(seconds=1)).astimezone(UTC).date().isoformat()
-    fields = [
-        Field(
-            "amount",
-            "Extra amount",
-            "number",
-            f"In {UNITS[budget.unit]}.",
-            required=True,
-            half=True,
-        ),
-        Field(
-            "expires_at", "Last day", "date", "In UTC.", default=last_day, required=True, half=True
-        ),
-    ]
-    lead = "The limit falls back by itself afterwards. This replaces any earlier raise."
-    facts = await _facts(visit, budget)
-    return visit.show(
-        Form("Raise a budget for a while", lead, "Raise budget", _LIST, fields, facts)
+    fields = ctx.fields(
+        INCREASE_BUDGET,
+        omit=_IDENTITY,
+        amount={"hint": f"In {UNITS[budget.unit]}.", "half": True},
+        expires_at={"hint": "In UTC.", "default": last_day, "half": True},
     )
+    lead = "The limit falls back by itself afterwards. This replaces any earlier raise."
+    facts = await _facts(ctx, budget)
+    return ctx.show(Form("Raise a budget for a while", lead, "Raise budget", _LIST, fields, facts))
 
 
-@page("POST /ui/budgets/raise")
-async def raise_budget(visit: PageContext) -> HTTPResponse:
-    more = {"amount": visit.form.text("amount"), "expires_at": visit.form.end_of("expires_at")}
-    budget = await visit.ask("POST /budgets/increase", **visit.query.texts(*_IDENTITY), **more)
+@takes_form(INCREASE_BUDGET)
+async def raise_budget(ctx: PageContext) -> HTTPResponse:
+    budget = await ctx.submit(INCREASE_BUDGET, **ctx.query.texts(*_IDENTITY))
     limit, until = amount(budget.limit, budget.unit), minute(budget.increase_expires_at)
-    return visit.done(_LIST, f"The budget of {budget.label} is {limit} until {until}.")
+    return ctx.done(_LIST, f"The budget of {budget.label} is {limit} until {until}.")
 
 
-@page("GET /ui/budgets/delete")
-async def delete_form(visit: PageContext) -> HTTPResponse:
-    facts = await _facts(visit, await _chosen(visit))
+@shows_form(DELETE_BUDGET)
+async def delete_form(ctx: PageContext) -> HTTPResponse:
+    facts = await _facts(ctx, await _chosen(ctx))
     lead = "Nothing but other budgets will then limit this spend. Its history stays."
-    return visit.show(Form("Delete this budget?", lead, "Delete budget", _LIST, (), facts, True))
+    return ctx.show(Form("Delete this budget?", lead, "Delete budget", _LIST, (), facts, True))
 
 
-@page("POST /ui/budgets/delete")
-async def delete_budget(visit: PageContext) -> HTTPResponse:
-    budget = await visit.ask("DELETE /budgets", **visit.query.texts(*_IDENTITY))
-    return visit.done(_LIST, f"The budget of {budget.label} is deleted.")
+@takes_form(DELETE_BUDGET)
+async def delete_budget(ctx: PageContext) -> HTTPResponse:
+    budget = await ctx.call(DELETE_BUDGET, **ctx.query.texts(*_IDENTITY))
+    return ctx.done(_LIST, f"The budget of {budget.label} is deleted.")
 
 
-def _settable(visit: PageContext) -> dict[str, str]:
-    """A budget is set from the level above it."""
-    kinds = {"project", "key"} if visit.may("WRITE_BUDGETS") else set()
-    if any(visit.may("WRITE_BUDGETS", Scope(role.org)) for role in visit.me.roles):
+def _settable(ctx: PageContext) -> dict[str, str]:
+    """Returns the kinds of budget that the person may set: those below their own level."""
+    kinds = {"project", "key"} if ctx.may("WRITE_BUDGETS") else set()
+    if any(ctx.may("WRITE_BUDGETS", Scope(role.org)) for role in ctx.me.roles):
         kinds.add("team")
-    if visit.may("WRITE_BUDGETS", EVERYWHERE):
+    if ctx.may("WRITE_BUDGETS", EVERYWHERE):
         kinds |= {"org", "tag"}
     return {kind: label for kind, label in KINDS.items() if kind in kinds}
 
 
-async def _chosen(visit: PageContext) -> BudgetView:
-    require(visit, "WRITE_BUDGETS")
-    wanted = visit.query.texts(*_IDENTITY)
+async def _chosen(ctx: PageContext) -> BudgetView:
+    require(ctx, "WRITE_BUDGETS")
+    wanted = ctx.query.texts(*_IDENTITY)
     found: list[BudgetView] = (
-        await visit.ask("GET /budgets", **visit.query.texts("kind", "name"))
+        await ctx.call(LIST_BUDGETS, **ctx.query.texts("kind", "name"))
     ).budgets
     for budget in found:
         if budget.identity == tuple(wanted.values()):
@@ -133,8 +128,8 @@ async def _chosen(visit: PageContext) -> BudgetView:
     raise ApiError(404, "budget_not_found", "There is no such budget among those that you may see.")
 
 
-async def _facts(visit: PageContext, budget: BudgetView) -> dict[str, str]:
-    name = await key_label(visit, budget.name) if budget.kind == "key" else budget.name
+async def _facts(ctx: PageContext, budget: BudgetView) -> dict[str, str]:
+    name = await key_label(ctx, budget.name) if budget.kind == "key" else budget.name
     return {
         KINDS[budget.kind]: name,
         "Model": budget.model,

@@ -5,53 +5,60 @@ from sanic import HTTPResponse
 from fairgate.admin.console.context import PageContext
 from fairgate.admin.console.forms import Form
 from fairgate.admin.console.pages.choices import require
-from fairgate.admin.console.routing import page
+from fairgate.admin.console.routing import page, shows_form, takes_form
+from fairgate.wire.admin.gateway import (
+    DRAIN_UPSTREAM,
+    GET_FAIRSHARE,
+    LIST_SIDECARS,
+    LIST_UPSTREAMS,
+    RESUME_UPSTREAM,
+)
 from fairgate.wire.errors import ApiError, quoted
 
 _HEALTH = "/ui/health"
 
 
 @page("GET /ui/fairshare")
-async def fair_share(visit: PageContext) -> HTTPResponse:
-    return visit.render("fairshare.html", pools=(await visit.ask("GET /fairshare")).pools)
+async def fair_share(ctx: PageContext) -> HTTPResponse:
+    return ctx.render("fairshare.html", pools=(await ctx.call(GET_FAIRSHARE)).pools)
 
 
 @page("GET /ui/health")
-async def health(visit: PageContext) -> HTTPResponse:
-    upstreams = (await visit.ask("GET /upstreams")).upstreams
-    sidecars = (await visit.ask("GET /sidecars")).sidecars
-    return visit.render("health.html", upstreams=upstreams, sidecars=sidecars)
+async def health(ctx: PageContext) -> HTTPResponse:
+    upstreams = (await ctx.call(LIST_UPSTREAMS)).upstreams
+    sidecars = (await ctx.call(LIST_SIDECARS)).sidecars
+    return ctx.render("health.html", upstreams=upstreams, sidecars=sidecars)
 
 
-@page("GET /ui/health/drain")
-async def drain_form(visit: PageContext) -> HTTPResponse:
+@shows_form(DRAIN_UPSTREAM)
+async def drain_form(ctx: PageContext) -> HTTPResponse:
     lead = "Its server finishes what it has, and gets no new request until it is resumed."
-    facts = await _facts(visit)
-    return visit.show(Form("Drain this upstream?", lead, "Drain", _HEALTH, (), facts, True))
+    facts = await _facts(ctx)
+    return ctx.show(Form("Drain this upstream?", lead, "Drain", _HEALTH, (), facts, True))
 
 
-@page("POST /ui/health/drain")
-async def drain(visit: PageContext) -> HTTPResponse:
-    await visit.ask("PUT /upstreams/{name}/drain", **visit.query.texts("name", "model"))
-    return visit.done(_HEALTH, f"{visit.query.text('name')} is draining.")
+@takes_form(DRAIN_UPSTREAM)
+async def drain(ctx: PageContext) -> HTTPResponse:
+    await ctx.call(DRAIN_UPSTREAM, **ctx.query.texts("name", "model"))
+    return ctx.done(_HEALTH, f"{ctx.query.text('name')} is draining.")
 
 
-@page("GET /ui/health/resume")
-async def resume_form(visit: PageContext) -> HTTPResponse:
-    lead, facts = "It gets requests again while it is healthy.", await _facts(visit)
-    return visit.show(Form("Resume this upstream?", lead, "Resume", _HEALTH, (), facts))
+@shows_form(RESUME_UPSTREAM)
+async def resume_form(ctx: PageContext) -> HTTPResponse:
+    lead, facts = "It gets requests again while it is healthy.", await _facts(ctx)
+    return ctx.show(Form("Resume this upstream?", lead, "Resume", _HEALTH, (), facts))
 
 
-@page("POST /ui/health/resume")
-async def resume(visit: PageContext) -> HTTPResponse:
-    await visit.ask("DELETE /upstreams/{name}/drain", **visit.query.texts("name", "model"))
-    return visit.done(_HEALTH, f"{visit.query.text('name')} is back in service.")
+@takes_form(RESUME_UPSTREAM)
+async def resume(ctx: PageContext) -> HTTPResponse:
+    await ctx.call(RESUME_UPSTREAM, **ctx.query.texts("name", "model"))
+    return ctx.done(_HEALTH, f"{ctx.query.text('name')} is back in service.")
 
 
-async def _facts(visit: PageContext) -> dict[str, str]:
-    require(visit, "WRITE_GATEWAY")
-    name, model = visit.query.texts("name", "model").values()
-    for each in (await visit.ask("GET /upstreams")).upstreams:
+async def _facts(ctx: PageContext) -> dict[str, str]:
+    require(ctx, "WRITE_GATEWAY")
+    name, model = ctx.query.texts("name", "model").values()
+    for each in (await ctx.call(LIST_UPSTREAMS)).upstreams:
         if (each.name, each.model) == (name, model):
             return {"Upstream": name, "Model": model, "Address": each.url}
     raise ApiError(404, "upstream_not_found", f"There is no upstream {quoted(name)}.")

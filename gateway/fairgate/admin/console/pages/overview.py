@@ -9,36 +9,38 @@ from fairgate.admin.console.figures import burn_of
 from fairgate.admin.console.rendering import redirect
 from fairgate.admin.console.routing import oversees, page, sees_shares
 from fairgate.admin.console.spending import key_labels, spending, this_month
+from fairgate.wire.admin.budgets import LIST_BUDGETS
+from fairgate.wire.admin.gateway import GET_FAIRSHARE, LIST_SIDECARS, LIST_UPSTREAMS
 
 SHOWN = 4
 
 
 @page("GET /ui/")
-async def overview(visit: PageContext) -> HTTPResponse:
-    if not oversees(visit.me):
+async def overview(ctx: PageContext) -> HTTPResponse:
+    if not oversees(ctx.me):
         return redirect("/ui/me")
-    listing = await visit.ask("GET /budgets")
+    listing = await ctx.call(LIST_BUDGETS)
     budgets = listing.budgets
     if listing.next:  # those of keys come first, and must not hide the ones that matter more
         budgets = [b for b in budgets if b.kind not in ("org", "team")]
         for kind in ("org", "team"):
-            budgets += (await visit.ask("GET /budgets", kind=kind)).budgets
+            budgets += (await ctx.call(LIST_BUDGETS, kind=kind)).budgets
     burns = [burn_of(budget, time()) for budget in budgets]
     burns = sorted(burns, key=lambda burn: (burn.state == "fine", -burn.used))[:SHOWN]
-    return visit.render(
+    return ctx.render(
         "overview.html",
         days=this_month(),
-        spent=await spending(visit, this_month(), "team", top=6),
+        spent=await spending(ctx, this_month(), "team", top=6),
         burns=burns,
-        labels=await key_labels(visit, (burn.budget for burn in burns)),
-        pools=(await visit.ask("GET /fairshare")).pools if sees_shares(visit.me) else [],
-        down=await _down(visit) if visit.may("READ_GATEWAY") else [],
+        labels=await key_labels(ctx, (burn.budget for burn in burns)),
+        pools=(await ctx.call(GET_FAIRSHARE)).pools if sees_shares(ctx.me) else [],
+        down=await _down(ctx) if ctx.may("READ_GATEWAY") else [],
     )
 
 
-async def _down(visit: PageContext) -> list[str]:
-    upstreams = (await visit.ask("GET /upstreams")).upstreams
-    sidecars = (await visit.ask("GET /sidecars")).sidecars
+async def _down(ctx: PageContext) -> list[str]:
+    upstreams = (await ctx.call(LIST_UPSTREAMS)).upstreams
+    sidecars = (await ctx.call(LIST_SIDECARS)).sidecars
     return sorted({f"upstream {each.name}" for each in upstreams if not each.healthy}) + [
         f"the {each.name} sidecar"
         for each in sidecars

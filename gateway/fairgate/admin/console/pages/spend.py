@@ -10,6 +10,7 @@ from fairgate.admin.console.forms import Field
 from fairgate.admin.console.routing import oversees, page
 from fairgate.admin.console.spending import Days, spending, this_month, today
 from fairgate.admin.handlers.reports import render_spend
+from fairgate.wire.admin.reports import GET_SPEND
 from fairgate.wire.errors import ApiError, invalid
 
 MAX_DAYS = 366
@@ -28,18 +29,18 @@ _GROUPS = {
 
 
 @page("GET /ui/spend")
-async def show_spend(visit: PageContext) -> HTTPResponse:
-    days, group, spent = this_month(), _usual_group(visit), None
+async def show_spend(ctx: PageContext) -> HTTPResponse:
+    days, group, spent = this_month(), _usual_group(ctx), None
     try:
-        days, group = _days(visit), _choice(visit, "group_by", _GROUPS) or group
-        spent = await spending(visit, days, group, PAGE_SIZE, _choice(visit, "measure", MEASURES))
+        days, group = _days(ctx), _choice(ctx, "group_by", _GROUPS) or group
+        spent = await spending(ctx, days, group, PAGE_SIZE, _choice(ctx, "measure", MEASURES))
     except ApiError as error:
         if error.status != 400:
             raise
-        visit.error = error
+        ctx.error = error
     month = this_month()
     before = month.first - timedelta(days=1)
-    return visit.render(
+    return ctx.render(
         "spend.html",
         spent=spent,
         days=days,
@@ -61,23 +62,23 @@ async def show_spend(visit: PageContext) -> HTTPResponse:
 
 
 @page("GET /ui/spend.csv")
-async def download_spend(visit: PageContext) -> HTTPResponse:
-    days, group = _days(visit), _choice(visit, "group_by", _GROUPS) or _usual_group(visit)
-    groups = f"day,{group}" if visit.query.text("daily") else group
-    report = await visit.ask("GET /spend", group_by=groups, format="csv", **days.bounds)
+async def download_spend(ctx: PageContext) -> HTTPResponse:
+    days, group = _days(ctx), _choice(ctx, "group_by", _GROUPS) or _usual_group(ctx)
+    groups = f"day,{group}" if ctx.query.text("daily") else group
+    report = await ctx.call(GET_SPEND, group_by=groups, format="csv", **days.bounds)
     response = await render_spend(report)
     name = f"spend-{days.first}-to-{days.last}-by-{groups.replace(',', '-')}.csv"
     response.headers["content-disposition"] = f'attachment; filename="{name}"'
     return response
 
 
-def _usual_group(visit: PageContext) -> str:
-    return "team" if oversees(visit.me) else "key"
+def _usual_group(ctx: PageContext) -> str:
+    return "team" if oversees(ctx.me) else "key"
 
 
-def _days(visit: PageContext) -> Days:
-    last = visit.query.day("to") or today()
-    first = visit.query.day("from") or last.replace(day=1)
+def _days(ctx: PageContext) -> Days:
+    last = ctx.query.day("to") or today()
+    first = ctx.query.day("from") or last.replace(day=1)
     if last < first:
         raise invalid("to", "The last day cannot be before the first.")
     if (last - first).days >= MAX_DAYS:
@@ -85,7 +86,7 @@ def _days(visit: PageContext) -> Days:
     return Days(first, last)
 
 
-def _choice(visit: PageContext, name: str, choices: dict[str, str]) -> str:
-    if (chosen := visit.query.text(name)) and chosen not in choices:
+def _choice(ctx: PageContext, name: str, choices: dict[str, str]) -> str:
+    if (chosen := ctx.query.text(name)) and chosen not in choices:
         raise invalid(name, f"'{name}' must be one of the choices.")
     return chosen

@@ -1,0 +1,83 @@
+"""The columns in which commands show an operation's answer. Without any, they show every field."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from fairgate.cli.output import Columns, Record, fields, minute
+from fairgate.wire.admin import allowlists, budgets, gateway, keys, tenants, users
+from fairgate.wire.admin.operation import Operation
+
+
+def _state(record: Record) -> str:
+    ended = (word for word in ("revoked", "disabled") if record.get(f"{word}_at"))
+    return next(ended, "active")
+
+
+def _key_state(key: Record) -> str:
+    expiry = key.get("expires_at")
+    is_over = expiry and datetime.fromisoformat(expiry) <= datetime.now(UTC)
+    return "expired" if is_over and not key.get("revoked_at") else _state(key)
+
+
+def _limits(key: Record) -> list[str]:
+    return [f"{name}={key[name]}" for name in ("rpm", "tpm", "max_inflight") if key.get(name)]
+
+
+def _models(team: Record) -> object:
+    return team.get("models") or "(all)"
+
+
+def _created(record: Record) -> str:
+    return minute(record.get("created_at"))
+
+
+def _resets(budget: Record) -> str:
+    return minute(budget.get("resets_at"))
+
+
+def _over_instances(name: str) -> Callable[[Record], int]:
+    return lambda sidecar: sum(each[name] for each in sidecar.get("instances", ()))
+
+
+_ALLOWLISTS: Columns = {**fields("kind name"), "networks": "cidrs"}
+_BUDGETS: Columns = {
+    **fields("kind name model unit period limit soft_limit spent remaining"),
+    "resets": _resets,
+    "increase": "increase",
+    "until": lambda budget: minute(budget.get("increase_expires_at")),
+}
+_UPSTREAMS = fields("model name url healthy draining inflight")
+
+TABLES: dict[Operation, Columns] = {
+    tenants.LIST_ORGS: {**fields("name share"), "state": _state},
+    tenants.LIST_TEAMS: {**fields("name org"), "state": _state, "models": _models},
+    tenants.GET_MODELS: {"models": _models},
+    tenants.GET_TOOLS: {"tools": lambda it: it.get("tools") or "(none)", "servers": "servers"},
+    tenants.LIST_PROJECTS: {**fields("name team"), "state": _state},
+    users.LIST_USERS: {**fields("name id"), "state": _state, "created": _created},
+    users.LIST_TOKENS: {**fields("id name prefix"), "state": _state, "created": _created},
+    keys.LIST_KEYS: {
+        **fields("id team name prefix"),
+        "state": _key_state,
+        **fields("project owner"),
+        "class": lambda key: "batch" if key.get("class") == "batch" else "",
+        "limits": _limits,
+        **fields("tags policy"),
+        "expires": lambda key: minute(key.get("expires_at")),
+        "rotates": lambda key: (key.get("rotation") or {}).get("every"),
+    },
+    keys.GET_REMAINDERS: {**fields("kind name model unit period remaining"), "resets": _resets},
+    allowlists.LIST_ALLOWLISTS: _ALLOWLISTS,
+    allowlists.SET_ALLOWLIST: _ALLOWLISTS,
+    budgets.LIST_BUDGETS: _BUDGETS,
+    budgets.SET_BUDGET: _BUDGETS,
+    budgets.INCREASE_BUDGET: _BUDGETS,
+    gateway.LIST_UPSTREAMS: _UPSTREAMS,
+    gateway.DRAIN_UPSTREAM: _UPSTREAMS,
+    gateway.RESUME_UPSTREAM: _UPSTREAMS,
+    gateway.LIST_SIDECARS: {
+        **fields("name expected"),
+        "healthy": _over_instances("healthy"),
+        "inflight": _over_instances("inflight"),
+    },
+}

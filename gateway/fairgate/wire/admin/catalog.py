@@ -1,0 +1,30 @@
+"""Every operation, in the order of the manual, and the groups of their commands."""
+
+from fairgate.wire.admin import allowlists, budgets, gateway, keys, reports, tenants, users
+from fairgate.wire.admin.operation import Operation
+
+OPERATIONS = tuple(
+    declared
+    for module in (tenants, users, keys, allowlists, budgets, reports, gateway)
+    for declared in vars(module).values()
+    if isinstance(declared, Operation)
+)
+
+# The help of each group of commands.
+GROUPS = {
+    "orgs": "Create, list and disable organisations.",
+    "teams": "Manage teams, and the models and MCP tools that they may use.",
+    "teams models": "Restrict a team to some models.",
+    "teams tools": "Allow a team some MCP tools.",
+    "projects": "Create, list and disable a team's projects.",
+    "users": "Manage users, their roles and their admin tokens.",
+    "users roles": "Grant, list and remove a user's roles.",
+    "users tokens": "Create, list and revoke a user's admin tokens.",
+    "members": "List who holds which role.",
+    "keys": "Create, list, rotate and revoke API keys.",
+    "allowlists": "Restrict the networks from which keys work.",
+    "budgets": "Set, raise, list and delete budgets.",
+    "models": "List the configured models.",
+    "upstreams": "List upstreams, and take them out of service.",
+    "sidecars": "List a running gateway's sidecars.",
+}

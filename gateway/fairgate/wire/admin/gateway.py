@@ -1,0 +1,92 @@
+"""Operations on the running gateway: its pools, upstreams and sidecars, and its own API."""
+
+from typing import Annotated
+
+from msgspec import Struct
+
+from fairgate.wire.admin.fields import about
+from fairgate.wire.admin.operation import Command, Operation
+from fairgate.wire.admin.permissions import Permission
+
+_UPSTREAMS = "operations.md#upstreams-that-come-and-go"
+
+
+class UpstreamChoice(Struct, frozen=True):
+    model: Annotated[str | None, about("Model", "If several models use that name.")] = None
+
+
+GET_FAIRSHARE = Operation(
+    "GET /admin/fairshare",
+    Permission.READ_FAIRSHARE,
+    "Shows each pool's load, and each organisation's slots, step time, KV and rank.",
+    tag="reports",
+    scoped_to="filtered by organisation",
+    commands=[
+        Command("fairshare", "Show who holds, borrows, is paused and waits in each pool now.")
+    ],
+    see="fair-share.md#seeing-it",
+)
+LIST_UPSTREAMS = Operation(
+    "GET /admin/upstreams",
+    Permission.READ_GATEWAY,
+    "Lists each model's upstreams with their health and load.",
+    tag="upstreams",
+    commands=[
+        Command("upstreams list", "List upstreams with their health and load.", listing="upstreams")
+    ],
+    see=_UPSTREAMS,
+)
+DRAIN_UPSTREAM = Operation(
+    "PUT /admin/upstreams/{name}/drain",
+    Permission.WRITE_GATEWAY,
+    "Sends its server no new request, until it is resumed or the gateway restarts.",
+    tag="upstreams",
+    query=UpstreamChoice,
+    commands=[
+        Command(
+            "upstreams drain",
+            "Send an upstream no new request. Those it has finish.",
+            arguments="name",
+            listing="upstreams",
+        )
+    ],
+    form="/ui/health/drain",
+    see=_UPSTREAMS,
+)
+RESUME_UPSTREAM = Operation(
+    "DELETE /admin/upstreams/{name}/drain",
+    Permission.WRITE_GATEWAY,
+    "Puts a drained upstream back in service.",
+    tag="upstreams",
+    query=UpstreamChoice,
+    commands=[
+        Command(
+            "upstreams resume",
+            "Put a drained upstream back in service.",
+            arguments="name",
+            listing="upstreams",
+        )
+    ],
+    form="/ui/health/resume",
+)
+LIST_SIDECARS = Operation(
+    "GET /admin/sidecars",
+    Permission.READ_GATEWAY,
+    "Lists the sidecars in use, with each instance's health and load.",
+    tag="sidecars",
+    commands=[
+        Command(
+            "sidecars list",
+            "List the sidecars in use, with their health and load.",
+            listing="sidecars",
+        )
+    ],
+    see="sidecars.md",
+)
+GET_OPENAPI = Operation(
+    "GET /admin/openapi.json",
+    Permission.READ_SELF,
+    "Describes every route and field, in OpenAPI 3.1.",
+    tag="openapi",
+    scoped_to="any user",
+)
