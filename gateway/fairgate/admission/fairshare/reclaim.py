@@ -5,12 +5,13 @@ while there was one, was next when one freed, or has begun to answer.
 
 That alone decides under `reclaim = "cancel"`. Under "auto" the engine may have made room by
 itself, or have more slots than the configuration says. So its readings must show the wait too,
-and no more slots are taken back than they show sequences waiting.
+and no more slots are taken back than they show sequences waiting. With vLLM's gauges that
+also serves a request that was sent as a borrower, as far as it is within its reservation.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, takewhile
 
 from fairgate.admission.fairshare.entry import Entry
 from fairgate.admission.fairshare.fleet import Engine, Fleet
@@ -43,6 +44,12 @@ class _Slots:
         """Returns the free slots that an owner waits for. It cannot have more than there are."""
         return min(owner.ask.weight, self.total) - self.taken.get(owner, 0)
 
+    def reserved_borrowers(self) -> list[Entry]:
+        """Returns the waiting borrowers that have reserved slots, and are next for a freed one."""
+        if self.free < 0:  # the engine has paused somebody, who would be next
+            return []
+        return list(takewhile(lambda entry: entry.own, self.borrowers))
+
     def cancellable(self) -> list[Entry]:
         """Returns the borrowers that have slots, the best one to cancel last."""
         return sorted((entry for entry in self.taken if entry.borrows), key=_expendability)
@@ -57,7 +64,7 @@ class Reclaimer:
         self._needs_evidence = needs_evidence
         self._engines = fleet.engines
         self._slots = {name: _Slots(engine.slots) for name, engine in fleet.engines.items()}
-        self._deadlines: OrderedDict[Entry, float] = OrderedDict()  # of waiting owners
+        self._deadlines: OrderedDict[Entry, float] = OrderedDict()  # when each grace ends
 
     def take_over(self, entries: Iterable[Entry], previous: "Reclaimer | None", now: float) -> None:
         """Enters the running requests after a reload. They keep their slots and their deadlines."""
@@ -74,7 +81,8 @@ class Reclaimer:
             self.enter(entry, now)
             if entry in deadlines and entry in self._deadlines:
                 self._deadlines[entry] = min(deadlines[entry], self._deadlines[entry])
-                self._slots[entry.engine].owners[entry] = known[entry.engine].owners[entry]
+                if entry in (owners := self._slots[entry.engine].owners):
+                    owners[entry] = known[entry.engine].owners[entry]
         self._deadlines = OrderedDict(sorted(self._deadlines.items(), key=lambda item: item[1]))
         for name in known.keys() & self._slots.keys():
             self._slots[name].suspect = known[name].suspect
@@ -86,9 +94,10 @@ class Reclaimer:
             return self._give(slots, entry, entry.ask.weight)
         if entry.priority < FIRST_BORROWER_PRIORITY:
             slots.owners[entry] = self._engines[entry.engine].preemptions
-            self._deadlines[entry] = now + self._grace
         else:
             slots.borrowers[entry] = None
+        if self._needs_evidence or entry in slots.owners:
+            self._deadlines[entry] = now + self._grace
         self._fill(slots)
         if entry.answering or entry.flowing is not None:
             self.answering(entry)
@@ -133,10 +142,12 @@ class Reclaimer:
         slots = self._slots[engine.key]
         if not self._needs_evidence:
             return []
-        stuck = self._shown_waiting(slots, gauges, now) if slots.owners else {}
+        stuck = self._shown_waiting(slots, gauges, now)
         confirmed, slots.suspect = slots.suspect, bool(stuck)
         due = [owner for owner in stuck if confirmed and self._deadlines[owner] <= now]
         borrowers = slots.cancellable() if due else []
+        if not slots.owners:  # or two that only partly fit their reservations could cancel in turn
+            borrowers = [each for each in borrowers if not each.own]
         victims: list[Entry] = []
         freed = 0
         for owner in due:
@@ -161,18 +172,20 @@ class Reclaimer:
                 if owner.ask.stream
                 and self._deadlines[owner] + owner.ask.size / SLOWEST_BYTES_PER_SECOND <= now
             }
+        owners = slots.owners or slots.reserved_borrowers()
         # Take from the engine's queue whoever else may be in it. The rest are owners.
-        waiting = gauges.waiting - sum(map(slots.lacking, slots.borrowers))
+        waiting = gauges.waiting - sum(slots.lacking(e) for e in slots.borrowers if e not in owners)
         waiting -= sum(n for each, n in slots.taken.items() if each.ask.stream and not each.flowing)
         # A whole answer shows no progress, so only the engine's count tells of its pause.
-        before = next(iter(slots.owners.values()))
+        before = next(iter(slots.owners.values()), None)
         if before is not None:
             unseen = sum(n for each, n in slots.taken.items() if not each.ask.stream)
             waiting -= min(max(gauges.preemptions - before, 0), unseen)
         stuck = []
-        for owner in reversed(slots.owners):  # the engine admits the oldest first
-            if waiting > 0:
-                stuck.append((owner, min(waiting, slots.lacking(owner))))
+        for owner in reversed(owners):  # the engine admits the oldest first
+            excess = 0 if slots.owners else owner.ask.weight - owner.own
+            if (shown := min(waiting, slots.lacking(owner)) - excess) > 0:
+                stuck.append((owner, shown))
             waiting -= slots.lacking(owner)
         return dict(reversed(stuck))
 

@@ -175,6 +175,33 @@ def test_an_owner_of_several_sequences_gets_the_borrowed_slots_although_they_are
     assert read_for(pool, 5, gauges(4)) == 3
 
 
+@pytest.mark.parametrize("reload", [False, True])
+def test_a_request_larger_than_its_reservation_gets_the_reserved_slots_and_no_more(reload):
+    pool = Pool(evidence_after=5)
+    pool.many(16, "guest")
+    pool.ask("b", weight=5)
+    assert read_for(pool, 4.5, gauges(5)) == 0
+    if reload:
+        pool.configure()
+    assert read_for(pool, 0.5, gauges(5)) == 3
+    assert read_for(pool, 60, gauges(2)) == 3
+
+
+def test_nobody_is_cancelled_for_the_sequences_beyond_a_reservation():
+    pool = Pool(evidence_after=5)
+    pool.many(16, "guest")
+    pool.ask("b", weight=5)
+    assert read_for(pool, 60, gauges(2)) == 0
+
+
+def test_a_borrower_that_is_promoted_in_the_engines_queue_gets_its_reserved_slot():
+    pool = Pool(4, {"a": "0.25"}, overcommit=2, evidence_after=5)
+    pool.many(4, "guest")
+    owner, _ = pool.many(2, "a")
+    pool.leave(owner)
+    assert read_for(pool, 5, gauges(1)) == 1
+
+
 def test_an_owner_goes_to_the_rank_where_a_borrower_runs():
     pool = Pool(4, {"a": "1"})
     pool.observe("e", Reading(ranks=2))
