@@ -167,7 +167,7 @@ class Attempt:
         if not self._exchange.sent or self.status not in (0, 200):
             return Usage()
         # A whole answer reports nothing until it is done, so its progress is a matter of time.
-        unseen = 0.0 if self._call.stream else self.took * self.upstream.track.tokens_per_second
+        unseen = 0.0 if self._call.stream else self.took * self.upstream.breaker.tokens_per_second
         return self._estimate(int(unseen) * self._call.sequences)
 
     def _estimate(self, written: int) -> Usage:
@@ -182,9 +182,9 @@ class Attempt:
 
     def _end(self, fault: Fault | None) -> None:
         self._open = False
-        self.took, track = monotonic() - self.started_at, self.upstream.track
-        track.calls += 1
-        track.seconds += self.took
+        self.took, breaker = monotonic() - self.started_at, self.upstream.breaker
+        breaker.calls += 1
+        breaker.seconds += self.took
         self.upstream.server.in_flight -= self._call.sequences
         if self._timer is not None:
             self._timer.cancel()

@@ -50,7 +50,7 @@ class Model:
 
     def has_open_breaker(self) -> bool:
         """Whether the first upstream's breaker is open: a quick test of whether all may be."""
-        return bool(self.engines and self.route[self.engines[0]].track.shut)
+        return bool(self.engines and self.route[self.engines[0]].breaker.open_until)
 
     def fallbacks_for(self, caller: Caller, *, fetches_media: bool) -> tuple["Model", ...]:
         """The fallbacks that this caller may use.

@@ -68,7 +68,7 @@ def make_ask(state: RequestState) -> Ask:
         caller.org,
         caller.team,
         caller.key_id,
-        _engines_with_route(state) if state.endpoint.kinds else model.engines,
+        model.engines if state.endpoint.translated else _engines_with_route(state),
         weight,
         (model.batch or caller.batch or state.lowered) and not state.ticketed,
         call.stream,

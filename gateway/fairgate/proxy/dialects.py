@@ -37,7 +37,7 @@ class Dialect(ABC):
         """Reads the body, and returns it as the endpoint's JSON."""
 
     @abstractmethod
-    def adapt(self, flight: RequestState) -> None: ...
+    def adapt(self, state: RequestState) -> None: ...
 
 
 class Compact(Dialect):
@@ -51,8 +51,8 @@ class Compact(Dialect):
         body = await read_body(self._request, policy.max_body_bytes)
         return encode(compact_request(decode_request(body)))
 
-    def adapt(self, flight: RequestState) -> None:
-        self.reply.compact = CompactWriter(flight.call, self.reply.request_id, 0)
+    def adapt(self, state: RequestState) -> None:
+        self.reply.compact = CompactWriter(state.call, self.reply.request_id, 0)
 
 
 class _CompactReply(Reply):
@@ -103,9 +103,9 @@ class Form(Dialect):
             fields["response_format"], self.reply.as_text = "json", True
         return encode(fields)
 
-    def adapt(self, flight: RequestState) -> None:
-        flight.call = replace(
-            flight.call,
+    def adapt(self, state: RequestState) -> None:
+        state.call = replace(
+            state.call,
             upload=self._upload,
             wants_usage=self._wants_usage,
             prompt_estimate=audio.estimate_tokens(self._upload.data),

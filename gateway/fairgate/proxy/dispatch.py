@@ -74,28 +74,30 @@ class ModelCaller:
     """Calls one model under one grant, again and elsewhere until the client has content."""
 
     def __init__(
-        self, site: Callable[[], Site], admission: Admission, instruments: RequestMetrics
+        self, site: Callable[[], Site], admission: Admission, metrics: RequestMetrics
     ) -> None:
         self._site = site
         self._admission = admission
-        self._instruments = instruments
+        self._metrics = metrics
 
-    async def run(self, flight: RequestState, lease: Lease, *, last: bool) -> Fault | None:
+    async def run(self, state: RequestState, lease: Lease, *, last: bool) -> Fault | None:
         """Returns the last fault, if it failed. `last`: no model is left to fall back on."""
         retries = fault = failed = None
         while not lease.revoked:
-            route = self._route(flight, lease.grant)
+            route = self._route(state, lease.grant)
             upstream = route[lease.grant.engine]
-            if upstream.track.shut and upstream.server.engine not in usable(route, last=last):
-                upstream.track.skipped += 1
+            if upstream.breaker.open_until and upstream.server.engine not in usable(
+                route, last=last
+            ):
+                upstream.breaker.skipped += 1
                 if fault is not None:
                     return fault
-                fault = all_shut(route)
+                fault = all_breakers_open(route)
             else:
                 if failed is not None:
-                    self._instruments.retries[flight.model.name, failed.name] += 1
-                fault, failed = await self._call(flight, lease, upstream), upstream
-                if fault is None or fault.is_final or flight.reply.has_content:
+                    self._metrics.retries[state.model.name, failed.name] += 1
+                fault, failed = await self._call(state, lease, upstream), upstream
+                if fault is None or fault.is_final or state.reply.has_content:
                     return fault
             retries = retries or Retries(self._site().config)
             if failed is not None:
@@ -107,103 +109,104 @@ class ModelCaller:
                 return fault
             if ready:
                 await asyncio.sleep(ready - monotonic())
-        return reclaimed(flight.endpoint.overload_status)
+        return reclaimed(state.endpoint.overload_status)
 
-    def _route(self, flight: RequestState, grant: Grant) -> Route:
+    def _route(self, state: RequestState, grant: Grant) -> Route:
         # The latest catalogue: upstreams may have come and gone while the request waited.
-        model = self._site().catalog.models.get(flight.model.name)
+        model = self._site().catalog.models.get(state.model.name)
         if model is None or grant.engine not in model.route:
             raise no_upstream()
-        if model.hosted and not flight.model.hosted:
+        if model.hosted and not state.model.hosted:
             raise no_upstream()  # the caller was let in when the model was on site
         return model.route
 
-    async def _call(self, flight: RequestState, lease: Lease, upstream: Upstream) -> Fault | None:
+    async def _call(self, state: RequestState, lease: Lease, upstream: Upstream) -> Fault | None:
         """Makes one attempt, and waits for its end."""
-        track, attempt = upstream.track, self._start(flight, lease.grant, upstream)
-        lease.on_revoke = partial(_reclaim, attempt, flight.endpoint)
-        if track.shut:
+        breaker, attempt = upstream.breaker, self._start(state, lease.grant, upstream)
+        lease.on_revoke = partial(_reclaim, attempt, state.endpoint)
+        if breaker.open_until:
             fault = await self._trial(attempt)
         else:
             fault = await attempt.outcome
         if fault is not None and not fault.is_final:
-            return self._blame(flight, attempt, fault)
-        if track.failures and fault is None:
+            return self._blame(state, attempt, fault)
+        if breaker.failures and fault is None:
             self._recover(upstream)
         if fault is None and attempt.guard is not None:
             # The engine is done, so its slot does not wait for the guardrails.
-            flight.reply.on_content = None
-            lease.release(flight.used()[2])
+            state.reply.on_content = None
+            lease.release(state.used()[2])
             await attempt.guard.drained()
         return fault or attempt.refusal
 
-    def _start(self, flight: RequestState, grant: Grant, upstream: Upstream) -> Attempt:
-        call, reply, endpoint = flight.call, flight.reply, flight.endpoint
-        sending = outbound(flight, upstream, grant)
+    def _start(self, state: RequestState, grant: Grant, upstream: Upstream) -> Attempt:
+        call, reply, endpoint = state.call, state.reply, state.endpoint
+        sending = outbound(state, upstream, grant)
         pieces, dropped, plan = sending.pieces, sending.dropped, sending.plan
         if plan is None:
-            attempt = Attempt(endpoint, call, upstream, reply, flight.max_response_bytes)
+            attempt = Attempt(endpoint, call, upstream, reply, state.max_response_bytes)
         else:
-            attempt = TranslatedAttempt(endpoint, call, upstream, reply, flight.max_response_bytes)
+            attempt = TranslatedAttempt(endpoint, call, upstream, reply, state.max_response_bytes)
             attempt.plan = plan
-        if flight.screening or flight.keep or reply.transcript is not None:
-            add_stages(flight, attempt)
-        if flight.asked.marks_state and plan is None and endpoint.has_signed_state:
+        if state.screening or state.keep or reply.transcript is not None:
+            add_stages(state, attempt)
+        if state.asked.marks_state and plan is None and endpoint.has_signed_state:
             attempt.then = MarkingStage(upstream.target.issuer, attempt.then)
         if reply.span.trace_id:
-            pieces[0] = trace_attempt(flight, attempt, bytes(pieces[0]))
+            pieces[0] = trace_attempt(state, attempt, bytes(pieces[0]))
         attempt.start(pieces)
         # The rest happens while the upstream works.
-        if flight.attempt is None:
-            overhead = attempt.started_at - flight.received_at - flight.waited
-            self._instruments.overhead.observe((), overhead)
-        if dropped or flight.attempt is not None:
+        if state.attempt is None:
+            overhead = attempt.started_at - state.received_at - state.waited
+            self._metrics.overhead.observe((), overhead)
+        if dropped or state.attempt is not None:
             reply.name_dropped([*call.dropped, *dropped])
-        flight.attempt = attempt
-        reply.name_grant(grant, flight.waited)
-        reply.name_model(call.model, upstream.kind)
+        state.attempt = attempt
+        reply.name_grant(grant, state.waited)
+        reply.name_model(call.model, upstream.provider.kind)
         reply.downstream.prepare(reply.all_headers())
         return attempt
 
     async def _trial(self, attempt: Attempt) -> Fault | None:
         """Waits for an open breaker's trial call. Other requests keep away meanwhile."""
         upstream, began = attempt.upstream, monotonic()
-        upstream.track.begin_trial(began)
+        upstream.breaker.begin_trial(began)
         self._admission.cool(upstream.server.engine, TRIAL_SECONDS)
         attempt.on_content = partial(self._recover, upstream)
         try:
             return await attempt.outcome
         finally:
-            if upstream.track.end_trial(began, monotonic()):
+            if upstream.breaker.end_trial(began, monotonic()):
                 self._admission.cool(upstream.server.engine, 0)
 
     def _recover(self, upstream: Upstream) -> None:
-        if upstream.track.shut:
+        if upstream.breaker.open_until:
             self._admission.cool(upstream.server.engine, 0)
             log.info("the breaker of upstream %s is closed again", upstream.name)
-        upstream.track.recover()
+        upstream.breaker.recover()
 
-    def _blame(self, flight: RequestState, attempt: Attempt, fault: Fault) -> Fault:
+    def _blame(self, state: RequestState, attempt: Attempt, fault: Fault) -> Fault:
         """Counts a fault against its upstream, which may open its breaker or cool it down."""
         upstream, health = attempt.upstream, self._site().config.health
-        server, track, now = upstream.server, upstream.track, monotonic()
+        server, breaker, now = upstream.server, upstream.breaker, monotonic()
         if attempt.status == 404 and not upstream.model:
-            return _no_such_model(flight.call.model)
-        track.errors += 1
+            return _no_such_model(state.call.model)
+        breaker.errors += 1
         hint = min(fault.wait or 0, MAX_HINT_SECONDS)
         if hint and fault.blame is Blame.BUSY:
             fault.error.headers = {"retry-after": str(ceil(hint))}
         rest = max(health.cooldown, hint)
         # A full engine is working well, whereas a provider that sheds load is as good as down.
-        counts = fault.retryable and (fault.blame is Blame.UPSTREAM or not upstream.is_vllm)
-        if counts and track.fail(health.breaker_failures, now + rest):
+        is_unwell = fault.blame is Blame.UPSTREAM or not upstream.provider.busy_is_healthy
+        counts = fault.retryable and is_unwell
+        if counts and breaker.fail(health.breaker_failures, now + rest):
             log.warning("the breaker of upstream %s is open: %s", upstream.name, fault)
-        if fault.blame is Blame.UPSTREAM or track.shut > now:
+        if fault.blame is Blame.UPSTREAM or breaker.open_until > now:
             self._admission.cool(server.engine, rest)
         elif hint:
             self._admission.cool(server.engine, hint)
         if fault.blame is Blame.UPSTREAM and server.quiet_until <= now:
-            log.warning("%s on %s: %s", flight.reply.request_id, upstream.name, fault)
+            log.warning("%s on %s: %s", state.reply.request_id, upstream.name, fault)
             server.quiet_until = now + health.cooldown
         return fault
 
@@ -215,15 +218,19 @@ def usable(route: Route, *, last: bool) -> list[str]:
     may be all that fails on it, and must not lock the others out.
     """
     now = monotonic()
-    engines = [engine for engine, upstream in route.items() if upstream.track.shut <= now]
+    engines = [engine for engine, upstream in route.items() if upstream.breaker.open_until <= now]
     if engines or not last:
         return engines
-    return [engine for engine, each in route.items() if each.is_vllm and each.server.healthy]
+    return [
+        engine
+        for engine, each in route.items()
+        if each.provider.health_checks_engine and each.server.healthy
+    ]
 
 
-def all_shut(route: Route) -> Fault:
+def all_breakers_open(route: Route) -> Fault:
     """The fault for a model whose breakers are all open."""
-    wait = min(upstream.track.shut for upstream in route.values()) - monotonic()
+    wait = min(upstream.breaker.open_until for upstream in route.values()) - monotonic()
     seconds = ceil(min(max(wait, 1), MAX_HINT_SECONDS))
     message = f"This model has failed too often to be called just now. Try again in {seconds} s."
     error = ApiError(503, "breaker_open", message, headers={"retry-after": str(seconds)})
@@ -251,113 +258,113 @@ class Dispatcher:
     """Takes a grant for a request and has its model called, or else a fallback."""
 
     def __init__(
-        self, site: Callable[[], Site], admission: Admission, instruments: RequestMetrics
+        self, site: Callable[[], Site], admission: Admission, metrics: RequestMetrics
     ) -> None:
         self._site = site
-        self._instruments = instruments
-        self._calling = ModelCaller(site, admission, instruments)
+        self._metrics = metrics
+        self._caller = ModelCaller(site, admission, metrics)
 
-    async def run(self, flight: RequestState, permit: Permit) -> None:
+    async def run(self, state: RequestState, permit: Permit) -> None:
         """Returns when the client has its whole answer; raises `ApiError` if it will not."""
-        if flight.fallbacks:
-            fault = await self._serve_by_any(flight, permit)
+        if state.fallbacks:
+            fault = await self._serve_by_any(state, permit)
         else:
-            fault = await self._serve(flight, permit, last=True)
+            fault = await self._serve(state, permit, last=True)
         if fault is not None:
-            raise await flight.screening.checked(fault.error) if flight.screening else fault.error
+            raise await state.screening.checked(fault.error) if state.screening else fault.error
 
-    async def _serve_by_any(self, flight: RequestState, permit: Permit) -> Fault | None:
+    async def _serve_by_any(self, state: RequestState, permit: Permit) -> Fault | None:
         """Tries each model in turn. A fallback that refuses is passed over, unseen."""
         failure = saturated = None
-        for model in (flight.asked, *flight.fallbacks):
-            last = model is flight.fallbacks[-1]
+        for model in (state.asked, *state.fallbacks):
+            last = model is state.fallbacks[-1]
             try:
-                fault = await self._serve_by(model, flight, permit, last=last)
+                fault = await self._serve_by(model, state, permit, last=last)
             except _Saturated:
                 saturated = saturated or model
             except ApiError as refusal:
-                if model is flight.asked and refusal.code != "no_upstream":
+                if model is state.asked and refusal.code != "no_upstream":
                     raise
                 failure = failure or Fault(Blame.BUSY, refusal)
             else:
-                if fault is None or fault.is_final or flight.reply.has_content:
+                if fault is None or fault.is_final or state.reply.has_content:
                     return fault
                 failure = fault
         if saturated is not None:
-            return await self._serve_by(saturated, flight, permit, last=True)
+            return await self._serve_by(saturated, state, permit, last=True)
         return failure
 
     async def _serve_by(
-        self, model: Model, flight: RequestState, permit: Permit, *, last: bool
+        self, model: Model, state: RequestState, permit: Permit, *, last: bool
     ) -> Fault | None:
         """Moves the request's budgets and prices to that model, and tries it."""
-        before, attempt = flight.model, flight.attempt
-        if flight.lease is not None:
-            flight.lease.release(0)
-        flight.turn_to(model)
-        permit.redirect(make_claim(flight, self._site().config))
+        before, attempt = state.model, state.attempt
+        if state.lease is not None:
+            state.lease.release(0)
+        state.turn_to(model)
+        permit.redirect(make_claim(state, self._site().config))
         try:
-            return await self._serve(flight, permit, last=last)
+            return await self._serve(state, permit, last=last)
         finally:
-            if flight.attempt is attempt:
-                flight.turn_to(before)  # the record names the model that was last called
-            elif model is not flight.asked:
-                self._instruments.fallbacks[flight.asked.name, model.name] += 1
+            if state.attempt is attempt:
+                state.turn_to(before)  # the record names the model that was last called
+            elif model is not state.asked:
+                self._metrics.fallbacks[state.asked.name, model.name] += 1
 
-    async def _serve(self, flight: RequestState, permit: Permit, *, last: bool) -> Fault | None:
+    async def _serve(self, state: RequestState, permit: Permit, *, last: bool) -> Fault | None:
         """Takes a grant and calls the model. Queues again if the slot is reclaimed unnoticed."""
-        model = flight.model
-        if flight.endpoint.can_be_estimated and not model.counts_tokens:
-            flight.reply.answer({"input_tokens": estimate_tokens(decode(flight.call.public))})
+        model = state.model
+        if state.endpoint.can_be_estimated and not model.counts_tokens:
+            state.reply.answer({"input_tokens": estimate_tokens(decode(state.call.public))})
             return None
         if model.has_open_breaker() and not usable(model.route, last=last):
             # Before the queue, where it would wait only to be turned away.
             for upstream in model.route.values():
-                upstream.track.skipped += 1
-            return all_shut(model.route)
-        ask = make_ask(flight)
+                upstream.breaker.skipped += 1
+            return all_breakers_open(model.route)
+        ask = make_ask(state)
         for requeues in range(MAX_REQUEUES + 1):
             # Step 6: the grant.
-            waiting = flight.reply.span.child("queue") if flight.pool else UNTRACED
+            waiting = state.reply.span.child("queue") if state.pool else UNTRACED
             try:
                 if last or model.fallback_after is None:
-                    lease = await permit.acquire(flight.pool, ask)
+                    lease = await permit.acquire(state.pool, ask)
                 else:
-                    lease = await _acquire_soon(flight, permit, ask)
+                    lease = await _acquire_soon(state, permit, ask)
             finally:
                 waiting.end()
-            self._admitted(flight, lease)
+            self._admitted(state, lease)
             # Steps 7 and 8: attempts under that grant, the last of which relays the answer.
-            fault = await self._calling.run(flight, lease, last=last)
+            fault = await self._caller.run(state, lease, last=last)
             if fault is None or fault.blame is not Blame.RECLAIMED:
                 break
-            unnoticed = not flight.reply.has_content and requeues < MAX_REQUEUES
+            unnoticed = not state.reply.has_content and requeues < MAX_REQUEUES
             outcome = "requeued" if unnoticed else "failed"
-            self._instruments.reclaims[model.pool, flight.caller.org, outcome] += 1
+            self._metrics.reclaims[model.pool, state.caller.org, outcome] += 1
             if not unnoticed:
                 break
             lease.release(0)
             ask = replace(ask, resumed=True)
         return fault
 
-    def _admitted(self, flight: RequestState, lease: Lease) -> None:
-        flight.lease = lease
-        flight.waited += lease.grant.waited
-        flight.reply.on_content = lease.answering
-        if (pool := flight.pool) is not None:
-            self._instruments.queue_wait.observe((pool, flight.caller.org), lease.grant.waited)
+    def _admitted(self, state: RequestState, lease: Lease) -> None:
+        state.lease = lease
+        state.waited += lease.grant.waited
+        state.reply.on_content = lease.answering
+        if (pool := state.pool) is not None:
+            self._metrics.queue_wait.observe((pool, state.caller.org), lease.grant.waited)
 
 
-async def _acquire_soon(flight: RequestState, permit: Permit, ask: Ask) -> Lease:
+async def _acquire_soon(state: RequestState, permit: Permit, ask: Ask) -> Lease:
     """Waits for a grant only as long as the model's `fallback_after`."""
     began = monotonic()
     try:
-        async with asyncio.timeout(flight.model.fallback_after):
-            return await permit.acquire(flight.pool, ask)
+        async with asyncio.timeout(state.model.fallback_after):
+            return await permit.acquire(state.pool, ask)
     except TimeoutError:
         pass
     except ApiError as refusal:
         if refusal.code not in ("queue_full", "queue_timeout"):
             raise
-    flight.waited += monotonic() - began
+    state.waited += monotonic() - began
     raise _Saturated

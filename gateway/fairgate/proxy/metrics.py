@@ -99,9 +99,9 @@ def sample_tokens(
     def samples() -> Iterable[tuple[Labels, float]]:
         config = site().config
         tokens: dict[Labels, float] = {(p.name, o.name): 0 for p in config.pool for o in config.org}
-        for flight in running:
-            if flight.pool and (attempt := flight.attempt) and not attempt.outcome.done():
-                usage, labels = attempt.usage(), (flight.pool, flight.caller.org)
+        for state in running:
+            if state.pool and (attempt := state.attempt) and not attempt.outcome.done():
+                usage, labels = attempt.usage(), (state.pool, state.caller.org)
                 tokens[labels] = tokens.get(labels, 0) + usage.prompt + usage.completion
         return tokens.items()
 

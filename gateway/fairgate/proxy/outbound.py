@@ -16,7 +16,6 @@ from fairgate.proxy.request import RequestState
 from fairgate.proxy.upstreams.upstream import Upstream
 from fairgate.wire import translate
 from fairgate.wire.audio import form_body
-from fairgate.wire.endpoints import RESPONSES
 from fairgate.wire.json import Object, encode
 from fairgate.wire.prefix import with_stable_prefix
 from fairgate.wire.translate.events import as_plain
@@ -54,7 +53,7 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
         dropped = list(dict.fromkeys(dropped))
     for name in dropped:
         own.pop(name, None)
-    if endpoint.name not in translate.APIS:
+    if not endpoint.translated:
         if endpoint.name not in provider.routes:
             raise translate.route_not_served()
     elif not provider.takes_calls_unchanged or _needs_adjusting(state, upstream):
@@ -92,8 +91,7 @@ def _needs_adjusting(state: RequestState, upstream: Upstream) -> bool:
     call, target = state.call, upstream.target
     if call.wide or call.needs_chat or target.drop or 0 < target.max_tokens < call.token_limit:
         return True
-    # In the other APIs vLLM reads no signature, so a stray one does no harm.
-    may_be_marked = state.asked.marks_state or state.endpoint is RESPONSES
+    may_be_marked = state.asked.marks_state or state.endpoint.engine_reads_signatures
     return may_be_marked and translate.has_marks(call.public)
 
 

@@ -262,7 +262,7 @@ def make_call(
     fallbacks = model.fallbacks and model.fallbacks_for(caller, fetches_media=False)
     if fallbacks:
         wide |= any(each.takes_unknown_fields for each in fallbacks)
-    wide = wide and endpoint.name in translate.APIS
+    wide = wide and endpoint.translated
     if model.max_tokens is not None:
         translate.clamp(fields, model.max_tokens)
     needs_chat = endpoint.may_need_chat and translate.needs_chat(fields)

@@ -16,51 +16,51 @@ class Settlement:
     """Settles requests, and keeps the calls that run on after their clients have left."""
 
     def __init__(
-        self, ledger: Ledger, instruments: RequestMetrics, on_record: Callable[[str], None]
+        self, ledger: Ledger, metrics: RequestMetrics, on_record: Callable[[str], None]
     ) -> None:
         self._ledger = ledger
-        self._instruments = instruments
+        self._metrics = metrics
         self._on_record = on_record  # told the key's id
         self._finishing: set[RequestState] = set()
         self._closed = False
 
-    def settle(self, flight: RequestState) -> None:
+    def settle(self, state: RequestState) -> None:
         """Settles now, or once its call ends if the client left and the upstream bills anyway."""
-        attempt = flight.attempt
-        if flight.reply.status is None and attempt is not None and not self._closed:
+        attempt = state.attempt
+        if state.reply.status is None and attempt is not None and not self._closed:
             seconds = attempt.upstream.settings.finish_within
             if seconds and len(self._finishing) < MAX_FINISHING and attempt.run_out(seconds):
-                self._finishing.add(flight)
-                return attempt.outcome.add_done_callback(lambda _: self._finish(flight))
-        self._settle(flight)
+                self._finishing.add(state)
+                return attempt.outcome.add_done_callback(lambda _: self._finish(state))
+        self._settle(state)
 
     def close(self) -> None:
         """Settles the calls that run on without their clients, and lets no more do so."""
         self._closed = True
-        for flight in list(self._finishing):
-            self._finish(flight)
+        for state in list(self._finishing):
+            self._finish(state)
 
-    def _finish(self, flight: RequestState) -> None:
-        if flight in self._finishing:
-            self._finishing.remove(flight)
-            self._settle(flight)
+    def _finish(self, state: RequestState) -> None:
+        if state in self._finishing:
+            self._finishing.remove(state)
+            self._settle(state)
 
-    def _settle(self, flight: RequestState) -> None:
-        lease, attempt, caller, model = flight.lease, flight.attempt, flight.caller, flight.model
+    def _settle(self, state: RequestState) -> None:
+        lease, attempt, caller, model = state.lease, state.attempt, state.caller, state.model
         if attempt is not None:
             attempt.abort()
         now = monotonic()
-        usage, cost, share_usage = flight.used()
-        if flight.permit is not None:
-            flight.permit.settle(usage.prompt + usage.completion, cost)
+        usage, cost, share_usage = state.used()
+        if state.permit is not None:
+            state.permit.settle(usage.prompt + usage.completion, cost)
         if lease is not None:
             lease.release(share_usage)
-        elif not flight.from_cache:
+        elif not state.from_cache:
             return
-        if flight.endpoint.usage is None:
+        if state.endpoint.usage is None:
             return
         record = Record(
-            id=flight.reply.request_id,
+            id=state.reply.request_id,
             time_ms=time_ns() // 1_000_000,
             org=caller.org,
             team=caller.team,
@@ -68,8 +68,8 @@ class Settlement:
             model=model.name,
             pool=model.pool or "",
             upstream=attempt.upstream.name if attempt else "" if lease else "(cache)",
-            route=flight.endpoint.name,
-            status=flight.reply.status or CLIENT_LEFT,
+            route=state.endpoint.name,
+            status=state.reply.status or CLIENT_LEFT,
             prompt_tokens=usage.prompt,
             completion_tokens=usage.completion,
             cached_tokens=usage.cached,
@@ -77,19 +77,19 @@ class Settlement:
             cost=cost,
             unit=model.prices.unit,
             share_usage=share_usage,
-            latency_ms=int((now - flight.received_at) * 1000),
+            latency_ms=int((now - state.received_at) * 1000),
             priority=lease.grant.priority if lease else 0,
             borrowed=lease.grant.borrowed if lease else False,
-            stream=flight.call.stream,
+            stream=state.call.stream,
             estimated=usage.estimated,
             project=caller.project,
             user_id=caller.user_id,
-            tags=flight.tags,
+            tags=state.tags,
         )
         self._ledger.add(record)
         self._on_record(caller.key_id)
-        if flight.reply.transcript is not None:
-            flight.reply.transcript.close(record)
-        self._instruments.count(record, flight, now)
+        if state.reply.transcript is not None:
+            state.reply.transcript.close(record)
+        self._metrics.count(record, state, now)
         if attempt and record.status == 200 and usage.completion and not usage.estimated:
-            attempt.upstream.track.time(usage.completion / flight.call.sequences, attempt.took)
+            attempt.upstream.breaker.time(usage.completion / state.call.sequences, attempt.took)

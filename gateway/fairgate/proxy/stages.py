@@ -15,29 +15,29 @@ from fairgate.wire.stages import Source, Stage
 from fairgate.wire.writers import Writer
 
 
-def add_stages(flight: RequestState, attempt: Attempt) -> None:
+def add_stages(state: RequestState, attempt: Attempt) -> None:
     """Gives an attempt the stages that its request needs, building from the far end."""
-    attempt.then = last_stages(flight, attempt)
-    if flight.keep:
-        attempt.then = flight.keep(attempt, attempt.then)
-    if (screening := _screening(flight)) and screening.plan.post.all:
+    attempt.then = last_stages(state, attempt)
+    if state.keep:
+        attempt.then = state.keep(attempt, attempt.then)
+    if (screening := _screening(state)) and screening.plan.post.all:
         attempt.then = attempt.guard = GuardStage(screening, attempt, attempt.then)
 
 
-def last_stages(flight: RequestState, source: Source) -> Stage:
+def last_stages(state: RequestState, source: Source) -> Stage:
     """Builds the stages after the cache, which cached answers pass through too."""
-    endpoint, reply = flight.endpoint, flight.reply
+    endpoint, reply = state.endpoint, state.reply
     then: Stage = reply
-    if (screening := _screening(flight)) and screening.values:
+    if (screening := _screening(state)) and screening.values:
         then = RestoreStage(endpoint, screening.values, source, then)
     if reply.transcript is not None:
-        then = _LogStage(reply.transcript, endpoint.writer(flight.call, reply.request_id, 0), then)
+        then = _LogStage(reply.transcript, endpoint.writer(state.call, reply.request_id, 0), then)
     return then
 
 
-def _screening(flight: RequestState) -> Screening | None:
-    has_text = flight.endpoint.reader or flight.endpoint.echoes
-    return flight.screening if has_text else None
+def _screening(state: RequestState) -> Screening | None:
+    has_text = state.endpoint.reader or state.endpoint.echoes
+    return state.screening if has_text else None
 
 
 class _LogStage:

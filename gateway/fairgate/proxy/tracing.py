@@ -45,7 +45,7 @@ def _begin_attempt(span: Context, state: RequestState, attempt: Attempt) -> None
         {
             **target,
             "gen_ai.operation.name": _operation(state),
-            "gen_ai.provider.name": upstream.provider.trace_name or upstream.kind,
+            "gen_ai.provider.name": upstream.provider.trace_name or upstream.provider.kind,
             "gen_ai.request.model": upstream.model,
             "server.address": url.hostname,
             "server.port": url.port or (443 if url.scheme == "https" else 80),

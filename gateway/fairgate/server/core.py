@@ -11,7 +11,7 @@ from fairgate.infra.sidecars.fleet import Sidecars
 from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.infra.web.app import App
 from fairgate.proxy.request import RequestState
-from fairgate.records.alerts.courier import AlertSender
+from fairgate.records.alerts.sender import AlertSender
 from fairgate.records.audit.log import AuditLog
 from fairgate.server.live import LiveConfig
 from fairgate.server.tasks import Tasks
@@ -32,7 +32,7 @@ class Core:
     live: LiveConfig
     running: Collection[RequestState]  # the model requests that are under way
     sidecars: Sidecars
-    courier: AlertSender
+    alerts: AlertSender
     metrics: Metrics
     tasks: Tasks
     audit: AuditLog

@@ -28,7 +28,7 @@ from fairgate.proxy.usage import OwnUsage
 from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.retention import prune_usage
 from fairgate.records.accounting.shares import load_share_usage
-from fairgate.records.alerts.courier import AlertSender
+from fairgate.records.alerts.sender import AlertSender
 from fairgate.records.audit.log import AuditLog
 from fairgate.records.budgets.keeper import BudgetKeeper
 from fairgate.server import monitoring
@@ -72,9 +72,9 @@ class Gateway:
         self._ledger = Ledger(
             db, journal_dir=journal_dir, settings=config.store, half_life=half_life
         )
-        self._courier = AlertSender(db, lambda: self.config.alerts, self._metrics)
+        self._alerts = AlertSender(db, lambda: self.config.alerts, self._metrics)
         self._budgets = BudgetKeeper(
-            db, self._ledger, lambda: self.config, self._courier.raise_alert
+            db, self._ledger, lambda: self.config, self._alerts.raise_alert
         )
         self._replication = Replication(config, self._budgets)
         self._admission = self._replication.admission
@@ -161,7 +161,7 @@ class Gateway:
             live=live,
             running=self._running,
             sidecars=self._sidecars,
-            courier=self._courier,
+            alerts=self._alerts,
             metrics=self._metrics,
             tasks=self._tasks,
             audit=self._audit,
@@ -217,7 +217,7 @@ class Gateway:
         tasks, db = self._tasks, self._db
         tasks.run("budgets", self._budgets.run())
         tasks.run("sidecars", self._sidecars.watch())
-        tasks.run("alerts", self._courier.run())
+        tasks.run("alerts", self._alerts.run())
         tasks.repeat(
             "reading secrets",
             lambda: self.config.vault.cache_ttl if self.config.vault else None,

@@ -18,8 +18,8 @@ from fairgate.infra.config.signing_keys import SigningKey, read_signing_key
 from fairgate.infra.sidecars.fleet import Sidecars
 from fairgate.proxy.catalog import Catalog
 from fairgate.proxy.site import Isolation, RequestPolicies, Site
+from fairgate.proxy.upstreams.discovery import DiscoveredUpstream, look_up
 from fairgate.proxy.upstreams.health import watch_health
-from fairgate.proxy.upstreams.listings import DiscoveredUpstream, look_up
 from fairgate.proxy.upstreams.roster import Roster, UpstreamState
 from fairgate.server.tasks import Tasks
 

@@ -26,7 +26,7 @@ _PROVIDER_METRICS: dict[str, tuple[str, Callable[[Breaker], float]]] = {
         lambda breaker: breaker.skipped,
     ),
     "latency_seconds_total": ("The time that those calls took.", lambda breaker: breaker.seconds),
-    "breaker_open": ("1 until a trial has succeeded.", lambda breaker: bool(breaker.shut)),
+    "breaker_open": ("1 until a trial has succeeded.", lambda breaker: bool(breaker.open_until)),
 }
 _TOTALS = {
     "calls": "requests_total",
@@ -183,7 +183,7 @@ def add_status(
 
     def sample(name: str, text: str, read: Callable[[Breaker], float]) -> None:
         def samples() -> Iterator[tuple[Labels, float]]:
-            breakers = {(model, each.name): each.track for model, each in roster.upstreams()}
+            breakers = {(model, each.name): each.breaker for model, each in roster.upstreams()}
             return ((labels, read(breaker)) for labels, breaker in breakers.items())
 
         metrics.sampled(f"provider_{name}", text, "model provider", samples)

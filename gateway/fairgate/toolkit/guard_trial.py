@@ -105,7 +105,7 @@ def choose_guardrails(
         model = _model_of(config, guardrail)
         if (model or guardrail.url) and not call_guards:
             not_tried[guardrail.name] = "which needs --call-guards"
-        elif model and not (model.upstream and model.upstream[0].kind == "vllm"):
+        elif model and not (model.upstream and model.upstream[0].provider.takes_test_requests):
             not_tried[guardrail.name] = "whose model has no vLLM as its first upstream block"
         elif not (guardrail.masks or guardrail.runs_at("pre")):
             not_tried[guardrail.name] = "which judges only answers"

@@ -50,16 +50,16 @@ class Endpoint(Struct, frozen=True, kw_only=True, eq=False):
     usage_on_request: bool = False  # its stream reports usage only through `stream_options`
     batched: bool = False  # a list prompt is one sequence per item
     overload_status: int = 503
-    prepare: Callable[[Object, list[str]], None] | None = (
-        None  # adjusts fields; names those dropped
-    )
+    # Adjusts the fields, and adds the names of those that it drops to the list.
+    prepare: Callable[[Object, list[str]], None] | None = None
     # Checks an input that is not in `prompt_fields`, and counts its sequences.
     check_input: Callable[[Object, MediaRules], int] | None = None
-    kinds: tuple[str, ...] = ()  # of upstream that have the route; empty if it is translated
+    translated: bool = True  # False: only an upstream that has the route itself can serve it
     guarded: bool = True
     echoes: bool = False  # its answer has text, though it does not stream
     is_anthropic: bool = False  # it has Anthropic's version and beta headers
     has_signed_state: bool = False  # its answers carry state that only their provider can read
+    engine_reads_signatures: bool = False  # so another provider's must be removed, even for vLLM
     may_need_chat: bool = False  # vLLM serves part of it only through the chat route
     is_deterministic: bool = False  # so it can be cached, whatever the temperature
     can_be_estimated: bool = False  # the gateway answers, if an upstream lacks the route
@@ -180,6 +180,7 @@ RESPONSES = Endpoint(
     writer=ResponsesWriter,
     prepare=inputs.prepare_responses,
     has_signed_state=True,
+    engine_reads_signatures=True,
     may_need_chat=True,
 )
 RERANK = Endpoint(
@@ -193,7 +194,7 @@ RERANK = Endpoint(
     check_input=inputs.check_pairs,
     answer_field="results",
     usage=rerank_usage,
-    kinds=("vllm", "openai"),
+    translated=False,
     echoes=True,
 )
 RERANK_V2 = replace(RERANK, path="/v2/rerank")
@@ -208,7 +209,7 @@ TOKENIZE = Endpoint(
     prompt_fields=("prompt", "messages"),
     answer_field="tokens",
     usage=None,
-    kinds=("vllm",),
+    translated=False,
     guarded=False,
 )
 DETOKENIZE = Endpoint(
@@ -220,7 +221,7 @@ DETOKENIZE = Endpoint(
     check_input=inputs.check_tokens,
     answer_field="prompt",
     usage=None,
-    kinds=("vllm",),
+    translated=False,
     guarded=False,
 )
 TRANSCRIPTIONS = Endpoint(
@@ -236,11 +237,12 @@ TRANSCRIPTIONS = Endpoint(
     usage=audio_usage,
     reader=TranscriptionReader,
     is_form=True,
-    kinds=("vllm", "openai"),
+    translated=False,
 )
 CLASSIFY = Endpoint(
     name="classify",
     is_internal=True,
+    translated=False,
     path="/classify",
     public=_names("input"),
     extras=_names("truncate_prompt_tokens truncation_side add_special_tokens use_activation"),

@@ -10,7 +10,7 @@ from tests.support.processes import write_config
 DOCS = Path(__file__).parents[3] / "docs"
 PRINT_ROUTES = """
 import pathlib, sys, sanic, uvloop
-from fairgate.config.load import load_config
+from fairgate.infra.config.load import load_config
 from fairgate.server.gateway import run_gateway
 
 async def main():

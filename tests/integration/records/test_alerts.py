@@ -12,8 +12,8 @@ from fairgate.infra.config import schema
 from fairgate.infra.store import StoreError, open_database
 from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.records.alerts import courier, failure
-from fairgate.records.alerts.courier import AlertSender
 from fairgate.records.alerts.outbox import REMEMBER_SECONDS, Alert, Outbox
+from fairgate.records.alerts.sender import AlertSender
 from tests.support.receivers import HttpReceiver, MailRelay, answer, endless
 from tests.support.waiting import eventually
 

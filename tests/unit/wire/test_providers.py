@@ -18,14 +18,6 @@ PAGE = Path(__file__).parents[3] / "docs/providers.md"
 RECORDS = "wire/providers.py"
 # Its table is keyed by LiteLLM's names for providers, some of which are also names of kinds.
 FOREIGN_NAMES = "toolkit/importing/providers.py"
-NOT_YET_CONVERTED = {
-    "infra/config/schema/models.py",
-    "proxy/tracing.py",
-    "proxy/upstreams/upstream.py",
-    "toolkit/guard_trial.py",
-    "toolkit/replay/cluster.py",
-    "wire/endpoints.py",
-}
 
 
 def is_kind(node):
@@ -47,7 +39,7 @@ def test_no_source_outside_the_records_branches_on_a_kind():
     found = [
         f"{name}:{node.lineno}"
         for path in SOURCE.rglob("*.py")
-        if (name := path.relative_to(SOURCE).as_posix()) not in {RECORDS, *NOT_YET_CONVERTED}
+        if (name := path.relative_to(SOURCE).as_posix()) != RECORDS
         for node in ast.walk(ast.parse(path.read_bytes()))
         if branches_on_kind(node, tables=name != FOREIGN_NAMES)
     ]
@@ -123,7 +115,7 @@ def treatment(route, provider):
         return "passes"
     if route == "count_tokens":
         return "estimated"
-    if route not in translate.APIS:
+    if route not in {each.name for each in endpoints.ENDPOINTS}:
         return "no"
     if route == "embeddings":
         try:

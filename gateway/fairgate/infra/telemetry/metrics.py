@@ -59,7 +59,6 @@ class Metrics(Collector):
     """
 
     def __init__(self) -> None:
-        self.before_scrape: list[Callable[[], None]] = []
         self._families: list[Callable[[], Metric]] = []
         self._summed = dict.fromkeys(_OF_EACH_PROCESS, always)
         self._registry = CollectorRegistry(auto_describe=False)
@@ -111,8 +110,6 @@ class Metrics(Collector):
         return histogram
 
     def collect(self) -> Iterator[Metric]:
-        for update in self.before_scrape:
-            update()
         return (family() for family in self._families)
 
     def render(self) -> bytes:

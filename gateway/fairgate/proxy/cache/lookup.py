@@ -108,27 +108,27 @@ class ResponseCache:
         self.keys = keys
         self.in_flight: dict[object, SharedCall] = {}
 
-    def lookup_for(self, flight: RequestState, request: Request) -> "CacheLookup | None":
+    def lookup_for(self, state: RequestState, request: Request) -> "CacheLookup | None":
         """Returns None for a request that neither reads nor fills the cache."""
-        endpoint, call = flight.endpoint, flight.call
-        if endpoint.usage is None or call.upload or flight.ticketed:
+        endpoint, call = state.endpoint, state.call
+        if endpoint.usage is None or call.upload or state.ticketed:
             return None
-        flight.reply.headers[HEADER] = "bypass"
+        state.reply.headers[HEADER] = "bypass"
         control = ",".join(request.headers.getall("cache-control", ()))
         wishes = {word.strip() for word in control.lower().split(",")}
         is_cacheable = self.store.settings.sampled or endpoint.is_deterministic or is_greedy(call)
         if "no-store" in wishes or not is_cacheable:
             return None
-        return CacheLookup(self, flight, reads="no-cache" not in wishes)
+        return CacheLookup(self, state, reads="no-cache" not in wishes)
 
 
 class CacheLookup:
     """One request's dealings with the cache."""
 
-    def __init__(self, caching: ResponseCache, flight: RequestState, *, reads: bool) -> None:
+    def __init__(self, caching: ResponseCache, state: RequestState, *, reads: bool) -> None:
         self._caching = caching
         self._store = caching.store
-        self._flight = flight
+        self._state = state
         self._reads = reads
         self._key = b""
         self._found: CachedAnswer | None = None
@@ -144,35 +144,35 @@ class CacheLookup:
 
     async def run(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
         """Answers from the cache or from a shared call, or else dispatches and keeps the answer."""
-        flight, counts = self._flight, self._store.counts
-        await self.look_up(flight.call)
+        state, counts = self._state, self._store.counts
+        await self.look_up(state.call)
         if self._found:
             counts.hits += 1
             return self._serve(self._found, "hit")
         if self._reads:
             counts.misses += 1
-            flight.reply.headers[HEADER] = "miss"
-        flight.keep = self._stage
+            state.reply.headers[HEADER] = "miss"
+        state.keep = self._stage
         try:
             # A stream's client wants its tokens as they come.
-            if flight.call.stream or not self._reads or not await self._share(dispatch, deadline):
+            if state.call.stream or not self._reads or not await self._share(dispatch, deadline):
                 await dispatch()
         finally:
-            flight.keep = None
+            state.keep = None
 
     def _key_of(self, call: Call) -> bytes:
-        flight = self._flight
-        plan = flight.screening.plan if flight.screening else None
+        state = self._state
+        plan = state.screening.plan if state.screening else None
         guardrails = [each.name for each in (*plan.pre.all, *plan.post.all)] if plan else []
-        terms = (flight.endpoint.path, flight.max_response_bytes, flight.asked.marks_state)
-        return self._caching.keys.of(flight.caller, flight.asked.name, guardrails, call, *terms)
+        terms = (state.endpoint.path, state.max_response_bytes, state.asked.marks_state)
+        return self._caching.keys.of(state.caller, state.asked.name, guardrails, call, *terms)
 
     async def _share(self, dispatch: Dispatch, deadline: asyncio.Timeout) -> bool:
         """Leads or follows a shared call. Returns False if it must make a call of its own."""
-        flight, in_flight = self._flight, self._caching.in_flight
-        caller = flight.caller
+        state, in_flight = self._state, self._caching.in_flight
+        caller = state.caller
         # Nobody waits in a slower line than their own, or fails for want of another's fallbacks.
-        place = (self._key, caller.org, caller.batch or flight.lowered, caller.models)
+        place = (self._key, caller.org, caller.batch or state.lowered, caller.models)
         while True:
             outcome: CachedAnswer | ApiError | Unshared | None = self._store.local.get(
                 self._key, time()
@@ -190,56 +190,56 @@ class CacheLookup:
                 return True
 
     async def _lead(self, place: object, dispatch: Dispatch, deadline: asyncio.Timeout) -> None:
-        flight, in_flight = self._flight, self._caching.in_flight
+        state, in_flight = self._state, self._caching.in_flight
         shared = self._led = in_flight[place] = SharedCall(self._call_for_all(dispatch))
         try:
             await shared.lead(deadline.expired)
         finally:
             shared.share(Unshared.AGAIN)
-            self._store.counts.flights += flight.attempt is not None
+            self._store.counts.flights += state.attempt is not None
             if in_flight.get(place) is shared:
                 del in_flight[place]
 
     async def _call_for_all(self, dispatch: Dispatch) -> None:
-        flight, shared = self._flight, self._led
+        state, shared = self._state, self._led
         assert shared is not None
         try:
             await dispatch()
         except ApiError as error:
-            if flight.attempt is not None:
+            if state.attempt is not None:
                 shared.share(error if error.code in _SHARED_ERRORS else Unshared.ALONE)
             raise
         shared.share(Unshared.ALONE)
 
     def _stage(self, attempt: Attempt, then: Stage) -> Stage:
         limit = STREAM_OVERHEAD * self._store.settings.max_entry_bytes
-        return _KeepStage(self._flight.endpoint.name, attempt, limit, self._keep, then)
+        return _KeepStage(self._state.endpoint.name, attempt, limit, self._keep, then)
 
     def _keep(self, answer: Object, provider: str) -> None:
-        flight = self._flight
-        guarded = flight.reply.headers.get(GUARD_HEADER)
+        state = self._state
+        guarded = state.reply.headers.get(GUARD_HEADER)
         # What a fallback wrote is not this model's answer, and what was let through is unchecked.
-        is_true = flight.model is flight.asked and guarded != "error"
-        if is_true and reusable(flight.endpoint.name, answer):
+        is_true = state.model is state.asked and guarded != "error"
+        if is_true and reusable(state.endpoint.name, answer):
             entry = CachedAnswer(encode(answer), time(), provider, guarded == "flagged")
             self._store.put(self._key, entry)
             if self._led is not None:
                 self._led.share(entry)
 
     def _serve(self, outcome: CachedAnswer | ApiError, how: str) -> None:
-        flight, call, headers = self._flight, self._flight.call, self._flight.reply.headers
-        headers[HEADER], flight.from_cache = how, True
+        state, call, headers = self._state, self._state.call, self._state.reply.headers
+        headers[HEADER], state.from_cache = how, True
         if isinstance(outcome, ApiError):
             # A copy, as each raise adds to an error's traceback.
             extras: Object = {"param": outcome.param, "headers": outcome.headers}
             raise ApiError(outcome.status, outcome.code, outcome.message, **extras)
-        flight.reply.name_model(call.model, outcome.provider)
+        state.reply.name_model(call.model, outcome.provider)
         headers["age"] = str(max(0, int(time() - outcome.made_at)))
         if outcome.flagged and headers.get(GUARD_HEADER) == "pass":
             headers[GUARD_HEADER] = "flagged"
-        stage, answer = last_stages(flight, _Stored()), decode_members(outcome.body)
+        stage, answer = last_stages(state, _Stored()), decode_members(outcome.body)
         if call.stream:
-            events = replay(flight.endpoint.name, answer, wants_usage=call.wants_usage)
+            events = replay(state.endpoint.name, answer, wants_usage=call.wants_usage)
             stage.events(events, last=True)
         else:
             stage.answer(answer)
@@ -274,7 +274,7 @@ class _KeepStage:
         self._assembler: Assembler | None = None
 
     def answer(self, members: Object) -> None:
-        self._keep(members, self._attempt.upstream.kind)
+        self._keep(members, self._attempt.upstream.provider.kind)
         self._then.answer(members)
 
     def events(self, events: list[Event], *, last: bool) -> None:
@@ -293,4 +293,4 @@ class _KeepStage:
             usage = self._attempt.usage()
             # A later client would take estimated counts for the upstream's own.
             if not usage.estimated and (answer := assembler.answer(usage)):
-                self._keep(answer, self._attempt.upstream.kind)
+                self._keep(answer, self._attempt.upstream.provider.kind)

@@ -154,7 +154,7 @@ class ToolCalls:
         server, tool = self._catalog.split_name(name)
         if api.SERVER_NAME.fullmatch(server) and api.TOOL_NAME.fullmatch(tool):
             audit.tool = f"{server}.{tool}"
-        audit.server = server if server in self._catalog.shelves else ""
+        audit.server = server if server in self._catalog.listings else ""
 
 
 async def _relay(

@@ -55,7 +55,7 @@ class ToolCatalog:
     """Lists and finds the tools of all configured servers."""
 
     def __init__(self, sidecar: SidecarClient, watch: ChangeWatch) -> None:
-        self.shelves: dict[str, ToolListing] = {}
+        self.listings: dict[str, ToolListing] = {}
         self._sidecar = sidecar
         self._watch = watch
         self._settings = Mcp()
@@ -64,16 +64,16 @@ class ToolCatalog:
     def configure(self, config: Config) -> None:
         """Takes the new servers. One whose block is unchanged keeps its list."""
         self._settings = config.mcp
-        kept = {listing.settings: listing for listing in self.shelves.values()}
+        kept = {listing.settings: listing for listing in self.listings.values()}
         if tuple(kept) != config.mcp_server:
-            self.shelves = {
+            self.listings = {
                 s.name: kept.pop(s) if s in kept else ToolListing(s) for s in config.mcp_server
             }
             for gone in kept.values():
                 if gone.fetching:
                     gone.fetching.cancel()
-            for listing in self.shelves.values():
-                listing.assign_aliases(self.shelves)
+            for listing in self.listings.values():
+                listing.assign_aliases(self.listings)
 
     async def close(self) -> None:
         for task in self._fetches:
@@ -83,7 +83,7 @@ class ToolCatalog:
     async def list_tools(self, allowed: Allowlist, *, modern: bool) -> list[Object]:
         """Returns the allowed tools' definitions, waiting at most `list_wait` for a server."""
         listings = [
-            listing for name, listing in self.shelves.items() if allowed.includes_server(name)
+            listing for name, listing in self.listings.items() if allowed.includes_server(name)
         ]
         for listing in listings:
             self._refresh(listing, self._settings.list_ttl)
@@ -108,9 +108,9 @@ class ToolCatalog:
     def split_name(self, name: str) -> tuple[str, str]:
         """Splits a dotted name or an alias into server and tool, which need not exist."""
         server, dot, tool = name.partition(".")
-        if not dot and (owner := server_of_alias(name, self.shelves)):
+        if not dot and (owner := server_of_alias(name, self.listings)):
             plain = name.removeprefix(owner + SEPARATOR)
-            return owner, self.shelves[owner].aliases.get(name, plain)
+            return owner, self.listings[owner].aliases.get(name, plain)
         return server, tool
 
     async def find(self, name: str, allowed: Allowlist) -> tuple[McpServer, Tool] | None:
@@ -119,7 +119,7 @@ class ToolCatalog:
         If the server is allowed but its list could not be fetched, raises that failure.
         """
         server, tool = self.split_name(name)
-        listing = self.shelves.get(server)
+        listing = self.listings.get(server)
         if listing is None or not allowed.includes_server(server):
             return None
         self._refresh(listing, self._settings.list_ttl)
@@ -157,7 +157,7 @@ class ToolCatalog:
             listing.failure = error
         else:
             listing.tools, listing.failure = {tool.name: tool for tool in found.tools}, None
-            listing.assign_aliases({name, *self.shelves})
+            listing.assign_aliases({name, *self.listings})
         finally:
             listing.fetching, listing.answered_at = None, monotonic()
 

@@ -87,7 +87,7 @@ class McpEndpoint:
     catalog: ToolCatalog
     allowlists: ToolAllowlists
     calls: ToolCalls
-    instruments: ToolMetrics
+    metrics: ToolMetrics
     cancellable: Cancellable
 
     async def serve(self, request: Request) -> None:
@@ -100,14 +100,14 @@ class McpEndpoint:
             await self._answer(request, caller, reply)
         except Exception as failure:
             error = _as_refusal(failure)
-            self.instruments.refused[(error.code,)] += 1
+            self.metrics.refused[(error.code,)] += 1
             leave_body_unsent(request)
             reply.refuse(error)
         finally:
             reply.close()
 
     def _check_route(self, request: Request) -> None:
-        if not self.catalog.shelves:
+        if not self.catalog.listings:
             raise ApiError(404, "no_route", "This gateway has no MCP servers.")
         if "origin" in request.headers:
             raise ApiError(403, "forbidden_origin", "This route does not answer web pages.")
@@ -149,7 +149,7 @@ class McpEndpoint:
             return reply.send(200, message.result | {"tools": tools})
         reply.span.set({"mcp.method.name": "tools/call"})
         audit = CallAudit(
-            self.audit, self.instruments, caller, reply.request_id, client_address(request)
+            self.audit, self.metrics, caller, reply.request_id, client_address(request)
         )
         if message.modern:
             return await self._call(message, headers, audit, reply)

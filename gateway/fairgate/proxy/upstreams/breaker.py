@@ -20,8 +20,8 @@ class Breaker:
         "calls",
         "errors",
         "failures",
+        "open_until",
         "seconds",
-        "shut",
         "skipped",
     )
 
@@ -29,29 +29,29 @@ class Breaker:
         self.calls = self.errors = self.skipped = 0
         self.seconds = 0.0
         self.failures = 0  # in a row
-        self.shut = 0.0  # monotonic time until which it is open; 0 while it is closed
+        self.open_until = 0.0  # monotonic time until which it is open; 0 while it is closed
         self._timed_tokens = self._timed_seconds = 0.0
 
     def begin_trial(self, now: float) -> None:
         """Keeps other requests away while one tests the server."""
-        self.shut = now + TRIAL_SECONDS
+        self.open_until = now + TRIAL_SECONDS
 
     def end_trial(self, began: float, now: float) -> bool:
         """Allows the next trial if this one had no verdict, and returns whether it had none."""
-        if undecided := self.shut == began + TRIAL_SECONDS:
-            self.shut = now
+        if undecided := self.open_until == began + TRIAL_SECONDS:
+            self.open_until = now
         return undecided
 
     def fail(self, limit: int, until: float) -> bool:
         """Counts a failure, and returns whether that has opened the breaker."""
         self.failures += 1
-        was_closed = not self.shut
+        was_closed = not self.open_until
         if 0 < limit <= self.failures:
-            self.shut = until
-        return was_closed and bool(self.shut)
+            self.open_until = until
+        return was_closed and bool(self.open_until)
 
     def recover(self) -> None:
-        self.failures, self.shut = 0, 0.0
+        self.failures, self.open_until = 0, 0.0
 
     def time(self, tokens: float, seconds: float) -> None:
         """Records the tokens of one sequence of a whole answer, and how long the call took."""

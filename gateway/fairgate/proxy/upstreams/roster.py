@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fairgate.infra.config import schema
-from fairgate.proxy.upstreams.listings import DiscoveredUpstream
+from fairgate.proxy.upstreams.discovery import DiscoveredUpstream
 from fairgate.proxy.upstreams.upstream import Server, Upstream
 
 Route = dict[str, Upstream]  # by engine

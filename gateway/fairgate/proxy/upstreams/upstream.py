@@ -11,7 +11,7 @@ from fairgate.infra.transport.adapter import Transport, fetch
 from fairgate.infra.transport.origin import Origin
 from fairgate.infra.transport.proxied import ProxiedOrigin
 from fairgate.proxy.upstreams.breaker import Breaker
-from fairgate.proxy.upstreams.listings import DiscoveredUpstream
+from fairgate.proxy.upstreams.discovery import DiscoveredUpstream
 from fairgate.wire.providers import PROVIDERS, Provider
 from fairgate.wire.translate import Target
 
@@ -55,13 +55,11 @@ class Upstream:
     ) -> None:
         self.settings = settings
         self.name = settings.name
-        self.kind = settings.kind
         self.provider = provider = PROVIDERS[settings.kind]
         self.server = server
-        self.track = server.breakers[model.name]
+        self.breaker = server.breakers[model.name]
         # Its own name for the model; empty if that is whatever the client asks for.
         self.model = "" if model.name == ANY_MODEL else model.upstream_model or model.name
-        self.is_vllm = settings.kind == "vllm"
         unknown = provider.takes_unknown_fields
         self.takes_unknown_fields = unknown == "always" or (
             unknown == "if_hosted" and settings.is_hosted

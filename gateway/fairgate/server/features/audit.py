@@ -89,7 +89,7 @@ async def add_audit(core: Core) -> None:
 
 async def _alarm(core: Core, kind: str, occasion: object, subject: str, **details: object) -> None:
     key = f"{kind}:{sha256(repr(occasion).encode()).hexdigest()[:32]}"
-    await core.courier.raise_alert(Alert(key, kind, subject, details))
+    await core.alerts.raise_alert(Alert(key, kind, subject, details))
 
 
 def _add_metrics(core: Core, keeper: AuditUpkeep) -> None:

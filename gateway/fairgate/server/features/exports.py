@@ -79,7 +79,7 @@ class _ExportAlerts:
     """Raises at most one alert an hour for each export and cause, over all replicas."""
 
     def __init__(self, core: Core) -> None:
-        self._sender = core.courier
+        self._sender = core.alerts
         self._batches = core.metrics.counter(
             "export_dropped_total", "Batches of request logs that were dropped.", "export"
         )

@@ -158,7 +158,7 @@ def add_tools(core: Core, guards: Guards, tracer: Tracer) -> None:
         catalog=catalog,
         allowlists=allowlists,
         calls=ToolCalls(sidecar, catalog, allowlists, guards.of),
-        instruments=ToolMetrics(core.metrics),
+        metrics=ToolMetrics(core.metrics),
         cancellable=Cancellable(core.peers),
     )
 
@@ -173,9 +173,9 @@ def add_tools(core: Core, guards: Guards, tracer: Tracer) -> None:
         "Whether a server gave its tool list when it was last asked.",
         "server",
         lambda: [
-            ((name,), shelf.failure is None)
-            for name, shelf in catalog.shelves.items()
-            if shelf.tools or shelf.failure
+            ((name,), listing.failure is None)
+            for name, listing in catalog.listings.items()
+            if listing.tools or listing.failure
         ],
     )
 

@@ -39,7 +39,7 @@ async def add_engine_watch(core: Core) -> None:
     async def raise_alerts() -> None:
         while True:
             try:
-                await core.courier.raise_alert(await alerts.get())
+                await core.alerts.raise_alert(await alerts.get())
             except StoreError as error:  # the next cancellation raises it again
                 log.warning("an alert about cancelled borrowers was not stored: %s", error)
 

@@ -15,7 +15,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fairgate.infra.config.schema import Config
-from fairgate.proxy.upstreams.listings import DiscoveredUpstream
+from fairgate.proxy.upstreams.discovery import DiscoveredUpstream
 from fairgate.toolkit.probes.access import can_generate, check_access
 from fairgate.toolkit.probes.engine import Engine, ProbeError
 from fairgate.toolkit.probes.load import LimitFinder, LoadReading, loading

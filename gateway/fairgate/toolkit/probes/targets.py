@@ -7,7 +7,7 @@ from fairgate.admission.fairshare.fleet import Fleet
 from fairgate.admission.grants import pool_policy
 from fairgate.infra.config import schema
 from fairgate.infra.config.text import reason
-from fairgate.proxy.upstreams.listings import DiscoveredUpstream, look_up
+from fairgate.proxy.upstreams.discovery import DiscoveredUpstream, look_up
 from fairgate.proxy.upstreams.roster import with_discovered
 from fairgate.wire.providers import PROVIDERS, Provider
 

@@ -38,7 +38,9 @@ class Cluster:
         self._isolation = config.cache_isolation
         fleet = Fleet(self.policy.engines, self.policy.capacity)
         self.engines = {
-            each.engine: self._engine(int(fleet.engines[each.engine].slots), each.kind == "vllm")
+            each.engine: self._engine(
+                int(fleet.engines[each.engine].slots), each.provider.takes_priority
+            )
             for each in model.upstream
         }
 
@@ -47,12 +49,12 @@ class Cluster:
         depth = ("none", "org", "team", "key").index(self._isolation)
         return repr((client.corpus, *(*client.tenant, client.key)[:depth]))
 
-    def _engine(self, slots: int, is_vllm: bool) -> SchedulerConfig:
+    def _engine(self, slots: int, by_priority: bool) -> SchedulerConfig:
         return SchedulerConfig(
             slots=slots,
             kv_blocks=self.hardware.kv_tokens // BLOCK_TOKENS,
             block_size=BLOCK_TOKENS,
             token_budget=max(self.hardware.token_budget, slots),
-            by_priority=is_vllm,
-            reclaim=is_vllm and self.pool.reclaim != "cancel" and not self.hardware.stock,
+            by_priority=by_priority,
+            reclaim=by_priority and self.pool.reclaim != "cancel" and not self.hardware.stock,
         )

@@ -21,13 +21,12 @@ from fairgate.wire.translate.compact import CompactWriter, compact_answer, compa
 from fairgate.wire.translate.counting import estimate_tokens
 from fairgate.wire.translate.failures import fault, stream_fault
 from fairgate.wire.translate.marking import has_marks, marked_answer, marked_event, unmarked
-from fairgate.wire.translate.plans import APIS, Plan, is_native, plan, route_not_served
+from fairgate.wire.translate.plans import Plan, is_native, plan, route_not_served
 from fairgate.wire.translate.providers.base import Target
 from fairgate.wire.translate.rules import apply_rules, clamp, refuse_stored
 from fairgate.wire.translate.stream import Stream
 
 __all__ = [
-    "APIS",
     "Assembler",
     "CompactWriter",
     "Heading",

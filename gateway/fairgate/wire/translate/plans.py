@@ -42,8 +42,6 @@ _CODECS: dict[str, Codec] = {
     kind: import_module(f"{providers.__name__}.{provider.codec}").CODEC
     for kind, provider in PROVIDERS.items()
 }
-# The endpoints that any upstream can be asked for: by translation, or else by an estimate.
-APIS = frozenset((*_CLIENTS, "embeddings", "count_tokens"))
 
 
 def is_native(api: str, target: Target, fields: Object) -> bool:

@@ -1,7 +1,7 @@
 import socket
 
 from fairgate.infra.config import schema
-from fairgate.proxy.upstreams.listings import look_up
+from fairgate.proxy.upstreams.discovery import look_up
 
 
 def test_a_name_that_the_resolver_fails_on_holds_up_no_other_file(tmp_path, monkeypatch):

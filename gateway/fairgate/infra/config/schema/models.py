@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from fairgate.infra.config.schema.base import BaseUrl, Block, Cidr, Seconds, SecretRef
+from fairgate.wire.providers import PROVIDERS, Kind, OnSiteKind, Provider
 
 ANY_MODEL = "*"  # the model that takes every name that no other has
 
-Kind = Literal["vllm", "openai", "anthropic", "gemini", "ollama"]
 Slots = Annotated[int, Meta(ge=1, le=1_048_576)]
 Tokens = Annotated[int, Meta(ge=1, le=10**9)]
 
@@ -112,19 +112,23 @@ class Upstream(Block, frozen=True, kw_only=True):
     ] = None
 
     @property
+    def provider(self) -> Provider:
+        return PROVIDERS[self.kind]
+
+    @property
     def is_hosted(self) -> bool:
         """Whether a prompt that is sent there leaves the site."""
         if self.hosted is not None:
             return self.hosted
-        if self.kind in ("openai", "ollama"):
+        if self.provider.hosted == "by_address":
             return self.proxy_url is not None or _is_public(self.base_url)
-        return self.kind != "vllm"
+        return self.provider.hosted == "always"
 
     @property
     def engine(self) -> str:
         """A key that is equal for all upstream blocks that reach one server in the same way."""
         # One URL of a provider stands for many accounts, each with its own limits.
-        account = self.kind != "vllm" and self.is_hosted and self.name
+        account = self.provider.has_accounts and self.is_hosted and self.name
         parts = (self.base_url, self.ca_file, self.proxy_url, account)
         return " ".join(str(part) for part in parts if part)
 
@@ -158,9 +162,7 @@ class Discover(Block, frozen=True, kw_only=True):
     interval: Annotated[
         Seconds, Meta(description="Time between readings of the folder, or look-ups of the name")
     ] = Seconds(5)
-    kind: Annotated[
-        Literal["vllm", "openai", "ollama"], Meta(description="The provider. None counts as hosted")
-    ] = "vllm"
+    kind: Annotated[OnSiteKind, Meta(description="The provider. None counts as hosted")] = "vllm"
     ca_file: Annotated[Path | None, Meta(description="As for an `upstream`")] = None
 
 
