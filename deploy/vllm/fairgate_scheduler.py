@@ -650,6 +650,7 @@ _TRICKLE = _LEAST_CHUNK / 64
 # While prompts are read without a break, one step in this many only decodes, to be measured.
 _MEASURE_EVERY = 32
 _LEAST_SHARE = 0.01
+_MAX_KINDS_OF_BATCH = 64  # whose decoding time is remembered
 _MAX_ORGS = 4096  # that the report has figures for
 
 
@@ -682,16 +683,21 @@ class _Meter:
         self.seconds_by_org: defaultdict[str, float] = defaultdict(float)
         self.bulk_token_seconds = float("inf")  # in large chunks, which are the cheapest
         self.steps_since_decode = 0
-        # The latest steps that read no prompt, by the size of their batch.
-        self._decode_samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=3))
+        # The latest steps that read no prompt, by the size of their batch and who was in it.
+        self._decode_samples: dict[tuple[int, frozenset[str]], deque[float]] = {}
         # Both halve with each step that reads. So large chunks and late ones weigh most.
         self._read_tokens = self._read_seconds = 0.0
 
-    def decode_seconds(self, sequences: int) -> float:
-        """How long a step takes that reads no prompt; 0 until one has been seen."""
-        size = _size_class(sequences)
-        nearest = min(self._decode_samples, key=lambda each: abs(each - size), default=None)
-        return 0.0 if nearest is None else median_low(self._decode_samples[nearest])
+    def decode_seconds(self, decoding: Counter[str]) -> float:
+        """How long these sequences take in a step that reads no prompt; 0 until one was seen.
+
+        Long contexts decode more slowly, so one organisation's figure must not pass for another's.
+        """
+        size, orgs = _kind_of_batch(decoding)
+        if samples := self._decode_samples.get((size, orgs)):
+            return median_low(samples)
+        others = [(abs(n - size), median_low(s)) for (n, _), s in self._decode_samples.items()]
+        return min(others, default=(0, 0.0))[1]
 
     def token_seconds(self) -> float:
         return self._read_seconds / self._read_tokens if self._read_tokens else 0.0
@@ -707,14 +713,19 @@ class _Meter:
         tokens, sequences = batch.reading.total(), batch.decoding.total()
         reading = 0.0
         if tokens:
-            decoding = self.decode_seconds(sequences)
+            decoding = self.decode_seconds(batch.decoding)
             reading = max(seconds - decoding, 0.0)
             self._learn_reading(tokens, reading, decoding)
         elif sequences:
             if not self._decode_samples:  # until now, whole steps had to pass for reading
                 self._read_tokens = self._read_seconds = 0.0
                 self.bulk_token_seconds = float("inf")
-            self._decode_samples[_size_class(sequences)].extend([seconds / steps] * min(steps, 3))
+            kind = _kind_of_batch(batch.decoding)
+            samples = self._decode_samples.pop(kind, deque(maxlen=3))
+            samples.extend([seconds / steps] * min(steps, 3))
+            self._decode_samples[kind] = samples
+            if len(self._decode_samples) > _MAX_KINDS_OF_BATCH:
+                del self._decode_samples[next(iter(self._decode_samples))]
             self.steps_since_decode = 0
         if not sequences:
             reading = seconds
@@ -739,9 +750,9 @@ class _Meter:
             self.bulk_token_seconds = seconds / tokens
 
 
-def _size_class(sequences: int) -> int:
-    """Batches that differ by less than about a quarter take much the same time."""
-    return round(log(max(sequences, 1), 1.25))
+def _kind_of_batch(decoding: Counter[str]) -> tuple[int, frozenset[str]]:
+    """Its size and its organisations. Sizes within about a quarter take much the same time."""
+    return round(log(max(decoding.total(), 1), 1.25)), frozenset(decoding)
 
 
 # An organisation, and whether these are its borrowers. Their prompts are read in order.
@@ -808,7 +819,7 @@ class _StepTime:
         if not queues:
             return {}
         wants = {queue: sum(_wanted(limits, w) for w in queues[queue]) for queue in queues}
-        decoding = sum(1 for work in works if work.decodes)
+        decoding = Counter(work.label.org for work in works if work.decodes)
         self._meter.steps_since_decode += 1
         measuring = decoding and not self._meter.steps_since_decode % _MEASURE_EVERY
         decode_seconds = 0.0 if measuring else HEADROOM * self._meter.decode_seconds(decoding)
