@@ -148,7 +148,7 @@ class ModelCaller:
         else:
             attempt = TranslatedAttempt(endpoint, call, upstream, reply, state.max_response_bytes)
             attempt.plan = plan
-        if state.screening or state.keep or reply.transcript is not None:
+        if state.request_guard or state.keep or reply.transcript is not None:
             add_stages(state, attempt)
         if state.asked.marks_state and plan is None and endpoint.has_signed_state:
             attempt.then = MarkingStage(upstream.target.issuer, attempt.then)
@@ -271,7 +271,11 @@ class Dispatcher:
         else:
             fault = await self._serve(state, permit, last=True)
         if fault is not None:
-            raise await state.screening.checked(fault.error) if state.screening else fault.error
+            raise (
+                await state.request_guard.mask_error(fault.error)
+                if state.request_guard
+                else fault.error
+            )
 
     async def _serve_by_any(self, state: RequestState, permit: Permit) -> Fault | None:
         """Tries each model in turn. A fallback that refuses is passed over, unseen."""

@@ -26,9 +26,9 @@ from fairgate.proxy.catalog import Catalog, Model
 from fairgate.proxy.claims import make_ask, make_claim
 from fairgate.proxy.dialects import Dialect
 from fairgate.proxy.dispatch import Dispatcher
-from fairgate.proxy.guard.screening import Screening
+from fairgate.proxy.guard.guards import CallerGuards, Guards
+from fairgate.proxy.guard.request import RequestGuard
 from fairgate.proxy.guard.tickets import GuardTicket, is_ticket
-from fairgate.proxy.guard.values import Guarding, Guards
 from fairgate.proxy.metrics import RequestMetrics
 from fairgate.proxy.reply import Reply, Transcript
 from fairgate.proxy.request import RequestState
@@ -97,8 +97,8 @@ class Pipeline:
             async with asyncio.timeout(self.site().config.limits.max_request_duration) as deadline:
                 self.running[state] = deadline
                 # 4. Guardrails, if the caller has any.
-                if state.screening:
-                    await self._screen(state, state.screening, permit, lookup)
+                if state.request_guard:
+                    await self._screen(state, state.request_guard, permit, lookup)
                 # 5. The response cache, which goes on to the next steps only on a miss.
                 # 6. Take a fair-share grant, queueing if it must.
                 # 7. Route, retry and fall back, until the client has content.
@@ -153,10 +153,10 @@ class Pipeline:
         received_at, site, caller = monotonic(), self.site(), sender.caller
         fields = decode_request(body, RAW_TEXTS)
         if sender.ticket:
-            model, guarding = site.catalog.find_for(model_name(fields), sender.ticket), None
+            model, caller_guards = site.catalog.find_for(model_name(fields), sender.ticket), None
         else:
             model = choose_model(site.catalog, fields, caller)
-            guarding = self.guards.of(caller) if endpoint.guarded else None
+            caller_guards = self.guards.of(caller) if endpoint.guarded else None
             if endpoint.usage is not None:
                 sender.policy.enforce(fields, sender.tags)
         scope = site.isolation.scope(caller)
@@ -182,8 +182,8 @@ class Pipeline:
         )
         if dialect is not None:
             dialect.adapt(state)
-        if guarding:
-            state.screening = _screening(state, guarding)
+        if caller_guards:
+            state.request_guard = _request_guard(state, caller_guards)
         elif not sender.ticket and (transcript := self.open_transcript(caller.team)):
             reply.transcript = transcript
             transcript.request(body)
@@ -203,7 +203,11 @@ class Pipeline:
         return permit
 
     async def _screen(
-        self, state: RequestState, screening: Screening, permit: Permit, lookup: CacheLookup | None
+        self,
+        state: RequestState,
+        request_guard: RequestGuard,
+        permit: Permit,
+        lookup: CacheLookup | None,
     ) -> None:
         """Runs the guardrails on the request. Only what they let through is logged."""
 
@@ -214,7 +218,7 @@ class Pipeline:
             (await permit.acquire(None, make_ask(state))).release(0)
             return True
 
-        call = state.call = await screening.check(state.call, may_spend)
+        call = state.call = await request_guard.check(state.call, may_spend)
         if transcript := self.open_transcript(state.caller.team):
             state.reply.transcript = transcript
             fields = {"model": call.model, **call.extras, **call.opted_in}
@@ -294,8 +298,8 @@ def _anthropic_headers(request: Request) -> dict[str, str]:
     return headers
 
 
-def _screening(state: RequestState, guarding: Guarding) -> Screening:
+def _request_guard(state: RequestState, caller_guards: CallerGuards) -> RequestGuard:
     reply = state.reply
-    review = guarding.review(reply.request_id, reply.headers, state.tags)
-    review.tally.trace.request = reply.span
-    return Screening(guarding.plan, review, state.endpoint)
+    checker = caller_guards.checker(reply.request_id, reply.headers, state.tags)
+    checker.decisions.trace.request = reply.span
+    return RequestGuard(caller_guards.plan, checker, state.endpoint)

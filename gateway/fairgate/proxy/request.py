@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fairgate.admission.leases import Lease, Permit
 from fairgate.proxy.attempt import Attempt
 from fairgate.proxy.catalog import Model
-from fairgate.proxy.guard.screening import Screening
+from fairgate.proxy.guard.request import RequestGuard
 from fairgate.proxy.reply import Reply
 from fairgate.proxy.site import CacheScope
 from fairgate.tenancy.authenticator import Caller
@@ -31,7 +31,7 @@ class RequestState:
     lowered: bool  # to batch, by its own header
     max_response_bytes: int
     ticketed: bool = False  # a guardrail's call to its model
-    screening: Screening | None = None
+    request_guard: RequestGuard | None = None
     permit: Permit | None = None
     waited: float = 0.0  # in the queue, over all its stays
     lease: Lease | None = None

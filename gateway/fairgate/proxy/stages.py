@@ -5,7 +5,7 @@ its own. So whatever keeps an answer sees it masked, and never with its real val
 """
 
 from fairgate.proxy.attempt import Attempt
-from fairgate.proxy.guard.screening import Screening
+from fairgate.proxy.guard.request import RequestGuard
 from fairgate.proxy.guard.stages import GuardStage, RestoreStage
 from fairgate.proxy.reply import Transcript
 from fairgate.proxy.request import RequestState
@@ -20,24 +20,24 @@ def add_stages(state: RequestState, attempt: Attempt) -> None:
     attempt.then = last_stages(state, attempt)
     if state.keep:
         attempt.then = state.keep(attempt, attempt.then)
-    if (screening := _screening(state)) and screening.plan.post.all:
-        attempt.then = attempt.guard = GuardStage(screening, attempt, attempt.then)
+    if (request_guard := _request_guard(state)) and request_guard.plan.post.all:
+        attempt.then = attempt.guard = GuardStage(request_guard, attempt, attempt.then)
 
 
 def last_stages(state: RequestState, source: Source) -> Stage:
     """Builds the stages after the cache, which cached answers pass through too."""
     endpoint, reply = state.endpoint, state.reply
     then: Stage = reply
-    if (screening := _screening(state)) and screening.values:
-        then = RestoreStage(endpoint, screening.values, source, then)
+    if (request_guard := _request_guard(state)) and request_guard.values:
+        then = RestoreStage(endpoint, request_guard.values, source, then)
     if reply.transcript is not None:
         then = _LogStage(reply.transcript, endpoint.writer(state.call, reply.request_id, 0), then)
     return then
 
 
-def _screening(state: RequestState) -> Screening | None:
+def _request_guard(state: RequestState) -> RequestGuard | None:
     has_text = state.endpoint.reader or state.endpoint.echoes
-    return state.screening if has_text else None
+    return state.request_guard if has_text else None
 
 
 class _LogStage:

@@ -162,7 +162,7 @@ class CacheLookup:
 
     def _key_of(self, call: Call) -> bytes:
         state = self._state
-        plan = state.screening.plan if state.screening else None
+        plan = state.request_guard.plan if state.request_guard else None
         guardrails = [each.name for each in (*plan.pre.all, *plan.post.all)] if plan else []
         terms = (state.endpoint.path, state.max_response_bytes, state.asked.marks_state)
         return self._caching.keys.of(state.caller, state.asked.name, guardrails, call, *terms)

@@ -7,11 +7,11 @@ import asyncio
 from contextlib import suppress
 
 from fairgate.infra.web.app import as_api_error
+from fairgate.proxy.guard.checker import offload
 from fairgate.proxy.guard.escapes import Unescaped
 from fairgate.proxy.guard.placeholders import Restorer, masked
-from fairgate.proxy.guard.review import offload
+from fairgate.proxy.guard.request import RequestGuard
 from fairgate.proxy.guard.scan import MAX_UNSETTLED, Scan, TextFindings
-from fairgate.proxy.guard.screening import Screening
 from fairgate.proxy.guard.streams import Batch, EncodedEvent, Key, StreamSplitter, WholeEvent
 from fairgate.proxy.guard.texts import TextSlot
 from fairgate.wire.endpoints import Endpoint
@@ -34,8 +34,8 @@ class GuardStage:
     Its attempt owns it: it awaits `drained`, and calls `close` on every exit.
     """
 
-    def __init__(self, screening: Screening, source: Source, then: Stage) -> None:
-        self._screening = screening
+    def __init__(self, request_guard: RequestGuard, source: Source, then: Stage) -> None:
+        self._request_guard = request_guard
         self._source = source
         self._then = then
         self._inbox: list[EncodedEvent] = []
@@ -70,10 +70,10 @@ class GuardStage:
         if (task := self._task) is not None:
             self._task = None
             task.cancel()
-            self._screening.checker.tally.close(self._screening.plan.post)
+            self._request_guard.checker.decisions.close(self._request_guard.plan.post)
 
     async def _run(self) -> None:
-        answer_check = AnswerCheck(self._screening)
+        answer_check = AnswerCheck(self._request_guard)
         try:
             while not await self._pass_on(answer_check):
                 with suppress(TimeoutError):
@@ -112,11 +112,11 @@ class AnswerCheck:
     It releases only what has been masked, and then accepted by the classifiers.
     """
 
-    def __init__(self, screening: Screening) -> None:
-        self._screening = screening
-        self._checker = screening.checker
-        self._checks = checks = screening.plan.post
-        self._splitter = StreamSplitter(screening.endpoint, lambda: _TextState(Scan(checks)))
+    def __init__(self, request_guard: RequestGuard) -> None:
+        self._request_guard = request_guard
+        self._checker = request_guard.checker
+        self._checks = checks = request_guard.plan.post
+        self._splitter = StreamSplitter(request_guard.endpoint, lambda: _TextState(Scan(checks)))
         self._step = min((each.stream_check_bytes for each in checks.classifiers), default=0)
         # Responses repeats each text several times, and every copy must say the same.
         self._finished: dict[str, _TextState] = {}
@@ -172,7 +172,7 @@ class AnswerCheck:
             if piece:
                 self._nonempty[text] = None
                 self._unjudged += len(text.masked[-1].encode())
-        checker.tally.enforce("post")
+        checker.decisions.enforce("post")
         if any(len(text.scan.held) > MAX_UNSETTLED for text in texts):
             raise checker.failure(list(checks.maskers.values()), "span_too_long")
         for growing, (_, findings) in zip(batch.growing_texts, released, strict=False):
@@ -198,7 +198,9 @@ class AnswerCheck:
             sum(map(len, texts)), lambda: "\n".join(Unescaped(text).text for text in texts)
         )
         checks, self._unjudged = self._checks, 0
-        await self._checker.judge(checks, checks.classifiers, self._screening.messages, completion)
+        await self._checker.judge(
+            checks, checks.classifiers, self._request_guard.messages, completion
+        )
 
 
 class RestoreStage:

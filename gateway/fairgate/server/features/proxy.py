@@ -16,10 +16,10 @@ from fairgate.infra.web.listener import Listener
 from fairgate.proxy.cache.keys import CacheKeys
 from fairgate.proxy.cache.lookup import ResponseCache
 from fairgate.proxy.cache.store import CacheStore, Counts, ValkeyTier
+from fairgate.proxy.guard.checker import FindingsCache, GuardServices
 from fairgate.proxy.guard.decisions import DecisionSinks
-from fairgate.proxy.guard.review import FindingsCache, Services
+from fairgate.proxy.guard.guards import Guards
 from fairgate.proxy.guard.tickets import GuardTickets
-from fairgate.proxy.guard.values import Guards
 from fairgate.proxy.mcp.allowlists import ToolAllowlists
 from fairgate.proxy.mcp.auditing import ToolMetrics
 from fairgate.proxy.mcp.calls import ToolCalls
@@ -96,7 +96,7 @@ def add_guardrails(core: Core) -> Guards:
         GuardTickets(live.secrets.master_key),
     )
     guards = Guards(
-        Services(core.sidecars["guardrails"], sinks, listener.url, tickets, FindingsCache())
+        GuardServices(core.sidecars["guardrails"], sinks, listener.url, tickets, FindingsCache())
     )
 
     def follow_configuration() -> None:

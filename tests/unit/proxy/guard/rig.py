@@ -5,13 +5,13 @@ import json
 
 from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.infra.telemetry.metrics import Metrics
+from fairgate.proxy.guard.checker import FindingsCache, GuardServices
 from fairgate.proxy.guard.decisions import DecisionSinks
+from fairgate.proxy.guard.guards import CallerGuards
 from fairgate.proxy.guard.plans import GuardPlan
-from fairgate.proxy.guard.review import FindingsCache, Services
-from fairgate.proxy.guard.screening import Screening
+from fairgate.proxy.guard.request import RequestGuard
 from fairgate.proxy.guard.stages import AnswerCheck
 from fairgate.proxy.guard.tickets import GuardTickets
-from fairgate.proxy.guard.values import Guarding
 from fairgate.tenancy.callers import Caller
 from fairgate.wire.contracts.guardrails import FindReply
 from fairgate.wire.endpoints import ENDPOINTS
@@ -42,37 +42,39 @@ class Rig:
         ]
         self.audited, self.scanned = [], []
         sinks = DecisionSinks(Metrics(), self.audited.append)
-        self._services = Services(self, sinks, None, GuardTickets("master"), FindingsCache())
+        self._services = GuardServices(self, sinks, None, GuardTickets("master"), FindingsCache())
 
     async def call(self, path, message, answer, *, timeout):
         self.scanned += [text.text for text in message.texts]
         guardrails = [each for each in self.guardrails if each.name in message.guardrails]
         return FindReply([find(guardrails, text) for text in message.texts])
 
-    def guarding(self, scope="team:a"):
-        return Guarding(self._services, GuardPlan(self.guardrails), Caller("k", "o", "t"), scope)
+    def caller_guards(self, scope="team:a"):
+        return CallerGuards(
+            self._services, GuardPlan(self.guardrails), Caller("k", "o", "t"), scope
+        )
 
-    def screening(self, path, scope="team:a"):
-        guarding = self.guarding(scope)
-        return Screening(guarding.plan, guarding.review("req_1", {}), ENDPOINT[path])
+    def request_guard(self, path, scope="team:a"):
+        caller_guards = self.caller_guards(scope)
+        return RequestGuard(caller_guards.plan, caller_guards.checker("req_1", {}), ENDPOINT[path])
 
     def send(self, path, body, extra_fields=(), scope="team:a"):
         """What the engine gets."""
         fields = json.loads(json.dumps({"model": "m", **body}))
         call = rewrite(ENDPOINT[path], fields, extra_fields, MediaRules((), str))
-        self.last = self.screening(path, scope)
+        self.last = self.request_guard(path, scope)
         call = asyncio.run(self.last.check(call))
         return json.loads(b"".join(call.body({"model": "m", **call.extras, **call.opted_in})))
 
     def mask(self, value, stage="pre"):
-        checked = self.guarding().check_values(stage, [value], request_id="req_1", role="tool")
+        checked = self.caller_guards().check_values(stage, [value], request_id="req_1", role="tool")
         return asyncio.run(checked)[0]
 
     def relay(self, path, events):
         """What the client gets, when every event is a batch of its own."""
 
         async def run():
-            answer_check, released = AnswerCheck(self.screening(path)), []
+            answer_check, released = AnswerCheck(self.request_guard(path)), []
             for event in events:
                 packed = event.get("type", "").encode(), json.dumps(event).encode()
                 released += await answer_check.take([packed], last=event is events[-1], whole=False)

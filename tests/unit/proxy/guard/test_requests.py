@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fairgate.proxy.guard.review import MAX_WEIGHT, FindingsCache
+from fairgate.proxy.guard.checker import MAX_WEIGHT, FindingsCache
 from fairgate.proxy.guard.scan import CLEAN
 from fairgate.proxy.guard.texts import STRIPPED
 from fairgate.proxy.guard.tickets import GRACE_SECONDS, GuardTickets
@@ -195,7 +195,7 @@ def test_prompts_and_messages_are_not_joined():
 )
 def test_an_upstreams_complaint_is_checked_as_its_answer_would_be(settings, message, param):
     error = ApiError(422, "invalid_request", f"Bad call to {EMAIL}", param=TOKEN)
-    shown = asyncio.run(Rig(**settings).screening(CHAT).checked(error))
+    shown = asyncio.run(Rig(**settings).request_guard(CHAT).mask_error(error))
     assert (shown.status, shown.code) == (422, "invalid_request")
     assert (shown.message, shown.param) == (message, param)
 

@@ -12,6 +12,7 @@ from msgspec import structs
 from fairgate.infra.config.fields import Field, walk_values
 from fairgate.infra.config.findings import Findings
 from fairgate.infra.config.schema import MIB, Block, Config, SecretRef, Tls, Valkey, Vault
+from fairgate.infra.config.schema.guardrails import types_with
 from fairgate.infra.config.schema.identity import Scim
 from fairgate.infra.config.secrets import SecretError, read_secret, read_secret_bytes
 from fairgate.infra.config.signing_keys import read_signing_key
@@ -73,7 +74,7 @@ def _check_spacy_models(config: Config, findings: Findings) -> None:
     if any(each.name == "guardrails" and each.urls for each in config.sidecar):
         return  # it runs elsewhere with its own files, and says so when it starts
     for guardrail in config.guardrail:
-        folder = guardrail.spacy_model if guardrail.type == "pii" else None
+        folder = guardrail.spacy_model if guardrail.type in types_with("spacy_model") else None
         if folder and not os.path.isfile(folder / "config.cfg"):  # noqa: PTH113
             message = f"spacy_model: {folder} is not a pipeline's folder, with config.cfg"
             findings.error(guardrail, "spacy_model", message)

@@ -78,7 +78,7 @@ class FindingsCache:
 
 
 @dataclass
-class Services:
+class GuardServices:
     """What the guardrails of all requests share."""
 
     sidecar: SidecarClient
@@ -99,9 +99,9 @@ class Checker:
     """Has the sidecar search and judge one request's texts, and records the decisions."""
 
     def __init__(
-        self, services: Services, caller: Caller, scope: str, decisions: Decisions
+        self, services: GuardServices, caller: Caller, scope: str, decisions: Decisions
     ) -> None:
-        self.tally = decisions
+        self.decisions = decisions
         self._services = services
         self._cache = services.cache  # a reload replaces it, with the guardrails
         self._caller = caller
@@ -119,11 +119,11 @@ class Checker:
         if (guardrail := checks.strictest) is None:
             return "allow"
         if guardrail.unreadable == "refuse" or (fixed and guardrail.unreadable == "strip"):
-            self.tally.found(guardrail.name, "block", "unreadable")
+            self.decisions.found(guardrail.name, "block", "unreadable")
             message = f"The guardrail {guardrail.name} cannot read {what} in {place}."
             raise ApiError(400, "guardrail_unreadable", message, param=place)
         action = "mask" if guardrail.unreadable == "strip" else "allow"
-        self.tally.found(guardrail.name, action, "unreadable")
+        self.decisions.found(guardrail.name, action, "unreadable")
         return guardrail.unreadable
 
     async def mask(
@@ -144,7 +144,7 @@ class Checker:
                     slot.put(masked(slot.text, edits))
 
         await offload(size, apply)
-        self.tally.enforce(checks.stage)
+        self.decisions.enforce(checks.stage)
 
     async def find(
         self, checks: StageGuardrails, texts: Iterable[str], size: int
@@ -222,7 +222,7 @@ class Checker:
             self._complete = False
             for each in maskers:
                 if each not in strict:
-                    self.tally.failed(each, error.code, refused=False)
+                    self.decisions.failed(each, error.code, refused=False)
             return await self._find(checks, strict, texts)
         return answer.texts
 
@@ -251,17 +251,19 @@ class Checker:
                 return error
             self._services.sinks.count_check(name, verdict)
             for category in verdict.categories:
-                self.tally.judged(name, verdict.action or guardrail.action_for(category), category)
+                self.decisions.judged(
+                    name, verdict.action or guardrail.action_for(category), category
+                )
             return None
 
         errors = await asyncio.gather(*map(ask, classifiers))
         failure = None
         for guardrail, error in zip(classifiers, errors, strict=True):
             if error and guardrail.on_error == "allow":
-                self.tally.failed(guardrail, error.code, refused=False)
+                self.decisions.failed(guardrail, error.code, refused=False)
             elif error:
                 failure = self.failure([guardrail], error.code)
-        self.tally.enforce(checks.stage)
+        self.decisions.enforce(checks.stage)
         if failure:
             raise failure
 
@@ -277,14 +279,14 @@ class Checker:
         for (guardrail, category), count in counts:
             action = checks.action_for(guardrail, category)
             action = "log" if action == "mask" and guardrail in log_only else action
-            self.tally.found(guardrail, action, category, count * times)
+            self.decisions.found(guardrail, action, category, count * times)
             blocks |= action == "block"
         return blocks
 
     def failure(self, guardrails: Sequence[Guardrail], reason: str) -> ApiError:
         """Records that these guardrails failed, and returns the refusal."""
         for each in guardrails:
-            self.tally.failed(each, reason, refused=True)
+            self.decisions.failed(each, reason, refused=True)
         names = ", ".join(each.name for each in guardrails)
         return unavailable(f"The guardrail {names} could not check the text ({reason}).")
 
@@ -306,7 +308,7 @@ class Checker:
     ) -> T:
         started = monotonic()
         try:
-            with self.tally.trace.call(checks, names) as span:
+            with self.decisions.trace.call(checks, names) as span:
                 reply = await self._services.sidecar.call(
                     path, message, answer, timeout=message.timeout
                 )

@@ -6,9 +6,15 @@ from msgspec.structs import replace
 
 from fairgate.infra.config.schema import Config
 from fairgate.infra.config.schema.guardrails import Guardrail, Stage
+from fairgate.proxy.guard.checker import (
+    Checker,
+    FindingsCache,
+    GuardServices,
+    conversation,
+    offload,
+)
 from fairgate.proxy.guard.decisions import Decisions
 from fairgate.proxy.guard.plans import GuardPlan, StageGuardrails, make_plan
-from fairgate.proxy.guard.review import Checker, FindingsCache, Services, conversation, offload
 from fairgate.proxy.guard.texts import TextSlot
 from fairgate.proxy.guard.tickets import GuardTickets
 from fairgate.tenancy.callers import Caller
@@ -19,7 +25,7 @@ MAX_PLANS = 10_000
 class Guards:
     """The gateway's guardrails. It follows reloads, so keep it and call `of` for each request."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: GuardServices) -> None:
         self.services = services
         self._guardrails: Sequence[Guardrail] = ()
         self._isolation = "team"
@@ -33,7 +39,7 @@ class Guards:
             self._plans.clear()
             self.services.cache = FindingsCache()
 
-    def of(self, caller: Caller) -> "Guarding | None":
+    def of(self, caller: Caller) -> "CallerGuards | None":
         """The caller's guardrails, or None if it has none.
 
         Raises `ApiError` for a key that names a guardrail which is no longer configured.
@@ -49,23 +55,25 @@ class Guards:
             return None
         scopes = {"key": f"key:{caller.key_id}", "team": f"team:{caller.team}"}
         scope = scopes.get(self._isolation, f"org:{caller.org}")
-        return Guarding(self.services, plan, caller, scope)
+        return CallerGuards(self.services, plan, caller, scope)
 
 
-class Guarding:
+class CallerGuards:
     """One caller's guardrails.
 
     Stage "pre" is for what goes toward a model, and "post" for what a model wrote. A refusal is an
     `ApiError`, and is audited like every finding.
     """
 
-    def __init__(self, services: Services, plan: GuardPlan, caller: Caller, scope: str) -> None:
+    def __init__(
+        self, services: GuardServices, plan: GuardPlan, caller: Caller, scope: str
+    ) -> None:
         self.plan = plan
         self._services = services
         self._caller = caller
         self._scope = scope
 
-    def review(
+    def checker(
         self, request_id: str, headers: dict[str, str], tags: tuple[str, ...] = ()
     ) -> Checker:
         """A checker for one request. Guard models are charged under the request's `tags`."""
@@ -81,7 +89,7 @@ class Guarding:
         Keys, strings and numbers are all read, so take binary data out first. At "post", a
         guardrail with `restore` only logs: it has put those values there.
         """
-        checks, checker, masked = self._checks(stage), self.review(request_id, {}), list(values)
+        checks, checker, masked = self._checks(stage), self.checker(request_id, {}), list(values)
         slots = [TextSlot(masked, index, role) for index, value in enumerate(masked) if value]
         size = sum(len(slot.text) + 128 for slot in slots)
         try:
@@ -95,16 +103,16 @@ class Guarding:
                 elif messages:
                     await checker.judge(checks, checks.classifiers, [], messages[0].content)
         finally:
-            checker.tally.close(checks)
+            checker.decisions.close(checks)
         return masked
 
     def keeps_unreadable(self, stage: Stage, what: str, place: str, *, request_id: str) -> bool:
         """Applies `unreadable` to, say, "an image" in "the result". False means: strip it."""
-        checks, checker = self._checks(stage), self.review(request_id, {})
+        checks, checker = self._checks(stage), self.checker(request_id, {})
         try:
             return checker.unreadable(checks, what, place, fixed=False) == "allow"
         finally:
-            checker.tally.close(checks)
+            checker.decisions.close(checks)
 
     def _checks(self, stage: Stage) -> StageGuardrails:
         return self.plan.pre if stage == "pre" else self.plan.post

@@ -9,10 +9,10 @@ from msgspec.json import decode
 from msgspec.structs import replace
 
 from fairgate.infra.config.schema.guardrails import Unreadable
+from fairgate.proxy.guard.checker import Checker, conversation, offload
 from fairgate.proxy.guard.json_masking import Edit, json_safe_edits
 from fairgate.proxy.guard.placeholders import Placeholders, masked
 from fairgate.proxy.guard.plans import GuardPlan, StageGuardrails
-from fairgate.proxy.guard.review import Checker, conversation, offload
 from fairgate.proxy.guard.scan import TextFindings
 from fairgate.proxy.guard.texts import RequestTexts, TextSlot
 from fairgate.wire.call import Call
@@ -33,7 +33,7 @@ _UPSTREAM_WORDED = ("invalid_request", OVERFLOW)
 _WITHHELD = "The upstream refused the request. Guardrails withheld why."
 
 
-class Screening:
+class RequestGuard:
     """The guardrails of one request. It checks the request, and keeps what its answer's check
     needs.
     """
@@ -47,14 +47,14 @@ class Screening:
 
     async def check(self, call: Call, may_spend: MaySpend | None = None) -> Call:
         """Returns the call with its texts masked, or the same object if nothing is masked."""
-        self.checker.tally.begin()
+        self.checker.decisions.begin()
         try:
             needed = self.plan.pre.all or self.plan.post.classifiers
             return await self._check(call, may_spend) if needed else call
         finally:
-            self.checker.tally.close(self.plan.pre)
+            self.checker.decisions.close(self.plan.pre)
 
-    async def checked(self, error: ApiError) -> ApiError:
+    async def mask_error(self, error: ApiError) -> ApiError:
         """Masks an upstream's refusal, since it can quote the prompt or the output."""
         if error.code not in _UPSTREAM_WORDED or not self.plan.post.maskers:
             return error
@@ -65,7 +65,7 @@ class Screening:
         except ApiError:
             words = [_WITHHELD, ""]
         finally:
-            self.checker.tally.close(checks)
+            self.checker.decisions.close(checks)
         return ApiError(error.status, error.code, words[0], param=words[1] or None)
 
     async def _check(self, call: Call, may_spend: MaySpend | None) -> Call:
@@ -127,7 +127,7 @@ class Screening:
         blocking = [counts for counts, n in repeats.items() if checker.count(checks, counts, n)]
         if blocking:
             first = next(slot for slot, each in found.items() if each.counts == blocking[0])
-            checker.tally.enforce("pre", first.place)
+            checker.decisions.enforce("pre", first.place)
         placeholders = Placeholders(checks.restored) if checks.restored else None
         altered: set[int] = set()
         for slot, (edits, _) in found.items():
