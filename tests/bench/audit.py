@@ -22,8 +22,8 @@ from fairgate.infra.store import open_database
 from fairgate.records.audit.anchor import Anchor
 from fairgate.records.audit.appending import append, draft
 from fairgate.records.audit.events import Event
-from fairgate.records.audit.keeper import sign_head
 from fairgate.records.audit.log import AuditLog
+from fairgate.records.audit.upkeep import sign_head
 from tests.support.minio import Minio, find_minio
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.processes import model_block, write_config

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fairgate.infra.config import schema
 from fairgate.infra.store import StoreError, open_database
 from fairgate.infra.telemetry.metrics import Metrics
-from fairgate.records.alerts import courier, failure
+from fairgate.records.alerts import failure, sender
 from fairgate.records.alerts.outbox import REMEMBER_SECONDS, Alert, Outbox
 from fairgate.records.alerts.sender import AlertSender
 from tests.support.receivers import HttpReceiver, MailRelay, answer, endless
@@ -26,7 +26,7 @@ in_memory = pytest.mark.parametrize("store_settings", ["memory"], indirect=True)
 def _short_waits(monkeypatch):
     monkeypatch.setattr(failure, "FIRST_DELAY", 0.01)
     monkeypatch.setattr(failure, "MAX_DELAY", 0.05)
-    monkeypatch.setattr(courier, "STORE_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(sender, "STORE_RETRY_SECONDS", 0.01)
 
 
 class Post:
@@ -40,11 +40,11 @@ class Post:
         )
         self.settings = schema.Alerts(webhook_url=hook and hook.url, smtp=smtp)
         self.metrics = Metrics()
-        self.courier = AlertSender(db, lambda: self.settings, self.metrics)
+        self.sender = AlertSender(db, lambda: self.settings, self.metrics)
 
     @asynccontextmanager
     async def running(self):
-        task = asyncio.create_task(self.courier.run())
+        task = asyncio.create_task(self.sender.run())
         try:
             yield self
         finally:
@@ -78,7 +78,7 @@ async def test_two_processes_raise_and_send_each_alert_once(db, store_settings, 
     alerts = [Alert(f"key {n}", "test", "subject", {}) for n in range(6)]
     with HttpReceiver() as hook:
         async with Post(db, hook).running() as one, Post(other_db, hook).running() as two:
-            calls = (post.courier.raise_alert(each) for each in alerts for post in (one, two))
+            calls = (post.sender.raise_alert(each) for each in alerts for post in (one, two))
             assert sum(await asyncio.gather(*calls)) == len(alerts)
             await eventually(lambda: one.counts("webhook")[0] + two.counts("webhook")[0] >= 6)
     await other_db.close()
@@ -89,12 +89,12 @@ async def test_two_processes_raise_and_send_each_alert_once(db, store_settings, 
 async def test_a_restart_resumes_only_the_channel_that_failed(db):
     with HttpReceiver(answer(503)) as hook, MailRelay() as relay:
         async with Post(db, hook, relay).running() as before:
-            assert await before.courier.raise_alert(ALERT)
+            assert await before.sender.raise_alert(ALERT)
             assert await before.outcome("smtp") == (1, 0, 0)
             await eventually(lambda: before.counts("webhook")[1] >= 2)
         hook.answers = [answer(200)]
         async with Post(db, hook, relay).running() as after:
-            assert not await after.courier.raise_alert(ALERT)
+            assert not await after.sender.raise_alert(ALERT)
             assert await after.outcome("webhook") == (1, 0, 0)
     assert (len(relay.letters), await pending(db)) == (1, 0)
     assert len({(each.headers["Idempotency-Key"], each.body) for each in hook.requests}) == 1
@@ -139,8 +139,8 @@ async def test_a_failing_store_causes_no_second_delivery(db, monkeypatch):
     with HttpReceiver() as hook:
         async with Post(db, hook).running() as post:
             with pytest.raises(StoreError):
-                await post.courier.raise_alert(ALERT)
-            assert await post.courier.raise_alert(ALERT)
+                await post.sender.raise_alert(ALERT)
+            assert await post.sender.raise_alert(ALERT)
             assert await post.outcome("webhook") == (1, 0, 0)
     assert (len(hook.requests), await pending(db)) == (1, 0)
 
@@ -159,7 +159,7 @@ async def test_a_delivery_that_cannot_succeed_is_given_up(db, caplog):
 async def test_a_deferred_recipient_gets_the_e_mail_later_and_the_other_once(db):
     with MailRelay({"b@example.org": ["450 greylisted"] * 2}) as relay:
         async with Post(db, relay=relay).running() as post:
-            await post.courier.raise_alert(ALERT)
+            await post.sender.raise_alert(ALERT)
             assert await post.outcome("smtp") == (1, 2, 0)
     assert relay.recipients == [["a@example.org"], ["b@example.org"]]
     assert len({letter["Message-ID"] for letter in relay.letters}) == 1
@@ -167,15 +167,15 @@ async def test_a_deferred_recipient_gets_the_e_mail_later_and_the_other_once(db)
 
 @in_memory
 async def test_new_settings_mend_a_delivery_that_hangs(db, monkeypatch):
-    monkeypatch.setattr(courier, "ATTEMPT_TIMEOUT", 0.2)
+    monkeypatch.setattr(sender, "ATTEMPT_TIMEOUT", 0.2)
     with (
         HttpReceiver(endless(b"HTTP/1.1 200 -\r\nA: ", b"x", 0.02)) as slow,
         HttpReceiver() as hook,
     ):
         async with Post(db, slow).running() as post:
-            await post.courier.raise_alert(ALERT)
+            await post.sender.raise_alert(ALERT)
             await eventually(lambda: post.counts("webhook")[1])
-            monkeypatch.setattr(courier, "ATTEMPT_TIMEOUT", 30)
+            monkeypatch.setattr(sender, "ATTEMPT_TIMEOUT", 30)
             post.settings = schema.Alerts(webhook_url=hook.url)
             await post.outcome("webhook")
     assert len(hook.requests) == 1

@@ -11,15 +11,15 @@ from msgspec import structs
 from fairgate.infra.config.signing_keys import SigningKey
 from fairgate.infra.store import DataRejected, StoreError, open_database
 from fairgate.records.audit import anchor as anchor_module
-from fairgate.records.audit import formats, keeper, rows
+from fairgate.records.audit import formats, rows, upkeep
 from fairgate.records.audit import log as audit_log
 from fairgate.records.audit.anchor import Anchor, AnchorMismatch
 from fairgate.records.audit.changes import change
 from fairgate.records.audit.events import Event
 from fairgate.records.audit.formats import checkpoint_name, segment_name, sign
-from fairgate.records.audit.keeper import RetiredKey, sign_head
 from fairgate.records.audit.log import AuditLog
 from fairgate.records.audit.rows import Filter, list_entries
+from fairgate.records.audit.upkeep import RetiredKey, sign_head
 from fairgate.records.audit.verify.database import verify_database
 from fairgate.records.audit.verify.verdict import Tampered, Unchecked
 from fairgate.tenancy.orgs import create_org
@@ -134,11 +134,11 @@ async def test_a_retired_key_neither_signs_nor_passes(db):
 
 async def test_pruning_stops_at_the_anchor_a_checkpoint_and_a_kind_that_is_kept(db, monkeypatch):
     async def first_after_pruning(now, anchored=None):
-        await keeper.prune(db, NEW, RETENTION, now, anchored)
+        await upkeep.prune(db, NEW, RETENTION, now, anchored)
         assert await reasons(db, OLD) == await reasons(db, NEW) == []
         return (await rows.extent(db))[0]
 
-    monkeypatch.setattr(keeper, "STEP", 2)
+    monkeypatch.setattr(upkeep, "STEP", 2)
     await write(db, 3, address="192.0.2.1")
     anchor = await rows.checkpoint_at_or_before(db)
     await write(db, 3, NEW, OLD)  # and two entries about the keys
@@ -170,14 +170,14 @@ async def test_a_log_that_does_not_verify_is_not_pruned(db):
         "DELETE FROM audit_entries WHERE seq = 2",
     )
     with pytest.raises(Tampered, match="lacks entry 2"):
-        await keeper.prune(db, OLD, RETENTION, time() + 2 * DAY, None)
+        await upkeep.prune(db, OLD, RETENTION, time() + 2 * DAY, None)
     assert await rows.extent(db) == (1, 3)
 
 
 async def test_pruning_during_a_check_is_not_taken_for_tampering(db, monkeypatch):
     async def pruned_meanwhile(*arguments):
         monkeypatch.undo()
-        await keeper.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
+        await upkeep.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
         async for page in rows.entry_pages(*arguments):
             yield page
 
@@ -241,7 +241,7 @@ async def test_pruning_by_another_replica_leaves_no_half_segment_in_the_export(d
         monkeypatch.setattr(rows, "entry_pages", pages)
         async for page in pages(*arguments):
             yield page
-            await keeper.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
+            await upkeep.prune(db, OLD, RETENTION, time() + 2 * DAY, 3)
 
     await write(db, 3)
     pages, archive = rows.entry_pages, Archive(db)

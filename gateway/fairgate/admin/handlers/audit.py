@@ -9,7 +9,7 @@ from fairgate.admin.calls import AdminCall, forbidden
 from fairgate.admin.router import MAX_SECONDS, AdminRouter
 from fairgate.infra.sidecars.client import SidecarError
 from fairgate.infra.store import Database
-from fairgate.records.audit.rows import Filter, ListedEntry, list_entries
+from fairgate.records.audit.rows import Filter, Listed, list_entries
 from fairgate.records.audit.verify.verdict import Report, Unchecked
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.users import find_user, names_within
@@ -26,7 +26,7 @@ def add_audit_routes(
     verifying = asyncio.Lock()
 
     @router.handles(LIST_AUDIT)
-    async def list_audit(call: AdminCall, query: AuditQuery) -> list[ListedEntry]:
+    async def list_audit(call: AdminCall, query: AuditQuery) -> list[Listed]:
         if not call.principal.may_somewhere(call.needs):
             raise forbidden(call.needs)
         reach, people = call.reach, call.principal.reach(Permission.READ_USERS)
@@ -60,7 +60,7 @@ def add_audit_routes(
         raise ApiError(503, "not_verified", f"The log could not be checked. {why}")
 
 
-def _confine(entry: ListedEntry, reach: Reach) -> None:
+def _confine(entry: Listed, reach: Reach) -> None:
     """Hides the address and the other roles of an outsider who acted on an organisation."""
     if entry.actor_name is None and not entry.actor.startswith("key_"):
         entry.address = None

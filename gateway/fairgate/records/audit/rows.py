@@ -99,7 +99,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     until: Moment | None = None
 
 
-class ListedEntry(Struct):
+class Listed(Struct):
     """`actor_name` and `address` are not part of the chain, and are null once erased."""
 
     seq: int
@@ -121,7 +121,7 @@ class ListedEntry(Struct):
 
 async def list_entries(
     db: Database, wanted: Filter, orgs: Collection[str] | None, user_id: str | None = None
-) -> list[ListedEntry]:
+) -> list[Listed]:
     """Lists the matching entries, with the addresses that have not been erased.
 
     Only the entries of `orgs`, unless that is None. `user_id` is who `wanted.actor` names.
@@ -150,7 +150,7 @@ async def list_entries(
     return [_listed(Entry(*row[1:]), row[0]) for row in rows]
 
 
-def _listed(e: Entry, address: str | None) -> ListedEntry:
+def _listed(e: Entry, address: str | None) -> Listed:
     # A damaged entry must not hide the page that it is on.
     detail, time = e.detail, datetime.fromtimestamp(0, UTC)
     with suppress(ValueError, RecursionError):
@@ -159,4 +159,4 @@ def _listed(e: Entry, address: str | None) -> ListedEntry:
         time = datetime.fromtimestamp(e.time_ms / 1000, UTC)
     fields = structs.asdict(structs.replace(e, detail=detail))
     del fields["time_ms"], fields["address_id"]
-    return ListedEntry(**fields, time=time, actor_name=None, address=address)
+    return Listed(**fields, time=time, actor_name=None, address=address)

@@ -15,7 +15,7 @@ from fairgate.infra.telemetry.metrics import Labels
 from fairgate.records.alerts.outbox import Alert
 from fairgate.records.audit.configuration import record_start
 from fairgate.records.audit.events import own_event
-from fairgate.records.audit.keeper import AuditUpkeep
+from fairgate.records.audit.upkeep import AuditUpkeep
 from fairgate.records.exports.client import Exports
 from fairgate.server.core import Core
 from fairgate.server.tasks import Tasks
@@ -30,13 +30,13 @@ log = logging.getLogger("fairgate.audit")
 async def add_audit(core: Core) -> None:
     """Records the start, and schedules the log's signing, anchoring and pruning."""
     live, db, tasks = core.live, core.backend.db, Tasks(core.peers.leads)
-    keeper = AuditUpkeep(db, Exports(core.sidecars["exporter"]), partial(_alarm, core))
+    upkeep = AuditUpkeep(db, Exports(core.sidecars["exporter"]), partial(_alarm, core))
     secrets, reported = live.secrets, 0
 
     def apply_config() -> None:
         nonlocal secrets
         old, secrets = secrets, live.secrets
-        keeper.configure(live.config, secrets.signing_key, secrets.previous_signing_key)
+        upkeep.configure(live.config, secrets.signing_key, secrets.previous_signing_key)
         names = [each.name for each in fields(old)]
         if changed := [name for name in names if getattr(old, name) != getattr(secrets, name)]:
             core.audit.note(own_event("gateway.secrets_changed", {"secrets": changed}))
@@ -44,13 +44,13 @@ async def add_audit(core: Core) -> None:
             start_signing()
 
     def start_signing() -> None:
-        tasks.repeat("signing the audit log", checkpoint_interval, keeper.checkpoint)
+        tasks.repeat("signing the audit log", checkpoint_interval, upkeep.checkpoint)
 
     def checkpoint_interval() -> float | None:
-        return keeper.settings.checkpoint_interval if keeper.key else None
+        return upkeep.settings.checkpoint_interval if upkeep.key else None
 
     def prune_interval() -> float | None:
-        return keeper.settings.prune_interval if keeper.settings.retention else None
+        return upkeep.settings.prune_interval if upkeep.settings.retention else None
 
     async def report_losses() -> None:
         nonlocal reported
@@ -67,23 +67,23 @@ async def add_audit(core: Core) -> None:
                 await report_losses()
                 await core.audit.flush()
                 await core.audit.append(own_event("gateway.stopped"))
-                await keeper.checkpoint()
+                await upkeep.checkpoint()
         except (StoreError, TimeoutError):
             log.error("the audit log could not record and sign this shutdown")
         else:
             with suppress(TimeoutError):  # the next start catches up
-                await asyncio.wait_for(keeper.anchor_all(retry=False), CLOSE_SECONDS)
+                await asyncio.wait_for(upkeep.anchor_all(retry=False), CLOSE_SECONDS)
 
     apply_config()
     live.on_change.append(apply_config)
     await record_start(db, live.config)
     core.stack.push_async_callback(close)
-    await keeper.checkpoint()
-    add_audit_routes(core.desk, db, keeper.verify)
-    _add_metrics(core, keeper)
+    await upkeep.checkpoint()
+    add_audit_routes(core.desk, db, upkeep.verify)
+    _add_metrics(core, upkeep)
     start_signing()
-    tasks.run("anchoring the audit log", keeper.run_anchor())
-    tasks.repeat_on_one("pruning the audit log", prune_interval, keeper.prune)
+    tasks.run("anchoring the audit log", upkeep.run_anchor())
+    tasks.repeat_on_one("pruning the audit log", prune_interval, upkeep.prune)
     tasks.repeat("reporting lost audit entries", lambda: LOSS_SECONDS, report_losses)
 
 
@@ -92,14 +92,14 @@ async def _alarm(core: Core, kind: str, occasion: object, subject: str, **detail
     await core.alerts.raise_alert(Alert(key, kind, subject, details))
 
 
-def _add_metrics(core: Core, keeper: AuditUpkeep) -> None:
+def _add_metrics(core: Core, upkeep: AuditUpkeep) -> None:
     def age() -> Iterator[tuple[Labels, float]]:
-        if keeper.anchor and (arrived := keeper.anchor.arrived):
+        if upkeep.anchor and (arrived := upkeep.anchor.arrived):
             yield (), time() - arrived.time_ms / 1000
 
     def lag() -> Iterator[tuple[Labels, float]]:
-        if keeper.anchor:
-            yield (), time() - keeper.waiting_since if keeper.waiting_since else 0
+        if upkeep.anchor:
+            yield (), time() - upkeep.waiting_since if upkeep.waiting_since else 0
 
     sampled, audit = core.metrics.sampled, core.audit
     sampled("audit_failures_total", "Failed appends.", "", lambda: [((), audit.failures)])

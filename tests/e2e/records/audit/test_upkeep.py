@@ -12,7 +12,7 @@ from fairgate.infra.config.signing_keys import read_signing_key
 from fairgate.infra.store import open_database
 from fairgate.records.audit.appending import append, draft
 from fairgate.records.audit.events import own_event
-from fairgate.records.audit.keeper import sign_head
+from fairgate.records.audit.upkeep import sign_head
 from tests.e2e.records.audit import outsider
 from tests.e2e.records.audit.officer import (
     audit_block,
