@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from fairgate.infra.store import storable
 from fairgate.infra.store.database import Row
 from fairgate.records.audit.events import WITHHELD
 from fairgate.tenancy.access import Scope
@@ -27,7 +28,7 @@ from fairgate.tenancy.rows import (
 )
 from fairgate.wire.admin.fields import Input, Kind, inputs_of
 from fairgate.wire.admin.keys import KeySettings, NewKey
-from fairgate.wire.errors import ApiError
+from fairgate.wire.errors import ApiError, invalid
 
 # For the kinds of field that a column does not hold as they are.
 _TO_COLUMN: dict[Kind, Callable[[Any], object]] = {
@@ -139,6 +140,8 @@ def columns_of(new: NewKey) -> dict[str, object]:
         value = getattr(new, field.attribute)
         if value == "" and field.default is None:
             value = None
+        if isinstance(value, str) and not storable(value):
+            raise invalid(field.name, f"'{field.name}' has a character that cannot be stored.")
         columns[column] = _converted(_TO_COLUMN, field, value)
     return columns
 

@@ -210,3 +210,7 @@ async def test_names_are_found_among_any_number_of_ids(db):
     user = await create_user(db, "ada", "zoe")
     assert await names_of(db, [*map(str, range(2000)), "\0", user.id]) == {user.id: "zoe"}
     assert await names_of(db, []) == {}
+
+
+async def test_a_text_that_no_column_can_hold_is_refused_by_its_name(keys):
+    assert await refusal(keys.create("ada", NewKey("optics", policy="a\0"))) == (400, "policy")

@@ -1,4 +1,4 @@
-"""The console in a running gateway. Its code and templates are loaded at the first visit."""
+"""Serves the console under /ui. Its code and templates are loaded at the first visit."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
