@@ -19,7 +19,7 @@ from fairgate.infra.config.values import is_model_name
 from fairgate.proxy.upstreams.served_models import ListingError, ModelCard, identify, served_models
 from fairgate.server.gateway import Gateway
 from fairgate.tenancy.credentials import new_secret
-from fairgate.tenancy.keys import NewKey
+from fairgate.wire.admin.keys import NewKey
 
 USUAL_URLS = (schema.BaseUrl("http://127.0.0.1:8000"), schema.BaseUrl("http://127.0.0.1:11434"))
 DEFAULT_CAPACITY = 256

@@ -27,7 +27,7 @@ class Core:
 
     url: str
     app: App
-    desk: AdminRouter
+    router: AdminRouter
     backend: Backend
     live: LiveConfig
     running: Collection[RequestState]  # the model requests that are under way

@@ -143,8 +143,8 @@ class Gateway:
         )
         recorder = Recorder(self._db, self._audit)
         stack.callback(recorder.end_window)
-        desk = AdminRouter(app, self._db, authenticator, recorder, sessions)
-        add_admin_routes(desk, backend)
+        router = AdminRouter(app, self._db, authenticator, recorder, sessions)
+        add_admin_routes(router, backend)
         self._add_monitoring(app)
 
         def follow_configuration() -> None:
@@ -156,7 +156,7 @@ class Gateway:
         return Core(
             url=self.url,
             app=app,
-            desk=desk,
+            router=router,
             backend=backend,
             live=live,
             running=self._running,

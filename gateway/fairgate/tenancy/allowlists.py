@@ -5,7 +5,7 @@ from fairgate.infra.store import Database
 from fairgate.records.audit.changes import change
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.rows import Where, find_row, pack, unpack
-from fairgate.wire.admin.allowlists import Allowlist as Allowlist
+from fairgate.wire.admin.allowlists import Allowlist
 from fairgate.wire.errors import invalid, quoted
 
 _SELECT = (

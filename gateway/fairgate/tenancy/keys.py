@@ -19,7 +19,7 @@ from fairgate.tenancy.rows import (
     too_many,
 )
 from fairgate.tenancy.teams import active_team, find_project
-from fairgate.wire.admin.keys import NewKey as NewKey
+from fairgate.wire.admin.keys import NewKey
 from fairgate.wire.errors import invalid, quoted
 
 MAX_OWNED_KEYS = 100

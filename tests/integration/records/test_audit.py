@@ -18,11 +18,12 @@ from fairgate.records.audit.changes import change
 from fairgate.records.audit.events import Event
 from fairgate.records.audit.formats import checkpoint_name, segment_name, sign
 from fairgate.records.audit.log import AuditLog
-from fairgate.records.audit.rows import Filter, list_entries
+from fairgate.records.audit.rows import list_entries
 from fairgate.records.audit.upkeep import RetiredKey, sign_head
 from fairgate.records.audit.verify.database import verify_database
 from fairgate.records.audit.verify.verdict import Tampered, Unchecked
 from fairgate.tenancy.orgs import create_org
+from fairgate.wire.admin.reports import AuditQuery
 
 OLD, NEW = SigningKey(b"o" * 32), SigningKey(b"n" * 32)
 DAY = 86_400
@@ -81,7 +82,7 @@ async def test_no_value_can_spoil_the_commit_that_it_shares(db):
     log = AuditLog(db)
     odd = [event(target="a\0b\ud800é" * 999), event(detail="\ud800"), event(detail="x" * 300_000)]
     await asyncio.gather(*map(log.append, [*odd, event(detail={"nul": "\0"})]))
-    listed = await list_entries(db, Filter(), None)
+    listed = await list_entries(db, AuditQuery(), None)
     assert (len(listed[0].target), listed[3].detail) == (1024, {"nul": "\0"})
     assert [entry.detail["omitted"] for entry in listed[1:3]] == ["not valid Unicode", "too large"]
     assert await reasons(db) == []
@@ -91,7 +92,7 @@ async def test_a_damaged_entry_is_listed_with_the_rest(db):
     await write(db, 1)
     damaged = (2, 2**62, "admin", *[""] * 8, 0, "{", "")
     await run(db, f"INSERT INTO audit_entries VALUES {damaged}")
-    assert [entry.detail for entry in await list_entries(db, Filter(), None)] == [None, "{"]
+    assert [entry.detail for entry in await list_entries(db, AuditQuery(), None)] == [None, "{"]
 
 
 async def test_appends_fail_and_notes_wait_while_the_log_cannot_be_written(db, monkeypatch):
@@ -107,7 +108,7 @@ async def test_appends_fail_and_notes_wait_while_the_log_cannot_be_written(db, m
     assert (await db.fetch("SELECT name FROM orgs"), log.dropped, log.failures) == ([], 2, 1)
     await run(db, "ALTER TABLE away RENAME TO audit_entries")
     await log.append(event(status=7))
-    assert [entry.status for entry in await list_entries(db, Filter(), None)] == [0, 1, 2, 7]
+    assert [entry.status for entry in await list_entries(db, AuditQuery(), None)] == [0, 1, 2, 7]
 
 
 async def test_erasing_one_persons_addresses_leaves_the_chain_and_the_others(db):
@@ -115,7 +116,7 @@ async def test_erasing_one_persons_addresses_leaves_the_chain_and_the_others(db)
         await write(db, 1, actor=actor, address="192.0.2.7")
     assert "192.0.2.7" not in repr(await db.fetch("SELECT * FROM audit_entries"))
     await run(db, "DELETE FROM audit_addresses WHERE actor = 'usr_1'")
-    listed = await list_entries(db, Filter(), None)
+    listed = await list_entries(db, AuditQuery(), None)
     assert [entry.address for entry in listed] == [None, "192.0.2.7", None]
     assert await reasons(db, OLD) == []
 
@@ -151,7 +152,7 @@ async def test_pruning_stops_at_the_anchor_a_checkpoint_and_a_kind_that_is_kept(
     assert await first_after_pruning(later, anchored=3) == 4
     assert await first_after_pruning(later) == 12
     assert await first_after_pruning(later) == 12
-    prunes = await list_entries(db, Filter(action="audit.pruned"), None)
+    prunes = await list_entries(db, AuditQuery(action="audit.pruned"), None)
     assert [(entry.detail["from"], entry.detail["through"]) for entry in prunes] == [
         (1, 3),
         (4, 11),

@@ -3,13 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from msgspec import structs
-
 from fairgate.admin.calls import AdminCall, forbidden
 from fairgate.admin.router import MAX_SECONDS, AdminRouter
 from fairgate.infra.sidecars.client import SidecarError
 from fairgate.infra.store import Database
-from fairgate.records.audit.rows import Filter, Listed, list_entries
+from fairgate.records.audit.rows import Listed, list_entries
 from fairgate.records.audit.verify.verdict import Report, Unchecked
 from fairgate.tenancy.access import Reach
 from fairgate.tenancy.users import find_user, names_within
@@ -32,8 +30,7 @@ def add_audit_routes(
         reach, people = call.reach, call.principal.reach(Permission.READ_USERS)
         user = await find_user(db, query.actor, people) if query.actor else None
         orgs = None if reach is None else reach.orgs
-        wanted = Filter(**structs.asdict(query))
-        entries = await list_entries(db, wanted, orgs, user.id if user else None)
+        entries = await list_entries(db, query, orgs, user.id if user else None)
         names = await names_within(db, {entry.actor for entry in entries}, people)
         for entry in entries:
             entry.actor_name = names.get(entry.actor)

@@ -10,7 +10,6 @@ from fairgate.tenancy.teams import active_team
 from fairgate.wire.contracts.mcp import TOOL_NAME
 from fairgate.wire.errors import invalid, quoted
 
-MAX_PATTERNS = 1024
 CACHE_SECONDS = 5.0
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from fairgate.infra.config.schema.records import Kind as Kind
+from fairgate.wire.admin.reports import AuditKind
 
 # Stands where an entry must not hold the real value.
 WITHHELD = "[withheld]"
@@ -15,7 +15,7 @@ class Event(Struct, frozen=True, kw_only=True):
     `address` is the exception: the entry gets a random id in its place.
     """
 
-    kind: Kind
+    kind: AuditKind
     action: str
     actor: str
     change: str = ""  # what an admin request came to, such as "key.rotated"

@@ -4,16 +4,16 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct, field, structs
+from msgspec import Struct, structs
 
 from fairgate.infra.store import Database, Session, storable
 from fairgate.infra.store.database import Row
 from fairgate.records.audit.appending import ENTRIES
-from fairgate.records.audit.events import Kind
 from fairgate.records.audit.formats import Checkpoint, Entry
+from fairgate.wire.admin.reports import AuditQuery
 
 PAGE = 500
 BEFORE_ALL = -(2**63)
@@ -22,8 +22,6 @@ CHECKPOINT_COLUMNS = ", ".join(Checkpoint.__struct_fields__)
 _CHECKPOINTS = f"SELECT {CHECKPOINT_COLUMNS} FROM audit_checkpoints"
 _ENTRIES = f"SELECT {', '.join(ENTRIES.columns)} FROM audit_entries"
 
-Text = Annotated[str, Meta(max_length=1024)]
-Moment = Annotated[datetime, Meta(tz=True)]
 
 _DETAIL = msgspec.json.Decoder(float_hook=Decimal)
 _TARGET = """(STRPOS(e.target, ?) > 0 OR STRPOS(e.detail, '"subject":"' || ? || '"') > 0)"""
@@ -83,22 +81,6 @@ def _checkpoint(row: Row) -> Checkpoint:
         raise MalformedCheckpoint(row[0]) from None
 
 
-class Filter(Struct, frozen=True, kw_only=True):
-    from_: Annotated[int, Meta(ge=0, le=2**62)] | None = field(name="from", default=None)
-    limit: Annotated[int, Meta(ge=1, le=200)] = 50
-    order: Literal["asc", "desc"] = "asc"
-    kind: Kind | None = None
-    action: Text | None = None  # or change
-    actor: Text | None = None  # an id, or a user's name
-    target: Text | None = None  # a part of it, or the id of what a request changed
-    org: Text | None = None
-    team: Text | None = None
-    request_id: Text | None = None
-    status: Annotated[int, Meta(ge=0, le=599)] | None = None
-    since: Moment | None = None
-    until: Moment | None = None
-
-
 class Listed(Struct):
     """`actor_name` and `address` are not part of the chain, and are null once erased."""
 
@@ -120,7 +102,7 @@ class Listed(Struct):
 
 
 async def list_entries(
-    db: Database, wanted: Filter, orgs: Collection[str] | None, user_id: str | None = None
+    db: Database, wanted: AuditQuery, orgs: Collection[str] | None, user_id: str | None = None
 ) -> list[Listed]:
     """Lists the matching entries, with the addresses that have not been erased.
 

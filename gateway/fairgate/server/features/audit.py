@@ -79,7 +79,7 @@ async def add_audit(core: Core) -> None:
     await record_start(db, live.config)
     core.stack.push_async_callback(close)
     await upkeep.checkpoint()
-    add_audit_routes(core.desk, db, upkeep.verify)
+    add_audit_routes(core.router, db, upkeep.verify)
     _add_metrics(core, upkeep)
     start_signing()
     tasks.run("anchoring the audit log", upkeep.run_anchor())

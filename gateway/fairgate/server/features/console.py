@@ -16,7 +16,7 @@ Serve = Callable[[Request], Awaitable[HTTPResponse]]
 
 
 async def add_console(core: Core) -> None:
-    add_sidecar_routes(core.desk, core.backend, core.sidecars)
+    add_sidecar_routes(core.router, core.backend, core.sidecars)
     console: Serve | None = None
     loading = asyncio.Lock()
 
@@ -42,4 +42,4 @@ def _load(core: Core) -> Serve:
     everywhere = config.listen.host in ("", "0.0.0.0", "::")
     apart = f"{url.scheme}://{{host}}:{url.port}" if everywhere else core.url
     client_url = apart if config.admin_listen else None
-    return Console(core.desk, core.backend.sessions, core.audit, client_url).serve
+    return Console(core.router, core.backend.sessions, core.audit, client_url).serve

@@ -141,7 +141,7 @@ def add_tools(core: Core, guards: Guards, tracer: Tracer) -> None:
     backend, live, sidecar = core.backend, core.live, core.sidecars["mcp"]
     allowlists = ToolAllowlists(backend.db, lambda: core.peers.announce("tools"))
     core.peers.on_change("tools", allowlists.forget)
-    add_tool_routes(core.desk, backend, allowlists)
+    add_tool_routes(core.router, backend, allowlists)
 
     catalog = ToolCatalog(sidecar, ChangeWatch(backend.db, core.audit))
     catalog.configure(live.config)

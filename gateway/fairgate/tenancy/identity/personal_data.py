@@ -20,7 +20,7 @@ from fairgate.records.audit.changes import change
 from fairgate.records.audit.formats import SEGMENTS
 from fairgate.records.budgets.book import exact
 from fairgate.tenancy.access import Reach, Role
-from fairgate.tenancy.allowlists import Allowlist, list_allowlists
+from fairgate.tenancy.allowlists import list_allowlists
 from fairgate.tenancy.identity.people import Identity, identities_of
 from fairgate.tenancy.identity.scim.rows import drop
 from fairgate.tenancy.key_records import SELECT_KEYS, Key, key_of
@@ -28,6 +28,7 @@ from fairgate.tenancy.roles import roles_of
 from fairgate.tenancy.rows import find_row, missing, moment
 from fairgate.tenancy.tokens import Token, list_tokens
 from fairgate.tenancy.users import User, shut_out
+from fairgate.wire.admin.allowlists import Allowlist
 from fairgate.wire.errors import invalid
 
 PAGE_ROWS = 5000

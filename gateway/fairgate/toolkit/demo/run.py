@@ -24,8 +24,8 @@ from fairgate.proxy.site import Isolation
 from fairgate.server.gateway import Gateway, run_gateway
 from fairgate.server.live import read_secrets
 from fairgate.tenancy.authenticator import Caller
-from fairgate.tenancy.keys import NewKey
 from fairgate.toolkit.demo.traffic import CAPACITY, MODEL, Institution, play_traffic
+from fairgate.wire.admin.keys import NewKey
 
 ORGS = (
     schema.Org(name="university", share=Decimal("0.8125"), team=(schema.Team(name="nlp-lab"),)),

@@ -7,8 +7,9 @@ from fairgate.infra.config.checks.references import declared
 from fairgate.infra.config.diagnostics import either, quote
 from fairgate.infra.config.findings import Findings
 from fairgate.infra.config.schema import Alerts, Config, Smtp
-from fairgate.infra.config.schema.records import Audit, Export, Kind, Logging
+from fairgate.infra.config.schema.records import Audit, Export, Logging
 from fairgate.infra.config.values import is_confidential, is_host_name
+from fairgate.wire.admin.reports import AuditKind
 from fairgate.wire.contracts.exporter import KEY_RULE, is_key
 
 MAX_RECIPIENTS = 100  # what RFC 5321 has every server accept
@@ -92,7 +93,7 @@ def check_audit(config: Config, findings: Findings) -> None:
 
 
 def _retention(audit: Audit, findings: Findings) -> None:
-    kinds, retention = get_args(Kind), audit.retention or {}
+    kinds, retention = get_args(AuditKind), audit.retention or {}
     for kind, seconds in retention.items():
         if kind not in kinds:
             message = f"{quote(kind)} is no kind of entry; use {either(kinds)}"

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fairgate.infra.config.schema.base import Block, Seconds, SecretRef, Url
-
-Role = Literal["proxy_admin", "proxy_viewer", "org_admin", "team_admin", "member", "viewer"]
+from fairgate.wire.admin.permissions import RoleName
 
 
 class TeamMap(Block, frozen=True, kw_only=True):
@@ -80,7 +79,7 @@ class RoleMap(Block, frozen=True, kw_only=True):
 
     claim: Annotated[str, Meta(description="A claim of the ID token")] = "groups"
     value: Annotated[str, Meta(description="What the claim must be or hold")]
-    role: Annotated[Role, Meta(description="The [role](administration.md) to give")]
+    role: Annotated[RoleName, Meta(description="The [role](administration.md) to give")]
     org: Annotated[
         str | None, Meta(description="The organisation, for `org_admin` or `viewer`")
     ] = None

@@ -7,8 +7,6 @@ from msgspec import Meta
 
 from fairgate.infra.config.schema.base import MIB, Address, BaseUrl, Block, Seconds, SecretRef, Url
 
-Kind = Literal["admin", "auth", "scim", "system", "guardrail", "tool"]
-
 
 class Store(Block, frozen=True, kw_only=True):
     """The database of keys, budgets, usage and the audit log."""
