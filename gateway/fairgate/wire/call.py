@@ -26,6 +26,7 @@ class Call(Struct, gc=False):
     needs_chat: bool = False  # a Responses request that vLLM's own route would refuse
     headers: dict[str, str] = {}  # the client's, for Anthropic
     upload: Upload | None = None  # audio, which is never part of `body`
+    has_media: bool = False  # whose tokens `prompt_estimate` leaves out
 
     @property
     def size(self) -> int:

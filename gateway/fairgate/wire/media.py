@@ -28,6 +28,12 @@ class MediaRules:
         self._scope_uuid = scope_uuid
         self.inline_bytes = 0  # encoded media, which says nothing about tokens
         self.fetched = False  # whether the upstream has to download any
+        self._named = False  # by a uuid, which may stand for media in the engine's cache
+
+    @property
+    def found(self) -> bool:
+        """Whether the request has any media."""
+        return self.inline_bytes > 0 or self.fetched or self._named
 
     def apply(self, node: object, field: str) -> None:
         """Visits messages and their parts, but not tool arguments, which are the user's data."""
@@ -46,7 +52,7 @@ class MediaRules:
         if (uuid := part.get("uuid")) is not None:
             if not isinstance(uuid, str):
                 raise invalid(field, f"A uuid in '{field}' must be a string.")
-            part["uuid"] = self._scope_uuid(uuid)
+            part["uuid"], self._named = self._scope_uuid(uuid), True
         for key in _URL_KEYS:
             value = part.get(key)
             self._check(value.get("url") if isinstance(value, dict) else value, field)

@@ -133,7 +133,8 @@ def rewrite(
         choices=choices,
         sequences=sequences,
         prompt_estimate=max(1, text_bytes // BYTES_PER_TOKEN),
-        token_limit=_token_limit(fields),
+        token_limit=_token_limit(fields, unknown),
+        has_media=media.found,
         wide=wide and (bool(unknown) or may_be_unstable(public)),
     )
 
@@ -164,11 +165,14 @@ def _choices(n: object) -> int:
     return n
 
 
-def _token_limit(fields: Object) -> int:
-    """Returns the largest token limit given, since engines differ in which name wins."""
+def _token_limit(fields: Object, unknown: Object) -> int:
+    """Returns the largest token limit given, since engines differ in which name wins.
+
+    Another API's name for it is `unknown` on this route, and limits nothing.
+    """
     largest = 0
     for name in _TOKEN_LIMITS:
-        if name in fields and (limit := fields[name]) is not None:
+        if name in fields and name not in unknown and (limit := fields[name]) is not None:
             if type(limit) is not int or limit < 0:
                 raise invalid(name, f"'{name}' must be a whole number.")
             largest = limit if limit > largest else largest
