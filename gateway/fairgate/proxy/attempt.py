@@ -32,11 +32,17 @@ MAX_HELD_BYTES = 1024 * 1024
 class NativeStream:
     """Splits an upstream's stream in the client's own API into events."""
 
-    def __init__(self, api: str, reader: Reader, max_event_bytes: int) -> None:
+    def __init__(
+        self,
+        api: str,
+        reader: Reader,
+        max_event_bytes: int,
+        splitter: type[EventSplitter] = EventSplitter,
+    ) -> None:
         self.reader = reader
         self._api = api
         self._max_event_bytes = max_event_bytes
-        self._splitter = EventSplitter(max_event_bytes)
+        self._splitter = splitter(max_event_bytes)
         self._held_bytes = 0
 
     def read(self, data: bytes, events: list[Event]) -> Fault | None:
@@ -67,9 +73,15 @@ class NativeStream:
         return splice if splice and self._splitter.is_between_events() else None
 
 
+def is_event_stream(content_type: bytes) -> bool:
+    return content_type.lower().startswith(b"text/event-stream")
+
+
 MAX_ERROR_BYTES = 64 * 1024
 # The most output that is estimated for a sequence whose client set no limit.
 MAX_ESTIMATED_TOKENS = 32_768
+# How long a hosted provider's whole answer is awaited without a client, by default.
+FINISH_SECONDS = 600.0
 
 
 class Attempt:
@@ -82,7 +94,6 @@ class Attempt:
         self.outcome: asyncio.Future[Fault | None] = asyncio.get_running_loop().create_future()
         self.status = 0  # the upstream's, once it has answered
         self.started_at = monotonic()
-        self.took = 0.0  # once it has ended
         self.on_content: Callable[[], None] | None = None  # of a stream, before any stage
         self.then: Stage = reply
         self.guard: GuardStage | None = None  # the one stage that outlasts the upstream call
@@ -107,6 +118,20 @@ class Attempt:
         if (timeout := self.upstream.settings.timeout) is not None:
             late = faults.broken(f"it gave no answer within {timeout:g} s")
             self._timer = asyncio.get_running_loop().call_later(timeout, self._give_up, late)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the upstream was asked for a stream, which shows its progress."""
+        return self._call.stream
+
+    @property
+    def finish_within(self) -> float:
+        """For how long the call is read on once nobody waits for it."""
+        settings = self.upstream.settings
+        if settings.finish_within is not None:
+            return settings.finish_within
+        # A provider finishes and bills a whole answer, and only its end tells for how much.
+        return FINISH_SECONDS if settings.is_hosted and not self.is_streamed else 0
 
     def run_out(self, seconds: float) -> bool:
         """Reads on without a client to learn the true usage, under a new `outcome`."""
@@ -138,9 +163,13 @@ class Attempt:
             if not self._reply.has_content:
                 # Nobody pays for a failure that gave them nothing, unless they asked for too much.
                 too_much = fault.error.code == faults.TOO_LARGE
-                written = self._max_bytes // BYTES_PER_TOKEN
-                self._usage = self._estimate(written) if too_much else Usage()
+                self._usage = self._oversized() if too_much else Usage()
             self.abort(fault)
+
+    def waive(self) -> None:
+        """Makes the attempt free, unless the client has had some of its answer."""
+        if not self._reply.has_content and self._reply.status is None:
+            self._usage = Usage()
 
     def refuse(self, error: ApiError) -> None:
         """Ends the attempt with a stage's refusal. The work is charged, and not tried again."""
@@ -162,13 +191,16 @@ class Attempt:
         """What the upstream has done for this request so far, as well as it is known."""
         if self._usage is not None:
             return self._usage
-        if self._reader is not None:
+        if self._reader is not None and (self._reader.heard or self._reader.finished):
             return self._reader.usage()
         if not self._exchange.sent or self.status not in (0, 200):
             return Usage()
-        # A whole answer reports nothing until it is done, so its progress is a matter of time.
-        unseen = 0.0 if self._call.stream else self.took * self.upstream.breaker.tokens_per_second
-        return self._estimate(int(unseen) * self._call.sequences)
+        if self.is_streamed and not self._size and self.upstream.provider.opens_when_read:
+            return Usage(estimated=True)  # it has only waited in the engine's queue
+        return self._estimate(self._size // BYTES_PER_TOKEN)
+
+    def _oversized(self) -> Usage:
+        return self._estimate(self._max_bytes // BYTES_PER_TOKEN)
 
     def _estimate(self, written: int) -> Usage:
         call = self._call
@@ -182,9 +214,9 @@ class Attempt:
 
     def _end(self, fault: Fault | None) -> None:
         self._open = False
-        self.took, breaker = monotonic() - self.started_at, self.upstream.breaker
+        breaker = self.upstream.breaker
         breaker.calls += 1
-        breaker.seconds += self.took
+        breaker.seconds += monotonic() - self.started_at
         self.upstream.server.in_flight -= self._call.sequences
         if self._timer is not None:
             self._timer.cancel()
@@ -212,7 +244,7 @@ class Attempt:
 
     def _open_stream(self, content_type: bytes) -> None:
         assert self._endpoint.reader is not None
-        if not content_type.lower().startswith(b"text/event-stream"):
+        if not is_event_stream(content_type):
             return self.fail(faults.broken("it did not answer with an event stream"))
         self._reader = reader = self._endpoint.reader(self._call)
         self._stream = NativeStream(self._endpoint.name, reader, self._max_bytes)

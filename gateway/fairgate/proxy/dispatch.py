@@ -19,6 +19,7 @@ from fairgate.admission.fairshare.messages import MAX_REQUEUES, Ask, Grant
 from fairgate.admission.leases import Admission, Lease, Permit, no_upstream
 from fairgate.infra.config.schema import Config
 from fairgate.infra.telemetry.traces import UNTRACED
+from fairgate.proxy.assembled import AssembledAttempt
 from fairgate.proxy.attempt import Attempt, MarkingStage, TranslatedAttempt
 from fairgate.proxy.catalog import Model
 from fairgate.proxy.claims import make_ask, make_claim
@@ -144,7 +145,8 @@ class ModelCaller:
         sending = outbound(state, upstream, grant)
         pieces, dropped, plan = sending.pieces, sending.dropped, sending.plan
         if plan is None:
-            attempt = Attempt(endpoint, call, upstream, reply, state.max_response_bytes)
+            kind = AssembledAttempt if sending.assembled else Attempt
+            attempt = kind(endpoint, call, upstream, reply, state.max_response_bytes)
         else:
             attempt = TranslatedAttempt(endpoint, call, upstream, reply, state.max_response_bytes)
             attempt.plan = plan

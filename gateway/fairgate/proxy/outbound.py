@@ -30,6 +30,7 @@ class Outbound(Struct, gc=False):
     pieces: list[Piece]  # the head, then the body
     dropped: list[str]  # beyond those of the call
     plan: translate.Plan | None = None
+    assembled: bool = False  # it asks for a stream, though the client did not
 
 
 def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
@@ -73,10 +74,14 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
         size, request_id = sum(map(len, form)), state.reply.request_id
         head = upstream.head(endpoint.path, size, request_id, scheduling, None, content_type)
         return Outbound([head, *form], dropped)
+    if assembled := call.can_assemble and provider.streams_whole_answers:
+        own["stream"] = True
+        if endpoint.usage_on_request:
+            own["stream_options"] = _RUNNING_USAGE
     opening, rest = call.body(own)
     size = len(opening) + len(rest)
     head = upstream.head(endpoint.path, size, state.reply.request_id, scheduling, headers)
-    return Outbound([head, opening, rest], dropped)
+    return Outbound([head, opening, rest], dropped, assembled=assembled)
 
 
 @lru_cache(maxsize=4096)

@@ -239,6 +239,8 @@ class Pipeline:
         if state is None or not (state.attempt or state.from_cache):
             self.metrics.count_refusal(error)
             leave_body_unsent(request)
+        elif state.attempt and error.status >= 500 and error.code != "request_timeout":
+            state.attempt.waive()  # the gateway's doing, or the upstream's
         reply.fail(error)
         return error.code
 

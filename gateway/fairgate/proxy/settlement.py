@@ -9,6 +9,7 @@ from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.record import Record
 
 CLIENT_LEFT = 499
+OUT_OF_TIME = 504
 MAX_FINISHING = 1024  # calls that run on without their clients
 
 
@@ -27,8 +28,8 @@ class Settlement:
     def settle(self, state: RequestState) -> None:
         """Settles now, or once its call ends if the client left and the upstream bills anyway."""
         attempt = state.attempt
-        if state.reply.status is None and attempt is not None and not self._closed:
-            seconds = attempt.upstream.settings.finish_within
+        if state.reply.status in (None, OUT_OF_TIME) and attempt is not None and not self._closed:
+            seconds = attempt.finish_within
             if seconds and len(self._finishing) < MAX_FINISHING and attempt.run_out(seconds):
                 self._finishing.add(state)
                 return attempt.outcome.add_done_callback(lambda _: self._finish(state))
@@ -91,5 +92,3 @@ class Settlement:
         if state.reply.transcript is not None:
             state.reply.transcript.close(record)
         self._metrics.count(record, state, now)
-        if attempt and record.status == 200 and usage.completion and not usage.estimated:
-            attempt.upstream.breaker.time(usage.completion / state.call.sequences, attempt.took)

@@ -24,6 +24,7 @@ class Call(Struct, gc=False):
     # `public` holds more than vLLM is sent: unknown fields, cache markers or a billing line.
     wide: bool = False
     needs_chat: bool = False  # a Responses request that vLLM's own route would refuse
+    can_assemble: bool = False  # it is not streamed, and vLLM's stream would give the same answer
     headers: dict[str, str] = {}  # the client's, for Anthropic
     upload: Upload | None = None  # audio, which is never part of `body`
     has_media: bool = False  # whose tokens `prompt_estimate` leaves out

@@ -72,6 +72,8 @@ class Provider(Struct, frozen=True, kw_only=True, eq=False):
     # As an engine that the gateway schedules
     takes_priority: bool = False  # with a cache salt, and the scheduler class's label
     reports_running_usage: bool = False  # in every chunk of a stream, if asked to
+    streams_whole_answers: bool = False  # the gateway assembles them, as `wire.whole` describes
+    opens_when_read: bool = False  # a stream is silent for as long as its prompt is unread
     reports_load: bool = False  # by vLLM's gauges, or the scheduler class's report
     busy_is_healthy: bool = False  # refusing for being full does not count toward its breaker
     takes_trace_context: bool = False  # unless it is hosted
@@ -129,6 +131,8 @@ _RECORDS = (
         signatures_valid_for="kind",
         takes_priority=True,
         reports_running_usage=True,
+        streams_whole_answers=True,
+        opens_when_read=True,
         reports_load=True,
         busy_is_healthy=True,
         takes_trace_context=True,

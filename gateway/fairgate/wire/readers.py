@@ -14,6 +14,7 @@ from fairgate.wire import faults
 from fairgate.wire.call import Call
 from fairgate.wire.json import Object, decode_members, encode
 from fairgate.wire.splicing import Splicer, Write
+from fairgate.wire.tally import tokens_in_delta
 from fairgate.wire.usage import MessagesUsage, Usage, chat_counts, chat_usage, responses_usage
 
 Event = tuple[bytes, Object]
@@ -28,9 +29,10 @@ class Reader(ABC):
 
     def __init__(self, call: Call) -> None:
         self.started = False  # content has come; what precedes it can still be thrown away
+        self.heard = False  # the upstream has read the prompt
         self.finished = False
         self._call = call
-        self._deltas = 0
+        self._tokens = 0  # by estimate, in the text that came without a count
         self._final: Usage | None = None
 
     @abstractmethod
@@ -45,7 +47,10 @@ class Reader(ABC):
         return None
 
     def _so_far(self) -> Usage:
-        return Usage(self._call.prompt_estimate, self._deltas, estimated=True)
+        return Usage(self._call.prompt_estimate, self._tokens, estimated=True)
+
+    def _count(self, delta: object) -> None:
+        self._tokens += tokens_in_delta(delta) or 1
 
     def _renamed(self, members: Object, name: str) -> Object:
         """Opens the object that a lifecycle event wraps, and gives it the client's model name."""
@@ -65,6 +70,7 @@ class _Choice(Struct, gc=False):
         return bool(in_delta or self.text or self.finish_reason)
 
 
+_decode = msgspec.json.Decoder().decode
 _decode_choices = msgspec.json.Decoder(list[_Choice]).decode
 
 
@@ -100,7 +106,7 @@ class CompletionsReader(Reader):
             return (b"", members) if call.wants_usage else None
         if not self.started:
             self.started = any(choice.has_content() for choice in _decode_choices(choices))
-        self._deltas += self.started
+        self.heard = True
         self._earlier_choices, self._last_choices = self._last_choices, choices
         self._counted = None
         if usage != _NULL:
@@ -110,6 +116,8 @@ class CompletionsReader(Reader):
             self._running[index % call.sequences] = usage
             if not call.wants_running_usage:
                 del members["usage"]
+        elif self.started:
+            self._count([choice.delta or choice.text for choice in _decode_choices(choices)])
         return b"", members
 
     def _finish(self) -> Event | None:
@@ -175,7 +183,6 @@ class ChatReader(CompletionsReader):
         if (splicer := self._splicer) is not None and splicer.count:
             count, splicer.count = splicer.count, 0
             super().read(b"", splicer.latest.partition(b"data: ")[2])
-            self._deltas += count - 1
             if count > 1:
                 self._earlier_choices = self._last_choices
 
@@ -199,9 +206,10 @@ class MessagesReader(Reader):
         members = decode_members(data)
         name = _event_type(name, members)
         if name == b"content_block_delta":
-            self._deltas += 1
-            self.started = True
+            self._count(_decode(members.get("delta", _NULL)))
+            self.started = self.heard = True
         elif name == b"message_start":
+            self.heard = True
             self._counts.restate(self._renamed(members, "message").get("usage"))
         elif name == b"message_delta":
             if self._counts.restate(members.get("usage")):
@@ -220,7 +228,7 @@ class MessagesReader(Reader):
     def _so_far(self) -> Usage:
         if (known := self._counts.total()) is None:
             return super()._so_far()
-        completion = max(known.completion, self._deltas)
+        completion = max(known.completion, self._tokens)
         return msgspec.structs.replace(known, completion=completion, estimated=True)
 
 
@@ -230,8 +238,11 @@ class ResponsesReader(Reader):
     def read(self, name: bytes, data: bytes) -> Event | None:
         members = decode_members(data)
         name = _event_type(name, members)
+        # vLLM announces a response while the request still waits in its queue.
+        self.heard |= name not in (b"response.created", b"response.in_progress")
         if name.endswith(b".delta"):
-            self._deltas += 1
+            is_binary = name.endswith(b"audio.delta")
+            self._count(None if is_binary else _decode(members.get("delta", _NULL)))
             self.started = True
         elif name == b"error":
             raise faults.reported(data)

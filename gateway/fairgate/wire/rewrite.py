@@ -15,6 +15,7 @@ from fairgate.wire.json import Object, encode
 from fairgate.wire.media import MediaRules
 from fairgate.wire.prefix import may_be_unstable, with_prompt_first, with_stable_prefix
 from fairgate.wire.usage import BYTES_PER_TOKEN
+from fairgate.wire.whole import can_assemble
 
 # An engine's own fields. Those that it may be given are each endpoint's `extras`.
 _OF_ENGINES = (
@@ -136,6 +137,7 @@ def rewrite(
         token_limit=_token_limit(fields, unknown),
         has_media=media.found,
         wide=wide and (bool(unknown) or may_be_unstable(public)),
+        can_assemble=not stream and can_assemble(endpoint.name, fields, extras, opted_in),
     )
 
 

@@ -8,6 +8,8 @@ decoding, patching and encoding it would give. Anything else takes that longer w
 import re
 from collections.abc import Callable
 
+from fairgate.wire.sse import EventSplitter
+
 Write = Callable[[bytes], object]
 
 _NUMBER = rb"(?:0|[1-9][0-9]{0,17}+)"
@@ -66,3 +68,31 @@ class Splicer:
             return False
         self._opening, self._patched = parts[1], parts[2] + self._model + parts[3]
         return True
+
+
+# Its groups are what precedes the text, the text, and whether the choice goes on.
+_match_text = re.compile(
+    rb'(\{"id":"[^"]*+","object":"[^"]*+","created":[0-9]++,"model":"[^"]*+","choices":\[\{'
+    rb'"index":[0-9]++,(?:"delta":\{"(?:content|reasoning)"|"text"):")([^"\\]*+(?:\\.[^"\\]*+)*+)'
+    rb'"\}?,"logprobs":null,"finish_reason":(null)?'
+).match
+
+
+class JoiningSplitter(EventSplitter):
+    """Splits a stream that is being assembled, and joins each run of text events into one.
+
+    The last of a run has its running totals, so it takes the others' text and they are not decoded.
+    """
+
+    def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
+        runs: list[tuple[bytes, list[bytes]]] = []  # each event's name, and its data in pieces
+        opening = None
+        for name, data in super().feed(chunk):
+            if (parts := _match_text(data)) is None:
+                runs.append((name, [data]))
+            elif parts[1] == opening:
+                runs[-1][1][-1:] = parts[2], data[parts.end(2) :]
+            else:
+                runs.append((name, [parts[1], parts[2], data[parts.end(2) :]]))
+            opening = parts[1] if parts and parts[3] else None
+        return [(name, b"".join(pieces)) for name, pieces in runs]

@@ -31,6 +31,10 @@ class Progress(Protocol):
     @property
     def started(self) -> bool: ...
 
+    @property
+    def heard(self) -> bool:
+        """Whether the upstream has shown that it read the prompt."""
+
     finished: bool
 
     def usage(self) -> Usage: ...

@@ -3,12 +3,9 @@
 import asyncio
 from types import SimpleNamespace
 
-import pytest
-
 from fairgate.infra.config.schema import Config, SecretRef
 from fairgate.proxy import usage
 from fairgate.proxy.dispatch import Retries
-from fairgate.proxy.upstreams.breaker import Breaker
 from fairgate.wire.faults import broken
 
 CONFIG = Config(master_key_file=SecretRef("env", "X"), retries=9, retry_backoff=1, retry_max_wait=4)
@@ -32,13 +29,6 @@ def test_untried_upstreams_come_first_and_hopeless_ones_never():
     retries.note("a", hopeless, 0)
     retries.note("b", broken("no"), 0)
     assert [retries.best(list(each)) for each in ("abc", "ab", "a")] == [["c"], ["b"], []]
-
-
-def test_the_pace_follows_recent_answers():
-    track = Breaker()
-    for tokens in [10] * 100 + [80] * 100:
-        track.time(tokens, 2)
-    assert track.tokens_per_second == pytest.approx(40, rel=0.01)
 
 
 async def test_a_keys_usage_is_read_once_until_it_is_charged_or_stale(monkeypatch):

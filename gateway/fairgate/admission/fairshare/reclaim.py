@@ -175,11 +175,11 @@ class Reclaimer:
         owners = slots.owners or slots.reserved_borrowers()
         # Take from the engine's queue whoever else may be in it. The rest are owners.
         waiting = gauges.waiting - sum(slots.lacking(e) for e in slots.borrowers if e not in owners)
-        waiting -= sum(n for each, n in slots.taken.items() if each.ask.stream and not each.flowing)
-        # A whole answer shows no progress, so only the engine's count tells of its pause.
+        waiting -= sum(n for each, n in slots.taken.items() if _is_seen(each) and not each.flowing)
+        # Some whole answers show no progress, so only the engine's count tells of its pause.
         before = next(iter(slots.owners.values()), None)
         if before is not None:
-            unseen = sum(n for each, n in slots.taken.items() if not each.ask.stream)
+            unseen = sum(n for each, n in slots.taken.items() if not _is_seen(each))
             waiting -= min(max(gauges.preemptions - before, 0), unseen)
         stuck = []
         for owner in reversed(owners):  # the engine admits the oldest first
@@ -210,6 +210,11 @@ class Reclaimer:
         slots.owners.pop(entry, None)
         slots.borrowers.pop(entry, None)
         self._deadlines.pop(entry, None)
+
+
+def _is_seen(entry: Entry) -> bool:
+    """Whether its progress shows: it is a stream, or a whole answer being assembled from one."""
+    return entry.ask.stream or entry.flowing is not None
 
 
 def _expendability(entry: Entry) -> tuple[bool, bool, bool, int]:

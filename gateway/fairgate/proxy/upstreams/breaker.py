@@ -6,31 +6,18 @@ the cool-down turns strict: nothing is sent until it is over, and then one reque
 
 # A trial that takes longer no longer keeps the next one waiting.
 TRIAL_SECONDS = 60.0
-# Until an answer has been timed.
-ASSUMED_TOKENS_PER_SECOND = 20.0
-_DECAY = 0.95  # the weight that earlier answers keep when one more is timed
 
 
 class Breaker:
-    """The circuit breaker of one model on one server, with its call counts and its speed."""
+    """The circuit breaker of one model on one server, with its call counts."""
 
-    __slots__ = (
-        "_timed_seconds",
-        "_timed_tokens",
-        "calls",
-        "errors",
-        "failures",
-        "open_until",
-        "seconds",
-        "skipped",
-    )
+    __slots__ = ("calls", "errors", "failures", "open_until", "seconds", "skipped")
 
     def __init__(self) -> None:
         self.calls = self.errors = self.skipped = 0
         self.seconds = 0.0
         self.failures = 0  # in a row
         self.open_until = 0.0  # monotonic time until which it is open; 0 while it is closed
-        self._timed_tokens = self._timed_seconds = 0.0
 
     def begin_trial(self, now: float) -> None:
         """Keeps other requests away while one tests the server."""
@@ -52,14 +39,3 @@ class Breaker:
 
     def recover(self) -> None:
         self.failures, self.open_until = 0, 0.0
-
-    def time(self, tokens: float, seconds: float) -> None:
-        """Records the tokens of one sequence of a whole answer, and how long the call took."""
-        self._timed_tokens = self._timed_tokens * _DECAY + tokens
-        self._timed_seconds = self._timed_seconds * _DECAY + seconds
-
-    @property
-    def tokens_per_second(self) -> float:
-        if not self._timed_seconds:
-            return ASSUMED_TOKENS_PER_SECOND
-        return self._timed_tokens / self._timed_seconds

@@ -73,7 +73,7 @@ async def _watch_streams(
         now, before, seen = monotonic(), seen, {}
         for request in list(requests):
             lease, attempt = request.lease, request.attempt
-            if not (lease and attempt and request.pool and request.call.stream):
+            if not (lease and attempt and request.pool and attempt.is_streamed):
                 continue
             reader = readers.get(attempt.upstream.server.engine)
             if attempt.outcome.done() or (reader and reader.has_rules):

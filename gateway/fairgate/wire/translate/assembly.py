@@ -1,7 +1,7 @@
 """Folds an API's streamed events into its whole answer, and unfolds an answer into events.
 
-Translation makes its whole answers this way. With it the cache can be filled by a stream or a whole
-answer, and can serve either.
+Translation makes its whole answers this way, and so does a call that streams only to be metered.
+With it the cache can be filled by a stream or a whole answer, and can serve either.
 """
 
 from abc import ABC, abstractmethod
@@ -15,6 +15,7 @@ from fairgate.wire.translate.clients.messages import block_event
 from fairgate.wire.translate.clients.responses_events import item_events, responses_counts
 from fairgate.wire.translate.events import MISSHAPEN, as_event, as_members, as_plain
 from fairgate.wire.usage import Usage, chat_counts
+from fairgate.wire.whole import as_whole
 
 
 class StreamFolder(ABC):
@@ -307,6 +308,7 @@ class Assembler:
     """
 
     def __init__(self, api: str) -> None:
+        self._api = api
         self._folder: StreamFolder | None = FOLDERS[api]()
 
     def add(self, event: Event) -> None:
@@ -316,10 +318,21 @@ class Assembler:
             except MISSHAPEN:
                 self._folder = None
 
+    def size(self) -> int:
+        """About how many bytes the answer has so far. It takes a pass over them all."""
+        return len(encode(_with_texts_joined(vars(self._folder)))) if self._folder else 0
+
     def answer(self, usage: Usage) -> Object | None:
         """Returns the answer, or None if it is not whole. `usage` serves if the events had none."""
         try:
             return as_members(self._folder.answer(usage)) if self._folder else None
+        except MISSHAPEN:
+            return None
+
+    def vllm_body(self, usage: Usage) -> bytes | None:
+        """Like `answer`, but returns the body that vLLM would have sent without a stream."""
+        try:
+            return encode(as_whole(self._api, self._folder.answer(usage))) if self._folder else None
         except MISSHAPEN:
             return None
 

@@ -8,6 +8,7 @@ from fairgate.wire import faults
 from fairgate.wire.json import Object
 from fairgate.wire.readers import Event
 from fairgate.wire.sse import EventSplitter, EventTooLarge
+from fairgate.wire.tally import tokens_in
 from fairgate.wire.translate import failures
 from fairgate.wire.translate.clients.base import Encoder, Ending
 from fairgate.wire.translate.events import as_event
@@ -44,6 +45,7 @@ class Relay:
         self._in_call = False
         self._bare_call = False
         self._written = 0  # bytes that stand for tokens
+        self._tokens = 0  # in those, by estimate
         self._overhead = 0
 
     @property
@@ -66,6 +68,7 @@ class Relay:
                 self._in_call = self._bare_call = True
             if isinstance(piece, TextDelta | ThoughtDelta | ArgumentsDelta):
                 self._written += len(piece.text.encode())
+                self._tokens += tokens_in(piece.text)
             else:
                 self._overhead += PIECE_BYTES + len(repr(piece))
             yield from self._encoder.write(piece)
@@ -82,13 +85,12 @@ class Relay:
         yield from self._encoder.close(Ending(reason, self.usage(), self.decoder.reasoning_tokens))
 
     def usage(self) -> Usage:
-        """The provider's count, or until that is final an estimate from the bytes so far."""
+        """The provider's count, or until that is final an estimate from the text so far."""
         known = self.decoder.usage or Usage(self._prompt_estimate, estimated=True)
         if not known.estimated:
             return known
-        return replace(
-            known, completion=max(known.completion, -(-self._written // BYTES_PER_TOKEN))
-        )
+        held = self.decoder.held // BYTES_PER_TOKEN  # calls that wait for their turn
+        return replace(known, completion=max(known.completion, self._tokens + held))
 
     def _next(self) -> Iterator[Object]:
         """Opens the answer if need be, and ends the current call; with `{}` if it is bare."""
@@ -145,6 +147,10 @@ class Stream:
     def started(self) -> bool:
         """Whether it has yielded an event, which it does not do before there is content."""
         return self._relay.started
+
+    @property
+    def heard(self) -> bool:
+        return self.started or self._relay.decoder.usage is not None
 
     def usage(self) -> Usage:
         return self._relay.usage()

@@ -147,12 +147,10 @@ def test_a_stream_that_is_left_is_read_on_only_until_finish_within(site):
     assert site.gateway.metric("upstream_inflight") == 0
 
 
-@pytest.mark.parametrize(("limit", "least", "most"), [(None, 10, 32_768), (5, 5, 5)])
-def test_a_whole_answer_that_is_left_pays_for_its_time(site, limit, least, most):
-    site.fakes["gemini"].will("stall")
-    key = leave(site, "gemini", after=lambda: time.sleep(0.6), max_tokens=limit)
-    row = site.gateway.spent_by(key)
-    assert (row["estimated"], least <= row["completion_tokens"] <= most) == (1, True)
+def test_a_whole_answer_that_is_left_unseen_pays_only_for_its_prompt(site):
+    site.fakes["ollama"].will("stall")
+    row = site.gateway.spent_by(leave(site, "ollama", after=lambda: time.sleep(0.6)))
+    assert (row["estimated"], row["prompt_tokens"] > 0, row["completion_tokens"]) == (1, True, 0)
 
 
 @pytest.mark.parametrize("api", ["chat", "messages"])

@@ -283,10 +283,10 @@ def test_rubbish_for_a_whole_answer(kind, body):
     assert caught.value.blame is Blame.UPSTREAM
 
 
-def test_an_answer_that_is_left_is_estimated_by_its_bytes():
+def test_an_answer_that_is_left_is_estimated_from_its_text():
     stream = stream_of("chat", "ollama")
     list(stream.feed(line(message={"content": "你好" * 10})))
-    assert stream.usage() == Usage(talk.ESTIMATE, 15, estimated=True)
+    assert stream.usage() == Usage(talk.ESTIMATE, 20, estimated=True)
 
 
 @pytest.mark.parametrize("choices", [{}, {"choices": None}], ids=["absent", "null"])

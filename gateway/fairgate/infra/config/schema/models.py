@@ -107,7 +107,8 @@ class Upstream(Block, frozen=True, kw_only=True):
         Seconds | None,
         Meta(
             description="How long its answer is read on [after the client has "
-            "left](providers.md#when-a-client-leaves). Without it the call is cancelled"
+            "left](providers.md#when-a-client-leaves). Without it the call is cancelled, "
+            "except that a hosted provider's unstreamed answer gets 10 minutes"
         ),
     ] = None
 
