@@ -35,6 +35,7 @@ from fairgate.proxy.request import RequestState
 from fairgate.proxy.settlement import Settlement
 from fairgate.proxy.site import RequestPolicy, Site
 from fairgate.proxy.tracing import end_trace, trace_caller
+from fairgate.records.budgets.book import BudgetBook
 from fairgate.tenancy.authenticator import Authenticator, Caller
 from fairgate.wire import translate
 from fairgate.wire.call import Call
@@ -66,6 +67,7 @@ class Pipeline:
     authenticator: Authenticator
     trouble: Callable[[], ApiError | None]  # why nothing can be recorded, and so nothing served
     admission: Admission
+    book: BudgetBook  # knows who may charge a tag
     guards: Guards
     cache: Callable[[], ResponseCache | None]
     dispatcher: Dispatcher
@@ -137,7 +139,7 @@ class Pipeline:
             caller = await self.authenticator.authenticate(token, client_address(request))
         trace_caller(reply.span, caller)
         policies = self.site().policies
-        tags = policies.tags(caller, request.headers.getall(policies.tag_header, []))
+        tags = policies.tags(caller, request.headers.getall(policies.tag_header, []), self.book)
         return _Sender(caller, ticket, policies.none if ticket else policies.of(caller), tags)
 
     def _check(

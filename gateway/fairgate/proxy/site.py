@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from fairgate.infra.config import schema
 from fairgate.infra.config.schema import Config
 from fairgate.proxy.catalog import Catalog
+from fairgate.records.budgets.book import BudgetBook
+from fairgate.records.budgets.entitlements import not_entitled
 from fairgate.tenancy.authenticator import Caller
 from fairgate.wire.errors import ApiError, invalid, quoted
 from fairgate.wire.json import Object
@@ -97,9 +99,17 @@ class RequestPolicies:
         """Returns the key's policy or, if it has none that is still configured, its team's."""
         return self._named.get(caller.policy) or self._of_team.get(caller.team, self.none)
 
-    def tags(self, caller: Caller, header_lines: list[str]) -> tuple[str, ...]:
+    def tags(self, caller: Caller, header_lines: list[str], book: BudgetBook) -> tuple[str, ...]:
+        """Returns the key's tags and the header's, as far as the caller may charge them.
+
+        A key's tags cannot be edited, so one that is barred is left out. In the header it is
+        refused.
+        """
+        own = caller.tags and tuple(
+            tag for tag in caller.tags if not book.bars(tag, caller.org, caller.team)
+        )
         if not header_lines:
-            return caller.tags
+            return own
         given = dict.fromkeys(filter(None, map(str.strip, ",".join(header_lines).split(","))))
         if len(given) > MAX_HEADER_TAGS:
             raise invalid(self.tag_header, f"A request can carry at most {MAX_HEADER_TAGS} tags.")
@@ -107,7 +117,9 @@ class RequestPolicies:
             if tag not in self._allowed_tags:
                 message = f"The tag {quoted(tag)} in {self.tag_header} is not an allowed one."
                 raise invalid(self.tag_header, message)
-        return tuple(dict.fromkeys([*caller.tags, *given]))
+            if book.bars(tag, caller.org, caller.team):
+                raise not_entitled(tag, caller.team, self.tag_header)
+        return tuple(dict.fromkeys([*own, *given]))
 
 
 @dataclass(frozen=True, slots=True)

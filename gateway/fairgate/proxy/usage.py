@@ -61,9 +61,7 @@ class OwnUsage:
             raise ApiError(503, "store_unavailable", message, headers={"retry-after": "5"})
         usage = {"key": caller.key_id, "day": datetime.fromtimestamp(today, UTC).date()}
         models = {model: _summed([totals]) for (_, model), totals in sorted(found.items())}
-        meters = [
-            m for scope in scopes_of(caller, caller.tags) for m in self._book.of_scope(scope, now)
-        ]
+        meters = self._book.of_scopes(scopes_of(caller, caller.tags), now)
         views = [meter.view(now) for meter in meters]
         daily: Object = {}
         for view in sorted(views, key=lambda view: view.remaining, reverse=True):

@@ -191,6 +191,7 @@ class Gateway:
             authenticator=self._authenticator,
             trouble=self._trouble,
             admission=self._admission,
+            book=self._budgets.book,
             guards=guards,
             cache=cache,
             dispatcher=Dispatcher(site, self._admission, metrics),

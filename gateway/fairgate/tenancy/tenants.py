@@ -7,13 +7,19 @@ from msgspec import Struct
 from fairgate.infra.config import schema
 from fairgate.infra.store import Database, Session
 from fairgate.records.audit.changes import change
+from fairgate.records.budgets.entitlements import remove_team
 from fairgate.tenancy.revocation import disable_teams, revoke_stranded_keys
 
 _ORGS = "SELECT name, disabled_ms FROM orgs"
 _TEAMS = "SELECT name, org, declared, disabled_ms IS NOT NULL FROM teams"
+_TEAM_AND_PROJECTS = (
+    "kind IN ('team', 'project') AND substr(name, 1, STRPOS(name || '/', '/') - 1) = $1"
+)
 _FORGET_GRANTS = (
     "DELETE FROM roles WHERE team = $1",
     "DELETE FROM team_tools WHERE team = $1",
+    f"DELETE FROM budgets WHERE {_TEAM_AND_PROJECTS}",
+    f"DELETE FROM scope_days WHERE {_TEAM_AND_PROJECTS}",
     "UPDATE teams SET models = '[]', granted_models = NULL WHERE name = $1",
 )
 _CONTESTED = (
@@ -70,9 +76,12 @@ async def _place(session: Session, team: str, org: str, known: _Known | None) ->
         if not known.disabled:
             log.warning(_CONTESTED, team, known.org, org)
             return False
-        # Only the name is reused: what the other organisation granted does not come along.
+        # Only the name is reused: what the other organisation granted or spent does not come along.
         for statement in _FORGET_GRANTS:
             await session.execute(statement, team)
+        await remove_team(session, team)
+        query = "INSERT INTO former_teams (name, org) VALUES ($1, $2) ON CONFLICT DO NOTHING"
+        await session.execute(query, team, known.org)
     await session.execute(
         "INSERT INTO teams (name, org, declared) VALUES ($1, $2, TRUE)"
         " ON CONFLICT (name) DO UPDATE SET org = excluded.org, declared = TRUE",

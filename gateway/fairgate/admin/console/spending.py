@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -136,9 +136,11 @@ async def spending(
     totals = _totals(by_day)
     measure = measure or next((each for each in MEASURES if totals[each]), "gpu_hours")
     largest = heapq.nlargest(top, rows, key=lambda row: _parts(row, measure))
-    labels = {row.group[0]: await _label(ctx, group, row.group[0]) for row in largest}
-    lines = [Line(labels[row.group[0]], _totals([row])) for row in largest]
-    names = [labels.get(row.group[1], row.group[1]) if stacked else "Total" for row in by_day]
+    labels = await _labels(ctx, group, largest)
+    lines = [Line(labels[row.group], _totals([row])) for row in largest]
+    names = [
+        labels.get(row.group[1:], _path(row.group[1:])) if stacked else "Total" for row in by_day
+    ]
     points = (
         (row.group[0], name, float(_total([row], measure)))
         for name, row in zip(names, by_day, strict=True)
@@ -162,6 +164,21 @@ async def key_label(ctx: PageContext, key_id: str) -> str:
 
 async def key_labels(ctx: PageContext, budgets: Iterable[BudgetView]) -> dict[str, str]:
     return {b.name: await key_label(ctx, b.name) for b in budgets if b.kind == "key"}
+
+
+async def _labels(ctx: PageContext, group: str, rows: list[Row]) -> dict[tuple[str, ...], str]:
+    """Returns a label for each row's group. No two are alike, or the chart would merge them."""
+    labels = {row.group: await _label(ctx, group, _path(row.group)) for row in rows}
+    uses = Counter(labels.values())
+    return {
+        cells: label if uses[label] == 1 else f"{label} {_path(cells)}"
+        for cells, label in labels.items()
+    }
+
+
+def _path(cells: tuple[str, ...]) -> str:
+    """Returns a group's name. A project comes with its team, and is written team/project."""
+    return "/".join(filter(None, reversed(cells)))
 
 
 async def _label(ctx: PageContext, group: str, name: str) -> str:

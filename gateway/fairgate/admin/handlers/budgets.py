@@ -43,6 +43,10 @@ def add_budget_routes(router: AdminRouter, backend: Backend) -> None:
         await _require_setter(db, call, body.kind, body.name)
         if body.model and all(model.name != body.model for model in backend.config().model):
             raise missing("model", body.model, "model")
+        body.check()
+        for kind, word, names in ("org", "organisation", body.orgs), ("team", "team", body.teams):
+            if unknown := set(names) - set(await locate(db, kind, names)):
+                raise missing(word, min(unknown), f"{kind}s")
         return await backend.budgets.put(call.actor, body)
 
     @router.handles(INCREASE_BUDGET)

@@ -14,12 +14,13 @@ from fairgate.admin.router import AdminRouter
 from fairgate.infra.config.schema import Config
 from fairgate.infra.store import Database, storable
 from fairgate.records.budgets.book import Scope
+from fairgate.records.budgets.entitlements import find_entitled, not_entitled
 from fairgate.tenancy import key_secrets
-from fairgate.tenancy.access import Reach
+from fairgate.tenancy.access import EVERYWHERE, Reach
 from fairgate.tenancy.key_records import SELECT_KEYS, Key, find_key, key_of
 from fairgate.tenancy.rotation import set_schedule
 from fairgate.tenancy.rows import Where, duration_ms, missing, now_ms
-from fairgate.tenancy.teams import find_team
+from fairgate.tenancy.teams import Team, find_team
 from fairgate.wire.admin.budgets import Kind, Period, Unit
 from fairgate.wire.admin.keys import (
     CREATE_KEY,
@@ -92,8 +93,7 @@ def add_key_routes(router: AdminRouter, backend: Backend) -> None:
         key.check_in_force()
         scopes: list[Scope] = [("key", key.id), ("project", f"{key.team}/{key.project or ''}")]
         scopes += [("team", key.team), ("org", key.org), *(("tag", tag) for tag in key.tags)]
-        book = backend.budgets.book
-        views = [meter.view(now) for scope in scopes for meter in book.of_scope(scope, now)]
+        views = [meter.view(now) for meter in backend.budgets.book.of_scopes(scopes, now)]
         fields = Remainder.__struct_fields__
         return Remainders([Remainder(*(getattr(view, name) for name in fields)) for view in views])
 
@@ -107,7 +107,10 @@ def add_key_routes(router: AdminRouter, backend: Backend) -> None:
         for name in body.guardrails:
             if all(guardrail.name != name for guardrail in config.guardrail):
                 raise missing("guardrail", name, "guardrails")
+        unclaimed = await _check_tags(db, call, team, body.tags)
         key, secret = await keys.create(call.actor, body)
+        for tag in unclaimed:
+            await backend.budgets.entitle_first(call.actor, tag, team.org)
         return CreatedKey(**structs.asdict(key), key=secret)
 
     @router.handles(REVOKE_KEY)
@@ -152,6 +155,20 @@ async def search_keys(db: Database, query: KeyQuery, reach: Reach | None) -> Seq
             where.add(f"k.id < {where.mark(after)}")
         rows = await where.page(db, SELECT_KEYS, "k.id DESC", None, limit)
     return [key_of(row) for row in rows]
+
+
+async def _check_tags(db: Database, call: AdminCall, team: Team, tags: Sequence[str]) -> list[str]:
+    """Refuses a tag whose budget the team may not charge.
+
+    Returns those whose budgets name nobody yet, if the caller may set them.
+    """
+    unclaimed = []
+    for tag, entitled in (await find_entitled(db, list(filter(storable, tags)))).items():
+        if entitled.is_nobody and call.may(EVERYWHERE, Permission.WRITE_BUDGETS):
+            unclaimed.append(tag)
+        elif team.org not in entitled.orgs and team.name not in entitled.teams:
+            raise not_entitled(tag, team.name, "tags")
+    return unclaimed
 
 
 async def _permitted_key(db: Database, call: AdminCall, key_id: str) -> Key:

@@ -24,7 +24,7 @@ METERS_PER_COMMAND = 200
 Amounts = Mapping[Meter, int]
 
 
-class Spent(Struct):
+class Spent(Struct, omit_defaults=True):
     """A message to the other replicas: what has been spent of a budget in one period."""
 
     budget: Identity
@@ -32,6 +32,7 @@ class Spent(Struct):
     starts: float
     ends: float
     amount: str  # too long for many readers of JSON
+    entitled: str = ""  # whose spend that is, for a tag
 
 
 class _SpentAlone(Struct):
@@ -103,13 +104,15 @@ class SharedHolds:
             self._link.post("spent", [self._spent(meter) for meter in charged])
 
     def _spent(self, meter: Meter) -> Spent:
-        period = (meter.starts, meter.ends)
-        return Spent(meter.budget.identity, meter.daily_cap, *period, str(meter.spent))
+        budget, period = meter.budget, (meter.starts, meter.ends)
+        return Spent(budget.identity, meter.daily_cap, *period, str(meter.spent), budget.entitled)
 
     def _on_spent(self, sender: str, reports: list[Spent]) -> None:
         book, now = self._budgets.book, time()
         for each in reports:
             for meter in book.of_scope(each.budget[:2], now):
+                if meter.budget.entitled != each.entitled:
+                    continue
                 meter.follow(now)
                 same = (meter.budget.identity, meter.daily_cap, meter.starts, meter.ends)
                 if same == (each.budget, each.daily_cap, each.starts, each.ends):
@@ -156,6 +159,7 @@ class SharedHolds:
     def _new_key(self, meter: Meter) -> str:
         period = "daily cap" if meter.daily_cap else meter.budget.period
         name = json.dumps([*meter.budget.identity, period], separators=(",", ":"))
+        name += meter.budget.entitled  # another list is another count
         return self._keys.setdefault(meter, self._link.valkey.key(f"budget:{name}"))
 
     def _update(self, meters: Sequence[Meter], answer: bytes) -> Meter | None:

@@ -45,6 +45,7 @@ _BUDGETS: Columns = {
     "resets": _resets,
     "increase": "increase",
     "until": lambda budget: minute(budget.get("increase_expires_at")),
+    **fields("orgs teams"),
 }
 _UPSTREAMS = fields("model name url healthy draining inflight")
 

@@ -3,7 +3,7 @@
 Amounts are integers, in 10^-12 of the budget's unit. The time is always an argument.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
@@ -104,7 +104,7 @@ class BudgetBook:
         self.edition += 1
         for budget in budgets:
             meter = known.get(budget.identity)
-            if meter is None or meter.budget.period != budget.period:
+            if meter is None or not meter.budget.counts_like(budget):
                 meter = Meter(budget, now)
             elif meter.budget != budget:
                 meter.define(budget)
@@ -141,12 +141,26 @@ class BudgetBook:
             ]
         return self._daily[key]
 
-    def over(self, scopes: Iterable[Scope], model: str, unit: str, now: float) -> list[Meter]:
-        """The meters that count a request: those in tokens, and those in the unit of its cost."""
+    def bars(self, tag: str, org: str, team: str) -> bool:
+        """Says whether a tag has a budget that this team may not charge."""
+        meters = self._by_scope.get(("tag", tag))
+        return meters is not None and not meters[0].budget.admits(org, team)
+
+    def of_scopes(self, scopes: Sequence[Scope], now: float) -> list[Meter]:
+        """The meters of one caller's scopes, less those of tags that it may not charge."""
+        named = dict(scopes)
         return [
             meter
             for scope in scopes
             for meter in self.of_scope(scope, now)
+            if scope[0] != "tag" or meter.budget.admits(named["org"], named["team"])
+        ]
+
+    def over(self, scopes: Sequence[Scope], model: str, unit: str, now: float) -> list[Meter]:
+        """The meters that count a request: those in tokens, and those in the unit of its cost."""
+        return [
+            meter
+            for meter in self.of_scopes(scopes, now)
             if meter.covers(model) and (meter.counts_tokens or meter.budget.unit == unit)
         ]
 

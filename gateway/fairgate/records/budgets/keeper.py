@@ -24,6 +24,7 @@ from fairgate.records.accounting.rollups import Totals, scope_totals
 from fairgate.records.alerts.outbox import Alert
 from fairgate.records.budgets.book import BudgetBook, Meter, period_around
 from fairgate.records.budgets.definitions import Budget, BudgetView, Increase, Kind, NewBudget, Unit
+from fairgate.records.budgets.entitlements import entitle_first, entitled_totals
 from fairgate.records.budgets.rows import delete_budget, increase_budget, load_budgets, put_budget
 
 REFRESH_TIMEOUT = 30.0
@@ -122,6 +123,12 @@ class BudgetKeeper:
     ) -> BudgetView:
         return await self._edit(delete_budget(self._db, actor, kind, name, model, unit))
 
+    async def entitle_first(self, actor: str, tag: str, org: str) -> None:
+        await entitle_first(self._db, actor, tag, org)
+        if self.on_edit:
+            self.on_edit()
+        await self.refresh()
+
     async def _edit(self, writing: Awaitable[Budget]) -> BudgetView:
         try:
             budget = await writing
@@ -147,7 +154,7 @@ class BudgetKeeper:
             meter.follow(now)
             groups[meter.budget.kind, meter.starts].append(meter)
         for (kind, starts), meters in groups.items():
-            totals = await self._totals(kind, starts, {meter.budget.name for meter in meters})
+            totals = await self._totals(kind, starts, [meter.budget for meter in meters])
             for meter in meters:
                 _merge_stored(meter, starts, totals[meter.budget.name])
         if self.book.daily_caps:
@@ -158,10 +165,14 @@ class BudgetKeeper:
                     _merge_stored(meter, today, by_model)
 
     async def _totals(
-        self, kind: Kind, since: float, names: set[str] | None
+        self, kind: Kind, since: float, budgets: list[Budget] | None
     ) -> dict[str, dict[str, Totals]]:
         by_name: dict[str, dict[str, Totals]] = defaultdict(dict)
-        found = await scope_totals(self._db, kind, int(since) * 1000, names)
+        if kind == "tag" and budgets:
+            found = await entitled_totals(self._db, budgets, int(since) * 1000)
+        else:
+            names = None if budgets is None else {budget.name for budget in budgets}
+            found = await scope_totals(self._db, kind, int(since) * 1000, names)
         for (name, model), totals in found.items():
             by_name[name][model] = totals
         return by_name

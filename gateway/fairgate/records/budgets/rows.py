@@ -9,18 +9,26 @@ from msgspec.structs import asdict, replace
 from fairgate.infra.store import Database, Session, storable
 from fairgate.infra.store.database import Row
 from fairgate.records.audit.changes import change
+from fairgate.records.budgets import entitlements
 from fairgate.records.budgets.definitions import Budget, Increase, NewBudget
 from fairgate.wire.errors import ApiError, invalid, quoted
 
 MAX_BUDGETS = 50_000
 
 _COLUMNS = "kind, name, model, unit, period, max_cost, soft_limit, increase, increase_end_ms"
+_SELECT = (
+    f"SELECT {_COLUMNS}, orgs, teams FROM budgets"
+    " LEFT JOIN tag_entitlements ON kind = 'tag' AND tag = name"
+)
 _OF_SCOPE = "kind = $1 AND name = $2 AND model = $3"
 
 
 async def load_budgets(db: Database, known: Mapping[Row, Budget]) -> dict[Row, Budget]:
     """Reads every budget. Decoding is slow, so a `known` row keeps the budget that it had."""
-    rows = await db.fetch(f"SELECT {_COLUMNS} FROM budgets")
+    rows = await db.fetch(_SELECT)
+    if any(row[0] == "tag" and row[-1] is None for row in rows):  # stored by an earlier release
+        await entitlements.entitle_present_users(db)
+        rows = await db.fetch(_SELECT)
     return {row: known.get(row) or _budget(row) for row in rows}
 
 
@@ -36,6 +44,10 @@ async def put_budget(db: Database, actor: str, new: NewBudget) -> Budget:
             budget = Budget(**asdict(new))
         else:
             raise ApiError(400, "too_many_budgets", f"There are {MAX_BUDGETS} budgets already.")
+        if new.kind == "tag":
+            entitled = await entitlements.choose_entitled(made.session, new)
+            await entitlements.save_entitled(made.session, new.name, entitled)
+            budget = replace(budget, **asdict(entitled))
         made.after = await _save(made.session, budget)
     return budget
 
@@ -62,6 +74,8 @@ async def delete_budget(
         await made.session.execute(
             f"DELETE FROM budgets WHERE {_OF_SCOPE} AND unit = $4", *budget.identity
         )
+        if kind == "tag":
+            await entitlements.drop_unused_list(made.session, name)
     return budget
 
 
@@ -74,9 +88,7 @@ async def _find(
 ) -> list[Budget]:
     if not storable(kind + name + model):
         return []
-    rows = await session.fetch(
-        f"SELECT {_COLUMNS} FROM budgets WHERE {_OF_SCOPE}", kind, name, model
-    )
+    rows = await session.fetch(f"{_SELECT} WHERE {_OF_SCOPE}", kind, name, model)
     return [budget for budget in map(_budget, rows) if unit in (None, budget.unit)]
 
 
@@ -104,7 +116,9 @@ async def _save(session: Session, budget: Budget) -> Budget:
 
 
 def _budget(row: Row) -> Budget:
-    fields = dict(zip(_COLUMNS.split(", "), row, strict=True))
+    fields = dict(zip(_COLUMNS.split(", "), row[:-2], strict=True))
+    if row[-1] is not None:
+        fields |= asdict(entitlements.decode(*row[-2:]))
     if (ends := fields.pop("increase_end_ms")) is not None:
         fields["increase_expires_at"] = datetime.fromtimestamp(ends / 1000, UTC)
     return msgspec.convert(fields, Budget)

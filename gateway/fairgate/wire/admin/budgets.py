@@ -19,6 +19,7 @@ Identity = tuple[Kind, str, str, Unit]  # kind, name, model, unit
 MAX_AMOUNT = 10**15
 MAX_EXPONENT = 64
 MAX_INCREASE_DAYS = 366
+MAX_ENTITLED = 200
 
 _Model = Annotated[str, about("Model", "The budget for this model alone.")]
 _WhichUnit = Annotated[Unit | None, about("Unit", "If there are budgets in several.")]
@@ -41,6 +42,16 @@ class NewBudget(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     period: Period = "month"
     max_cost: Annotated[Decimal, about("Limit", "Requests are refused past it.")]
     soft_limit: Annotated[Decimal | None, about("Soft limit", "Passing it raises an alert.")] = None
+    orgs: Annotated[
+        tuple[str, ...],
+        Meta(max_length=MAX_ENTITLED),
+        about("Organisations", "For a tag: those that may charge it.", flag="--org"),
+    ] = ()
+    teams: Annotated[
+        tuple[str, ...],
+        Meta(max_length=MAX_ENTITLED),
+        about("Teams", "For a tag: single teams that may charge it.", flag="--team"),
+    ] = ()
 
     @property
     def identity(self) -> Identity:
@@ -50,8 +61,20 @@ class NewBudget(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def label(self) -> str:
         return f"{self.kind} '{self.name}'" + (f" for model '{self.model}'" if self.model else "")
 
+    @property
+    def entitled(self) -> str:
+        """Who may charge a tag's budget, in words. Empty for other kinds, and for nobody."""
+        return ", ".join([*self.orgs, *(f"team {team}" for team in self.teams)])
+
+    def admits(self, org: str, team: str) -> bool:
+        """Says whether a request of this team may charge the budget, if it is in its scope."""
+        return self.kind != "tag" or org in self.orgs or team in self.teams
+
     def check(self) -> None:
-        """Raises the refusal for an amount that is out of range."""
+        """Raises the refusal for an amount that is out of range, or a misplaced list."""
+        if self.kind != "tag" and self.entitled:
+            param = "orgs" if self.orgs else "teams"
+            raise invalid(param, f"'{param}' is only for the budget of a tag.")
         _check_amount("max_cost", self.max_cost)
         if self.soft_limit is not None:
             _check_amount("soft_limit", self.soft_limit)
@@ -116,7 +139,8 @@ SET_BUDGET = Operation(
             "budgets set",
             "Set a budget, or replace it with its period and soft limit.",
             arguments="kind name max_cost",
-            epilog=_KINDS,
+            epilog=f"{_KINDS} Without --org and --team, a tag keeps those who may charge it;"
+            " at first, that is the organisation that uses it.",
         )
     ],
     form="/ui/budgets/set",

@@ -49,6 +49,7 @@ async def set_form(ctx: PageContext) -> HTTPResponse:
     models = options((model.name for model in await model_offers(ctx)), "All models")
     fields = ctx.fields(
         SET_BUDGET,
+        omit=() if "tag" in kinds else ("orgs", "teams"),
         kind={"choices": kinds, "default": "team" if "team" in kinds else "project"},
         name={"hint": _NAME_HINT},
         max_cost={"half": True},
@@ -61,6 +62,11 @@ async def set_form(ctx: PageContext) -> HTTPResponse:
         "It counts what the period has already used, and replaces a budget for the same name,"
         " model and unit."
     )
+    if "tag" in kinds:
+        lead += (
+            " With no organisation or team given, a tag keeps those who may charge it;"
+            " at first, that is the organisation that uses it."
+        )
     return ctx.show(Form("Set a budget", lead, "Set budget", _LIST, fields))
 
 
@@ -68,7 +74,10 @@ async def set_form(ctx: PageContext) -> HTTPResponse:
 async def set_budget(ctx: PageContext) -> HTTPResponse:
     budget = await ctx.submit(SET_BUDGET)
     limit = amount(budget.max_cost, budget.unit)
-    return ctx.done(_LIST, f"The budget of {budget.label} is {limit} a {budget.period}.")
+    notice = f"The budget of {budget.label} is {limit} a {budget.period}."
+    if budget.kind == "tag":
+        notice += " Its card shows who may charge it."
+    return ctx.done(_LIST, notice)
 
 
 @shows_form(INCREASE_BUDGET)

@@ -27,7 +27,15 @@ def render(report: Report, format: str) -> bytes:  # noqa: A002
     if format == "json":
         return _json(report)
     rows = (list(map(str, _cells(line, str))) for line in report.rows)
-    return delimited([*report.query.group_by, *_TOTALS], rows, format, len(report.query.group_by))
+    header, names = [*report.query.group_by, *_TOTALS], len(report.query.group_by)
+    if not report.query.team_added:
+        return delimited(header, rows, format, names)
+
+    def team_last(row: list[str]) -> list[str]:
+        """Keeps the columns that were asked for in their places, for readers that count them."""
+        return [*row[: names - 1], *row[names:], row[names - 1]]
+
+    return delimited(team_last(header), map(team_last, rows), format, names - 1)
 
 
 def delimited(header: Sequence[str], rows: Iterable[Sequence[str]], form: str, names: int) -> bytes:

@@ -36,6 +36,7 @@ class Query(Struct, frozen=True):
     end: datetime
     group_by: tuple[str, ...]
     format: str
+    team_added: bool = False  # "team" was not asked for, and is last in `group_by`
 
 
 class Visibility(Struct, frozen=True):
@@ -59,7 +60,10 @@ def parse_query(
         _moment("from", start) if start else None, _moment("to", end) if end else None
     )
     chosen = check_format(format or default_format, FORMATS)
-    return Query(first, last, _groups(group_by or "org,team"), chosen)
+    groups = _groups(group_by or "org,team")
+    if "project" in groups and "team" not in groups:  # a project's name is unique only in its team
+        return Query(first, last, (*groups, "team"), chosen, team_added=True)
+    return Query(first, last, groups, chosen)
 
 
 def check_format(chosen: str, formats: Sequence[str]) -> str:
@@ -68,13 +72,13 @@ def check_format(chosen: str, formats: Sequence[str]) -> str:
     return chosen
 
 
-def restriction(visible: Visibility | None) -> tuple[str, list[list[str]]]:
-    """The SQL condition for `visible`, and its arguments from `$3` on."""
+def restriction(visible: Visibility | None, team: str = "team") -> tuple[str, list[list[str]]]:
+    """The SQL condition for `visible`, and its arguments from `$3` on. `team` is that column."""
     if visible is None:
         return "TRUE", []
     # Keys without an owner are recorded under "", which is nobody's id.
     allowed = [visible.orgs, visible.teams, visible.user_ids - {""}]
-    return "(org = ANY($3) OR team = ANY($4) OR user_id = ANY($5))", list(map(sorted, allowed))
+    return f"(org = ANY($3) OR {team} = ANY($4) OR user_id = ANY($5))", list(map(sorted, allowed))
 
 
 def _period(start: datetime | None, end: datetime | None) -> tuple[datetime, datetime]:

@@ -38,6 +38,12 @@ _OF_RECORDS = ", ".join(
 _SUM_NAMES = (*_COUNTS, "gpu_high", "gpu_low", "usd_high", "usd_low")
 _RECORD_COLUMNS = GROUPS | {"day": f"time_ms - time_ms % {DAY_MS}", "tag": "tags || ','"}
 
+# A team whose name has gone to another organisation is shown as "org/team".
+_TEAM_OR_FORMER = (
+    "CASE WHEN org || '/' || team IN (SELECT f.org || '/' || f.name FROM former_teams f)"
+    " THEN org || '/' || team ELSE team END"
+)
+
 MAX_ROWS = 50_000
 
 # For each group, the numbers of its `Line`.
@@ -75,7 +81,10 @@ async def spend(db: Database, query: Query, visible: Visibility | None = None) -
     start, end = ceiling_ms(query.start), ceiling_ms(query.end)
     first_midnight = min(day_of(start + DAY_MS - 1), end)
     last_midnight = max(day_of(end), first_midnight)
-    condition, arguments = restriction(visible)
+    team = _TEAM_OR_FORMER if await db.fetch("SELECT 1 FROM former_teams LIMIT 1") else "team"
+    condition, arguments = restriction(visible, team)
+    if query.team_added:  # use outside any project stays one row
+        team = f"CASE WHEN project = '' THEN '' ELSE {team} END"
     totals: _Totals = {}
     for source, since, until in [
         (from_records, start, first_midnight),
@@ -83,7 +92,7 @@ async def spend(db: Database, query: Query, visible: Visibility | None = None) -
         (from_records, last_midnight, end),
     ]:
         if since < until:
-            sql = f"{source(query.group_by, condition)} LIMIT {MAX_ROWS + 1}"
+            sql = f"{source(query.group_by, condition, team)} LIMIT {MAX_ROWS + 1}"
             _add(totals, await db.scan(sql, since, until, *arguments), len(query.group_by))
     # Last, so that it also catches a day that was pruned while it was being read.
     await _require_records(db, {"from": start, "to": end})
@@ -111,8 +120,8 @@ def with_user_names(report: Report, names: Mapping[str, str]) -> Report:
     return _sorted(report.query, map(named, report.rows))
 
 
-def from_rollups(group_by: Sequence[str], condition: str) -> str:
-    columns = ", ".join(GROUPS[name] for name in group_by)
+def from_rollups(group_by: Sequence[str], condition: str, team: str = "team") -> str:
+    columns = ", ".join((GROUPS | {"team": team})[name] for name in group_by)
     once = "" if "tag" in group_by else " AND counts"
     return (
         f"SELECT {columns}, {_OF_ROLLUPS} FROM usage_days"
@@ -120,8 +129,8 @@ def from_rollups(group_by: Sequence[str], condition: str) -> str:
     )
 
 
-def from_records(group_by: Sequence[str], condition: str) -> str:
-    columns = ", ".join(_RECORD_COLUMNS[name] for name in group_by)
+def from_records(group_by: Sequence[str], condition: str, team: str = "team") -> str:
+    columns = ", ".join((_RECORD_COLUMNS | {"team": team})[name] for name in group_by)
     sql = (
         f"SELECT {columns}, {_OF_RECORDS} FROM usage_records"
         f" WHERE time_ms >= $1 AND time_ms < $2 AND {condition} GROUP BY {columns}"
