@@ -82,8 +82,14 @@ def _texts(fields: Object) -> Iterator[tuple[str, str]]:
             yield name, value if isinstance(value, str) else encode(value).decode()
 
 
+class _Input(Struct):
+    audio_tokens: Count | None = None
+
+
 class _Report(Struct):
     seconds: _Seconds | None = None
+    prompt_audio_seconds: _Seconds | None = None  # Mistral
+    input_token_details: _Input | None = None
     input_tokens: Count | None = None
     output_tokens: Count = 0
 
@@ -99,10 +105,14 @@ def audio_usage(raw: Raw | None) -> Usage | None:
         return None
     if not isinstance(report, _Report):
         report = _Report(seconds=report)
-    if report.seconds is not None:
-        whole = max(1, ceil(report.seconds))
+    seconds = report.prompt_audio_seconds if report.seconds is None else report.seconds
+    if seconds is not None:
+        whole = max(1, ceil(seconds))
         return Usage(whole * AUDIO_TOKENS_PER_SECOND, audio_seconds=whole)
-    return None if report.input_tokens is None else Usage(report.input_tokens, report.output_tokens)
+    if report.input_tokens is None:
+        return None
+    audio = (report.input_token_details or _Input()).audio_tokens or 0
+    return Usage(report.input_tokens, report.output_tokens, audio_prompt=audio)
 
 
 class TranscriptionReader(ChatReader):

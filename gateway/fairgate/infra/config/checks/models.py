@@ -8,6 +8,7 @@ from fairgate.infra.config.fields import walk_values
 from fairgate.infra.config.findings import Findings
 from fairgate.infra.config.schema import Config, Cost, Discover, Model, Upstream
 from fairgate.infra.config.schema.models import ANY_MODEL
+from fairgate.infra.config.schema.prices import Tier
 from fairgate.infra.config.values import (
     MODEL_NAME_RULE,
     is_confidential,
@@ -18,6 +19,7 @@ from fairgate.infra.config.values import (
     split_port,
 )
 from fairgate.wire.providers import PROVIDERS
+from fairgate.wire.usage import STANDARD, tier_name
 
 MAX_FALLBACKS = 4
 _UNPRICED = "this hosted model has no price, so no dollar budget limits it"
@@ -81,7 +83,7 @@ def _check_settings(model: Model, findings: Findings) -> None:
     if model.upstream_model is not None and not is_model_name(model.upstream_model):
         findings.error(model, "upstream_model", f"upstream_model: use {MODEL_NAME_RULE}")
     if model.cost is not None:
-        _check_price_limits(model.cost, findings)
+        _check_cost(model.cost, findings)
     if model.discover is not None:
         _check_discover(model.discover, findings)
     elif not model.upstream and findings.sure(model, "discover"):
@@ -99,11 +101,25 @@ def _check_settings(model: Model, findings: Findings) -> None:
             findings.error(model, "media_hosts", message, item=index)
 
 
-def _check_price_limits(cost: Cost, findings: Findings) -> None:
-    for _, field, price in walk_values(cost):
+def _check_cost(cost: Cost, findings: Findings) -> None:
+    for block, field, price in walk_values(cost):
         if isinstance(price, Decimal) and price > MAX_PRICE:
-            message = f"{field.key}: must be at most {MAX_PRICE}, which is one unit for each token"
-            findings.error(cost, field.name, message)
+            message = f"{field.key}: must be at most {MAX_PRICE}"
+            reason = ", which is one unit for each token" if field.key.endswith("_mtok") else ""
+            findings.error(block, field.name, message + reason)
+    for tier in cost.tier:
+        if tier_name(tier.name) in ("", STANDARD):
+            message = f"tier {quote(tier.name)} is the standard one: the cost block has its prices"
+            findings.error(tier, "name", message)
+        elif findings.usable(tier) and tier == Tier(name=tier.name):
+            findings.error(tier, "name", f"tier {quote(tier.name)} states no price")
+    for thresholds in (cost.above, *(tier.above for tier in cost.tier)):
+        seen = set()
+        for each in filter(findings.usable, thresholds):
+            if each.prompt_tokens in seen:
+                message = "prompt_tokens: another above block has the same number"
+                findings.error(each, "prompt_tokens", message)
+            seen.add(each.prompt_tokens)
 
 
 def _check_discover(discover: Discover, findings: Findings) -> None:

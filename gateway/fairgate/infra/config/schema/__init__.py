@@ -28,10 +28,10 @@ from fairgate.infra.config.schema.base import Vault as Vault
 from fairgate.infra.config.schema.guardrails import Guardrail
 from fairgate.infra.config.schema.identity import Jwt, Scim, Sso
 from fairgate.infra.config.schema.identity import KeyRotation as KeyRotation
-from fairgate.infra.config.schema.models import Cost as Cost
 from fairgate.infra.config.schema.models import Discover as Discover
 from fairgate.infra.config.schema.models import Model as Model
 from fairgate.infra.config.schema.models import Upstream as Upstream
+from fairgate.infra.config.schema.prices import Cost as Cost
 from fairgate.infra.config.schema.records import Alerts as Alerts
 from fairgate.infra.config.schema.records import Audit, Export, Logging
 from fairgate.infra.config.schema.records import Smtp as Smtp

@@ -1,6 +1,5 @@
-"""Models, their prices and the servers that run them."""
+"""Models and the servers that run them."""
 
-from decimal import Decimal
 from functools import lru_cache
 from ipaddress import ip_address
 from pathlib import Path
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from fairgate.infra.config.schema.base import BaseUrl, Block, Cidr, Seconds, SecretRef
+from fairgate.infra.config.schema.prices import Cost
 from fairgate.wire.providers import PROVIDERS, Kind, OnSiteKind, Provider
 
 ANY_MODEL = "*"  # the model that takes every name that no other has
@@ -18,35 +18,6 @@ Slots = Annotated[int, Meta(ge=1, le=1_048_576)]
 Tokens = Annotated[int, Meta(ge=1, le=10**9)]
 
 _PRIVATE_ENDINGS = (".internal", ".local", ".localhost", ".lan", ".home.arpa", ".svc")
-
-
-class Cost(Block, frozen=True, kw_only=True):
-    """Prices per million tokens, up to 1,000,000. The priced models of a pool share one unit."""
-
-    unit: Annotated[Literal["gpu_hours", "usd"], Meta(description="What the prices are in")] = (
-        "gpu_hours"
-    )
-    input_per_mtok: Annotated[Decimal, Meta(description="Prompt tokens that no cache served")] = (
-        Decimal(0)
-    )
-    output_per_mtok: Annotated[Decimal, Meta(description="Generated tokens")] = Decimal(0)
-    cached_per_mtok: Annotated[
-        Decimal | None,
-        Meta(description="Prompt tokens read from a cache. By default the input price"),
-    ] = None
-    cache_write_per_mtok: Annotated[
-        Decimal | None,
-        Meta(description="Prompt tokens written to a cache. By default the input price"),
-    ] = None
-    cache_write_1h_per_mtok: Annotated[
-        Decimal | None,
-        Meta(
-            description="Those of them that Anthropic keeps for an hour. By default the write price"
-        ),
-    ] = None
-    audio_per_hour: Annotated[
-        Decimal, Meta(description="An hour of [transcribed audio](api.md#transcriptions)")
-    ] = Decimal(0)
 
 
 class Upstream(Block, frozen=True, kw_only=True):

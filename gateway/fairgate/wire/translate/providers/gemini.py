@@ -36,7 +36,7 @@ from fairgate.wire.translate.providers.base import (
 from fairgate.wire.translate.seals import ON_CALL, ON_TEXT, Seal
 from fairgate.wire.translate.stream import MINTED
 from fairgate.wire.translate.turns import attachments, split_system
-from fairgate.wire.usage import Count, Usage
+from fairgate.wire.usage import Count, Usage, tier_name
 
 # Gemini takes this in place of a signature on a call that it did not make.
 PLACEHOLDER = "skip_thought_signature_validator"
@@ -191,12 +191,36 @@ class _Feedback(Struct, rename="camel"):
     block_reason: str = ""
 
 
+class _Modality(Struct, rename="camel"):
+    modality: str = ""
+    token_count: Count = 0
+
+
+def _audio_tokens(details: list[_Modality]) -> int:
+    return sum(each.token_count for each in details if each.modality == "AUDIO")
+
+
 class _Counts(Struct, rename="camel"):
     prompt_token_count: Count | None = None
     tool_use_prompt_token_count: Count = 0
     cached_content_token_count: Count = 0
     candidates_token_count: Count = 0
     thoughts_token_count: Count = 0
+    prompt_tokens_details: list[_Modality] = []
+    cache_tokens_details: list[_Modality] = []
+    service_tier: str = ""
+
+    def total(self, *, estimated: bool) -> Usage:
+        prompt = (self.prompt_token_count or 0) + self.tool_use_prompt_token_count
+        audio = _audio_tokens(self.prompt_tokens_details) - _audio_tokens(self.cache_tokens_details)
+        return Usage(
+            prompt,
+            self.candidates_token_count + self.thoughts_token_count,
+            min(self.cached_content_token_count, prompt),
+            estimated=estimated,
+            audio_prompt=max(audio, 0),
+            tier=tier_name(self.service_tier),
+        )
 
 
 class _Chunk(Struct, rename="camel"):
@@ -225,10 +249,7 @@ class GeminiDecoder(Decoder):
                 self.reason = _REASONS.get(reason, reason)
                 yield from self._end_thought()
         if (counts := chunk.usage_metadata) and counts.prompt_token_count is not None:
-            prompt = counts.prompt_token_count + counts.tool_use_prompt_token_count
-            output = counts.candidates_token_count + counts.thoughts_token_count
-            cached = min(counts.cached_content_token_count, prompt)
-            self.usage = Usage(prompt, output, cached, estimated=self.reason is None)
+            self.usage = counts.total(estimated=self.reason is None)
             self.reasoning_tokens = counts.thoughts_token_count
 
     def _part(self, part: _Part) -> Iterator[Piece]:

@@ -106,6 +106,7 @@ class _Line(Struct):
     done: bool = False
     done_reason: str = ""
     prompt_eval_count: Count = 0  # a count of zero is left out
+    prompt_eval_cached_count: Count | None = None  # a part of the above
     eval_count: Count = 0
     error: object = None
 
@@ -132,7 +133,8 @@ class OllamaDecoder(Decoder):
             yield ArgumentsDelta(encode(call.function.arguments or {}).decode())
         if line.done:
             self.reason, self.done = line.done_reason or "unknown", True
-            self.usage = Usage(line.prompt_eval_count, line.eval_count)
+            cached = min(line.prompt_eval_cached_count or 0, line.prompt_eval_count)
+            self.usage = Usage(line.prompt_eval_count, line.eval_count, cached)
 
 
 def _embeddings_request(texts: list[str], dimensions: int | None, target: Target) -> Request:

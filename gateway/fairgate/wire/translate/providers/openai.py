@@ -36,7 +36,7 @@ from fairgate.wire.translate.providers.base import (
 )
 from fairgate.wire.translate.seals import UNSIGNED
 from fairgate.wire.translate.turns import attachments
-from fairgate.wire.usage import chat_usage
+from fairgate.wire.usage import chat_usage, tier_name
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content")
 
@@ -175,6 +175,7 @@ class _Choice(Struct):
 
 class _Chunk(Struct):
     choices: list[_Choice] | None = None
+    service_tier: str | None = None
     usage: Raw = Raw(b"null")
     error: object = None
 
@@ -198,6 +199,7 @@ class OpenAIDecoder(Decoder):
         self._waiting: list[_Pending] = []
         self._late_text: list[str] = []
         self._refused = False
+        self._tier = ""
 
     def event(self, data: bytes) -> Iterator[Piece]:
         if data.startswith(b"[DONE]"):
@@ -224,7 +226,9 @@ class OpenAIDecoder(Decoder):
                 for index, call in enumerate(choice.message.tool_calls or ()):
                     call.index = index
             yield from self._message(choice.message or choice.delta or _Message())
+        self._tier = tier_name(chunk.service_tier) or self._tier
         if usage:
+            usage = replace(usage, tier=self._tier) if self._tier else usage
             self.usage, self.reasoning_tokens = usage, reasoning_tokens(chunk.usage)
         elif self.usage and chunk.choices and not self.reason:
             self.usage = replace(self.usage, estimated=True)  # not running totals after all
