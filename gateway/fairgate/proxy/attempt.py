@@ -23,7 +23,7 @@ from fairgate.wire.readers import Event, Reader, Splice
 from fairgate.wire.splicing import Write
 from fairgate.wire.sse import EventSplitter, EventTooLarge
 from fairgate.wire.stages import DiscardStage, Progress, Stage
-from fairgate.wire.usage import BYTES_PER_TOKEN, Usage
+from fairgate.wire.usage import BYTES_PER_TOKEN, Usage, at_tier
 
 # Opening events are held until content follows, but no more of them than this.
 MAX_HELD_BYTES = 1024 * 1024
@@ -292,6 +292,7 @@ class Attempt:
             self._usage = self._endpoint.usage(report) or Usage(
                 self._call.prompt_estimate, written, estimated=True
             )
+            self._usage = at_tier(self._usage, members.get("service_tier"))
         self._end(None)
         self.then.answer(members)
 

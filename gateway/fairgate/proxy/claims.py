@@ -37,7 +37,7 @@ def make_claim(state: RequestState, config: Config) -> Claim:
     prompt = 2 * call.prompt_estimate + TEMPLATE_TOKENS * (call.sequences // call.choices)
     longest = min(call.token_limit or config.budget_hold_tokens, config.budget_hold_tokens)
     output = longest * call.sequences if state.endpoint.reader else 0
-    cost = prices.cost(Usage(prompt, output))
+    cost = prices.most(prompt, output)
     if call.upload:
         cost += prices.cost(Usage(audio_seconds=prompt // AUDIO_TOKENS_PER_SECOND))
     return Claim(

@@ -14,7 +14,7 @@ from fairgate.admission.scheduler_class import LABEL_HEADER, Label
 from fairgate.infra.transport.connection import Piece
 from fairgate.proxy.request import RequestState
 from fairgate.proxy.upstreams.upstream import Upstream
-from fairgate.wire import translate
+from fairgate.wire import charges, translate
 from fairgate.wire.audio import form_body
 from fairgate.wire.json import Object, encode
 from fairgate.wire.prefix import with_stable_prefix
@@ -39,6 +39,7 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
     priority = grant.priority if endpoint.usage and provider.takes_priority else None
     own, headers = _own_fields(state, upstream, priority), None
     dropped: list[str] = []
+    state.terms = None
     scheduling = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
     if scheduling and (slowdown := state.model.max_slowdown):
         org = state.caller.org
@@ -63,6 +64,11 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
             return _translated(state, upstream, fields, own, scheduling)
         fields = _adjusted(state, upstream, fields, dropped)
         dropped += [name for name in upstream.target.drop if own.pop(name, None) is not None]
+        if provider.has_accounts and endpoint.usage:
+            priced, allowed = state.model.prices.stated, state.model.extra_fields
+            state.terms = charges.keep_priced_terms(fields, own, priced, dropped)
+            if upstream.takes_unknown_fields:
+                charges.keep_priced_services(fields, priced, allowed, dropped)
         call = replace(call, public=encode(fields))
         headers = provider.version_headers
         if provider.takes_client_headers:

@@ -11,6 +11,7 @@ from fairgate.proxy.reply import Reply
 from fairgate.proxy.site import CacheScope
 from fairgate.tenancy.authenticator import Caller
 from fairgate.wire.call import Call
+from fairgate.wire.charges import Terms
 from fairgate.wire.endpoints import Endpoint
 from fairgate.wire.stages import Stage
 from fairgate.wire.usage import Usage
@@ -39,6 +40,7 @@ class RequestState:
     fallbacks: tuple[Model, ...] = ()  # those that this request may use
     keep: Callable[[Attempt, Stage], Stage] | None = None  # adds the stage that fills the cache
     from_cache: bool = False  # or from another request's call
+    terms: Terms | None = None  # what the latest attempt asked of its provider
     asked: Model = field(init=False)
     _asked_name: str = field(init=False)
 
@@ -58,6 +60,8 @@ class RequestState:
     def used(self) -> tuple[Usage, int, float]:
         """Returns the tokens so far, their cost, and what they count for in fair share."""
         usage = self.attempt.usage() if self.attempt and self.endpoint.usage else Usage()
+        if self.terms is not None:
+            usage = self.terms.complete(usage)
         if self.call.upload:
             usage = self.model.prices.for_audio(usage)
         cost = self.model.prices.cost(usage)

@@ -15,7 +15,14 @@ from fairgate.wire.call import Call
 from fairgate.wire.json import Object, decode_members, encode
 from fairgate.wire.splicing import Splicer, Write
 from fairgate.wire.tally import tokens_in_delta
-from fairgate.wire.usage import MessagesUsage, Usage, chat_counts, chat_usage, responses_usage
+from fairgate.wire.usage import (
+    MessagesUsage,
+    Usage,
+    at_tier,
+    chat_counts,
+    chat_usage,
+    responses_usage,
+)
 
 Event = tuple[bytes, Object]
 Splice = Callable[[bytes], bool]
@@ -34,13 +41,14 @@ class Reader(ABC):
         self._call = call
         self._tokens = 0  # by estimate, in the text that came without a count
         self._final: Usage | None = None
+        self._tier: Raw | None = None  # the latest `service_tier`
 
     @abstractmethod
     def read(self, name: bytes, data: bytes) -> Event | None:
         """Returns the client's event. Raises `Fault` for an error, and `ValueError` for junk."""
 
     def usage(self) -> Usage:
-        return self._final or self._so_far()
+        return at_tier(self._final or self._so_far(), self._tier)
 
     def shortcut(self, write: Write, max_bytes: int) -> Splice | None:
         """Returns a function that relays an HTTP chunk to `write`, or says that it needs `read`."""
@@ -101,6 +109,7 @@ class CompletionsReader(Reader):
         call = self._call
         members["model"] = call.model
         usage = members.get("usage", _NULL)
+        self._tier = members.get("service_tier", self._tier)
         if len(choices) < 8 and not _decode_choices(choices):
             self._final = chat_usage(usage) or self._final
             return (b"", members) if call.wants_usage else None
@@ -147,6 +156,8 @@ class CompletionsReader(Reader):
                 completion += totals.completion
         if not prompts:
             return None
+        if len(self._running) == 1:
+            return totals  # with its details
         parts = zip(*((p.prompt, p.cached, p.cache_write) for p in prompts.values()), strict=True)
         prompt, cached, written = map(sum, parts)
         return Usage(prompt, completion, cached, written)
@@ -248,6 +259,7 @@ class ResponsesReader(Reader):
             raise faults.reported(data)
         elif "response" in members:
             response = self._renamed(members, "response")
+            self._tier = response.get("service_tier", self._tier)
             if name in (b"response.completed", b"response.incomplete", b"response.failed"):
                 self._final = responses_usage(response.get("usage"))
                 if name == b"response.failed":
