@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from fairgate.admission.leases import Lease, Permit
 from fairgate.proxy.attempt import Attempt
 from fairgate.proxy.catalog import Model
@@ -62,6 +64,8 @@ class RequestState:
         usage = self.attempt.usage() if self.attempt and self.endpoint.usage else Usage()
         if self.terms is not None:
             usage = self.terms.complete(usage)
+        elif usage.tier and self.attempt and not self.attempt.upstream.provider.has_accounts:
+            usage = replace(usage, tier="")  # an engine only repeats what the client wrote
         if self.call.upload:
             usage = self.model.prices.for_audio(usage)
         cost = self.model.prices.cost(usage)

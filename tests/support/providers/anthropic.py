@@ -20,7 +20,7 @@ _TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
-_BETAS = {"context_management": "context-management-"}
+_BETAS = {"context_management": "context-management-", "speed": "fast-mode-"}
 _COUNTS = {
     "input_tokens": 30,
     "cache_read_input_tokens": 60,
@@ -152,7 +152,7 @@ class FakeAnthropic(base.Fake):
             "content": content,
             "stop_reason": "tool_use" if calls else "end_turn",
             "stop_sequence": None,
-            "usage": _COUNTS,
+            "usage": _COUNTS | self.reports,
         }
 
 
@@ -178,7 +178,7 @@ def _events(message):
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
     ending = {"stop_reason": message["stop_reason"], "stop_sequence": None}
-    yield {"type": "message_delta", "delta": ending, "usage": _COUNTS}
+    yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
     yield {"type": "message_stop"}
 
 

@@ -70,6 +70,8 @@ class Fake:
         self.seen = []
         self.calls = None  # (name, arguments) of the calls to make
         self.text = ANSWER
+        self.reports = {}  # members that replace those of its usage
+        self.tier = None  # the `service_tier` that OpenAI reports
         self._troubles = deque()
 
     def will(self, trouble, *, times=1, status=500, wait=None, after=0):

@@ -65,6 +65,7 @@ class FakeOllama(base.Fake):
         said = {"thinking": base.THOUGHT} if calls and body.get("think", True) else {}
         said["content"] = base.PREAMBLE if calls else self.text
         ending = {"done": True, "done_reason": "stop", "prompt_eval_count": 100, "eval_count": 20}
+        ending |= self.reports
 
         def line(message, **members):
             message = {"role": "assistant", "content": ""} | message

@@ -95,9 +95,11 @@ class FakeOpenAI(base.Fake):
         message |= {self.reasoning_field: base.THOUGHT} if self.reasoning_field and calls else {}
         head = {"id": "chatcmpl-1", "created": 1, "model": body["model"]}
         ending = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
+        head |= {"service_tier": self.tier} if self.tier else {}
+        counts = _COUNTS | self.reports
         if not stream:
             choice = ending | {"message": message | ({"tool_calls": calls} if calls else {})}
-            answer = head | {"object": "chat.completion", "choices": [choice], "usage": _COUNTS}
+            answer = head | {"object": "chat.completion", "choices": [choice], "usage": counts}
             ChatCompletion.model_validate(answer)
             return whole(answer)
         head |= {"object": "chat.completion.chunk", "obfuscation": "x"}
@@ -105,7 +107,7 @@ class FakeOpenAI(base.Fake):
         chunks = [head | {"choices": [choice]} for choice in (*choices, ending | {"delta": {}})]
         for each in chunks:
             ChatCompletionChunk.model_validate(each)
-        return _stream(chunks, body)
+        return _stream(chunks, body, counts)
 
     def _deltas(self, message, calls):
         yield {"role": "assistant", "content": ""}
@@ -136,9 +138,9 @@ class FakeOpenAI(base.Fake):
         return whole(answer)
 
 
-def _stream(chunks, body):
+def _stream(chunks, body, counts=_COUNTS):
     if (body.get("stream_options") or {}).get("include_usage"):
-        chunks.append(chunks[0] | {"choices": [], "usage": _COUNTS})
+        chunks.append(chunks[0] | {"choices": [], "usage": counts})
     return streamed([*map(sse, chunks), b"data: [DONE]\n\n"])
 
 

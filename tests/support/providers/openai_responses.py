@@ -48,6 +48,7 @@ def responses(fake, body):
         "tools": [],
         "usage": _COUNTS,
     }
+    response |= {"service_tier": fake.tier} if fake.tier else {}
     Response.model_validate(response)
     if not body.get("stream"):
         return whole(response)

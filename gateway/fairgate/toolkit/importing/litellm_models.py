@@ -23,7 +23,13 @@ _PRICES = {
     "cache_read_input_token_cost": "cached_per_mtok",
     "cache_creation_input_token_cost": "cache_write_per_mtok",
     "cache_creation_input_token_cost_above_1hr": "cache_write_1h_per_mtok",
+    "input_cost_per_audio_token": "audio_input_per_mtok",
+    "output_cost_per_audio_token": "audio_output_per_mtok",
 }
+# A price's name may go on with a threshold in thousands of tokens, and then with a tier.
+_PRICE = re.compile(
+    rf"({'|'.join(_PRICES)})(?:_above_([1-9][0-9]{{0,5}})k_tokens)?(?:_(priority|flex))?"
+)
 _BARE_OPENAI = re.compile(r"(ft:)?(gpt-|chatgpt-|o[0-9]|text-embedding-|whisper-)")
 _MODES = (None, "chat", "completion", "embedding", "responses", "rerank", "audio_transcription")
 
@@ -62,6 +68,7 @@ class Models:
         upstream = add_upstream(self._draft, model, provider, url, key, entry)
         upstream.set(timeout=params["timeout"].duration() or self._timeout)
         self._slots.setdefault(model.label or "", []).append(params["max_parallel_requests"])
+        _price(model, params, info)
         _describe(model, params, info)
         for limit in (params["rpm"], params["tpm"], entry["rpm"], entry["tpm"]):
             limit.refuse("rate limits belong to keys, not to upstreams")
@@ -152,11 +159,23 @@ def _address_variable(provider: str, absent: Setting) -> Setting:
     return absent
 
 
+def _price(model: Block, params: Setting, info: Setting) -> None:
+    for name in params.members() | info.members():
+        source, parts = params[name] or info[name], _PRICE.fullmatch(name)
+        if parts is None or (price := source.number(1)) is None:
+            continue
+        theirs, thousands, tier = parts.groups()
+        block = model.one("cost").set(unit="usd")
+        if tier:
+            block = block.named("tier").get(tier) or block.add("tier", tier)
+        if thousands:
+            tokens = int(thousands) * 1000
+            same = (each for each in block.blocks if each.settings.get("prompt_tokens") == tokens)
+            block = next(same, None) or block.add("above").set(prompt_tokens=tokens)
+        _agree(block, _PRICES[theirs], price * 10**6, source)
+
+
 def _describe(model: Block, params: Setting, info: Setting) -> None:
-    for theirs, ours in _PRICES.items():
-        source = params[theirs] or info[theirs]
-        if (price := source.number(1)) is not None:
-            _agree(model.one("cost").set(unit="usd"), ours, price * 10**6, source)
     window, most = info["max_input_tokens"], info["max_output_tokens"]
     _agree(model, "context_window", window.count(10**9, 1), window)
     _agree(model, "max_tokens", most.count(10**9, 1), most)

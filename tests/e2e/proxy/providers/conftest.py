@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.e2e.conftest import Lab
-from tests.e2e.proxy.providers.site import Sdks, allow, provider_block
+from tests.e2e.proxy.providers.site import PRICES, Sdks, allow, provider_block
 from tests.support.processes import ENGINE_KEY, model_block
 from tests.support.providers import FAKES
 
@@ -19,6 +19,15 @@ EXACT = (
     "input_per_mtok = 5\noutput_per_mtok = 25\ncached_per_mtok = 0.5\n"
     "cache_write_per_mtok = 6.25\ncache_write_1h_per_mtok = 10"
 )
+TIERED = f"""{PRICES}
+audio_input_per_mtok = 40
+audio_output_per_mtok = 80
+per_search = 0.01
+above {{\nprompt_tokens = 100000\ninput_per_mtok = 5\noutput_per_mtok = 50\n}}
+tier "priority" {{\ninput_per_mtok = 2\noutput_per_mtok = 20\n}}
+tier "fast" {{\ninput_per_mtok = 6\noutput_per_mtok = 60\n}}
+region "us" {{ multiplier = 1.1 }}
+"""
 
 
 def _models(fakes, other_gemini, engine, scripted):
@@ -37,6 +46,9 @@ def _models(fakes, other_gemini, engine, scripted):
         provider_block("other-gemini", other_gemini),
         provider_block("on-site", gpt, upstream="hosted = null"),
         provider_block("impatient", gpt, 'fallbacks = ["ollama"]', 'timeout = "100ms"'),
+        provider_block("tiered-claude", claude, prices=TIERED),
+        provider_block("tiered-gpt", gpt, prices=TIERED),
+        provider_block("chat-only", gpt, 'drop = ["responses"]'),
         provider_block("*", fakes["ollama"]),
         provider_block("raw-claude", scripted, kind="anthropic", prices=EXACT),
         provider_block("raw-ollama", scripted, kind="ollama"),

@@ -55,6 +55,10 @@ def test_two_accounts_at_one_provider_are_two_upstreams():
         (model("m", 'aliases = ["n"]') + model("n"), "is the name of a model"),
         (model("m", 'drop = ["messages"]'), "cannot be left out"),
         (model("m", "max_tokens = 2", "context_window = 1"), "must not exceed"),
+        (model("m", 'cost {\ntier "default" { input_per_mtok = 1 }\n}'), "the standard one"),
+        (model("m", 'cost {\ntier "priority" {}\n}'), "states no price"),
+        (model("m", 'cost {\ntier "flex" { input_per_mtok = 2000000 }\n}'), "at most"),
+        (model("m", "cost {\n" + "above { prompt_tokens = 9 }\n" * 2 + "}"), "the same number"),
         (model("*", 'upstream_model = "x"'), 'aliases = ["*"]'),
         ('default_model = "n"\n' + model("m"), "unknown model"),
         (

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairgate.infra.config.schema import Cost
+from fairgate.infra.config.schema.prices import Above, Region, Tier
 from fairgate.records.accounting.pricing import Prices
 from fairgate.wire.usage import Usage
 
@@ -53,3 +54,22 @@ def test_fair_share_is_charged_the_cost_or_else_millions_of_tokens():
     assert priced.share_usage(usage, priced.cost(usage)) == 3.0
     for free in (Prices(None), Prices(Cost())):
         assert (free.unit, free.cost(usage), free.share_usage(usage, 0)) == ("gpu_hours", 0, 2.0)
+
+
+def tiered(*thresholds):
+    long = Above(prompt_tokens=100, input_per_mtok=Decimal(5))
+    priority = Tier(name="priority", input_per_mtok=Decimal(2), above=thresholds)
+    us = Region(name="us", multiplier=Decimal("1.5"))
+    return Prices(Cost(input_per_mtok=Decimal(1), above=(long,), tier=(priority,), region=(us,)))
+
+
+def test_a_tier_takes_over_the_thresholds_unless_it_has_its_own():
+    usage = Usage(1000, tier="priority")
+    assert tiered().cost(usage) == 10 * 10**9
+    assert tiered(Above(prompt_tokens=100, input_per_mtok=Decimal(7))).cost(usage) == 7 * 10**9
+
+
+def test_a_hold_is_at_the_dearest_price_that_its_prompt_reaches():
+    assert tiered().most(100, 0) == 100 * 3 * 10**6
+    assert tiered().most(101, 0) == 101 * 15 * 10**6
+    assert prices(input="1", cache_write="2", output="3").most(10, 1) == 23 * 10**6

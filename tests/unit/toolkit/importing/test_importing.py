@@ -59,6 +59,29 @@ def one_model(name="m", **params):
     return json.dumps({"model_list": [entry]}, ensure_ascii=False)
 
 
+def test_litellm_thresholds_and_tiers(tmp_path):
+    text = one_model(
+        input_cost_per_token=1e-6,
+        input_cost_per_token_above_200k_tokens=2e-6,
+        cache_creation_input_token_cost_above_1hr_above_200k_tokens=4e-6,
+        input_cost_per_token_priority=3e-6,
+        output_cost_per_token_above_272k_tokens_priority=9e-6,
+        output_cost_per_token_flex=1e-6,
+        input_cost_per_token_batches=1e-6,
+    )
+    _, models, output = imported(tmp_path, "litellm", text)
+    [long], (priority, flex) = models["m"].cost.above, models["m"].cost.tier
+    assert (long.prompt_tokens, long.input_per_mtok, long.cache_write_1h_per_mtok) == (
+        200_000,
+        2,
+        4,
+    )
+    assert (priority.name, priority.input_per_mtok) == ("priority", 3)
+    assert [(each.prompt_tokens, each.output_per_mtok) for each in priority.above] == [(272_000, 9)]
+    assert (flex.name, flex.output_per_mtok) == ("flex", 1)
+    assert left_out(output) == {"model_list[0].litellm_params.input_cost_per_token_batches"}
+
+
 def test_litellm_models(tmp_path):
     config, models, _ = imported(tmp_path, "litellm")
     assert list(models) == ["qwen", "smart", "claude-haiku-5-5", "llama3.2", "*"]
