@@ -47,6 +47,12 @@ groups:
         annotations:
           summary: "A tenth of the requests in {{ $labels.pool }} wait over a minute."
 
+      - alert: FairgateCannotRecord
+        expr: fairgate_accounting_unavailable == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot record usage: {{ $labels.cause }}."
+
       - alert: FairgateAccountingBehind
         expr: >-
           fairgate_accounting_queue_length > 0

@@ -98,6 +98,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: fairgate_accounting_unavailable{instance="g",cause="disk_full"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - { eval_time: 9m, alertname: FairgateCannotRecord }
+      - eval_time: 28m
+        alertname: FairgateCannotRecord
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: g, cause: disk_full }
+            exp_annotations:
+              summary: "g cannot record usage: disk_full."
+
+  - interval: 1m
+    input_series:
       - series: fairgate_accounting_queue_length{instance="g"}
         values: 3x9 10+10x30
       - series: fairgate_accounting_written_total{instance="g"}

@@ -3,7 +3,7 @@
 from fairgate.admin.calls import Backend
 from fairgate.admin.handlers.allowlists import add_allowlist_routes
 from fairgate.admin.handlers.budgets import add_budget_routes
-from fairgate.admin.handlers.health import add_upstream_routes
+from fairgate.admin.handlers.health import add_accounting_routes, add_upstream_routes
 from fairgate.admin.handlers.keys import add_key_routes
 from fairgate.admin.handlers.orgs import add_org_routes
 from fairgate.admin.handlers.reports import add_report_routes
@@ -27,4 +27,5 @@ def add_admin_routes(router: AdminRouter, backend: Backend) -> None:
     add_budget_routes(router, backend)
     add_report_routes(router, backend)
     add_upstream_routes(router, backend)
+    add_accounting_routes(router, backend)
     add_openapi_route(router)

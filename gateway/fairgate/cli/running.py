@@ -59,8 +59,11 @@ def run_workers(config: Config, count: int, load_again: Callable[[], Config], pa
         return 0
 
     configure_logging(config.log)
-    if not Supervisor(config, count, load_again, work).run(_say_where):
+    supervisor = Supervisor(config, count, load_again, work)
+    if not supervisor.run(_say_where):
         raise click.ClickException("a worker could not start")
+    if failed := supervisor.failed_at_stop:
+        raise click.ClickException(f"{failed} of the workers stopped with an error; see above")
 
 
 def load_again(path: Path) -> Config:

@@ -14,7 +14,7 @@ from fairgate.admin.routes import add_admin_routes
 from fairgate.admission.replicas.exclusion import claim_store
 from fairgate.infra.config.schema import Config
 from fairgate.infra.sidecars.fleet import Sidecars
-from fairgate.infra.store import Database, open_database
+from fairgate.infra.store import Database, StoreError, open_database
 from fairgate.infra.telemetry.metrics import Metrics
 from fairgate.infra.web.app import App, apply_limits, create_app
 from fairgate.proxy.dispatch import Dispatcher
@@ -25,7 +25,7 @@ from fairgate.proxy.routes import add_inference_routes
 from fairgate.proxy.settlement import Settlement
 from fairgate.proxy.site import Site
 from fairgate.proxy.usage import OwnUsage
-from fairgate.records.accounting.ledger import Ledger
+from fairgate.records.accounting.ledger import Ledger, require_disk
 from fairgate.records.accounting.retention import prune_usage
 from fairgate.records.accounting.shares import load_share_usage
 from fairgate.records.alerts.sender import AlertSender
@@ -33,6 +33,7 @@ from fairgate.records.audit.log import AuditLog
 from fairgate.records.budgets.keeper import BudgetKeeper
 from fairgate.server import monitoring
 from fairgate.server.core import Core
+from fairgate.server.features.accounting import watch_accounting
 from fairgate.server.features.audit import add_audit
 from fairgate.server.features.console import add_console
 from fairgate.server.features.exports import add_exports
@@ -96,6 +97,7 @@ class Gateway:
         self, listener: Listeners, stack: AsyncExitStack, worker: Worker | None
     ) -> None:
         self.admin_url = listener.admin_url
+        stack.callback(self._fail_if_lost)
         stack.push_async_callback(self._audit.close)
         stack.push_async_callback(self._authenticator.close)
         await ensure_tenants(self._db, self.config.org)
@@ -121,7 +123,7 @@ class Gateway:
         gc.set_threshold(GC_THRESHOLD)
         await self._replication.start(core)
         await self._budgets.refresh()  # the first reading is stale if sidecars were slow to start
-        self._start_jobs()
+        self._start_jobs(core)
         await listener.start(core.app)
         stack.push_async_callback(lambda: listener.drain(self.config.limits, pipeline.cut_short))
 
@@ -207,18 +209,19 @@ class Gateway:
 
     def _add_monitoring(self, app: App) -> None:
         metrics, roster = self._metrics, self._live.roster
-        monitoring.add_monitoring_routes(app, self._scrape, self._trouble, self._replication.health)
+        monitoring.add_monitoring_routes(app, self._scrape, self._trouble, self._health)
         add_status(app, metrics, roster, self._scrape)
         monitoring.sample_pools(metrics, self._admission, self._replication.alone)
         monitoring.sample_upstreams(metrics, roster.states)
         monitoring.sample_ledger(metrics, self._ledger)
         monitoring.sample_tasks(metrics)
 
-    def _start_jobs(self) -> None:
+    def _start_jobs(self, core: Core) -> None:
         tasks, db = self._tasks, self._db
         tasks.run("budgets", self._budgets.run())
         tasks.run("sidecars", self._sidecars.watch())
         tasks.run("alerts", self._alerts.run())
+        tasks.run("watching the ledger", watch_accounting(core))
         tasks.repeat(
             "reading secrets",
             lambda: self.config.vault.cache_ttl if self.config.vault else None,
@@ -236,6 +239,16 @@ class Gateway:
 
     async def _scrape(self) -> bytes:
         return await self._workers.render() if self._workers else self._metrics.render()
+
+    def _health(self) -> dict[str, object]:
+        cause = self._ledger.fault()
+        return self._replication.health() | ({"cause": cause} if cause else {})
+
+    def _fail_if_lost(self) -> None:
+        """Raises `StoreError` at shutdown if anything was lost, so that the exit status tells."""
+        counts = {"usage records": self._ledger.stats().dropped, "audit entries": self._audit.lost}
+        if lost := [f"{count} {what}" for what, count in counts.items() if count]:
+            raise StoreError(f"{' and '.join(lost)} could not be written and are lost")
 
     def _trouble(self) -> ApiError | None:
         """Returns the error for every request, while usage or budgets are out of reach."""
@@ -264,6 +277,7 @@ async def run_gateway(config: Config, worker: Worker | None = None) -> AsyncIter
         listener = worker.listener if worker else Listeners(config)
         stack.push_async_callback(listener.close)
         secrets = read_secrets(config)
+        require_disk(config.store, config.state_dir)
         db = await open_database(config.store, config.state_dir)
         stack.push_async_callback(db.close)
         await stack.enter_async_context(claim_store(config))

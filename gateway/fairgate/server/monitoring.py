@@ -14,6 +14,7 @@ from fairgate.infra.telemetry.metrics import CONTENT_TYPE, Labels, Metrics, alwa
 from fairgate.infra.web.app import App, document, json_response
 from fairgate.proxy.upstreams.breaker import Breaker
 from fairgate.proxy.upstreams.roster import Roster, UpstreamState
+from fairgate.records.accounting.faults import DESCRIPTIONS
 from fairgate.records.accounting.ledger import Ledger
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import Object
@@ -36,25 +37,25 @@ _TOTALS = {
 }
 _CACHE = ("hits", "misses", "evictions", "expired", "remote_hits", "remote_errors")
 _SUMMED = (*_TOTALS.values(), "tokens_total", "usd_total", "gpu_hours_total", "cache_", "provider_")
-_PREFIXES = tuple(f"fairgate_{name}" for name in _SUMMED)
+_PREFIXES = tuple(f"fairgate_{name}" for name in (*_SUMMED, "accounting_"))
 
 
 def add_monitoring_routes(
     app: App,
     render: Callable[[], Awaitable[bytes]],
     trouble: Callable[[], ApiError | None],
-    sharing: Callable[[], dict[str, object]],
+    details: Callable[[], dict[str, object]],
 ) -> None:
     """Adds the health routes and `/metrics`.
 
-    `trouble` says why the gateway cannot serve, and `sharing` how its replicas stand.
+    `trouble` says why the gateway cannot serve, and `details` what else `/healthz` shows.
     """
 
     @app.route("/healthz", methods=["GET", "HEAD"], ignore_body=True)
     async def healthz(request: Request) -> HTTPResponse:
         if error := trouble():
-            return json_response(sharing() | {"status": error.code}, 503)
-        return json_response({"status": "ok"} | sharing())
+            return json_response(details() | {"status": error.code}, 503)
+        return json_response({"status": "ok"} | details())
 
     @app.route("/livez", methods=["GET", "HEAD"], ignore_body=True)
     async def livez(request: Request) -> HTTPResponse:
@@ -174,6 +175,12 @@ def sample_ledger(metrics: Metrics, ledger: Ledger) -> None:
     sample("written_total", "Records stored.", lambda: ledger.stats().written)
     sample("failed_total", "Records that could not be stored.", lambda: ledger.stats().failed)
     sample("dropped_total", "Records lost for lack of room.", lambda: ledger.stats().dropped)
+    metrics.sampled(
+        "accounting_unavailable",
+        "1 while usage cannot be recorded for this cause.",
+        "cause",
+        lambda: [((cause,), float(ledger.fault() == cause)) for cause in DESCRIPTIONS],
+    )
 
 
 def add_status(
@@ -201,11 +208,14 @@ def _summary(exposition: str) -> Object:
     wanted = "".join(line + "\n" for line in exposition.split("\n") if line.startswith(_PREFIXES))
     sums: dict[str, float] = defaultdict(float)
     providers: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    causes = []
     for family in text_string_to_metric_families(wanted):
         for sample in family.samples:
             name, labels = sample.name.removeprefix("fairgate_"), sample.labels
             if "provider" in labels:
                 providers[labels["model"], labels["provider"]][name] = sample.value
+            elif name == "accounting_unavailable" and sample.value:
+                causes.append(labels["cause"])
             elif labels.get("kind") != "cached":
                 sums[name] += sample.value
     cache = {name: int(sums[f"cache_{name}_total"]) for name in _CACHE}
@@ -215,6 +225,7 @@ def _summary(exposition: str) -> Object:
         "cost_usd": round(sums["usd_total"], 9),
         "gpu_hours": round(sums["gpu_hours_total"], 9),
         "cache": cache | {"entries": int(sums["cache_entries"])},
+        "accounting": {"faults": causes, "waiting": int(sums["accounting_queue_length"])},
         "providers": [_provider(*labels, values) for labels, values in providers.items()],
     }
 

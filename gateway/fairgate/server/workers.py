@@ -78,6 +78,7 @@ class Supervisor:
         self._lifeline, self._readiness = os.pipe(), os.pipe()
         self._signals: list[int] = []
         self._running: dict[int, tuple[int, float]] = {}  # by process: its number and its start
+        self.failed_at_stop = 0  # workers that ended with an error once told to stop
         self._pauses = dict.fromkeys(range(count), FIRST_PAUSE)
 
     def run(self, announce: Callable[[str], None]) -> bool:
@@ -136,7 +137,7 @@ class Supervisor:
                 self._signals.clear()
                 self._pass_on(signal.SIGINT)
                 self._pass_on(signal.SIGTERM)
-            self._reap()
+            self.failed_at_stop += sum(status > 0 for _, _, status in self._reap())
             sleep(POLL_SECONDS)
 
     def _pass_on(self, number: int) -> None:

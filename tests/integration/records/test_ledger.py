@@ -3,6 +3,7 @@ import errno
 import os
 import random
 import sys
+import threading
 from pathlib import Path
 
 import msgspec
@@ -224,7 +225,7 @@ async def test_a_killed_writer_is_repaired_by_the_next_start(start, db, store_se
     assert len(ids) >= journalled
     assert ids == [record(number).id for number in range(len(ids))]
     assert await share_total(db) == len(ids)
-    assert list(folder.iterdir()) == []
+    assert list(folder.glob(f"{writer.pid}-*")) == []
 
 
 async def test_torn_and_corrupt_lines_are_kept_aside(start, db, folder):
@@ -233,7 +234,7 @@ async def test_torn_and_corrupt_lines_are_kept_aside(start, db, folder):
     ledger = await start()
     assert ledger.stats() == LedgerStats(0, 2, 2, 0)
     assert await stored(db) == 2
-    (kept,) = folder.iterdir()
+    (kept,) = folder.glob("*.rejected")
     assert kept.read_bytes() == corrupt + b"\n" + torn + b"\n"
 
 
@@ -280,7 +281,6 @@ async def test_with_no_disk_and_no_store_the_queue_is_bounded(
     add(ledger, range(4))
     with pytest.raises(StoreError):
         await ledger.flush()
-    assert ledger.accepting
     add(ledger, range(4, 8))
     assert ledger.accepting is not fail_closed
     assert ledger.stats() == LedgerStats(kept, 0, 0, 8 - kept)
@@ -290,6 +290,61 @@ async def test_with_no_disk_and_no_store_the_queue_is_bounded(
     await mend_store(db)
     await ledger.flush()
     assert ledger.stats() == LedgerStats(0, kept, 0, 8 - kept)
+
+
+@pytest.mark.parametrize("cause", ["disk_read_only", "disk_hung", "disk_error", "journal_full"])
+async def test_requests_are_refused_while_neither_journal_nor_store_takes_records(
+    start, db, monkeypatch, cause
+):
+    ledger, mended = await start(), threading.Event()
+
+    def fail(file, data):
+        if cause == "disk_hung":
+            mended.wait()
+        raise OSError(errno.EROFS if cause == "disk_read_only" else errno.EIO, "refused")
+
+    try:
+        if cause == "journal_full":
+            monkeypatch.setattr(journal, "MAX_JOURNAL_BYTES", 0)
+        else:
+            monkeypatch.setattr(journal, "_write_durably", fail)
+        add(ledger, range(3))
+        await eventually(lambda: ledger.stats().written == 3)
+        await break_store(db)
+        add(ledger, range(3, 6))
+        await eventually(lambda: ledger.fault() == cause and not ledger.accepting)
+    finally:
+        monkeypatch.undo()
+        mended.set()
+    await mend_store(db)
+    await eventually(lambda: ledger.accepting)
+    await ledger.flush()
+    assert await stored(db) == 6
+
+
+@only_sqlite
+async def test_requests_are_refused_while_journal_and_store_both_hang(start, db, monkeypatch):
+    monkeypatch.setattr(ledger_module, "MAX_WAIT", 0.1)
+    ledger, mended, write = await start(), threading.Event(), journal._write_durably
+    monkeypatch.setattr(journal, "_write_durably", lambda *args: (mended.wait(), write(*args)))
+    try:
+        async with db.transaction():
+            add(ledger, range(3))
+            await eventually(lambda: ledger.fault() == "disk_hung")
+    finally:
+        mended.set()
+    await ledger.flush()
+    assert (await stored(db), ledger.accepting) == (3, True)
+
+
+@only_sqlite
+async def test_a_flush_includes_orphans_that_the_store_did_not_take_at_start(start, db, folder):
+    leave_orphan(folder, encode([record(1)]))
+    await break_store(db)
+    ledger = await start()
+    await mend_store(db)
+    await ledger.flush()
+    assert await stored(db) == 1
 
 
 @only_sqlite

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.records.audit.officer import audit_block, keygen, verify
+from tests.support.disks import SmallDisk
 from tests.support.processes import model_block, write_config
 from tests.support.site import more_answers
 from tests.support.waiting import until
 from tests.support.wire import CHAT, body_for
 from tests.support.witnesses import Outcome, total, witness
 from tests.system.chaos.stage import REFRESH
-from tests.system.chaos.tools import SmallDisk, with_clock
+from tests.system.chaos.tools import with_clock
 
 SLACK = 2  # for a busy machine
 
@@ -103,11 +104,11 @@ def test_the_clock_stepped_back(lab, stage):
 
 
 def test_the_disk_full_and_then_postgres_down_as_well(lab, stage):
-    disk = SmallDisk(lab.path("disk"))
-    site = stage(f'state_dir = "{disk.path}"', "queue_size = 50", size=1, start=disk.gateway)
+    disk = lab.own(SmallDisk(lab.path("disk")))
+    site = stage(f'state_dir = "{disk.path}"', size=1, start=disk.gateway)
     with site.trial(refusals=["accounting_unavailable"]) as outcome:
         more_answers(outcome)
-        with disk.full(site.gateway):
+        with disk.full():
             site.gateway.wait_for("No space left")
             stored = len(site.records())
             until(lambda: len(site.records()) > stored + 200, "records without a journal")
@@ -120,12 +121,12 @@ def test_the_disk_full_and_then_postgres_down_as_well(lab, stage):
 
 def test_the_disk_full_under_sqlite(lab):
     disk, engine, outcome, stop = (
-        SmallDisk(lab.path("disk")),
+        lab.own(SmallDisk(lab.path("disk"))),
         lab.engine(),
         Outcome(),
         threading.Event(),
     )
-    settings = f'state_dir = "{disk.path}"\nstore {{ queue_size = 50 }}'
+    settings = f'state_dir = "{disk.path}"'
     config = write_config(lab.path("gateway"), settings + model_block("m", engine.url))
     gateway = lab.own(disk.gateway(config))
     key = gateway.key()
@@ -133,9 +134,8 @@ def test_the_disk_full_under_sqlite(lab):
         runs = [threads.submit(witness, gateway.port, key, n, stop, outcome) for n in range(4)]
         try:
             more_answers(outcome)
-            with disk.full(gateway):
+            with disk.full():
                 until(lambda: outcome.refused, "failing closed", 60)
-                assert gateway.admin.post("/admin/keys", json={"team": "a1"}).status_code == 503
                 assert gateway.post(CHAT, body_for(CHAT), key).status_code == 503
             more_answers(outcome)
         finally:

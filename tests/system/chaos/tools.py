@@ -1,11 +1,9 @@
-"""What faults are made with: a relay that goes silent, a balancer, a false clock, a small disk."""
+"""What faults are made with: a relay that goes silent, a balancer, a false clock."""
 
 import contextlib
 import json
-import os
 import select
 import socket
-import subprocess
 import threading
 from pathlib import Path
 
@@ -104,40 +102,3 @@ def with_clock(offset_file):
     settings += ["FAKETIME_FORCE_MONOTONIC_FIX=0"]  # which would make Python's threads spin
     settings += [f"FAKETIME_TIMESTAMP_FILE={offset_file}", f"LD_PRELOAD={library}"]
     return wrapped("env", *settings)
-
-
-class SmallDisk:
-    """A tmpfs at `path` that only the gateway sees, in a mount namespace of its own."""
-
-    def __init__(self, path):
-        self.path = path
-        path.mkdir()
-        mount = 'mount -t tmpfs -o size=16m,mode=700 none "$0" && exec "$@"'
-        rights = ["--map-root-user"] if os.geteuid() else []
-        wrapper = ["unshare", *rights, "--mount", "sh", "-c", mount, str(path)]
-        if subprocess.run(["env", *wrapper, "true"], capture_output=True).returncode:
-            servers.unavailable("`unshare` cannot mount a tmpfs here")
-        self.gateway = wrapped(*wrapper)
-
-    @contextlib.contextmanager
-    def full(self, gateway):
-        """Takes whatever the gateway frees, too."""
-        filler, stop = (
-            Path(f"/proc/{gateway.process.pid}/root{self.path}/filler"),
-            threading.Event(),
-        )
-
-        def fill():
-            with filler.open("wb", buffering=0) as file:
-                while not stop.wait(0.005):
-                    with contextlib.suppress(OSError):
-                        file.write(bytes(1 << 20))
-
-        thread = threading.Thread(target=fill)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
-            filler.unlink()

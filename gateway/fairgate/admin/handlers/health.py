@@ -1,4 +1,4 @@
-"""Handlers for the health of upstreams and sidecars, and for draining an upstream."""
+"""Handlers for the health of upstreams, sidecars and accounting, and for draining an upstream."""
 
 from msgspec import Struct
 
@@ -6,9 +6,11 @@ from fairgate.admin.calls import AdminCall, Backend
 from fairgate.admin.router import AdminRouter
 from fairgate.infra.sidecars.fleet import Sidecars
 from fairgate.proxy.upstreams.roster import UpstreamState
+from fairgate.records.accounting.faults import DESCRIPTIONS, Cause
 from fairgate.records.audit.changes import change
 from fairgate.wire.admin.gateway import (
     DRAIN_UPSTREAM,
+    GET_ACCOUNTING,
     LIST_SIDECARS,
     LIST_UPSTREAMS,
     RESUME_UPSTREAM,
@@ -37,6 +39,24 @@ class SidecarState(Struct):
 
 class SidecarStates(Struct):
     sidecars: list[SidecarState]
+
+
+class AccountingState(Struct):
+    """`cause` and `reason` are null while usage can be recorded."""
+
+    cause: Cause | None
+    reason: str | None
+    refusing: bool
+    waiting: int  # records that are not yet in the store
+
+
+def add_accounting_routes(router: AdminRouter, backend: Backend) -> None:
+    @router.handles(GET_ACCOUNTING)
+    async def get_accounting(call: AdminCall) -> AccountingState:
+        ledger = backend.ledger
+        cause = ledger.fault()
+        reason = DESCRIPTIONS[cause] if cause else None
+        return AccountingState(cause, reason, not ledger.accepting, ledger.stats().queued)
 
 
 def add_upstream_routes(router: AdminRouter, backend: Backend) -> None:

@@ -2,6 +2,7 @@
 
     OWNER.lock              locked for as long as the owner lives
     OWNER.00000001.jsonl    a segment
+    OWNER.reserve           space set aside for a full disk: a segment that starts as empty lines
     *.rejected              lines that could not be stored, for a person to look at
 
 Everything but `Disk` blocks, and is called through `Disk.run`.
@@ -12,6 +13,8 @@ import errno
 import fcntl
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,10 +24,15 @@ from time import monotonic
 from typing import TypeVar, TypeVarTuple
 
 from fairgate.infra.objects.folder import sync_folder
+from fairgate.records.accounting.faults import JournalFull
 
 SEGMENT_BYTES = 1 << 20
 MAX_JOURNAL_BYTES = 1 << 30
 MAX_REJECTED_BYTES = 64 << 20
+RESERVE_BYTES = 4 << 20
+# A disk with less room counts as full, so that a few freed blocks do not bring requests back.
+PROBE_BYTES = 256 << 10
+_SEGMENT_SUFFIXES = (".jsonl", ".reserve")
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -72,8 +80,42 @@ class JournalLock:
         self._file.close()
 
 
+class Reserve:
+    """A file whose blocks are taken beforehand, so that it can be written on a full disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = _open_private(path, "x")
+        self._used = 0
+        self._written = False  # also by a save that failed halfway
+
+    def save(self, data: bytes) -> None:
+        """Writes and syncs lines after those that it holds."""
+        self._written = True
+        self._file.seek(self._used)
+        _write_durably(self._file, data)
+        self._used += len(data)
+
+    def renew(self) -> None:
+        """Empties it, and grows it to its full size or an eighth of the disk's room."""
+        size = self._file.seek(0, os.SEEK_END)
+        if self._written:
+            self._used = self._file.seek(0)
+            _write_durably(self._file, b"\n" * size)
+            self._written = False
+        wanted = min(RESERVE_BYTES, shutil.disk_usage(self.path.parent).free // 8)
+        if wanted > size:
+            _write_durably(self._file, b"\n" * (wanted - size))
+            sync_folder(self.path.parent)
+
+    def close(self, *, keep: bool) -> None:
+        self._file.close()
+        if not keep:
+            self.path.unlink(missing_ok=True)
+
+
 class Journal:
-    """This process's segments. Nothing is created before the first append."""
+    """This process's segments and its reserve. Nothing is created before the first call."""
 
     def __init__(self, folder: Path) -> None:
         self.records = 0
@@ -84,11 +126,11 @@ class Journal:
         # Oldest first: the bytes and records in each.
         self._segments: dict[Path, tuple[int, int]] = {}
         self._open: FileIO | None = None
+        self._reserve: Reserve | None = None
 
     def append(self, data: bytes, count: int) -> None:
         """Writes and syncs `count` lines. After an `OSError` they are not in the journal."""
-        if self._bytes + len(data) > MAX_JOURNAL_BYTES:
-            raise OSError(errno.EFBIG, "the journal has reached its size limit")
+        self._require_room(len(data))
         file = self._open or self._start_segment()
         path = Path(file.name)
         size, records = self._segments[path]
@@ -102,6 +144,20 @@ class Journal:
         self.records += count
         if size + len(data) >= SEGMENT_BYTES:
             self.seal()
+
+    def check(self) -> None:
+        """Raises `OSError` unless there is room for many more records."""
+        self._require_room(PROBE_BYTES)
+        self._locked()
+        probe(self._folder)
+
+    def save_in_reserve(self, data: bytes) -> None:
+        """Keeps lines that `append` refused, for replay if this process ends."""
+        self._own_reserve().save(data)
+
+    def renew_reserve(self) -> None:
+        """Sets space aside. Whatever was saved in it must be durable elsewhere by now."""
+        self._own_reserve().renew()
 
     def seal(self) -> None:
         """Close the open segment, so that it can be replayed."""
@@ -122,14 +178,28 @@ class Journal:
         self.records -= records
         return records
 
-    def close(self) -> None:
+    def close(self, keep_reserve: bool = False) -> None:
         """Unlocks the journal. Segments that remain become an orphan."""
         lock, self._lock = self._lock, None
         try:
             self.seal()
+            if self._reserve:
+                self._reserve.close(keep=keep_reserve)
         finally:
             if lock:
                 lock.release()
+
+    def _require_room(self, size: int) -> None:
+        if self._bytes + size > MAX_JOURNAL_BYTES:
+            raise JournalFull(errno.EFBIG, "the journal has reached its size limit")
+
+    def _own_reserve(self) -> Reserve:
+        path = self._folder / f"{self._locked().owner}.reserve"
+        if self._reserve and not (self._reserve.path == path and path.exists()):
+            self._reserve.close(keep=True)
+            self._reserve = None
+        self._reserve = self._reserve or Reserve(path)
+        return self._reserve
 
     def _start_segment(self) -> FileIO:
         self._serial += 1
@@ -163,17 +233,24 @@ class Journal:
             self.remove(Path(file.name))
 
 
+def probe(folder: Path) -> None:
+    """Raises `OSError` unless the folder's disk takes `PROBE_BYTES`. It leaves no file."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(bytes(PROBE_BYTES))
+
+
 def owners(folder: Path) -> list[str]:
     """Everyone with a lock file or a segment here, alive or not."""
     try:
-        paths = [path for path in folder.iterdir() if path.suffix in (".lock", ".jsonl")]
+        paths = [path for path in folder.iterdir() if path.suffix in (".lock", *_SEGMENT_SUFFIXES)]
     except FileNotFoundError:
         return []
     return sorted({_owner_of(path) for path in paths})
 
 
 def segments_of(folder: Path, owner: str) -> list[Path]:
-    return sorted(path for path in folder.glob("*.jsonl") if _owner_of(path) == owner)
+    paths = (path for path in folder.glob("*") if path.suffix in _SEGMENT_SUFFIXES)
+    return sorted(path for path in paths if _owner_of(path) == owner)
 
 
 def write_rejected(path: Path, lines: list[bytes]) -> None:
@@ -209,10 +286,14 @@ class Disk:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="fairgate-journal")
         self._busy_since: float | None = None
 
-    async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
+    def busy_for(self) -> float:
+        """The seconds that the running call has taken so far, or 0."""
         since = self._busy_since
+        return 0 if since is None else monotonic() - since
+
+    async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
         # Calls must not pile up, each with its data, behind one that never returns.
-        if since is None or monotonic() - since < DISK_TIMEOUT:
+        if self.busy_for() < DISK_TIMEOUT:
             job = asyncio.wrap_future(self._thread.submit(self._timed, lambda: work(*args)))
             try:
                 async with asyncio.timeout(DISK_TIMEOUT):

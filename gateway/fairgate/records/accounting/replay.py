@@ -5,8 +5,9 @@ Ordinary running and recovery after a crash both take this path.
 
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from fairgate.records.accounting.record import Record, decode, encode
 from fairgate.records.accounting.retention import horizon_ms
 from fairgate.records.accounting.rollups import add_to_rollups, date_of
 from fairgate.records.accounting.shares import add_share_usage
+
+MAX_LOGGED_LINES = 10_000
+MAX_LOGGED_BYTES = 4096
 
 _TYPES = {
     "bigint": "time_ms cost",
@@ -59,7 +63,7 @@ class BatchWriter:
 
         After a `StoreError`, offer the same data again.
         """
-        lines = data.split(b"\n")
+        lines = data.rstrip(b"\n").split(b"\n")  # a reserve ends in millions of empty lines
         refused: list[bytes] = []
         for start in range(0, len(lines), self._batch_size):
             records, unreadable = decode(lines[start : start + self._batch_size])
@@ -215,9 +219,11 @@ class Replayer:
             else:
                 log.error("%d usage records cannot be stored; see %s", len(lines), path)
                 return
-        log.error(
-            "%d usage records cannot be stored or kept aside (%s); the first is %r",
-            len(lines),
-            reason,
-            lines[0][:1000],
-        )
+        log.error("%d usage records cannot be stored or kept aside (%s)", len(lines), reason)
+        log_lost(lines)
+
+
+def log_lost(lines: Iterable[bytes]) -> None:
+    """Writes journal lines to the log, as the last place from which a person can recover them."""
+    for line in islice(lines, MAX_LOGGED_LINES):
+        log.error("lost usage record: %s", line[:MAX_LOGGED_BYTES].decode(errors="replace"))

@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from time import time
 
+from msgspec.structs import replace
+
 from fairgate.infra.config import schema
 from fairgate.infra.config.secrets import SecretError
 from fairgate.infra.store import Database, StoreError
@@ -61,22 +63,56 @@ class AlertSender:
 
         False if its key was raised before, by any process. After a StoreError, call again.
         """
-        settings = self._settings() or schema.Alerts()
-        targets = {"webhook": settings.webhook_url, "smtp": settings.smtp}
-        channels = [channel for channel, target in targets.items() if target is not None]
+        channels = self._channels()
         if not await self._outbox.add(alert, channels, time()):
             return False
-        log.warning("alert %s: %s %s", alert.kind, one_line(alert.subject), details_json(alert))
-        self._raised[(alert.kind,)] += 1
+        self._announce(alert)
         for channel in channels:
             self._wakeups[channel].set()
         return True
+
+    async def send_unstored(self, alert: Alert) -> None:
+        """Logs an alert and delivers it from memory, for when the store cannot be written.
+
+        It returns once every channel has taken it or been given up.
+        """
+        self._announce(alert)
+        fields = alert.key, alert.kind, alert.subject, details_json(alert), round(time() * 1000)
+        async with asyncio.TaskGroup() as tasks:
+            for channel in self._channels():
+                delivery = Delivery(channel, *fields, attempt=1, settled=frozenset())
+                tasks.create_task(self._deliver_unstored(delivery))
 
     async def run(self) -> None:
         """Delivers until it is cancelled. The store must stay open until it has ended."""
         async with asyncio.TaskGroup() as tasks:
             for channel in _SENDERS:
                 tasks.create_task(self._serve(channel))
+
+    def _channels(self) -> list[str]:
+        settings = self._settings() or schema.Alerts()
+        targets = {"webhook": settings.webhook_url, "smtp": settings.smtp}
+        return [channel for channel, target in targets.items() if target is not None]
+
+    def _announce(self, alert: Alert) -> None:
+        log.warning("alert %s: %s %s", alert.kind, one_line(alert.subject), details_json(alert))
+        self._raised[(alert.kind,)] += 1
+
+    async def _deliver_unstored(self, delivery: Delivery) -> None:
+        while True:
+            try:
+                await _finish_on_cancel(self._attempt(delivery))
+            except Undelivered as failure:
+                delay = _next_delay(delivery, failure)
+                self._count_failure(delivery, failure, delay)
+                if delay is None:
+                    return
+                settled = delivery.settled | failure.settled
+                delivery = replace(delivery, attempt=delivery.attempt + 1, settled=settled)
+                await asyncio.sleep(delay)
+            else:
+                self._sent[(delivery.channel,)] += 1
+                return
 
     async def _serve(self, channel: str) -> None:
         wakeup = self._wakeups[channel]
@@ -122,20 +158,28 @@ class AlertSender:
             raise Undelivered(f"unexpected {type(error).__name__}") from None
 
     async def _after_failure(self, delivery: Delivery, failure: Undelivered) -> None:
-        now, attempt = time(), delivery.attempt
-        delay = retry_delay(attempt, now - delivery.raised_ms / 1000, random.random())
-        what = f"alert {one_line(delivery.key)} by {delivery.channel}, attempt {attempt}"
-        if failure.final or delay is None:
+        if (delay := _next_delay(delivery, failure)) is None:
             await _retry_until_stored(lambda: self._outbox.finish(delivery))
+        else:
+            due = time() + delay
+            await _retry_until_stored(lambda: self._outbox.postpone(delivery, due, failure.settled))
+        self._count_failure(delivery, failure, delay)
+
+    def _count_failure(self, delivery: Delivery, failure: Undelivered, delay: float | None) -> None:
+        what = f"alert {one_line(delivery.key)} by {delivery.channel}, attempt {delivery.attempt}"
+        if delay is None:
             log.error("giving up on %s: %s", what, failure)
             self._failures[(delivery.channel,)] += 1
             return
-        await _retry_until_stored(
-            lambda: self._outbox.postpone(delivery, now + delay, failure.settled)
-        )
-        if attempt.bit_count() == 1:  # a long outage has thousands of attempts
+        if delivery.attempt.bit_count() == 1:  # a long outage has thousands of attempts
             log.warning("will retry %s: %s", what, failure)
         self._retries[(delivery.channel,)] += 1
+
+
+def _next_delay(delivery: Delivery, failure: Undelivered) -> float | None:
+    """The wait before the next attempt, or None to give up."""
+    age = time() - delivery.raised_ms / 1000
+    return None if failure.final else retry_delay(delivery.attempt, age, random.random())
 
 
 async def _retry_until_stored(record: Callable[[], Awaitable[None]]) -> None:
@@ -152,6 +196,6 @@ async def _finish_on_cancel(work: Coroutine[None, None, None]) -> None:
     try:
         await asyncio.shield(task)
     except asyncio.CancelledError:
-        with suppress(TimeoutError, StoreError):
+        with suppress(TimeoutError, StoreError, Undelivered):
             await asyncio.wait_for(task, GRACE_SECONDS)
         raise

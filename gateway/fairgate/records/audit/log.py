@@ -24,6 +24,7 @@ class AuditLog:
         self.failures = 0  # appends and commits of notes that failed
         self.dropped = 0  # notes that were lost
         self.dropped_findings = 0  # those of them that came from guardrails
+        self.lost = 0  # notes that still waited at shutdown
         self._db = db
         self._awaited: deque[tuple[Draft, asyncio.Future[None]]] = deque()
         self._notes: deque[Draft] = deque()
@@ -65,8 +66,9 @@ class AuditLog:
     async def close(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.flush(), RETRY_SECONDS)
-        if self._notes:
-            log.error("%d audit entries could not be written and are lost", len(self._notes))
+        self.lost = len(self._notes)
+        if self.lost:
+            log.error("%d audit entries could not be written and are lost", self.lost)
 
     def _wake(self) -> None:
         if self._writer is None or self._writer.done():

@@ -26,5 +26,6 @@ GROUPS = {
     "budgets": "Set, raise, list and delete budgets.",
     "models": "List the configured models.",
     "upstreams": "List upstreams, and take them out of service.",
+    "accounting": "See whether a running gateway can record usage.",
     "sidecars": "List a running gateway's sidecars.",
 }

@@ -83,6 +83,14 @@ LIST_SIDECARS = Operation(
     ],
     see="sidecars.md",
 )
+GET_ACCOUNTING = Operation(
+    "GET /admin/accounting",
+    Permission.READ_GATEWAY,
+    "Says whether this process can record usage, and why not.",
+    tag="accounting",
+    commands=[Command("accounting show", "Show whether usage can be recorded, and why not.")],
+    see="accounting.md#when-usage-cannot-be-recorded",
+)
 GET_OPENAPI = Operation(
     "GET /admin/openapi.json",
     Permission.READ_SELF,

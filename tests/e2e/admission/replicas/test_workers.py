@@ -28,7 +28,7 @@ from tests.support.wire import CHAT, body_for
 
 class Workers(Gateway):
     def start(self):
-        command = [*FAIRGATE, "serve", "-c", str(self.config), "--workers", "3"]
+        command = [*self.wrapper, *FAIRGATE, "serve", "-c", str(self.config), "--workers", "3"]
         Process.__init__(self, command, self.config.with_suffix(".log"))
         self.url = self.wait_for_url()
         self.http = client(self.url, headers={"connection": "close"})

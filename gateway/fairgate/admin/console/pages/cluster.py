@@ -8,6 +8,7 @@ from fairgate.admin.console.pages.choices import require
 from fairgate.admin.console.routing import page, shows_form, takes_form
 from fairgate.wire.admin.gateway import (
     DRAIN_UPSTREAM,
+    GET_ACCOUNTING,
     GET_FAIRSHARE,
     LIST_SIDECARS,
     LIST_UPSTREAMS,
@@ -27,7 +28,8 @@ async def fair_share(ctx: PageContext) -> HTTPResponse:
 async def health(ctx: PageContext) -> HTTPResponse:
     upstreams = (await ctx.call(LIST_UPSTREAMS)).upstreams
     sidecars = (await ctx.call(LIST_SIDECARS)).sidecars
-    return ctx.render("health.html", upstreams=upstreams, sidecars=sidecars)
+    accounting = await ctx.call(GET_ACCOUNTING)
+    return ctx.render("health.html", upstreams=upstreams, sidecars=sidecars, accounting=accounting)
 
 
 @shows_form(DRAIN_UPSTREAM)

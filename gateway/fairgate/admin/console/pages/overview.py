@@ -10,7 +10,7 @@ from fairgate.admin.console.rendering import redirect
 from fairgate.admin.console.routing import oversees, page, sees_shares
 from fairgate.admin.console.spending import key_labels, spending, this_month
 from fairgate.wire.admin.budgets import LIST_BUDGETS
-from fairgate.wire.admin.gateway import GET_FAIRSHARE, LIST_SIDECARS, LIST_UPSTREAMS
+from fairgate.wire.admin.gateway import GET_ACCOUNTING, GET_FAIRSHARE, LIST_SIDECARS, LIST_UPSTREAMS
 
 SHOWN = 4
 
@@ -35,6 +35,7 @@ async def overview(ctx: PageContext) -> HTTPResponse:
         labels=await key_labels(ctx, (burn.budget for burn in burns)),
         pools=(await ctx.call(GET_FAIRSHARE)).pools if sees_shares(ctx.me) else [],
         down=await _down(ctx) if ctx.may("READ_GATEWAY") else [],
+        accounting=await ctx.call(GET_ACCOUNTING) if ctx.may("READ_GATEWAY") else None,
     )
 
 

@@ -27,14 +27,16 @@ class Store(Block, frozen=True, kw_only=True):
         Meta(
             ge=1,
             le=10_000_000,
-            description="Usage records that may wait in memory while the journal cannot be written",
+            description="Usage records that may wait in memory while neither the journal nor the "
+            "store takes them",
         ),
     ] = 100_000
     fail_closed: Annotated[
         bool,
         Meta(
-            description="Whether requests are refused once that many records wait, or once "
-            "budgets are three refreshes old"
+            description="Whether requests are refused while [usage cannot be "
+            "recorded](accounting.md#when-usage-cannot-be-recorded), or once budgets are "
+            "three refreshes old"
         ),
     ] = True
     budget_refresh: Annotated[
