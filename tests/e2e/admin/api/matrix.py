@@ -277,6 +277,7 @@ ROWS = [
         },
     ),
     Row("GET /sidecars", SEE_ALL),
+    Row("GET /accounting", SEE_ALL),
     Row("GET /upstreams", SEE_ALL),
     Row("PUT /upstreams/{name}/drain", ROOT, lambda w: at(name="u0")),
     Row("DELETE /upstreams/{name}/drain", ROOT, lambda w: at(name="u0")),
