@@ -61,3 +61,13 @@ def read_response(connection):
     response = HTTPResponse(connection)
     response.begin()
     return response.status, response.read()
+
+
+def without_ids(answer):
+    """An answer without what differs each time that it is given."""
+    if isinstance(answer, list):
+        return list(map(without_ids, answer))
+    if not isinstance(answer, dict):
+        return answer
+    varying = ("id", "created", "created_at")
+    return {name: name in varying or without_ids(value) for name, value in answer.items()}

@@ -6,6 +6,7 @@ MODEL = "meta-llama/Llama-3.3-70B-Instruct"
 CREATED = 1_798_177_148
 FINGERPRINT = "vllm-0.32.0-a44c0adf"
 PROMPT_TOKENS = 33
+SLOWLY = "Go slowly."  # the prompt of a stream that takes a step for each token
 TOKENS = (" The", " queue", " is", " empty", ",", " so", " the", " café", " opens", ".\n")
 
 MODELS = msgspec.json.encode(
@@ -61,10 +62,10 @@ def completion(serial, text):
     )
 
 
-def events(serial, count, options):
-    """The events of a stream: the role, `count` tokens, the usage if asked for, and the end."""
-    envelope = _envelope(serial, "chat.completion.chunk")
-    for generated, (choice, extras) in enumerate(_choices(count)):
+def events(serial, texts, reason, options):
+    """The events of a stream: the role, each token, the usage if asked for, and the end."""
+    envelope, count = _envelope(serial, "chat.completion.chunk"), len(texts)
+    for generated, (choice, extras) in enumerate(_choices(texts, reason)):
         event = envelope | {"choices": [choice]}
         if options.include_usage and options.continuous_usage_stats:
             event["usage"] = _usage(generated) | {"completion_tokens_details": None}
@@ -78,12 +79,12 @@ def events(serial, count, options):
     yield b"data: [DONE]\n\n"
 
 
-def _choices(count):
+def _choices(texts, reason):
     yield _choice({"role": "assistant", "content": ""}), _nulls("prompt_token_ids prompt_text")
-    *body, last = tokens(count)
+    *body, last = texts
     for token in body:
         yield _choice({"content": token}) | {"token_ids": None}, {}
-    yield _choice({"content": last}, "length") | _nulls("stop_reason token_ids"), {}
+    yield _choice({"content": last}, reason) | _nulls("stop_reason token_ids"), {}
 
 
 def _choice(delta, finish_reason=None):

@@ -1,11 +1,13 @@
 """A vLLM that needs no time to think: `python -m tests.bench.overhead.upstream PORT`.
 
-Whole answers leave at once. Streams advance together, one event each per step, as in an engine's
-decoding loop. Sent back to back, their events would reach a proxy in one read and look cheap.
+A receipt leaves at once, whole or as a stream of its words. Streams that are asked to be slow
+advance together, one event each per step, as in an engine's decoding loop. Sent back to back, their
+events would reach a proxy in one read and look cheap.
 """
 
 import asyncio
 import itertools
+import re
 import sys
 import time
 from email.utils import formatdate
@@ -43,6 +45,10 @@ class Chat(msgspec.Struct):
     stream_options: StreamOptions | None = None
 
 
+def _chunk(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
 class Engine:
     def __init__(self):
         self.serials = itertools.count(1)
@@ -65,7 +71,7 @@ class Engine:
             if transport.is_closing():
                 del self._streams[transport]
             elif event := next(events, None):
-                transport.write(b"%x\r\n%s\r\n" % (len(event), event))
+                transport.write(_chunk(event))
             else:
                 transport.write(b"0\r\n\r\n")
                 del self._streams[transport]
@@ -110,16 +116,19 @@ class Connection(asyncio.Protocol):
             self._answer(chat, next(self._engine.serials))
 
     def _answer(self, chat, serial):
+        options = chat.stream_options or StreamOptions()
+        text = answers.receipt(len(chat.messages), len(chat.tools or ()))
         if chat.model != answers.MODEL:
             self._refuse(HTTPStatus.NOT_FOUND, f"The model `{chat.model}` does not exist.")
-        elif chat.stream:
-            options = chat.stream_options or StreamOptions()
+        elif not chat.stream:
+            self._send(HTTPStatus.OK, answers.completion(serial, text))
+        elif answers.SLOWLY.encode() in bytes(chat.messages[-1]):
             self._transport.write(STREAM_HEAD)
-            events = answers.events(serial, chat.max_tokens, options)
+            events = answers.events(serial, answers.tokens(chat.max_tokens), "length", options)
             self._engine.admit(self._transport, events, chat.seed)
         else:
-            text = answers.receipt(len(chat.messages), len(chat.tools or ()))
-            self._send(HTTPStatus.OK, answers.completion(serial, text))
+            events = answers.events(serial, re.findall(r" ?\S+", text), "stop", options)
+            self._transport.write(b"".join([STREAM_HEAD, *map(_chunk, events), _chunk(b"")]))
 
     def _refuse(self, status, message):
         self._send(status, answers.error(status, message))

@@ -24,7 +24,7 @@ class Whole:
 class Streamed:
     def __init__(self, events):
         self.body = {
-            "messages": GREETING,
+            "messages": [{"role": "user", "content": answers.SLOWLY}],
             "max_tokens": events,
             "stream": True,
             "stream_options": {"include_usage": True},
