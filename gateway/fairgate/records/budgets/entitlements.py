@@ -71,7 +71,7 @@ async def choose_entitled(session: Session, new: NewBudget) -> Entitled:
         raise invalid(
             "orgs",
             f"{len(orgs)} organisations use the tag {quoted(new.name)}, among them"
-            f" {', '.join(orgs[:MAX_NAMED_IN_ERROR])}. Name who may charge its budget in 'orgs'.",
+            f" {', '.join(orgs[:MAX_NAMED_IN_ERROR])}. Name those that may charge its budget.",
         )
     return Entitled(orgs)
 

@@ -15,6 +15,7 @@ from tests.support import processes
 from tests.support.oidc_scripted import ABSENT, ScriptedIssuer
 from tests.support.processes import bearer, model_block
 from tests.support.waiting import until
+from tests.support.wire import CHAT, body_for
 
 TELLS_ITS_IMPORTS = """
 import atexit, sys
@@ -215,3 +216,11 @@ def test_libraries_are_imported_for_their_block_only(lab, issuer, monkeypatch):
     assert status(office, token) == [401]
     office.gateway.stop()
     assert "imported: ['joserfc']" in office.gateway.output()
+
+
+def test_a_token_charges_a_tags_budget_only_if_its_team_is_entitled(lab, issuer):
+    office = open_with(lab, jwt_block(issuer.url), 'tags { allowed = ["grant"] }\n')
+    token, tagged = issuer.token(unique("person")), {"x-fairgate-tags": "grant"}
+    for team, expected in ("geology", 403), ("optics", 200):
+        office.ok("PUT /budgets", {"kind": "tag", "name": "grant", "max_cost": 1, "teams": [team]})
+        assert office.gateway.post(CHAT, body_for(CHAT), token, tagged).status_code == expected
