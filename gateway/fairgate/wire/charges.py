@@ -69,7 +69,7 @@ def keep_priced_terms(
         raise unsupported("inference_geo", f"{message} Its operator can add one to 'cost'.")
     tier = ""
     for field, name in (("service_tier", tier_name(service_tier)), ("speed", speed)):
-        if name in priced.tiers:
+        if name in priced.tiers and (field == "service_tier" or name == "fast"):
             tier = name
         elif name not in _NO_DEARER:
             fields.pop(field, None)

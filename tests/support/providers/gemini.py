@@ -73,9 +73,11 @@ class FakeGemini(base.Fake):
         self._check(body["contents"])
         parts = self._parts(body)
         if route[2] == "generateContent":
-            return whole(_answer(parts, last=True))
+            return whole(_answer(parts, last=True, reports=self.reports))
         pieces = [piece for part in parts for piece in _pieces(part)]
-        chunks = [_answer([piece], last=piece is pieces[-1]) for piece in pieces]
+        chunks = [
+            _answer([piece], last=piece is pieces[-1], reports=self.reports) for piece in pieces
+        ]
         return streamed(sse(chunk).replace(b"\n", b"\r\n") for chunk in chunks)
 
     def _check(self, contents):
@@ -129,11 +131,13 @@ def _pieces(part):
     return [*pieces, part | {"text": ""}] if "thoughtSignature" in part else pieces
 
 
-def _answer(parts, last):
+def _answer(parts, last, reports):
     candidate = {"content": {"role": "model", "parts": parts}, "index": 0}
     answer = {
         "candidates": [candidate | ({"finishReason": "STOP"} if last else {})],
-        "usageMetadata": _COUNTS if last else {"promptTokenCount": 100, "totalTokenCount": 100},
+        "usageMetadata": _COUNTS | reports
+        if last
+        else {"promptTokenCount": 100, "totalTokenCount": 100},
     }
     types.GenerateContentResponse.model_validate_json(dumps(answer))
     return answer

@@ -48,6 +48,8 @@ def _models(fakes, other_gemini, engine, scripted):
         provider_block("impatient", gpt, 'fallbacks = ["ollama"]', 'timeout = "100ms"'),
         provider_block("tiered-claude", claude, prices=TIERED),
         provider_block("tiered-gpt", gpt, prices=TIERED),
+        provider_block("tiered-gemini", fakes["gemini"], prices=TIERED),
+        provider_block("tiered-engine", scripted, kind="vllm", prices=TIERED),
         provider_block("chat-only", gpt, 'drop = ["responses"]'),
         provider_block("*", fakes["ollama"]),
         provider_block("raw-claude", scripted, kind="anthropic", prices=EXACT),

@@ -116,6 +116,36 @@ def test_audio_tokens_have_their_own_prices(site):
     assert bill(site, "tiered-gpt", ["chat"])[3] == 30 + 70 * 40 + 5 * 10 + 15 * 80
 
 
+def test_geminis_tool_prompts_audio_and_tier_are_billed(site):
+    site.fakes["gemini"].reports = {
+        "toolUsePromptTokenCount": 7,
+        "promptTokensDetails": [{"modality": "AUDIO", "tokenCount": 50}],
+        "cacheTokensDetails": [{"modality": "AUDIO", "tokenCount": 40}],
+        "serviceTier": "priority",
+    }
+    assert bill(site, "tiered-gemini") == (107, 20, 60, 2 * (37 + 10 * 40 + 6 + 200))
+
+
+def answered(site, model, usage, **members):
+    """The report's row for one Responses request that gets this usage."""
+    answer = {"output": [], "status": "completed", "usage": usage, **members}
+    site.scripted.will(send(http_answer(200, json.dumps(answer).encode())))
+    key = site.gateway.new_key()
+    assert ask(site.gateway, "responses", model, key["key"]).is_success
+    return site.gateway.spent_by(key)
+
+
+def test_reasoning_beside_the_output_is_charged_in_responses_too(site):
+    usage = {"input_tokens": 500, "output_tokens": 200, "total_tokens": 1300}
+    usage["output_tokens_details"] = {"reasoning_tokens": 600}
+    assert counts(answered(site, "raw", usage)) == (500, 800, 0)
+
+
+def test_a_tier_that_vllm_repeats_changes_no_price(site):
+    usage = {"input_tokens": 100, "output_tokens": 0}
+    assert millionths(answered(site, "tiered-engine", usage, service_tier="priority")) == 100
+
+
 def test_embeddings_are_charged_their_total(site):
     answer = {"data": [], "usage": {"prompt_tokens": 0, "total_tokens": 40}}
     site.scripted.will(send(http_answer(200, json.dumps(answer).encode())))
