@@ -9,7 +9,7 @@ from tests.support.minio import Minio, find_minio
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.vault import Vault, find_vault
 
-collect_ignore = ["chaos"]  # unless it is named, as `just chaos` does
+collect_ignore = ["system/chaos"]  # unless it is named, as `just chaos` does
 
 # Seeded and untimed, so that a property fails for its code and not for luck or a busy machine.
 settings.register_profile(
