@@ -1,5 +1,6 @@
 """The scheduler class's shares of step time and KV blocks, on the stand-in for vLLM."""
 
+from dataclasses import replace
 from statistics import median
 
 import pytest
@@ -154,6 +155,19 @@ def test_a_stall_does_not_pass_for_the_price_of_reading():
     rig.step()
     rig.setup = usual
     assert median(stretch(rig, keep_reading(rig, 200, (BORROWER, GUEST))[150:])) >= 1.75
+
+
+def test_a_borrowers_slow_decoding_does_not_pass_for_an_owners():
+    rig = engine(token_seconds=0.002)
+    usual = rig.setup
+    rig.submit("earlier", OWNER, length=6, label=LARGE)
+    rig.run(6)
+    rig.setup = replace(usual, step_seconds=4 * usual.step_seconds)  # its context is long
+    rig.submit("guest", BORROWER, length=6, label=GUEST)
+    rig.run(6)
+    rig.setup = usual
+    rig.submit("owner", OWNER, length=1000, label=LARGE)
+    assert max(stretch(rig, keep_reading(rig, 30, (BORROWER, GUEST))[1:])) <= 2
 
 
 def test_without_chunking_no_step_stays_empty_while_prompts_wait():
