@@ -26,6 +26,12 @@ fmt:
     ruff check --fix-only .
     ruff format .
 
+# Rewrite the manual's tables that are derived from the source
+docs:
+    python -m tests.system.docs.settings
+    python -m tests.system.docs.guardrail_types
+    python -m tests.system.docs.operation_tables
+
 # Run the end-to-end tests on a real vLLM on the CPU (installs about 3 GB into .tools/)
 test-vllm *args:
     FAIRGATE_TEST_VLLM=1 pytest -m vllm --timeout 1800 {{ args }}

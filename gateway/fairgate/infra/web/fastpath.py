@@ -1,7 +1,7 @@
 """Everything that reads or routes a model request in Sanic's place, to spare its cost.
 
 Each function leaves Sanic's state as Sanic itself would, and applies to any client's requests.
-docs/performance.md says what each one saves.
+docs/performance.md says when each one applies.
 """
 
 import re
