@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.e2e.proxy.providers.site import allow
 from tests.support import captures
 from tests.support.processes import model_block
 from tests.support.scripted import LAST_CHUNK, SSE_HEAD, chunk, events_of, hang, replay, send
@@ -137,6 +138,25 @@ def test_what_shutdown_cuts_off_before_any_content_is_free(lab):
     gateway.admin.close()
     gateway.start()
     assert counts(gateway.spent_by(key, requests=4)) == (0, 0)
+
+
+def test_a_request_that_runs_out_of_time_pays_for_what_was_done(lab):
+    upstream, late = lab.scripted(), threading.Event()
+    gateway = lab.gateway(
+        model_block("m", upstream.url)
+        + model_block("hosted", upstream.url, upstream='kind = "openai"\nhosted = true', pool=None)
+        + 'limits { max_request_duration = "500ms" }'
+    )
+    allow(gateway, "a1", "m", "hosted")
+    upstream.will(
+        send(SSE_HEAD, *map(chunk, events_of(RECORDED[CHAT])[:3]), hang),
+        send(lambda _: late.wait(30), replay("chat")),
+    )
+    keys = {model: gateway.new_key() for model in ("m", "hosted")}
+    for model, key in keys.items():
+        assert gateway.post(CHAT, body_for(CHAT, model=model), key["key"]).status_code == 504
+    late.set()  # a provider finishes the answer, and bills it
+    assert [counts(gateway.spent_by(key)) for key in keys.values()] == [(33, 2), (33, 4)]
 
 
 def delta(**members):
