@@ -54,7 +54,7 @@ def _seconds(flag: str, default: float, meaning: str) -> Callable[[F], F]:
 @click.option("--reclaim", is_flag=True, help="Follow the rules of Fairgate's scheduler class.")
 @click.option("--no-prompt-details", is_flag=True, help="Leave cached tokens out of the usage.")
 @click.option("--ignore-salt", is_flag=True, help="Share the prefix cache across salts.")
-@click.option("--record", is_flag=True, help="Show requests, keys included, at /sim/requests.")
+@click.option("--record", is_flag=True, help="Serve /sim/requests (with keys) and /sim/tallies.")
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def engine(host: str, port: int, exit_with_stdin: bool, **given: Any) -> None:
     """Run a simulated vLLM.

@@ -44,6 +44,20 @@ class Usage(NamedTuple):
     cache_written: int
 
 
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """What the engine did for one request, whether or not anybody received it."""
+
+    id: str
+    salt: str | None
+    prompt_end: str  # by which a client knows its request, if a gateway gave it the id
+    read: int  # prompt tokens, cached ones included, and each once however often it was paused
+    written: int
+    pauses: int
+    finished: bool
+    ended: float  # Unix time
+
+
 @dataclass(eq=False)
 class Job:
     """A request's choices. The runner adds tokens, and the handler awaits them."""
@@ -53,6 +67,7 @@ class Job:
     salt: str | None
     block_size: int
     choices: list[Choice]
+    prompt_end: str = ""
     created: int = field(default_factory=lambda: int(time.time()))
 
     def __post_init__(self) -> None:
@@ -81,6 +96,19 @@ class Job:
     async def finished(self) -> None:
         async for _ in self.tokens():
             pass
+
+    def tally(self) -> Tally:
+        prompts = [choice.sequence for choice in self.choices if choice.pays_for_prompt]
+        return Tally(
+            self.id,
+            self.salt,
+            self.prompt_end,
+            read=sum(min(max(each.computed, each.lost), each.prompt_tokens) for each in prompts),
+            written=sum(choice.generated for choice in self.choices),
+            pauses=sum(choice.sequence.preemptions for choice in self.choices),
+            finished=not self._unfinished,
+            ended=time.time(),
+        )
 
     def usage(self) -> Usage:
         prompts = [choice.sequence for choice in self.choices if choice.pays_for_prompt]

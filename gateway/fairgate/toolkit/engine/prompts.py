@@ -9,8 +9,9 @@ import msgspec
 
 from fairgate.toolkit.engine.sequence import chain_hashes
 
-# A word is one token, with the space before it. Anything too long to be a word is cut in fours.
-_TOKEN = re.compile(r"\s?\S{1,12}(?!\S)|\s?\S{1,4}|\s{1,4}")
+# A word is one token, with the space before it. Anything too long to be a word is cut in fours,
+# and Chinese in twos.
+_TOKEN = re.compile(r"\s?[\u3000-\u9fff]{1,2}|\s?\S{1,12}(?!\S)|\s?\S{1,4}|\s{1,4}")
 _TEXT_KEYS = ("text", "thinking", "content", "output")
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "input_audio", "source", "file_data")
 

@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from fairgate.toolkit.engine.job import Choice, Job
+from fairgate.toolkit.engine.job import Choice, Job, Tally
 from fairgate.toolkit.engine.scheduler import Scheduler, SchedulerConfig
 from fairgate.toolkit.engine.sequence import Sequence, Step, Timing
 
 VERSION = "0.32.0+simulated"
+_TALLIES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class Runner:
     def __init__(self, settings: Settings) -> None:
         self.scheduler = Scheduler(settings.scheduler, settings.timing)
         self.totals = Totals()
+        self.tallies: deque[Tally] = deque(maxlen=_TALLIES if settings.record else 0)
         self._timing = settings.timing
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
         self._finishing: list[Sequence] = []  # gone from the scheduler, yet in their last step
@@ -82,6 +84,7 @@ class Runner:
             self._arrived.set()
             yield
         finally:
+            self.tallies.append(job.tally())
             for choice in job.choices:
                 if self._live.pop(choice.sequence, None):
                     self.scheduler.abort(choice.sequence)

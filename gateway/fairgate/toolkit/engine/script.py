@@ -5,14 +5,16 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from fairgate.toolkit.engine.passages import PASSAGES
 from fairgate.toolkit.engine.schema_example import example
 
 TEXT = (
     "This answer comes from Fairgate's simulated engine. No model has read your prompt, "
     "but the request was queued, scheduled and counted like any other."
 )
-_WORDS = [f" {word}" for word in TEXT.split()]
+_WORDS = tuple(f" {word}" for word in TEXT.split())
 _LENGTH_MARK = re.compile(r"\[tokens=([0-9]{1,9})\]")
+_TEXT_MARK = re.compile(rf"\[text=({'|'.join(PASSAGES)})\]")
 _JSON_TOKEN_CHARS = 4
 
 
@@ -29,16 +31,17 @@ class AnswerSpec:
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """One answer's tokens: the fixed prose, repeated as needed, or a JSON text."""
+    """One answer's tokens: `words`, repeated as needed, or a JSON text."""
 
     length: int
     finish_reason: Literal["stop", "length"] = "stop"
     json_text: str | None = None
     tool: str | None = None
+    words: tuple[str, ...] = _WORDS
 
     def token(self, position: int) -> str:
         if self.json_text is None:
-            word = _WORDS[position % len(_WORDS)]
+            word = self.words[position % len(self.words)]
             return word if position else word.lstrip()
         start = position * _JSON_TOKEN_CHARS
         return self.json_text[start : start + _JSON_TOKEN_CHARS] or " "  # padding keeps it valid
@@ -63,18 +66,20 @@ class Script:
 
 def write_script(spec: AnswerSpec, prompt: list[str], room: int) -> Script:
     """Settles an answer. `room` is what the prompt has left of the context, in tokens."""
-    marks = _LENGTH_MARK.findall("".join(prompt))
+    text = "".join(prompt)
+    marks, passages = _LENGTH_MARK.findall(text), _TEXT_MARK.findall(text)
+    words = PASSAGES[passages[-1]] if passages else _WORDS
     asked = max(1, int(marks[-1])) if marks else 0
     if spec.schema is None:
-        json_text, length = None, asked or len(_WORDS)
+        json_text, length = None, asked or len(words)
     else:
         json_text = json.dumps(_json_answer(spec))
         length = max(asked, -(-len(json_text) // _JSON_TOKEN_CHARS))
     length = max(length, spec.min_tokens)
     limit = min(room, spec.max_tokens or room)
     if spec.ignore_eos or length >= limit:
-        return Script(limit, "length", json_text, spec.tool)
-    return Script(length, "stop", json_text, spec.tool)
+        return Script(limit, "length", json_text, spec.tool, words)
+    return Script(length, "stop", json_text, spec.tool, words)
 
 
 def _json_answer(spec: AnswerSpec) -> object:

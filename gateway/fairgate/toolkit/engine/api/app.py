@@ -62,6 +62,7 @@ def build_app(settings: Settings, runners: list[Runner]) -> Sanic[Any, Any]:
         app.add_route(routes.report, REPORT_PATH)
     if settings.record:
         app.add_route(routes.requests, "/sim/requests")
+        app.add_route(routes.tallies, "/sim/tallies")
     app.error_handler.add(SanicException, _framework_error)
     return app
 
@@ -111,6 +112,9 @@ class _Routes:
 
     async def requests(self, request: Request) -> HTTPResponse:
         return json_response(list(self._recorded))
+
+    async def tallies(self, request: Request) -> HTTPResponse:
+        return json_response([tally for runner in self._runners for tally in runner.tallies])
 
     def _check_key(self, request: Request) -> HTTPResponse | None:
         key = self._settings.api_key if request.path.startswith("/v") else None  # as in vLLM

@@ -27,6 +27,7 @@ _MISSING = re.compile(r"missing required field `(\w+)`")
 _LOCATION = re.compile(r" - at `\$(.*)`$")
 _EVENT_STREAM = "text/event-stream; charset=utf-8"
 _MAX_SEQUENCES = 16_384
+_PROMPT_END_TOKENS = 16
 _TRUTH = dict.fromkeys(["yes", "y", "on", "t"], True) | dict.fromkeys(
     ["no", "n", "off", "f"], False
 )
@@ -195,9 +196,9 @@ class Exchange:
                 )
                 choices.append(Choice(len(choices), sequence, script, pays_for_prompt=copy == 0))
         name = self.request.headers.get("x-request-id") or random_id()
-        return Job(
-            name, body.model or self.settings.models[0], body.cache_salt, block_size, choices
-        )
+        model = body.model or self.settings.models[0]
+        prompt_end = "".join(prompts[-1][-_PROMPT_END_TOKENS:]) if prompts else ""
+        return Job(name, model, body.cache_salt, block_size, choices, prompt_end)
 
     async def answer(self, job: Job, build: Callable[[], Json]) -> HTTPResponse:
         """Runs the job to its end, and answers with what `build` then returns."""
