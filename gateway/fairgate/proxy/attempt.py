@@ -199,6 +199,10 @@ class Attempt:
             return Usage(estimated=True)  # it has only waited in the engine's queue
         return self._estimate(self._size // BYTES_PER_TOKEN)
 
+    def correct(self, usage: Usage) -> None:
+        """Replaces the usage of an attempt that has ended."""
+        self._usage = usage
+
     def _oversized(self) -> Usage:
         return self._estimate(self._max_bytes // BYTES_PER_TOKEN)
 

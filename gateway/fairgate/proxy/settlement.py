@@ -1,9 +1,12 @@
-"""Ends every admitted request: releases, charges and records. Nothing here awaits."""
+"""Ends every admitted request: releases, charges and records. A handler never awaits it."""
 
+import asyncio
 from collections.abc import Callable
 from time import monotonic, time_ns
 
+from fairgate.proxy.attempt import Attempt
 from fairgate.proxy.metrics import RequestMetrics
+from fairgate.proxy.recount import MAX_RECOUNTS, needs_recount, recount
 from fairgate.proxy.request import RequestState
 from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.record import Record
@@ -23,6 +26,7 @@ class Settlement:
         self._metrics = metrics
         self._on_record = on_record  # told the key's id
         self._finishing: set[RequestState] = set()
+        self._recounts: set[asyncio.Task[None]] = set()
         self._closed = False
 
     def settle(self, state: RequestState) -> None:
@@ -41,15 +45,34 @@ class Settlement:
         for state in list(self._finishing):
             self._finish(state)
 
+    async def drain(self) -> None:
+        """Waits for the records whose prompts are still being counted."""
+        await asyncio.gather(*self._recounts, return_exceptions=True)
+
     def _finish(self, state: RequestState) -> None:
         if state in self._finishing:
             self._finishing.remove(state)
             self._settle(state)
 
     def _settle(self, state: RequestState) -> None:
-        lease, attempt, caller, model = state.lease, state.attempt, state.caller, state.model
-        if attempt is not None:
+        if (attempt := state.attempt) is not None:
             attempt.abort()
+            if needs_recount(state, attempt) and len(self._recounts) < MAX_RECOUNTS:
+                if state.lease is not None:
+                    state.lease.release(state.used()[2])  # the slot does not wait
+                task = asyncio.create_task(self._recount_and_record(state, attempt))
+                self._recounts.add(task)
+                return task.add_done_callback(self._recounts.discard)
+        self._record(state)
+
+    async def _recount_and_record(self, state: RequestState, attempt: Attempt) -> None:
+        try:
+            await recount(state, attempt)
+        finally:
+            self._record(state)
+
+    def _record(self, state: RequestState) -> None:
+        lease, attempt, caller, model = state.lease, state.attempt, state.caller, state.model
         now = monotonic()
         usage, cost, share_usage = state.used()
         if state.permit is not None:

@@ -125,6 +125,7 @@ class Gateway:
         await self._budgets.refresh()  # the first reading is stale if sidecars were slow to start
         self._start_jobs(core)
         await listener.start(core.app)
+        stack.push_async_callback(pipeline.settlement.drain)
         stack.push_async_callback(lambda: listener.drain(self.config.limits, pipeline.cut_short))
 
     def _assemble(self, stack: AsyncExitStack) -> Core:

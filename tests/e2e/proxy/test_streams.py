@@ -175,7 +175,8 @@ def test_a_stream_that_breaks_ends_with_an_error_event(gateway, upstream, path, 
     )
     assert ("event: error\n" in response.text) == (path in (MESSAGES, RESPONSES))
     assert "SECRET" not in response.text + gateway.output()
-    assert len(upstream.seen) == 1  # the client has content, so there is no second try
+    # The client has content, so there is no second try.
+    assert [seen.path for seen in upstream.seen].count(path) == 1
     assert gateway.spent_by(key)["completion_tokens"] == 2
 
 

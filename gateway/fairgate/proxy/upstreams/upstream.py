@@ -104,6 +104,12 @@ class Upstream:
         request = httpx.Request("GET", self.server.url + path, headers=headers)
         return await fetch(Transport(self.server.origin), request, MAX_PROBE_BYTES)
 
+    async def post(self, path: str, body: bytes) -> tuple[int, bytes]:
+        """Like `get`, with a JSON body."""
+        headers = self._headers | {"content-type": "application/json"}
+        request = httpx.Request("POST", self.server.url + path, headers=headers, content=body)
+        return await fetch(Transport(self.server.origin), request, MAX_PROBE_BYTES)
+
 
 def _issuer(settings: schema.Upstream, provider: Provider) -> str:
     """A name that is equal for upstreams that accept each other's signed reasoning.

@@ -1,0 +1,1 @@
+from tests.e2e.conftest import lab, module_lab  # noqa: F401
