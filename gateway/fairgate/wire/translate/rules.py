@@ -94,8 +94,9 @@ def refuse_stored(fields: Object) -> None:
     """
     if fields.get("mcp_servers"):
         raise untranslatable("mcp_servers", "'mcp_servers'")
-    if fields.get("container"):
-        raise _stored("container")
+    for name in ("container", "thread"):
+        if fields.get(name):
+            raise _stored(name)
     for name in ("system", "messages", "input", "tools"):
         _search(fields.get(name), name)
     items = fields.get("input")

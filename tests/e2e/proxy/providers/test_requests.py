@@ -82,6 +82,7 @@ def says(part):
         ("chat", {"messages": [{"role": "assistant", "audio": {"id": "audio_1"}}]}),
         ("messages", {"messages": says({"type": "document", "source": {"file_id": "file_1"}})}),
         ("messages", {"container": "container_1"}),
+        ("messages", {"thread": {"type": "continue", "previous_message_id": "msg_1"}}),
         ("messages", {"mcp_servers": [{"type": "url", "name": "x"}]}),
         ("responses", {"input": says({"type": "input_file", "file_id": "file-1"})}),
         ("responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
