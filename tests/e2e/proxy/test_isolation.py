@@ -74,7 +74,7 @@ def test_duplicate_and_escaped_keys_are_read_once(gateway, upstream):
     sent = upstream.seen[0].body
     assert (sent.count(b"model"), sent.count(b"ority"), sent.count(b"image_url")) == (1, 1, 1)
     assert b"internal" not in sent
-    assert b"stream" not in sent
+    assert sent.count(b'"stream"') == 1  # the gateway's own, for an answer that it assembles
     assert json.loads(sent)["priority"] == 0
 
 
