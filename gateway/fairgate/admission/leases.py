@@ -35,10 +35,11 @@ class Claim(Struct, frozen=True, gc=False):
     prompt_estimate: int
     scopes: tuple[Scope, ...]  # whose budgets it falls under
     model: str
-    unit: str
-    # On the high side: what is held against those budgets while it runs.
+    unit: str  # of its cost; empty if it is free, and so under no budget in money
+    # The most that it can use, which is held against those budgets while it runs.
     hold_tokens: int
     hold_cost: int
+    patience: float = 0.0  # how long it may wait, in all, for others' holds to settle
 
     def redirected(self, to: "Claim") -> "Claim":
         """Returns `to` with this claim's rates and estimate, since those were what it took."""
@@ -140,17 +141,10 @@ def budget_spent(budget: BudgetView) -> ApiError:
     return ApiError(429, "insufficient_quota", message, headers={"x-should-retry": "false"})
 
 
-def budget_held(budget: BudgetView) -> ApiError:
-    message = (
-        f"What is left of the budget of {budget.label} is held by requests that are still "
-        "running, and not yet spent. Try again when they have ended, or set a lower token limit."
-    )
-    return ApiError(429, "budget_held", message, headers={"retry-after": "5"})
-
-
 def budget_split(budget: BudgetView) -> ApiError:
     message = (
-        f"The gateway's replicas cannot reach each other, and this one has used its part of what "
-        f"is left of the budget of {budget.label}. Try again shortly."
+        f"The gateway's replicas cannot reach each other, and this one has too little of its "
+        f"part of the budget of {budget.label} left for this request. Try again shortly, or set a "
+        "lower token limit."
     )
     return ApiError(429, "budget_held", message, headers={"retry-after": "5"})

@@ -1,28 +1,21 @@
 """Admission for a single process: rate limits, then budgets around a grant.
 
-A request is let in while its budgets' spent and held amounts leave anything, and then holds its
-own estimate. So requests that stay within their holds overspend by less than one of them.
+A request is let in while its budgets' spent and held amounts leave anything, and then holds the
+most that it can cost. So requests overspend by less than one of them.
 """
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic, time
-from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from fairgate.admission.fairshare.messages import Ask
 from fairgate.admission.grants import Grants
-from fairgate.admission.leases import Claim, Lease, Permit, budget_held, budget_spent
+from fairgate.admission.leases import Claim, Lease, Permit, budget_spent
 from fairgate.admission.rates import Buckets, RateLimiter
 from fairgate.records.budgets.book import Meter
 from fairgate.records.budgets.keeper import BudgetKeeper
-
-# Holds are on the high side, so a budget that is all held often has room again soon.
-HELD_WAIT_SECONDS = 10.0
-HELD_POLL_SECONDS = 0.01
-MAX_HELD_WAITERS = 1000
-MAX_HELD_WAITING_BYTES = 128 * 2**20
+from fairgate.records.budgets.lines import BudgetLines
 
 
 class LocalAdmission(Grants):
@@ -32,51 +25,23 @@ class LocalAdmission(Grants):
         super().__init__()
         self.budgets = budgets
         self.limiter = RateLimiter()
-        self.lines: WeakKeyDictionary[Meter, Line] = WeakKeyDictionary()
+        self.lines = BudgetLines()
 
     async def enter(self, claim: Claim) -> Permit:
         return _LocalPermit(self, claim)
 
 
-class Line:
-    """The requests that wait for one budget's holds. Only the first of them keeps looking."""
-
-    def __init__(self) -> None:
-        self._turn = asyncio.Lock()
-        self.length = 0
-        self.size = 0
-
-    async def wait(
-        self, meter: Meter, patience: float, size: int, blocked: Callable[[], Awaitable[bool]]
-    ) -> float:
-        """Waits until the budget has room or patience ends, and returns how long that took."""
-        if patience <= 0 or self.length >= MAX_HELD_WAITERS or self.size >= MAX_HELD_WAITING_BYTES:
-            raise budget_held(meter.view(time()))
-        started = monotonic()
-        self.length += 1
-        self.size += size
-        try:
-            async with asyncio.timeout(patience), self._turn:
-                while await blocked():  # noqa: ASYNC110  (time and edits make room too)
-                    await asyncio.sleep(HELD_POLL_SECONDS)
-        except TimeoutError:
-            return patience
-        finally:
-            self.length -= 1
-            self.size -= size
-        return monotonic() - started
-
-
 class _LocalPermit:
     """One request's rate limits and budget holds."""
 
-    __slots__ = ("_admission", "_buckets", "_claim", "_edition", "_held")
+    __slots__ = ("_admission", "_buckets", "_claim", "_edition", "_held", "_waited")
 
     def __init__(self, admission: LocalAdmission, claim: Claim) -> None:
         self._admission = admission
         self._claim = claim
         self._held: Sequence[Meter] = ()
         self._edition = -1  # of the book in which those were found
+        self._waited = 0.0
         self._buckets: Buckets | None = None
         if claim.rates is not None:
             limiter, now = admission.limiter, monotonic()
@@ -89,11 +54,13 @@ class _LocalPermit:
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
         if self._held:
             self._drop_holds()  # nothing is held while a request waits
-        patience = HELD_WAIT_SECONDS
+        lines, had_turn = self._admission.lines, False
         while True:
             meters = self._meters()
-            if meter := _blocker(meters):
-                patience -= await self._wait_for_room(meter, patience, ask.size)
+            if meter := _blocker(meters) or (None if had_turn else lines.awaited(meters)):
+                key, patience = self._claim.key, self._claim.patience - self._waited
+                self._waited += await lines.wait(meter, key, ask.size, patience, self._blocker)
+                had_turn = True
                 continue
             lease = await self._admission.grant(pool, ask)
             if lease.queued:
@@ -124,13 +91,8 @@ class _LocalPermit:
         claim = self._claim
         return self._admission.budgets.book.over(claim.scopes, claim.model, claim.unit, time())
 
-    async def _wait_for_room(self, meter: Meter, patience: float, size: int) -> float:
-        async def blocked() -> bool:
-            return _blocker(self._meters()) is meter
-
-        return await self._admission.lines.setdefault(meter, Line()).wait(
-            meter, patience, size, blocked
-        )
+    async def _blocker(self) -> Meter | None:
+        return _blocker(self._meters())
 
     def _hold(self, meters: list[Meter]) -> None:
         self._held, self._edition = meters, self._admission.budgets.book.edition

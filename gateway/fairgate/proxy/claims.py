@@ -7,6 +7,7 @@ from fairgate.admission.fairshare.messages import Ask
 from fairgate.admission.leases import Claim
 from fairgate.admission.rates import rates_of
 from fairgate.infra.config.schema import Config
+from fairgate.proxy.bounds import most_tokens
 from fairgate.proxy.request import RequestState
 from fairgate.records.budgets.book import Scope
 from fairgate.tenancy.authenticator import Caller
@@ -15,9 +16,6 @@ from fairgate.wire.json import encode
 from fairgate.wire.prefix import with_stable_prefix
 from fairgate.wire.providers import PROVIDERS
 from fairgate.wire.usage import AUDIO_TOKENS_PER_SECOND, Usage
-
-# A hold takes the prompt as twice its estimate, plus a chat template for each prompt.
-TEMPLATE_TOKENS = 64
 
 
 def scopes_of(caller: Caller, tags: tuple[str, ...]) -> tuple[Scope, ...]:
@@ -34,9 +32,7 @@ def make_claim(state: RequestState, config: Config) -> Claim:
     rates = None if state.ticketed else rates_of(caller, config)
     if state.endpoint.usage is None:
         return Claim(caller.key_id, rates, 0, (), state.model.name, prices.unit, 0, 0)
-    prompt = 2 * call.prompt_estimate + TEMPLATE_TOKENS * (call.sequences // call.choices)
-    longest = min(call.token_limit or config.budget_hold_tokens, config.budget_hold_tokens)
-    output = longest * call.sequences if state.endpoint.reader else 0
+    prompt, output = most_tokens(state, config.budget_hold_tokens)
     cost = prices.most(prompt, output)
     if call.upload:
         cost += prices.cost(Usage(audio_seconds=prompt // AUDIO_TOKENS_PER_SECOND))
@@ -46,10 +42,24 @@ def make_claim(state: RequestState, config: Config) -> Claim:
         call.prompt_estimate,
         scopes_of(caller, state.tags),
         state.model.name,
-        prices.unit,
+        prices.unit if cost else _unit_of_guards(state, config),
         prompt + output,
         cost,
+        config.budget_max_wait,
     )
+
+
+def _unit_of_guards(state: RequestState, config: Config) -> str:
+    """The unit in which a request to a free model pays for a guard model, or else "".
+
+    No budget refuses a guard model's call, so it must refuse the request that would cause one.
+    """
+    if state.request_guard is None:
+        return ""
+    plan = state.request_guard.plan
+    called = {guardrail.model for guardrail in (*plan.pre.all, *plan.post.all)}
+    costs = (model.cost for model in config.model if model.name in called and model.cost)
+    return next((cost.unit for cost in costs if cost.input_per_mtok or cost.output_per_mtok), "")
 
 
 def make_ask(state: RequestState) -> Ask:

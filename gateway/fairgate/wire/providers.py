@@ -60,6 +60,10 @@ class Provider(Struct, frozen=True, kw_only=True, eq=False):
     reads_cache_markers: bool = False  # `cache_control`, and Claude Code's billing line
     refuses_max_tokens_if_hosted: bool = False  # in chat; it wants `max_completion_tokens`
 
+    # The length of an answer to a request that states no limit
+    needs_max_tokens: bool = False  # so its codec always sends one
+    windows_per_answer: int = 1  # more where it shifts a full context and writes on
+
     # Translated requests
     options: Mapping[str, str]  # the allow-list of sampling fields: chat's names to its own
     needs_plain_call_ids: bool = False  # at most 40 letters, digits, "_" and "-"
@@ -166,6 +170,7 @@ _RECORDS = (
         health_path="/v1/models",
         routes=_ANTHROPIC_ROUTES,
         codec="anthropic",
+        needs_max_tokens=True,
         takes_unknown_fields="always",
         takes_client_headers=True,
         reads_cache_markers=True,
@@ -204,6 +209,7 @@ _RECORDS = (
         health_path="/api/tags",
         routes=frozenset(),
         codec="ollama",
+        windows_per_answer=10,
         options=_same_names(*_SAMPLING, "top_k"),
         signatures_valid_for="kind",
     ),

@@ -163,7 +163,7 @@ def test_a_burst_overspends_by_less_than_one_request(gateway, upstream):
 
 def test_huge_token_limits_do_not_block_a_large_budget(gateway, upstream):
     key, together = gateway.new_key(), threading.Barrier(12, timeout=30)
-    put(gateway, "key", key["id"], 1)
+    put(gateway, "key", key["id"], 200)
     upstream.always(send(lambda _: together.wait(), replay("chat")))
     bodies = [body_for(CHAT), body_for(CHAT, max_tokens=10**9)] * 6
     with ThreadPoolExecutor(12) as threads:
@@ -198,7 +198,7 @@ def test_nothing_stays_held_after_any_ending_and_a_waiter_holds_nothing(gateway,
 def test_a_budget_that_is_only_held_says_so(lab):
     upstream = lab.scripted()
     upstream.always(hang)
-    gateway = lab.gateway(model_block("m", upstream.url))
+    gateway = lab.gateway('budget_max_wait = "200ms"\n' + model_block("m", upstream.url))
     put(gateway, "team", "a1", 0.001)
     with connect(gateway, request_bytes(CHAT, gateway.key(), body_for(CHAT))):
         until(lambda: upstream.seen)

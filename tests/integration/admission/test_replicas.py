@@ -63,7 +63,7 @@ class Replica:
 
     async def enter(self, rates=None, tokens=0, hold=0):
         return await self.admission.enter(
-            Claim("k", rates, tokens, (("key", "k"),), "m", "usd", 0, hold)
+            Claim("k", rates, tokens, (("key", "k"),), "m", "usd", 0, hold, 60)
         )
 
     async def start(self, org="a", pool="p", **claim):
@@ -172,7 +172,8 @@ async def test_a_request_that_queues_holds_no_budget_and_one_that_is_blocked_no_
         lease.release(0)
     await until(
         lambda: (
-            three[1].admission.lines and (three[1].pool.inflight, three[1].pool.queued) == (5, 0)
+            three[1].admission.lines.length
+            and (three[1].pool.inflight, three[1].pool.queued) == (5, 0)
         )
     )
     assert not waiter.done()

@@ -55,7 +55,8 @@ def test_valkey_is_restarted(cluster, stack, valkey):
         until(lambda: all(each.http.get("/healthz").json() == away for each in cluster))
         assert [each.metric("valkey_away") for each in cluster] == [1, 1, 1]
         answers = [cluster[n].post(CHAT, body_for(CHAT), key["key"]) for n in range(12)]
-        assert [answer.status_code for answer in answers] == [200] * 6 + [429] * 6
+        # Each hold is above a replica's part, so only the first replica serves: its third.
+        assert sorted(answer.status_code for answer in answers) == [200] * 2 + [429] * 10
         cluster[0].admin.delete(f"/admin/keys/{revoked['id']}")
         until(
             lambda: cluster[1].post(CHAT, body_for(CHAT), revoked["key"]).status_code == 401,
@@ -70,4 +71,4 @@ def test_valkey_is_restarted(cluster, stack, valkey):
         lambda: all(load(each) == (16, 5) for each in cluster) and len(cluster.priorities()) == 16
     )
     assert cluster.priorities().count(0) == 3
-    assert [budget_of(each, key)["spent"] for each in cluster] == [6 * COST] * 3
+    assert [budget_of(each, key)["spent"] for each in cluster] == [2 * COST] * 3

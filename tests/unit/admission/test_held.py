@@ -7,34 +7,36 @@ import pytest
 
 from fairgate.admission.fairshare.messages import Ask
 from fairgate.admission.leases import Claim
-from fairgate.admission.local import MAX_HELD_WAITING_BYTES, LocalAdmission
+from fairgate.admission.local import LocalAdmission
 from fairgate.admission.rates import Rates
 from fairgate.records.budgets.book import BudgetBook
 from fairgate.records.budgets.definitions import Budget
+from fairgate.records.budgets.lines import MAX_WAITING_BYTES
 
 
-def test_the_bytes_that_wait_for_a_budget_are_bounded():
+def test_a_full_line_turns_away_the_newest_of_the_key_with_most():
     book = BudgetBook()
     book.define([Budget(kind="key", name="k", max_cost=Decimal(1))], time())
     (meter,) = book.meters.values()
     meter.held = meter.left(time())
     admission = LocalAdmission(SimpleNamespace(book=book))
 
-    async def ask():
-        permit = await admission.enter(Claim("k", None, 1, (("key", "k"),), "m", "gpu_hours", 1, 1))
-        await permit.acquire(None, Ask("r", "o", "t", "k", (), size=MAX_HELD_WAITING_BYTES // 2))
+    async def ask(key):
+        claim = Claim(key, None, 1, (("key", "k"),), "m", "gpu_hours", 1, 1, 60)
+        permit = await admission.enter(claim)
+        await permit.acquire(None, Ask("r", "o", "t", key, (), size=MAX_WAITING_BYTES // 2))
 
     async def three_at_once():
-        tasks = [asyncio.create_task(ask()) for _ in range(3)]
-        await asyncio.sleep(0)
-        assert [task.done() for task in tasks] == [False, False, True]
-        assert tasks[2].exception().code == "budget_held"
+        tasks = [asyncio.create_task(ask(key)) for key in ("flood", "flood", "other")]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        assert [task.done() for task in tasks] == [False, True, False]
+        assert tasks[1].exception().code == "budget_held"
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
 
     asyncio.run(three_at_once())
-    assert admission.lines[meter].size == 0
+    assert admission.lines.size == 0
 
 
 @pytest.mark.parametrize("rates", [None, Rates(tpm=2000)], ids=["unlimited", "limited"])

@@ -7,11 +7,9 @@ pool's holder. Its budgets are held during that exchange, and let go again if it
 import asyncio
 from collections.abc import Iterable, Mapping
 from time import monotonic, time
-from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from fairgate.admission import local
 from fairgate.admission.fairshare.messages import Ask, PoolPolicy, PoolState, Reading, Refusal
 from fairgate.admission.grants import Grants, pool_policy, routes_by_pool
 from fairgate.admission.leases import Claim, Lease, Permit, no_upstream, refusal_error
@@ -24,6 +22,7 @@ from fairgate.infra.config.schema import Config
 from fairgate.records.accounting.shares import ShareUsage
 from fairgate.records.budgets.book import Meter
 from fairgate.records.budgets.keeper import BudgetKeeper
+from fairgate.records.budgets.lines import BudgetLines
 
 REPORT_SECONDS = 0.1
 
@@ -111,7 +110,7 @@ class SharedAdmission(SharedGrants):
         self.budgets = budgets
         self.limits = SharedLimits(link)
         self.holds = SharedHolds(link, budgets)
-        self.lines: WeakKeyDictionary[Meter, local.Line] = WeakKeyDictionary()
+        self.lines = BudgetLines()
 
     async def enter(self, claim: Claim) -> Permit:
         if claim.rates is None:
@@ -142,23 +141,26 @@ class _SharedPermit:
         self._claim = claim
         self._held: Amounts = {}
         self._queued = False
+        self._waited = 0.0
 
     async def acquire(self, pool: str | None, ask: Ask) -> Lease:
-        patience = local.HELD_WAIT_SECONDS
+        lines, had_turn = self._admission.lines, False
         got: Lease | Meter
         try:
             while True:
                 self._drop_holds()  # nothing is held while a request waits
-                self._admission.holds.require_unspent(self._meters())
-                if pool is not None:
+                self._admission.holds.require_unspent(meters := self._meters())
+                if not had_turn and (awaited := lines.awaited(meters)):
+                    got = awaited
+                elif pool is not None:
                     got = await self._take_slot(self._admission.shared[pool], ask)
                 else:
                     got = await self._hold() or await self._admission.unpooled.grant(None, ask)
                 if not isinstance(got, Meter):
                     return got
-                line = self._admission.lines.setdefault(got, local.Line())
-                patience -= await line.wait(got, patience, ask.size, self._blocked)
-                ask = replace(ask, resumed=self._queued or ask.resumed)
+                key, patience = self._claim.key, self._claim.patience - self._waited
+                self._waited += await lines.wait(got, key, ask.size, patience, self._blocker)
+                ask, had_turn = replace(ask, resumed=self._queued or ask.resumed), True
         except BaseException:
             self._drop_holds()
             raise
@@ -208,17 +210,19 @@ class _SharedPermit:
         claim = self._claim
         return self._admission.budgets.book.over(claim.scopes, claim.model, claim.unit, time())
 
-    async def _hold(self) -> Meter | None:
+    def _amounts(self) -> Amounts:
         claim = self._claim
-        amounts = {m: m.amount(claim.hold_tokens, claim.hold_cost) for m in self._meters()}
+        return {m: m.amount(claim.hold_tokens, claim.hold_cost) for m in self._meters()}
+
+    async def _hold(self) -> Meter | None:
+        amounts = self._amounts()
         if amounts and (blocker := await self._admission.holds.hold(amounts)):
             return blocker
         self._held = amounts
         return None
 
-    async def _blocked(self) -> bool:
-        nothing = dict.fromkeys(self._meters(), 0)
-        return bool(nothing and await self._admission.holds.hold(nothing))
+    async def _blocker(self) -> Meter | None:
+        return await self._admission.holds.blocker(self._amounts())
 
     def _drop_holds(self) -> None:
         held, self._held = self._held, {}

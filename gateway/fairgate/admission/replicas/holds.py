@@ -2,7 +2,10 @@
 
 A meter's `spent` is never above the truth, whether it comes from the store, from Valkey or from
 another replica. So each command offers it as a floor, which also refills a Valkey that is empty.
-Alone, a replica may use its part of what was left when it was cut off.
+
+Alone, a replica may use what it held when it was cut off, and its part of what was then neither
+spent nor held. Only the first replica lets in a request that may go beyond that, so that between
+them they overspend by one request, as a single process does.
 """
 
 import json
@@ -25,7 +28,7 @@ Amounts = Mapping[Meter, int]
 
 
 class Spent(Struct, omit_defaults=True):
-    """A message to the other replicas: what has been spent of a budget in one period."""
+    """A message to the other replicas: a budget's spend in one period, and the sender's holds."""
 
     budget: Identity
     daily_cap: bool
@@ -33,13 +36,15 @@ class Spent(Struct, omit_defaults=True):
     ends: float
     amount: str  # too long for many readers of JSON
     entitled: str = ""  # whose spend that is, for a tag
+    held: str = "0"
 
 
-class _SpentAlone(Struct):
-    """A budget's spend when this replica was cut off, and what it has added since."""
+class _Alone(Struct):
+    """How a budget stood when this replica was cut off, and what it has spent since."""
 
     starts: float
-    spent_before: int
+    taken_before: int  # spent, or held by any replica
+    held_before: int  # by this one
     spent_here: int = 0
 
 
@@ -52,7 +57,9 @@ class SharedHolds:
         self._keys: WeakKeyDictionary[Meter, str] = WeakKeyDictionary()
         self._holding: set[Meter] = set()
         self._charged: set[Meter] = set()
-        self._spent_alone: dict[Meter, _SpentAlone] = {}
+        self._reported: set[Meter] = set()  # as held, last time
+        self._held_by: dict[str, dict[Meter, int]] = {}  # as each other session last reported
+        self._since_cut_off: dict[Meter, _Alone] = {}
         budgets.read_shared = self._read
         link.on_join.append(self._restore)
         link.listen("spent", list[Spent], self._on_spent)
@@ -73,24 +80,34 @@ class SharedHolds:
                     self.require_unspent(meters)
                 break
         else:
-            blocker = self._blocker_alone(meters)
+            blocker = self._blocker_alone(amounts)
         if blocker is None:
             for meter, amount in amounts.items():
                 meter.held += amount
             self._holding.update(meter for meter in meters if meter.held)
         return blocker
 
+    async def blocker(self, amounts: Amounts) -> Meter | None:
+        """Answers as `hold` would, but holds nothing."""
+        meters = list(amounts)
+        while await self._link.decided():
+            if answer := await self._link.call("budgets", *self._command("look", meters)):
+                blocker = self._update(meters, answer)
+                self.require_unspent(meters)
+                return blocker
+        return self._blocker_alone(amounts)
+
     def settle(self, held: Amounts, spent: Amounts) -> None:
         if meters := list({**held, **spent}):
             self._change(meters, free=held, spend=spent)
-        for meter, amount in held.items():
-            meter.held -= amount
-            if not meter.held:
-                self._holding.discard(meter)
         for meter, amount in spent.items():
             if self._link.state != "shared":
                 self._alone(meter).spent_here += amount
             self._budgets.charge(meter, amount)
+        for meter, amount in held.items():
+            meter.held -= amount
+            if not meter.held:
+                self._holding.discard(meter)
 
     def require_unspent(self, meters: Sequence[Meter]) -> None:
         for meter in meters:
@@ -98,17 +115,21 @@ class SharedHolds:
                 raise budget_spent(meter.view(time()))
 
     def report(self) -> None:
-        """Sends the others what is spent, for their answers and in case they are cut off."""
-        charged, self._charged = self._charged, set()
-        if charged:
-            self._link.post("spent", [self._spent(meter) for meter in charged])
+        """Sends the others spend and holds, for their answers and in case they are cut off."""
+        meters = self._charged | self._holding | self._reported
+        self._charged, self._reported = set(), set(self._holding)
+        if meters:
+            self._link.post("spent", [self._spent(meter) for meter in meters])
 
     def _spent(self, meter: Meter) -> Spent:
         budget, period = meter.budget, (meter.starts, meter.ends)
-        return Spent(budget.identity, meter.daily_cap, *period, str(meter.spent), budget.entitled)
+        spent, held = str(meter.spent), str(meter.held)
+        return Spent(budget.identity, meter.daily_cap, *period, spent, budget.entitled, held)
 
     def _on_spent(self, sender: str, reports: list[Spent]) -> None:
-        book, now = self._budgets.book, time()
+        book, now, members = self._budgets.book, time(), self._link.roster.members
+        self._held_by = {name: held for name, held in self._held_by.items() if name in members}
+        held = self._held_by[sender] = {}
         for each in reports:
             for meter in book.of_scope(each.budget[:2], now):
                 if meter.budget.entitled != each.entitled:
@@ -117,6 +138,7 @@ class SharedHolds:
                 same = (meter.budget.identity, meter.daily_cap, meter.starts, meter.ends)
                 if same == (each.budget, each.daily_cap, each.starts, each.ends):
                     meter.spent = max(meter.spent, int(each.amount))
+                    held[meter] = int(each.held)
 
     async def _read(self, meters: Sequence[Meter]) -> None:
         for start in range(0, len(meters), METERS_PER_COMMAND):
@@ -131,7 +153,7 @@ class SharedHolds:
                     meter.held_elsewhere = 0
 
     def _restore(self) -> None:
-        self._spent_alone = {}
+        self._since_cut_off = {}
         for meter in self._holding:
             self._change([meter], hold={meter: meter.held})
         self._budgets.attend()  # the store knows what all have spent meanwhile
@@ -173,21 +195,26 @@ class SharedHolds:
                 blocker = meter
         return blocker
 
-    def _blocker_alone(self, meters: list[Meter]) -> Meter | None:
-        self.require_unspent(meters)
-        blocker, now, replicas = None, time(), self._link.part[1]
-        for meter in meters:
+    def _blocker_alone(self, amounts: Amounts) -> Meter | None:
+        self.require_unspent(list(amounts))
+        blocker, now, (index, replicas) = None, time(), self._link.part
+        for meter, amount in amounts.items():
             alone = self._alone(meter)
-            left = meter.limit(now) - alone.spent_before - replicas * alone.spent_here
-            if left <= 0:
+            free = meter.limit(now) - alone.taken_before
+            # If more was held than was left, the one request too many is running already.
+            left = alone.held_before + min(free, free // replicas) - alone.spent_here
+            needed = 1 if index == 0 and free > 0 else max(amount, 1)
+            if left < needed:
                 raise budget_split(meter.view(now))
-            if left <= replicas * meter.held or meter.left(now) <= meter.held:
+            if left - meter.held < needed or meter.left(now) <= meter.held:
                 blocker = meter
         return blocker
 
-    def _alone(self, meter: Meter) -> _SpentAlone:
+    def _alone(self, meter: Meter) -> _Alone:
         meter.follow(time())
-        alone = self._spent_alone.get(meter)
+        alone = self._since_cut_off.get(meter)
         if alone is None or alone.starts != meter.starts:
-            alone = self._spent_alone[meter] = _SpentAlone(meter.starts, meter.spent)
+            others = (self._held_by.get(name, {}) for name in self._link.roster.members)
+            taken = meter.spent + meter.held + sum(held.get(meter, 0) for held in others)
+            alone = self._since_cut_off[meter] = _Alone(meter.starts, taken, meter.held)
         return alone

@@ -1,4 +1,4 @@
-"""Periodic health checks, one per server."""
+"""Periodic health checks, one per server, which also learn its context window."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import httpx
 
 from fairgate.infra.config.schema import Health
+from fairgate.proxy.upstreams.served_models import read_listing
 from fairgate.proxy.upstreams.upstream import Upstream
 
 HOSTED_TIMEOUT = 10.0
@@ -32,7 +33,7 @@ async def _watch(upstream: Upstream, settings: Health, on_change: OnChange) -> N
     hosted = upstream.settings.is_hosted
     path = upstream.provider.health_check_path(settings.path, hosted=hosted)
     timeout = max(settings.timeout, HOSTED_TIMEOUT) if hosted else settings.timeout
-    was_slow = False
+    was_slow = was_asked = False
     while True:
         try:
             async with asyncio.timeout(timeout):
@@ -48,8 +49,24 @@ async def _watch(upstream: Upstream, settings: Health, on_change: OnChange) -> N
             was_slow = False
             healthy = 200 <= status < 300 or (hosted and status in _ONLY_THE_LIST)
             _mark(upstream, None if healthy else f"{path} answered {status}", on_change)
+        if hosted or not upstream.server.healthy:
+            was_asked = False  # it may come back with another window
+        elif not was_asked:
+            was_asked = await _learn_window(upstream, timeout)
         can_wait = hosted and upstream.server.healthy and not was_slow
         await asyncio.sleep(settings.hosted_interval if can_wait else settings.interval)
+
+
+async def _learn_window(upstream: Upstream, timeout: float) -> bool:
+    """Reads a server's context window from its list of models. False if it must be asked again."""
+    try:
+        async with asyncio.timeout(timeout):
+            status, body = await upstream.get(upstream.provider.listing_path)
+    except (TimeoutError, httpx.HTTPError):
+        return False
+    windows = [card.max_model_len or 0 for card in read_listing(body) or ()]
+    upstream.server.context_window = max([0, *windows])
+    return status < 500
 
 
 def _mark(upstream: Upstream, problem: str | None, on_change: OnChange) -> None:

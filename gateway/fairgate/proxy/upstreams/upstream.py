@@ -40,6 +40,7 @@ class Server:
         self.healthy = not isinstance(settings, DiscoveredUpstream)
         self.quiet_until = 0.0  # its failures are not logged again before then
         self.in_flight = 0
+        self.context_window = 0  # the largest in its list of models, if it has said
         self.breakers: dict[str, Breaker] = defaultdict(Breaker)  # by model: one can fail alone
 
 
@@ -57,6 +58,7 @@ class Upstream:
         self.name = settings.name
         self.provider = provider = PROVIDERS[settings.kind]
         self.server = server
+        self.is_hosted = settings.is_hosted
         self.breaker = server.breakers[model.name]
         # Its own name for the model; empty if that is whatever the client asks for.
         self.model = "" if model.name == ANY_MODEL else model.upstream_model or model.name
@@ -78,6 +80,11 @@ class Upstream:
         self._headers |= provider.key_headers(key)
         self._prefix = urlsplit(server.url).path
         self._fixed = f"host: {server.origin.authority.decode()}\r\n{_lines(self._headers)}"
+
+    @property
+    def context_window(self) -> int:
+        """As the server reports it, or else as the model states it. 0 if neither does."""
+        return self.server.context_window or self.target.context_window
 
     def head(
         self,

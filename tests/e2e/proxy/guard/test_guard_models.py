@@ -1,6 +1,7 @@
 """Classifiers whose models are called through a gateway with TLS and closed networks."""
 
 import json
+import re
 import ssl
 import threading
 import time
@@ -70,6 +71,8 @@ def _parts(module_lab):
     authority.cert_pem.write_to_path(ca_file := module_lab.path("ca.pem"))
     (token := module_lab.path("token")).write_text("the-vendors-token\n")
     settings = SETTINGS + model_block("m", upstream.url)
+    free = model_block("free", upstream.url)
+    settings += re.sub(r"_per_mtok = \S+", "_per_mtok = 0", free)
     for name in ("llama", "classifier"):
         settings += model_block(name, guard.url, settings='class = "guard"')
     settings += f'tls {{\ncert_file = "{pem}"\nkey_file = "{pem}"\n}}\n'
@@ -132,6 +135,13 @@ def test_a_spent_budget_or_rate_limit_is_refused_before_the_guard_model(gateway,
     guard.seen.clear()
     codes = [chat(gateway, "Second", key["key"]).json()["error"]["code"] for key in (poor, hasty)]
     assert (codes, guard.seen) == (["insufficient_quota", "rate_limit_exceeded"], [])
+
+
+def test_a_spent_budget_refuses_a_free_model_behind_a_priced_guard_model(gateway, guard):
+    key = gateway.new_key("b1", guardrails=["safety"])
+    gateway.admin.put("/admin/budgets", json={"kind": "key", "name": key["id"], "max_cost": 0})
+    refused = gateway.post(CHAT, body_for(CHAT, model="free"), key["key"], INSIDE)
+    assert (refused.json()["error"]["code"], guard.seen) == ("insufficient_quota", [])
 
 
 def test_counting_tokens_costs_no_guard_model(gateway, upstream, guard):
@@ -202,7 +212,7 @@ def test_an_outside_service_is_warned_of_and_gets_masked_text(gateway, upstream,
 def test_clients_cannot_reach_guard_models_and_tickets_nothing_else(gateway, upstream, guard):
     key = gateway.key("b1")
     listed = gateway.http.get("/v1/models", headers=bearer(key) | INSIDE).json()["data"]
-    assert [model["id"] for model in listed] == ["m"]
+    assert [model["id"] for model in listed] == ["m", "free"]
     assert chat(gateway, "Hi", key, model="llama").status_code == 404
     assert gateway.post("/classify", {"model": "m", "input": "x"}, key, INSIDE).status_code == 404
 

@@ -183,10 +183,14 @@ class Config(Block, frozen=True, kw_only=True):
         Meta(
             ge=1,
             le=10**7,
-            description="The most output tokens of one sequence that a running request holds "
-            "against its budgets",
+            description="The tokens that a request [holds](budgets.md#holds) for an answer "
+            "without a limit, or for media, where its model's context window is not known",
         ),
-    ] = 4096
+    ] = 131_072
+    budget_max_wait: Annotated[
+        Seconds,
+        Meta(description="The longest wait for others' holds to settle, after which comes 429"),
+    ] = Seconds(240)
     tls: Tls | None = None
     log: Log = Log()
     tracing: Tracing | None = None

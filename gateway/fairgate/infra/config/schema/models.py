@@ -205,7 +205,11 @@ class Model(Block, frozen=True, kw_only=True, rename={"class_": "class"}):
         Tokens | None, Meta(description="A higher token limit in a request is lowered to this")
     ] = None
     context_window: Annotated[
-        Tokens | None, Meta(description="In tokens. Published in `/v1/models`, and sent to Ollama")
+        Tokens | None,
+        Meta(
+            description="In tokens. Published in `/v1/models`, and sent to Ollama. It bounds "
+            "[holds](budgets.md#holds)"
+        ),
     ] = None
     cache_markers: Annotated[
         bool, Meta(description="Add cache markers to requests that are translated for Anthropic")
