@@ -19,9 +19,9 @@ from msgspec.structs import asdict
 
 from fairgate.infra.config.load import load_config
 from fairgate.infra.store import open_database
-from fairgate.records.budgets.definitions import NewBudget
 from fairgate.records.budgets.rows import put_budget
 from fairgate.tenancy.keys import Keys
+from fairgate.wire.admin.budgets import NewBudget
 from fairgate.wire.admin.keys import NewKey
 from tests.e2e.admin.console.history import record, write_history
 from tests.e2e.admin.console.visitor import Visitor

@@ -43,7 +43,7 @@ async def test_a_keys_usage_is_read_once_until_it_is_charged_or_stale(monkeypatc
     monkeypatch.setattr(usage, "scope_totals", no_totals)
     monkeypatch.setattr(usage, "FRESH_SECONDS", 0.3)
     own = usage.OwnUsage(
-        None, SimpleNamespace(flush=flush), SimpleNamespace(of_scope=lambda *_: [])
+        None, SimpleNamespace(flush=flush), SimpleNamespace(of_scopes=lambda *_: [])
     )
     caller = SimpleNamespace(key_id="k", org="o", team="t", project="", tags=())
     await asyncio.gather(*(own.of(caller) for _ in range(20)))

@@ -19,8 +19,8 @@ from fairgate.admission.leases import budget_spent, budget_split
 from fairgate.admission.replicas.link import Link
 from fairgate.infra.valkey import Argument
 from fairgate.records.budgets.book import Meter
-from fairgate.records.budgets.definitions import Identity
 from fairgate.records.budgets.keeper import BudgetKeeper
+from fairgate.wire.admin.budgets import Identity
 
 METERS_PER_COMMAND = 200
 

@@ -10,7 +10,8 @@ from decimal import Decimal
 from msgspec.structs import asdict
 
 from fairgate.records.accounting.pricing import PARTS_PER_UNIT, amount_text
-from fairgate.records.budgets.definitions import Budget, BudgetView, Identity, Kind, Period, Unit
+from fairgate.records.budgets.definitions import Budget, BudgetView
+from fairgate.wire.admin.budgets import Identity, Kind, Period, Unit
 
 Scope = tuple[Kind, str]
 

@@ -3,9 +3,7 @@
 from datetime import datetime
 from decimal import Decimal
 
-from fairgate.wire.admin.budgets import Identity, Increase, Kind, NewBudget, Period, Unit
-
-__all__ = ["Budget", "BudgetView", "Identity", "Increase", "Kind", "NewBudget", "Period", "Unit"]
+from fairgate.wire.admin.budgets import NewBudget
 
 
 class Budget(NewBudget, frozen=True, kw_only=True):

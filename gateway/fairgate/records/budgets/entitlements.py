@@ -13,7 +13,8 @@ from msgspec import Struct, json
 from fairgate.infra.store import Database, Session
 from fairgate.records.accounting.rollups import Totals, money, money_sql
 from fairgate.records.audit.changes import change
-from fairgate.records.budgets.definitions import Budget, NewBudget
+from fairgate.records.budgets.definitions import Budget
+from fairgate.wire.admin.budgets import NewBudget
 from fairgate.wire.errors import ApiError, invalid, quoted
 
 MAX_NAMED_IN_ERROR = 10

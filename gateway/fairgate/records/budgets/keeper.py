@@ -23,9 +23,10 @@ from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.rollups import Totals, scope_totals
 from fairgate.records.alerts.outbox import Alert
 from fairgate.records.budgets.book import BudgetBook, Meter, period_around
-from fairgate.records.budgets.definitions import Budget, BudgetView, Increase, Kind, NewBudget, Unit
+from fairgate.records.budgets.definitions import Budget, BudgetView
 from fairgate.records.budgets.entitlements import entitle_first, entitled_totals
 from fairgate.records.budgets.rows import delete_budget, increase_budget, load_budgets, put_budget
+from fairgate.wire.admin.budgets import Increase, Kind, NewBudget, Unit
 
 REFRESH_TIMEOUT = 30.0
 STALE_AFTER_REFRESHES = 3

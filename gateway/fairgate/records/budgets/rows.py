@@ -10,7 +10,8 @@ from fairgate.infra.store import Database, Session, storable
 from fairgate.infra.store.database import Row
 from fairgate.records.audit.changes import change
 from fairgate.records.budgets import entitlements
-from fairgate.records.budgets.definitions import Budget, Increase, NewBudget
+from fairgate.records.budgets.definitions import Budget
+from fairgate.wire.admin.budgets import Increase, NewBudget
 from fairgate.wire.errors import ApiError, invalid, quoted
 
 MAX_BUDGETS = 50_000

@@ -188,6 +188,7 @@ def test_a_hosted_model_needs_a_place_on_the_teams_list(site):
         "on-site",
         "ollama",
         "raw-ollama",
+        "tiered-engine",
     }
     ask(site.gateway, "chat", "claude-haiku-9", key)
     assert not site.fakes["anthropic"].seen

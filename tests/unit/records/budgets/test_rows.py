@@ -1,7 +1,7 @@
 from decimal import Decimal
 
-from fairgate.records.budgets.definitions import NewBudget
 from fairgate.records.budgets.rows import load_budgets, put_budget
+from fairgate.wire.admin.budgets import NewBudget
 
 
 async def test_only_rows_that_have_changed_are_decoded_again(db):
