@@ -19,6 +19,8 @@ start, and how many prompt tokens each request may read:
 
 A pause is vLLM's own preemption: the request keeps its output, queues again and carries on later.
 
+The class also remembers what the engine did for recent calls, to bill those that end early.
+
 This is one file so that it can be copied to an engine. Its first half, the rules, knows nothing of
 vLLM, and Fairgate's simulated engine runs it too, through the link
 `fairgate/admission/scheduler_class.py`. The second half applies the rules to vLLM.
@@ -30,11 +32,12 @@ import asyncio
 import copy
 import inspect
 import logging
+import re
 import sys
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import chain, takewhile
@@ -55,6 +58,8 @@ if TYPE_CHECKING:
 BORROWER_PRIORITY = 10
 LABEL_HEADER = "x-session-id"
 REPORT_PATH = "/v1/fairgate"
+COUNTS_PATH = "/v1/fairgate/counts"
+CALL_FIELD = "&call="  # ends a label, with the gateway's random key for one attempt
 RULES = ("slots", "kv_blocks", "step_time")
 
 # What the gateway and the engine tell each other
@@ -91,6 +96,82 @@ def read_label(text: str | None, priority: int) -> Label:
     except (KeyError, ValueError):
         pass
     return _UNLABELLED_OWNER if priority < BORROWER_PRIORITY else _UNLABELLED_BORROWER
+
+
+def split_call(session_id: str | None) -> tuple[str | None, str]:
+    """Returns a session id without its call's key, and the key, which is empty if it has none."""
+    label, _, key = (session_id or "").partition(CALL_FIELD)
+    return (label, key) if label.startswith("fairgate?") else (session_id, "")
+
+
+# What the engine did for a call
+
+MAX_REMEMBERED = 16_384  # sequences, of calls that have ended
+
+
+class Count(NamedTuple):
+    """What the engine did for one sequence."""
+
+    prompt: str  # the same for all choices of one prompt
+    read: int  # prompt tokens, cached ones included, and each once however often it was paused
+    cached: int
+    written: int
+
+
+class Counts:
+    """Remembers the counts of one rank's open calls, and of those that ended last."""
+
+    def __init__(self) -> None:
+        self._unfinished: Counter[str] = Counter()  # sequences, by key
+        self._open: dict[str, list[Count]] = {}
+        self._ended: OrderedDict[str, list[Count]] = OrderedDict()
+        self._remembered = 0
+
+    def begin(self, key: str) -> None:
+        """Notes that a sequence of this call has arrived."""
+        self._unfinished[key] += 1
+        if key not in self._open:
+            self._open[key] = self._ended.pop(key, [])
+            self._remembered -= len(self._open[key])
+
+    def end(self, key: str, count: Count) -> None:
+        """Notes that one has left. A call is forgotten whole, and never while it is open."""
+        self._open[key].append(count)
+        self._unfinished[key] -= 1
+        if not self._unfinished[key]:
+            del self._unfinished[key]
+            self._ended[key] = self._open.pop(key)
+            self._remembered += len(self._ended[key])
+            while self._remembered > MAX_REMEMBERED:
+                self._remembered -= len(self._ended.popitem(last=False)[1])
+
+    def look_up(self, key: str) -> list[tuple[Any, ...]] | None:
+        """The call's counts, as plain tuples: none if it is unknown, and None while it is open."""
+        return None if key in self._open else list(map(tuple, self._ended.get(key, ())))
+
+
+def total_counts(
+    ranks: Sequence[Sequence[Sequence[Any]] | None], *, shows_cached: bool
+) -> dict[str, Any]:
+    """Adds up the ranks' answers to `look_up`. As in vLLM's usage, choices share their prompt.
+
+    An engine whose answers show no cached tokens shows none here, or leaving would earn a discount.
+    """
+    counts = [Count(*each) for rank in ranks for each in rank or ()]
+    if None in ranks or not counts:
+        return {"counts": None}
+    readers = defaultdict(list)
+    for count in counts:
+        if count.read:
+            readers[count.prompt].append(count)
+    cached = sum(min(min(c.cached, c.read) for c in each) for each in readers.values())
+    return {
+        "counts": {
+            "read": sum(max(count.read for count in each) for each in readers.values()),
+            "cached": cached if shows_cached else 0,
+            "written": sum(count.written for count in counts),
+        }
+    }
 
 
 # What the rules see of an engine
@@ -956,6 +1037,8 @@ class FairgateScheduler:
                 _Driver(scheduler).attach()
         except Exception as error:
             obstacle = f"this version of vLLM has other internals ({error})"
+        with suppress(AttributeError):  # the report then offers no counts
+            _Counting(scheduler).attach()
         if obstacle:
             _stand_down(scheduler, obstacle)
             return scheduler
@@ -967,7 +1050,7 @@ class FairgateScheduler:
 
 
 class FairgateReport:
-    """For `--middleware`: adds a route that says which rules are in force, and who has what."""
+    """For `--middleware`: adds routes for the rules in force, who has what, and a call's counts."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -977,6 +1060,7 @@ class FairgateReport:
         if not self._added:
             # As a route under /v1 it is behind vLLM's own check of the API key.
             scope["app"].add_route(REPORT_PATH, _serve_report)
+            scope["app"].add_route(COUNTS_PATH, _serve_counts)
             self._added = True
         await self._app(scope, receive, send)
 
@@ -985,20 +1069,105 @@ async def _serve_report(request: Any) -> Any:
     from starlette.responses import JSONResponse
 
     try:
-        client = request.app.state.engine_client.engine_core
-        calls = [
-            client._call_utility_async("fairgate_report", engine=rank)
-            for rank in client.core_engines
-        ]
-        return JSONResponse({"ranks": await asyncio.gather(*calls)})
+        return JSONResponse({"ranks": await _ask_ranks(request, "fairgate_report")})
     except Exception as error:
         return JSONResponse({"error": f"no report from the scheduler: {error}"}, 503)
 
 
+async def _serve_counts(request: Any) -> Any:
+    from starlette.responses import JSONResponse
+
+    try:
+        ranks = await _ask_ranks(request, "fairgate_counts", request.query_params.get("call", ""))
+        shows_cached = request.app.state.args.enable_prompt_tokens_details
+        return JSONResponse(total_counts(ranks, shows_cached=shows_cached))
+    except Exception as error:
+        return JSONResponse({"error": f"no counts from the scheduler: {error}"}, 503)
+
+
+async def _ask_ranks(request: Any, method: str, *args: str) -> list[Any]:
+    client = request.app.state.engine_client.engine_core
+    calls = [client._call_utility_async(method, *args, engine=rank) for rank in client.core_engines]
+    return await asyncio.gather(*calls)
+
+
 def _offer_report() -> None:
-    """Lets the API server's process call `fairgate_report` on the scheduler in this one."""
+    """Lets the API server's process ask the scheduler in this one for its report and counts."""
     if core := sys.modules.get("vllm.v1.engine.core"):
-        core.EngineCore.fairgate_report = lambda self: self.scheduler.fairgate_report()
+        core.EngineCore.fairgate_report = lambda self: (
+            self.scheduler.fairgate_report()
+            | ({"counts": True} if hasattr(self.scheduler, "fairgate_counts") else {})
+        )
+        core.EngineCore.fairgate_counts = lambda self, key: self.scheduler.fairgate_counts(key)
+
+
+@dataclass(slots=True)
+class _Counted:
+    """What vLLM forgets of a request before it ends."""
+
+    key: str
+    prefill: Any  # vLLM's figures of its first admission, which it gives away with the first token
+    computed: int = 0  # the most that a pause has thrown away
+
+
+class _Counting:
+    """Fills `Counts` as requests come, pause and go. It takes no part in planning a step."""
+
+    # vLLM puts a choice's number before the id of its prompt.
+    _CHOICE = re.compile(r"^\d+_")
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._stock_add = scheduler.add_request
+        self._stock_preempt = scheduler._preempt_request
+        self._stock_free = scheduler._free_request
+        self._counts = Counts()
+        self._counted: dict[str, _Counted] = {}
+
+    def attach(self) -> None:
+        scheduler = self._scheduler
+        scheduler.add_request = self.add
+        scheduler._preempt_request = self.preempt
+        scheduler._free_request = self.free
+        scheduler.fairgate_counts = self._counts.look_up
+
+    def add(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        try:
+            # Without the key, an organisation's requests share one entry in `read_label`'s cache.
+            request.session_id, key = split_call(request.session_id)
+            if key and request.request_id not in self._counted:
+                self._counted[request.request_id] = _Counted(key, request.prefill_stats)
+                self._counts.begin(key)
+        except Exception:
+            self._give_up()
+        return self._stock_add(request, *args, **kwargs)
+
+    def preempt(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        if counted := self._counted.get(request.request_id):
+            counted.computed = max(counted.computed, request.num_computed_tokens)
+        return self._stock_preempt(request, *args, **kwargs)
+
+    def free(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if counted := self._counted.pop(request.request_id, None):
+                computed = max(counted.computed, request.num_computed_tokens)
+                count = Count(
+                    self._CHOICE.sub("", request.request_id),
+                    min(computed, request.num_prompt_tokens),
+                    counted.prefill.num_cached_tokens,
+                    request.num_output_tokens,
+                )
+                self._counts.end(counted.key, count)
+        except Exception:
+            self._give_up()
+        return self._stock_free(request, *args, **kwargs)
+
+    def _give_up(self) -> None:
+        scheduler = self._scheduler
+        scheduler.add_request, scheduler._free_request = self._stock_add, self._stock_free
+        scheduler._preempt_request = self._stock_preempt
+        vars(scheduler).pop("fairgate_counts", None)
+        logger.exception("Fairgate counts are OFF, so calls that end early are billed by estimate.")
 
 
 def _stock_class(vllm_config: VllmConfig) -> Any:

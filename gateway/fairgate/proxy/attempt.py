@@ -199,6 +199,14 @@ class Attempt:
             return Usage(estimated=True)  # it has only waited in the engine's queue
         return self._estimate(self._size // BYTES_PER_TOKEN)
 
+    @property
+    def lacks_final_counts(self) -> bool:
+        """Whether it is to be charged, though the upstream has not said for how much in all."""
+        if self._usage is not None:
+            return self._usage.estimated
+        finished = self._reader is not None and self._reader.finished
+        return not finished and self._exchange.sent and self.status in (0, 200)
+
     def correct(self, usage: Usage) -> None:
         """Replaces the usage of an attempt that has ended."""
         self._usage = usage

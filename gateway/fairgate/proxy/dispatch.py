@@ -163,7 +163,7 @@ class ModelCaller:
             self._metrics.overhead.observe((), overhead)
         if dropped or state.attempt is not None:
             reply.name_dropped([*call.dropped, *dropped])
-        state.attempt = attempt
+        state.attempt, state.count_key = attempt, sending.count_key
         reply.name_grant(grant, state.waited)
         reply.name_model(call.model, upstream.provider.kind)
         reply.downstream.prepare(reply.all_headers())

@@ -4,13 +4,14 @@ A call is encoded once, for vLLM. Only an upstream that needs something else has
 """
 
 from functools import lru_cache
+from os import urandom
 
 from msgspec import Struct
 from msgspec.json import decode
 from msgspec.structs import replace
 
 from fairgate.admission.fairshare.messages import Grant
-from fairgate.admission.scheduler_class import LABEL_HEADER, Label
+from fairgate.admission.scheduler_class import CALL_FIELD, LABEL_HEADER, Label
 from fairgate.infra.transport.connection import Piece
 from fairgate.proxy.request import RequestState
 from fairgate.proxy.upstreams.upstream import Upstream
@@ -20,6 +21,7 @@ from fairgate.wire.json import Object, encode
 from fairgate.wire.prefix import with_stable_prefix
 from fairgate.wire.translate.events import as_plain
 
+_NO_LABEL = "fairgate?"  # of a model outside any pool
 _USAGE = {"include_usage": True}
 _RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
@@ -31,6 +33,7 @@ class Outbound(Struct, gc=False):
     dropped: list[str]  # beyond those of the call
     plan: translate.Plan | None = None
     assembled: bool = False  # it asks for a stream, though the client did not
+    count_key: str = ""  # random, so that no client can name another call's counts
 
 
 def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
@@ -41,11 +44,15 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
     dropped: list[str] = []
     state.terms = None
     scheduling = "" if priority is None else f"x-vllm-priority: {priority}\r\n"
+    label = _NO_LABEL if scheduling and endpoint.reader and upstream.server.keeps_counts else ""
+    count_key = urandom(12).hex() if label else ""
     if scheduling and (slowdown := state.model.max_slowdown):
         org = state.caller.org
-        scheduling += _label_headers(
-            org, state.model.shares.get(org, 0), grant.reserved, slowdown, grant.rank
-        )
+        label = _label(org, state.model.shares.get(org, 0), grant.reserved, slowdown)
+        if grant.rank is not None:
+            scheduling += f"x-data-parallel-rank: {grant.rank}\r\n"
+    if label:
+        scheduling += f"{LABEL_HEADER}: {label}{count_key and CALL_FIELD}{count_key}\r\n"
         if "session_id" in own:  # vLLM would take it for the label
             dropped.append("session_id")
     if not provider.takes_extras:
@@ -61,7 +68,7 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
     elif not provider.takes_calls_unchanged or _needs_adjusting(state, upstream):
         fields = decode(call.public)
         if not translate.is_native(endpoint.name, upstream.target, fields):
-            return _translated(state, upstream, fields, own, scheduling)
+            return _translated(state, upstream, fields, own, scheduling, count_key)
         fields = _adjusted(state, upstream, fields, dropped)
         dropped += [name for name in upstream.target.drop if own.pop(name, None) is not None]
         if provider.has_accounts and endpoint.usage:
@@ -87,14 +94,13 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
     opening, rest = call.body(own)
     size = len(opening) + len(rest)
     head = upstream.head(endpoint.path, size, state.reply.request_id, scheduling, headers)
-    return Outbound([head, opening, rest], dropped, assembled=assembled)
+    return Outbound([head, opening, rest], dropped, assembled=assembled, count_key=count_key)
 
 
 @lru_cache(maxsize=4096)
-def _label_headers(org: str, share: float, reserved: int, slowdown: float, rank: int | None) -> str:
-    """The header lines that tell the scheduler class whose a request is, and pick its rank."""
-    lines = f"{LABEL_HEADER}: {Label(org, share, reserved, slowdown).encode()}\r\n"
-    return lines if rank is None else f"{lines}x-data-parallel-rank: {rank}\r\n"
+def _label(org: str, share: float, reserved: int, slowdown: float) -> str:
+    """The text that tells the scheduler class whose a request is."""
+    return Label(org, share, reserved, slowdown).encode()
 
 
 def _needs_adjusting(state: RequestState, upstream: Upstream) -> bool:
@@ -154,7 +160,12 @@ def _adjusted(
 
 
 def _translated(
-    state: RequestState, upstream: Upstream, fields: Object, own: Object, scheduling: str
+    state: RequestState,
+    upstream: Upstream,
+    fields: Object,
+    own: Object,
+    scheduling: str,
+    count_key: str,
 ) -> Outbound:
     call, target = state.call, replace(upstream.target, model=own["model"])
     if not upstream.provider.takes_extras:
@@ -166,4 +177,4 @@ def _translated(
     plan.body = {}  # the plan lasts as long as the answer does
     head = upstream.head(plan.path, len(body), state.reply.request_id, scheduling, plan.headers)
     withheld = [name for name in call.opted_in if name not in own]
-    return Outbound([head, body], plan.dropped + withheld, plan)
+    return Outbound([head, body], plan.dropped + withheld, plan, count_key=count_key)

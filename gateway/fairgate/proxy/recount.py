@@ -1,7 +1,8 @@
-"""Asks vLLM for the length of a prompt whose answer ended before it was counted.
+"""Asks vLLM what it did for a call that ended before its final counts came.
 
-A Responses stream has no counts before its last event, and an estimate from bytes can be off by
-half. vLLM's `/tokenize` applies the same chat template, and takes no slot.
+The scheduler class knows all of it. Without the class, only a Responses prompt can be counted: its
+stream has no counts before the last event, and an estimate from bytes can be off by half. vLLM's
+`/tokenize` applies the same chat template, and takes no slot.
 """
 
 import asyncio
@@ -11,15 +12,19 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
+from fairgate.admission.scheduler_class import COUNTS_PATH
 from fairgate.proxy.attempt import Attempt
 from fairgate.proxy.request import RequestState
 from fairgate.wire import translate
 from fairgate.wire.errors import ApiError
 from fairgate.wire.json import encode
-from fairgate.wire.usage import Count
+from fairgate.wire.usage import Count, Usage
 
 RECOUNT_SECONDS = 2.0
-MAX_RECOUNTS = 64  # at once; each keeps its request's body
+MAX_RECOUNTS = 1024  # at once; each keeps its request's body
+MAX_TOKENIZING = 64  # likewise, on engines without the class
+# Before each question to the class. An abort can reach the scheduler a step after the close.
+_PAUSES = (0.005, 0.025, 0.07, 0.2, 0.4, 0.8)
 
 log = logging.getLogger("fairgate")
 
@@ -28,8 +33,52 @@ class _Tokenized(msgspec.Struct):
     count: Count
 
 
-def needs_recount(state: RequestState, attempt: Attempt) -> bool:
-    """Whether the attempt's prompt would be billed by an estimate that its engine can replace."""
+class _Counts(msgspec.Struct):
+    read: Count
+    cached: Count
+    written: Count
+
+
+class _Counted(msgspec.Struct):
+    counts: _Counts | None  # None until the call has reached the scheduler and left it
+
+
+def needs_recount(state: RequestState, attempt: Attempt, under_way: int) -> bool:
+    """Whether the engine can improve on the attempt's usage, and there is room to ask it."""
+    if state.count_key:
+        return attempt.lacks_final_counts and under_way < MAX_RECOUNTS
+    return _can_tokenize(state, attempt) and under_way < MAX_TOKENIZING
+
+
+async def recount(state: RequestState, attempt: Attempt) -> None:
+    """Gives the attempt the engine's counts. On any failure its usage stands."""
+    try:
+        async with asyncio.timeout(RECOUNT_SECONDS):
+            if state.count_key and await _ask_scheduler(state.count_key, attempt):
+                return
+            if _can_tokenize(state, attempt):
+                await _tokenize(state, attempt)
+    except (ApiError, httpx.HTTPError, TimeoutError, msgspec.DecodeError) as error:
+        log.debug("%s: it was not counted again: %s", state.reply.request_id, type(error))
+
+
+async def _ask_scheduler(key: str, attempt: Attempt) -> bool:
+    """Returns whether the scheduler class had the call's counts.
+
+    A call that it does not know is not taken as free: the engine may have restarted since.
+    """
+    for pause in _PAUSES:
+        await asyncio.sleep(pause)
+        status, answer = await attempt.upstream.get(f"{COUNTS_PATH}?call={key}")
+        if status != 200:
+            break
+        if counts := msgspec.json.decode(answer, type=_Counted).counts:
+            attempt.correct(Usage(counts.read, counts.written, min(counts.cached, counts.read)))
+            return True
+    return False
+
+
+def _can_tokenize(state: RequestState, attempt: Attempt) -> bool:
     if state.endpoint.name != "responses" or "tokenize" not in attempt.upstream.provider.routes:
         return False
     usage, call = attempt.usage(), state.call
@@ -37,18 +86,12 @@ def needs_recount(state: RequestState, attempt: Attempt) -> bool:
     return usage.estimated and usage.prompt == call.prompt_estimate and not call.has_media
 
 
-async def recount(state: RequestState, attempt: Attempt) -> None:
-    """Gives the attempt the engine's count of its prompt. On any failure the estimate stands."""
+async def _tokenize(state: RequestState, attempt: Attempt) -> None:
     upstream, call = attempt.upstream, state.call
-    try:
-        chat = translate.plan("responses", msgspec.json.decode(call.public), upstream.target).body
-        fields = chat | call.extras | call.opted_in
-        asked = {name: fields.get(name) for name in ("messages", "tools", "chat_template_kwargs")}
-        body = encode(asked | {"model": upstream.model or call.model})
-        async with asyncio.timeout(RECOUNT_SECONDS):
-            _, answer = await upstream.post("/tokenize", body)
-        count = msgspec.json.decode(answer, type=_Tokenized).count
-    except (ApiError, httpx.HTTPError, TimeoutError, msgspec.DecodeError) as error:
-        log.debug("%s: its prompt was not counted: %s", state.reply.request_id, type(error))
-    else:
-        attempt.correct(replace(attempt.usage(), prompt=count))
+    chat = translate.plan("responses", msgspec.json.decode(call.public), upstream.target).body
+    fields = chat | call.extras | call.opted_in
+    asked = {name: fields.get(name) for name in ("messages", "tools", "chat_template_kwargs")}
+    body = encode(asked | {"model": upstream.model or call.model})
+    _, answer = await upstream.post("/tokenize", body)
+    count = msgspec.json.decode(answer, type=_Tokenized).count
+    attempt.correct(replace(attempt.usage(), prompt=count))

@@ -43,6 +43,7 @@ class RequestState:
     keep: Callable[[Attempt, Stage], Stage] | None = None  # adds the stage that fills the cache
     from_cache: bool = False  # or from another request's call
     terms: Terms | None = None  # what the latest attempt asked of its provider
+    count_key: str = ""  # under which the engine counts the latest attempt, if it does
     asked: Model = field(init=False)
     _asked_name: str = field(init=False)
 

@@ -6,7 +6,7 @@ from time import monotonic, time_ns
 
 from fairgate.proxy.attempt import Attempt
 from fairgate.proxy.metrics import RequestMetrics
-from fairgate.proxy.recount import MAX_RECOUNTS, needs_recount, recount
+from fairgate.proxy.recount import needs_recount, recount
 from fairgate.proxy.request import RequestState
 from fairgate.records.accounting.ledger import Ledger
 from fairgate.records.accounting.record import Record
@@ -46,7 +46,7 @@ class Settlement:
             self._finish(state)
 
     async def drain(self) -> None:
-        """Waits for the records whose prompts are still being counted."""
+        """Waits for the records whose tokens are still being counted."""
         await asyncio.gather(*self._recounts, return_exceptions=True)
 
     def _finish(self, state: RequestState) -> None:
@@ -57,7 +57,7 @@ class Settlement:
     def _settle(self, state: RequestState) -> None:
         if (attempt := state.attempt) is not None:
             attempt.abort()
-            if needs_recount(state, attempt) and len(self._recounts) < MAX_RECOUNTS:
+            if needs_recount(state, attempt, len(self._recounts)):
                 if state.lease is not None:
                     state.lease.release(state.used()[2])  # the slot does not wait
                 task = asyncio.create_task(self._recount_and_record(state, attempt))

@@ -56,8 +56,14 @@ class Entry:
                 yield "timed out after a pause"
             if not self.done("read"):
                 yield "timed out in the engine's queue"
+                if "tools" in call.body:
+                    yield "timed out in the engine's queue, with tools"
+            elif not self.done("written"):
+                yield "left while its prompt was read"
             elif self.done("written"):
                 yield "disconnected" if call.stream else "timed out while written"
+                if "tools" in call.body:
+                    yield "timed out while written, with tools"
 
     def __str__(self):
         call = self.call

@@ -7,10 +7,16 @@ from dataclasses import dataclass
 import httpx
 
 from tests.support.processes import bearer
-from tests.support.wire import CHAT, STREAMING, body_for
+from tests.support.wire import CHAT, MESSAGES, RESPONSES, STREAMING, body_for
 
 COMPACT = "/v1/chat"
 APIS = [*STREAMING, COMPACT]
+_TOOL = {"name": "look_up", "parameters": {"type": "object", "properties": {}}}
+TOOLS = {
+    CHAT: [{"type": "function", "function": _TOOL}],
+    MESSAGES: [{"name": _TOOL["name"], "input_schema": _TOOL["parameters"]}],
+    RESPONSES: [{"type": "function", **_TOOL}],
+}
 
 
 def request_body(path, text, model, limit, stream):

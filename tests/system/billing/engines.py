@@ -10,6 +10,7 @@ from tests.support.processes import FAIRGATE, SimulatedEngine
 from tests.support.vllm import RealVllm
 
 SLOTS = 4
+STEP_TOKENS = 64  # so few that a client can leave while its prompt is read
 
 
 def gauge(page, name):
@@ -18,7 +19,13 @@ def gauge(page, name):
 
 class Simulated(SimulatedEngine):
     def __init__(self, log):
-        super().__init__(log, f"--slots={SLOTS}", "--reclaim", "--step-seconds=0.004")
+        super().__init__(
+            log,
+            f"--slots={SLOTS}",
+            "--reclaim",
+            "--step-seconds=0.004",
+            f"--token-budget={STEP_TOKENS}",
+        )
 
     def tallies(self):
         return self.http.get("/sim/tallies").json()
@@ -36,6 +43,7 @@ class Real(RealVllm):
         super().__init__(
             folder / "vllm.log",
             f"--max-num-seqs={SLOTS}",
+            f"--max-num-batched-tokens={STEP_TOKENS}",
             "--scheduler-cls=tallying_scheduler.TallyingScheduler",
             "--middleware=fairgate_scheduler.FairgateReport",
             env={"PYTHONPATH": str(folder), "TALLIES": str(self._tallies)},

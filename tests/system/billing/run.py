@@ -18,7 +18,7 @@ import httpx
 from fairgate.toolkit.engine.passages import PASSAGES
 from tests.support.processes import Gateway, model_block, write_config
 from tests.system.billing.books import Books
-from tests.system.billing.calls import APIS, Call, request_body
+from tests.system.billing.calls import APIS, TOOLS, Call, request_body
 from tests.system.billing.engines import SLOTS, gauge
 from tests.system.billing.relay import Relay
 
@@ -61,7 +61,12 @@ class Run:
         scenes = {
             self._crowd: ["finished, streamed", "finished, unstreamed", "reloaded"],
             self._leave: ["disconnected", "timed out while written"],
-            self._wait_in_vain: ["timed out in the engine's queue"],
+            self._leave_with_tools: ["timed out while written, with tools"],
+            self._leave_early: ["left while its prompt was read"],
+            self._wait_in_vain: [
+                "timed out in the engine's queue",
+                "timed out in the engine's queue, with tools",
+            ],
             self._pause: ["paused and finished", "timed out after a pause"],
             self._cancel: ["cancelled and queued again", "cancelled in mid-stream"],
             self._retry: ["retried"],
@@ -94,9 +99,7 @@ class Run:
         calls = [self._call("crowd") for _ in range(self._size.crowd)]
         for call in calls[::8]:
             call.leaves_after = self._length() // 2  # if it streams
-        # These time out at any moment. Their prompts are short, as nothing shows the gateway that
-        # a prompt has been read until its first token comes.
-        hasty = [self._call("crowd", passages=0) for _ in calls[::8]]
+        hasty = [self._call("crowd") for _ in calls[::8]]  # these time out at any moment
         patience = {call: self._random.uniform(0, self._size.seconds) for call in hasty}
         calls = self._random.sample(calls + hasty, len(calls + hasty))
         clients = asyncio.Semaphore(SLOTS + 3)
@@ -121,12 +124,27 @@ class Run:
             await self._start(stream)
             await _give_up([whole])
 
+    async def _leave_with_tools(self):
+        """Clients stop waiting for answers that the gateway has to ask for whole."""
+        calls = [self._with_tools("leave", path, model="direct") for path in TOOLS]
+        await _give_up(await self._fill(calls))
+
+    async def _leave_early(self):
+        """Clients leave while the engine reads their long prompts."""
+        for stream in (True, False):
+            call = self._call("early", "north", stream=stream, passages=3 * self._size.passages)
+            started = [self._start(call)]
+            await self._until(lambda page: gauge(page, "num_requests_running"), started)
+            await _give_up(started)
+            await self._engine_has(0)
+
     async def _wait_in_vain(self):
         """Clients time out while their calls wait in an engine that is full."""
         busy = [self._call("wait", model="direct", tokens=ENDLESS) for _ in range(SLOTS)]
         busy = await self._fill(busy)
         streams = [False] * len(APIS) + [True] * 2
         waiting = [self._start(self._call("wait", model="direct", stream=s)) for s in streams]
+        waiting += [self._start(self._with_tools("wait", path, model="direct")) for path in TOOLS]
         await self._engine_has(SLOTS + len(waiting), unless=busy)
         await self._written(self._size.tokens, unless=busy)
         await _give_up(waiting)
@@ -181,17 +199,32 @@ class Run:
     def _length(self):
         return self._random.randint(self._size.tokens // 2, self._size.tokens * 3 // 2)
 
-    def _call(self, scene, tenant=None, *, model="pooled", stream=None, tokens=None, passages=None):
+    def _call(
+        self,
+        scene,
+        tenant=None,
+        *,
+        model="pooled",
+        stream=None,
+        tokens=None,
+        passages=None,
+        path=None,
+    ):
         tenant, tag = tenant or next(self._tenants), TAGS[len(self.calls)]
         stream = self._random.random() < 0.5 if stream is None else stream
-        path, kind = next(self._apis[stream]), self._random.choice(TEXTS[tenant])
+        path, kind = path or next(self._apis[stream]), self._random.choice(TEXTS[tenant])
         # The opening is the same each time, so some of it is found in the prefix cache.
         passages = self._random.randint(1, self._size.passages) if passages is None else passages
-        text = "".join(PASSAGES[kind]) * passages
+        text = (f"{tag} " if scene == "early" else "") + "".join(PASSAGES[kind]) * passages
         text += f" [text={kind}] [tokens={ENDLESS}] Write a very long story about {tag}:"
         body = request_body(path, text, model, tokens or self._length(), stream)
         self.calls.append(Call(tag, tenant, scene, path, body | {"temperature": 0}))
         return self.calls[-1]
+
+    def _with_tools(self, scene, path, model):
+        call = self._call(scene, model=model, stream=False, tokens=ENDLESS, passages=1, path=path)
+        call.body["tools"] = TOOLS[path]
+        return call
 
     def _borrowers(self, scene, streams):
         tenant, tokens = self._random.choice(["south", "west"]), self._size.tokens * 2

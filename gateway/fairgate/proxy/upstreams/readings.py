@@ -34,6 +34,7 @@ class RankReport(Struct):
     rules: tuple[str, ...]
     off: str = ""  # why there are no rules
     orgs: dict[str, OrgReport] = {}
+    counts: bool = False  # it remembers what it did for recent calls
 
 
 class EngineReport(Struct):
@@ -59,6 +60,7 @@ class EngineReader:
 
     def __init__(self) -> None:
         self.has_rules = False
+        self._keeps_counts = False
         self._ask_again_at = 0.0
         self._step_seconds: deque[tuple[float, Counter[str]]] = deque()  # when, and the totals
 
@@ -66,9 +68,12 @@ class EngineReader:
         """Takes one reading. Raises `httpx.HTTPError` if the engine cannot be reached."""
         if not upstream.provider.reports_load:
             return Reading()
+        upstream.server.keeps_counts = self._keeps_counts  # a reload can replace the server
         if monotonic() >= self._ask_again_at:
             report = parse_report(*await upstream.get(REPORT_PATH))
             self.has_rules = report is not None and report.is_on
+            self._keeps_counts = report is not None and all(rank.counts for rank in report.ranks)
+            upstream.server.keeps_counts = self._keeps_counts
             if report is not None and report.is_on:
                 return Reading(len(report.ranks), has_rules=True, orgs=self._uses(report))
             self._ask_again_at = monotonic() + ASK_AGAIN_SECONDS
@@ -120,6 +125,7 @@ async def watch_engines(
             busy = bool(borrowed or (sequences and reader.has_rules))
             if not upstream.server.healthy:
                 if due:  # it may come back with another class, or other ranks
+                    upstream.server.keeps_counts = False
                     readers[engine], due = EngineReader(), 0.0
                     await on_reading(upstream, Reading(failed=True))
             elif busy or was_busy or monotonic() >= due:

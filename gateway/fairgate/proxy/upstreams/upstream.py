@@ -40,6 +40,7 @@ class Server:
         self.healthy = not isinstance(settings, DiscoveredUpstream)
         self.quiet_until = 0.0  # its failures are not logged again before then
         self.in_flight = 0
+        self.keeps_counts = False  # its scheduler class says what it did for a call
         self.context_window = 0  # the largest in its list of models, if it has said
         self.breakers: dict[str, Breaker] = defaultdict(Breaker)  # by model: one can fail alone
 

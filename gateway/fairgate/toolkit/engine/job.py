@@ -68,6 +68,7 @@ class Job:
     block_size: int
     choices: list[Choice]
     prompt_end: str = ""
+    count_key: str = ""  # the gateway's, for the scheduler class's counts
     created: int = field(default_factory=lambda: int(time.time()))
 
     def __post_init__(self) -> None:

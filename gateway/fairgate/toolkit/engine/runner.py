@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from fairgate.admission.scheduler_class import Count, Counts
 from fairgate.toolkit.engine.job import Choice, Job, Tally
 from fairgate.toolkit.engine.scheduler import Scheduler, SchedulerConfig
 from fairgate.toolkit.engine.sequence import Sequence, Step, Timing
@@ -58,6 +59,7 @@ class Runner:
         self.scheduler = Scheduler(settings.scheduler, settings.timing)
         self.totals = Totals()
         self.tallies: deque[Tally] = deque(maxlen=_TALLIES if settings.record else 0)
+        self.counts = Counts()
         self._timing = settings.timing
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
         self._finishing: list[Sequence] = []  # gone from the scheduler, yet in their last step
@@ -77,6 +79,8 @@ class Runner:
     @contextmanager
     def submit(self, job: Job) -> Iterator[None]:
         """Queue a job. Whatever is unfinished when the block ends is aborted."""
+        for _ in job.choices if job.count_key else ():
+            self.counts.begin(job.count_key)
         try:
             for choice in job.choices:
                 self.scheduler.add(choice.sequence)
@@ -85,10 +89,21 @@ class Runner:
             yield
         finally:
             self.tallies.append(job.tally())
+            if job.count_key:
+                self._remember(job)
             for choice in job.choices:
                 if self._live.pop(choice.sequence, None):
                     self.scheduler.abort(choice.sequence)
                     self.totals.aborted += 1
+
+    def _remember(self, job: Job) -> None:
+        prompt = 0
+        for choice in job.choices:
+            prompt += choice.pays_for_prompt
+            sequence = choice.sequence
+            read = min(max(sequence.computed, sequence.lost), sequence.prompt_tokens)
+            count = Count(str(prompt), read, sequence.cached_tokens, choice.generated)
+            self.counts.end(job.count_key, count)
 
     async def run(self) -> None:
         while True:

@@ -10,7 +10,7 @@ import msgspec
 from sanic import HTTPResponse, Request, Sanic
 from sanic.exceptions import SanicException
 
-from fairgate.admission.scheduler_class import REPORT_PATH
+from fairgate.admission.scheduler_class import COUNTS_PATH, REPORT_PATH, total_counts
 from fairgate.toolkit.engine.api import status
 from fairgate.toolkit.engine.api.chat import chat
 from fairgate.toolkit.engine.api.completions import completions
@@ -60,6 +60,7 @@ def build_app(settings: Settings, runners: list[Runner]) -> Sanic[Any, Any]:
     app.add_route(routes.state, "/sim/state")
     if settings.scheduler.reclaim:
         app.add_route(routes.report, REPORT_PATH)
+        app.add_route(routes.counts, COUNTS_PATH)
     if settings.record:
         app.add_route(routes.requests, "/sim/requests")
         app.add_route(routes.tallies, "/sim/tallies")
@@ -106,6 +107,11 @@ class _Routes:
 
     async def report(self, request: Request) -> HTTPResponse:
         return self._check_key(request) or json_response(status.report(self._runners))
+
+    async def counts(self, request: Request) -> HTTPResponse:
+        ranks = [runner.counts.look_up(request.args.get("call", "")) for runner in self._runners]
+        total = total_counts(ranks, shows_cached=self._settings.prompt_details)
+        return self._check_key(request) or json_response(total)
 
     async def state(self, request: Request) -> HTTPResponse:
         return json_response(status.state(self._runners))

@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from sanic import HTTPResponse, Request
 
+from fairgate.admission.scheduler_class import split_call
 from fairgate.toolkit.engine.job import Choice, Job
 from fairgate.toolkit.engine.prompts import block_hashes, plain_prompts
 from fairgate.toolkit.engine.runner import Runner, Settings
@@ -182,6 +183,7 @@ class Exchange:
         self._check_queue(len(prompts) * n)
         block_size = self.settings.scheduler.block_size
         salt = None if self.settings.ignore_salt else body.cache_salt
+        label, key = split_call(body.session_id or self.request.headers.get("x-session-id"))
         choices: list[Choice] = []
         for prompt in prompts:
             script = self._script(prompt, spec)
@@ -192,13 +194,13 @@ class Exchange:
                     script.length,
                     priority=priority,
                     block_hashes=hashes,
-                    session_id=body.session_id or self.request.headers.get("x-session-id"),
+                    session_id=label,
                 )
                 choices.append(Choice(len(choices), sequence, script, pays_for_prompt=copy == 0))
         name = self.request.headers.get("x-request-id") or random_id()
         model = body.model or self.settings.models[0]
         prompt_end = "".join(prompts[-1][-_PROMPT_END_TOKENS:]) if prompts else ""
-        return Job(name, model, body.cache_salt, block_size, choices, prompt_end)
+        return Job(name, model, body.cache_salt, block_size, choices, prompt_end, key)
 
     async def answer(self, job: Job, build: Callable[[], Json]) -> HTTPResponse:
         """Runs the job to its end, and answers with what `build` then returns."""

@@ -52,11 +52,10 @@ def state(runners: list[Runner]) -> Json:
 
 def report(runners: list[Runner]) -> Json:
     """What Fairgate's scheduler class reports from a real engine."""
-    off = {"rules": [], "off": "the engine was started without --policy priority"}
+    off: Json = {"rules": [], "off": "the engine was started without --policy priority"}
     schedulers = [runner.scheduler for runner in runners]
-    return {
-        "ranks": [s.sharing.report(s.running, s.waiting) if s.sharing else off for s in schedulers]
-    }
+    ranks = [s.sharing.report(s.running, s.waiting) if s.sharing else off for s in schedulers]
+    return {"ranks": [rank | {"counts": True} for rank in ranks]}
 
 
 def _describe(rank: int, job: Job, choice: Choice) -> Json:
