@@ -155,5 +155,8 @@ def test_owners_are_spread_over_data_parallel_ranks(lab, stack, with_class):
 def test_the_report_needs_the_engines_key(lab):
     engine = lab.engine("--reclaim")
     assert engine.http.get("/v1/fairgate", headers={"authorization": "no"}).status_code == 401
+    assert (
+        engine.http.get("/v1/fairgate/counts", headers={"authorization": "no"}).status_code == 401
+    )
     (rank,) = json.loads(engine.http.get("/v1/fairgate").text)["ranks"]
-    assert rank == {"rules": ["slots", "kv_blocks", "step_time"], "orgs": {}}
+    assert rank == {"rules": ["slots", "kv_blocks", "step_time"], "orgs": {}, "counts": True}
