@@ -34,7 +34,9 @@ def check(books):
 
 
 def totals(books):
-    return [sum(each.done(side) for each in books.entries) for side in ("read", "written")]
+    """Tokens read and written. As in vLLM's metrics, a prompt counts once it has a first token."""
+    answered = [tally for each in books.entries for tally in each.attempts if tally["written"]]
+    return [sum(tally[side] for tally in answered) for side in ("read", "written")]
 
 
 async def test_bills_follow_the_simulated_engine(lab):
