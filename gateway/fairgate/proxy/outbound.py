@@ -87,7 +87,8 @@ def outbound(state: RequestState, upstream: Upstream, grant: Grant) -> Outbound:
         size, request_id = sum(map(len, form)), state.reply.request_id
         head = upstream.head(endpoint.path, size, request_id, scheduling, None, content_type)
         return Outbound([head, *form], dropped)
-    if assembled := call.can_assemble and provider.streams_whole_answers:
+    # A stream shows what was done, should the call end early. The scheduler class can be asked.
+    if assembled := call.can_assemble and provider.streams_whole_answers and not count_key:
         own["stream"] = True
         if endpoint.usage_on_request:
             own["stream_options"] = _RUNNING_USAGE

@@ -39,29 +39,36 @@ def choose(context, parameter, value):
     metavar="CHECKOUT",
     help="Also measure the gateway of this checkout, under its folder's name. May be repeated.",
 )
+@click.option(
+    "--scheduler-class",
+    is_flag=True,
+    help="The upstream reports that it has the class, so whole answers are not streamed from it.",
+)
 @click.option("--quick", is_flag=True, help="Fewer rounds, for rough figures.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the results here.")
-def main(only, beside, quick, json_file):
+def main(only, beside, scheduler_class, quick, json_file):
     """Measure what the gateway and its peers add to a call to an instant upstream.
 
     Exits with 1 if a target is missed, and with 2 if the run itself fails.
     """
     with benchmarking():
-        results = run(only, beside, quick)
+        results = run(only, beside, scheduler_class, quick)
     print(f"\n{report.render(results)}")
     if json_file:
         print(json.dumps(results, indent=2), file=json_file)
     sys.exit(0 if goals.passed(results["goals"]) else 1)
 
 
-def run(kinds, checkouts, quick):
+def run(kinds, checkouts, scheduler_class, quick):
     machine = report.machine()
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         proxies = [kind(Path(scratch)) for kind in kinds]
         proxies += [OtherCheckout(Path(scratch), each) for each in checkouts]
         versions = {proxy.name: proxy.install() for proxy in proxies}
-        direct = stack.enter_context(Direct(Path(scratch)).running(upstream=None))
+        direct = Direct(Path(scratch))
+        direct.flags = ["--scheduler-class"] if scheduler_class else []
+        stack.enter_context(direct.running(upstream=None))
         # One at a time, so that none slows another's start.
         for proxy in proxies:
             print(f"starting {proxy.name}", file=sys.stderr)

@@ -78,12 +78,13 @@ class Target:
 
 class Direct(Target):
     name = "direct"
+    flags = ()
 
     def install(self):
         return None
 
     def configure(self, upstream):
-        command = [sys.executable, "-m", f"{__package__}.upstream", self.port]
+        command = [sys.executable, "-m", f"{__package__}.upstream", self.port, *self.flags]
         return command, {"PYTHONPATH": str(ROOT)}
 
 

@@ -1,4 +1,4 @@
-"""A vLLM that needs no time to think: `python -m tests.bench.overhead.upstream PORT`.
+"""A vLLM that needs no time to think: `python -m tests.bench.overhead.upstream PORT [FLAG]`.
 
 A receipt leaves at once, whole or as a stream of its words. Streams that are asked to be slow
 advance together, one event each per step, as in an engine's decoding loop. Sent back to back, their
@@ -16,6 +16,8 @@ from http import HTTPStatus
 import httptools
 import msgspec
 import uvloop
+
+from fairgate.admission.scheduler_class import REPORT_PATH, RULES
 
 from . import answers
 
@@ -146,4 +148,8 @@ async def serve(port):
 
 
 if __name__ == "__main__":
+    if "--scheduler-class" in sys.argv:
+        PAGES[REPORT_PATH.encode()] = msgspec.json.encode(
+            {"ranks": [{"rules": RULES, "orgs": {}, "counts": True}]}
+        )
     uvloop.run(serve(int(sys.argv[1])))

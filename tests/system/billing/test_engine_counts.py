@@ -103,3 +103,10 @@ def test_the_estimate_stands_if_the_engine_is_gone(lab):
     assert row["estimated"] == 1
     assert row["completion_tokens"]
     gateway.assert_nothing_held()
+
+
+def test_a_whole_answer_is_not_streamed_from_an_engine_that_counts(lab):
+    gateway, engine = start(lab)
+    assert gateway.post(CHAT, body_for(CHAT, "[tokens=3]"), gateway.new_key()["key"]).is_success
+    sent = engine.last_request()["body"]
+    assert (sent["model"], sent.get("stream")) == ("served", None)
