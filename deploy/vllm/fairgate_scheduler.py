@@ -258,7 +258,8 @@ class Rules:
         """Plans one step, or returns None if there is nothing to divide."""
         _assign_claims(running, waiting)
         self._admission.note_departures(running, waiting, self.meter.seconds)
-        if not limits.adapters and _is_one_party(running, waiting):
+        awaited = self._step_time.note_owners(running + waiting, self.meter.seconds)
+        if not (limits.adapters or awaited) and _is_one_party(running, waiting):
             self._step_time.forget()
             return None
         room = _Room(engine, limits, running)
@@ -282,6 +283,8 @@ class Rules:
     def rested(self, seconds: float) -> None:
         """Notes that the engine had nothing to do for that long."""
         self._step_time.charge(Batch.of({}), 0.0, seconds)
+        if seconds >= HOLD_SECONDS:
+            self._step_time.forget_owners()
 
     def finished(self, batch: Batch, seconds: float, steps: int = 1) -> None:
         """Notes how long a step took, or several that only decoded."""
@@ -860,6 +863,28 @@ class _StepTime:
         # Prompts with media that were offered all they could use, and those that then read none.
         self._unhindered: list[Work] = []
         self._stuck: set[Any] = set()
+        # Each organisation's label as an owner, and until when it counts as present if it leaves.
+        self._owners: dict[str, tuple[Label, float]] = {}
+        self._awaited: dict[str, Label] = {}
+
+    def note_owners(self, works: list[Work], now: float) -> bool:
+        """Returns whether an owner has just left while others have prompts to read.
+
+        It keeps its share for a moment, or an agent's every call would begin behind a full step.
+        """
+        present = {work.label.org: work.label for work in works if work.claim < BORROWER}
+        left = {
+            org: (label, min(until, now + HOLD_SECONDS))
+            for org, (label, until) in self._owners.items()
+            if org not in present and now < until
+        }
+        self._owners = left | {org: (label, float("inf")) for org, label in present.items()}
+        is_wanted = left and any(work.unread and work.label.org not in left for work in works)
+        self._awaited = {org: label for org, (label, _) in left.items()} if is_wanted else {}
+        return bool(is_wanted)
+
+    def forget_owners(self) -> None:
+        self._owners = {}
 
     def forget(self) -> None:
         self._saved, self._owed, self._borrowers_wait = {}, 0.0, False
@@ -885,7 +910,7 @@ class _StepTime:
 
     def _share_out(self, limits: Limits, works: list[Work], budget: int) -> dict[Work, int]:
         queues: dict[_Queue, list[Work]] = defaultdict(list)
-        owners: dict[str, Label] = {}
+        owners = dict(self._awaited)
         for work in works:
             if work.unread:
                 queues[work.label.org, work.claim == BORROWER].append(work)

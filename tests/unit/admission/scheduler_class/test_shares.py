@@ -170,6 +170,15 @@ def test_a_borrowers_slow_decoding_does_not_pass_for_an_owners():
     assert max(stretch(rig, keep_reading(rig, 30, (BORROWER, GUEST))[1:])) <= 2
 
 
+def test_an_owner_keeps_its_share_of_the_step_between_two_calls():
+    rig = engine()
+    rig.submit("owner", OWNER, length=20, label=LARGE)
+    steps = keep_reading(rig, 40, (BORROWER, GUEST))
+    last = max(number for number, step in enumerate(steps) if "owner" in step.tokens)
+    assert stretch(rig, steps)[last + 1] <= 2
+    assert sum(steps[last + 5].tokens.values()) >= 2047
+
+
 def test_without_chunking_no_step_stays_empty_while_prompts_wait():
     rig = engine(chunked=False, budget=256)
     for number in range(4):
